@@ -1,0 +1,1 @@
+"""DragonLite: a define-then-run deep-learning runtime that speaks Caffe."""

@@ -1,0 +1,1 @@
+"""pycaffe, on DragonLite."""

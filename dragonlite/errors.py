@@ -1,0 +1,119 @@
+"""The errors that a user can cause, and where in the user's files they arose.
+
+Each is an `Error` and also the built-in exception that pycaffe or NumPy raises in its place.
+"""
+
+from __future__ import annotations
+
+import difflib
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A place in a prototxt or a Python script."""
+
+    file: str | None = None
+    line: int | None = None
+    layer: str | None = None
+    layer_type: str | None = None
+
+    def __str__(self) -> str:
+        parts = []
+        if self.file is not None:
+            parts.append(self.file if self.line is None else f"{self.file}:{self.line}")
+        if self.layer is not None:
+            kind = f" ({self.layer_type})" if self.layer_type else ""
+            parts.append(f"layer {self.layer!r}{kind}")
+        return ": ".join(parts)
+
+
+class Error(Exception):
+    """Base of every error that a user can cause: where, what, and how to fix it."""
+
+    def __init__(self, message: str, *, origin: Origin | None = None, fix: str | None = None):
+        super().__init__(message)
+        self.message = message
+        self.origin = origin
+        self.fix = fix
+
+    def __str__(self) -> str:
+        place = str(self.origin) if self.origin else ""
+        text = f"{place}: {self.message}" if place else self.message
+        return f"{text}\n  fix: {self.fix}" if self.fix else text
+
+
+class GraphError(Error, ValueError):
+    """A graph is built or called wrongly."""
+
+
+class ShapeError(Error, ValueError):
+    """Shapes do not fit together."""
+
+
+class DTypeError(Error, TypeError):
+    """A value has a type that the operation cannot take."""
+
+
+class UnknownNameError(Error, KeyError):
+    """No tensor, blob or layer has this name."""
+
+
+class BadIndexError(Error, IndexError):
+    """A label or another index in the user's data is out of range."""
+
+
+class NonFiniteError(Error, FloatingPointError):
+    """A training loss is NaN or infinite."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A device is missing, or cannot run what was asked of it."""
+
+
+class NetError(Error, RuntimeError):
+    """A net or solver definition is wrong, or is used wrongly."""
+
+
+class FormatError(Error, RuntimeError, ValueError):
+    """A file is not in the format it should be in."""
+
+
+class FileError(Error, OSError, RuntimeError):
+    """A file cannot be read or written."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A file does not exist."""
+
+
+class FallbackWarning(UserWarning):
+    """Something other than what was asked for will run."""
+
+
+def fall_back(problem: str, instead: str, fix: str) -> None:
+    """Warn that `instead` will happen, or raise if DRAGONLITE_STRICT forbids fallbacks."""
+    if os.environ.get("DRAGONLITE_STRICT", "0") not in ("", "0"):
+        raise DeviceError(f"{problem}, and DRAGONLITE_STRICT forbids a fallback", fix=fix)
+    warnings.warn(f"{problem}; {instead}", FallbackWarning, stacklevel=3)
+
+
+@contextmanager
+def blaming(origin: Origin | None) -> Iterator[None]:
+    """Give `origin` to any `Error` that leaves the block without one."""
+    try:
+        yield
+    except Error as error:
+        error.origin = error.origin or origin
+        raise
+
+
+def did_you_mean(name: str, choices: Iterable[str]) -> str | None:
+    """A remedy naming the closest of `choices`, if one is close."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    return f"did you mean {by_folded[close[0]]!r}?" if close else None
