@@ -1,0 +1,157 @@
+"""Opening, reading and writing files, with errors that say how to put things right."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO, TypeAlias
+
+from dragonlite.errors import Error, FileError, FormatError, MissingFileError, did_you_mean
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+# What a file turns out to be when a download or a checkout went wrong: the lower-case starts that
+# give it away, its description, and the remedy.
+_IMPOSTORS = (
+    (
+        (b"version https://git-lfs",),
+        "a Git LFS pointer",
+        "fetch the real file with `git lfs install && git lfs pull`",
+    ),
+    (
+        (b"<!doctype", b"<html", b"<head", b"<?xml"),
+        "an HTML or XML web page",
+        "download it again from a direct link to the raw file",
+    ),
+    ((b"\x1f\x8b\x08",), "a gzip archive", "unpack it first"),
+    (
+        (b"pk\x03\x04",),
+        "a zip archive or a PyTorch checkpoint",
+        "unpack an archive first; convert another framework's model to Caffe's format",
+    ),
+)
+
+
+def missing_file(path: StrPath, kind: str) -> MissingFileError:
+    """The error for a `kind` of file, such as "caffemodel", that is not at `path`."""
+    name = os.fspath(path)
+    folder, base = os.path.split(os.path.normpath(name))
+    remedies = []
+    with suppress(OSError, ValueError):
+        if suggestion := did_you_mean(base, os.listdir(folder or os.curdir)):
+            remedies.append(suggestion)
+    if not os.path.isabs(name):
+        remedies.append(f"a relative path starts from the working directory, {os.getcwd()}")
+    return MissingFileError(
+        f"the {kind} {name!r} does not exist", fix=" Also, ".join(remedies) or "check the path"
+    )
+
+
+def read_bytes(path: StrPath, kind: str) -> bytes:
+    """The whole of a file that should be a `kind`: neither empty nor a failed download."""
+    name = os.fspath(path)
+    try:
+        with open(name, "rb") as file:
+            content = file.read()
+    except (FileNotFoundError, NotADirectoryError, ValueError):  # ValueError: a NUL in the name
+        raise missing_file(name, kind) from None
+    except OSError as error:
+        fix = "name a file inside it" if os.path.isdir(name) else "check the file's permissions"
+        raise FileError(f"cannot read the {kind} {name!r}: {error.strerror}", fix=fix) from None
+    if not content:
+        raise FormatError(f"the {kind} {name!r} is empty", fix="download or write it again")
+    reject_impostor(content, name, kind)
+    return content
+
+
+def reject_impostor(content: bytes, name: str, kind: str) -> None:
+    """Raise if `content` starts like something that often arrives in place of a wanted file."""
+    start = content[:512].removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    for signatures, description, fix in _IMPOSTORS:
+        if start.startswith(signatures):
+            raise FormatError(f"the {kind} {name!r} is really {description}", fix=fix)
+
+
+def decode_text(content: bytes) -> str:
+    """Text as editors and shells save it, with "\\n" line ends.
+
+    Bytes that are not UTF-8, such as comments in GBK, are kept as surrogate escapes.
+    """
+    encoding = _wide_encoding(content)
+    if encoding:
+        text = content.decode(encoding, errors="replace")
+    else:
+        text = content.decode("utf-8-sig", errors="surrogateescape")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _wide_encoding(content: bytes) -> str | None:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if content.startswith(mark):
+            return encoding
+    # With no mark, UTF-16 shows as a zero beside each of the first ASCII characters.
+    even, odd = content[0:16:2], content[1:16:2]
+    if odd and all(even) and not any(odd):
+        return "utf-16-le"
+    if odd and all(odd) and not any(even):
+        return "utf-16-be"
+    return None
+
+
+def decode_name(raw: bytes) -> str:
+    """A string field. Caffe allows any bytes; all readers escape them alike, so names match."""
+    return raw.decode("utf-8", errors="backslashreplace")
+
+
+def write_failure(path: StrPath, error: OSError) -> FileError:
+    """The error for a failed write to `path`."""
+    name = os.fspath(path)
+    folder = os.path.dirname(os.path.abspath(name))
+    if not os.path.isdir(folder):
+        return MissingFileError(
+            f"cannot write {name!r}: the folder {folder!r} does not exist",
+            fix="create the folder, or choose another path",
+        )
+    if os.path.isdir(name):
+        fix = "name a file, not a folder"
+    else:
+        fix = f"check that {folder!r} is writable and its disk is not full"
+    return FileError(f"cannot write {name!r}: {error.strerror or error}", fix=fix)
+
+
+def temporary_name(path: str) -> str:
+    """An unused name beside `path`: a rename is only atomic within one file system."""
+    return os.path.join(os.path.dirname(path), f".dragonlite-{os.urandom(6).hex()}.tmp")
+
+
+@contextmanager
+def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+    """A binary file that replaces `path` once the block ends, and only if it ends well."""
+    target = os.path.realpath(path)
+    temporary = temporary_name(target)
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            # A rename would destroy a pipe, or a device such as /dev/null.
+            with open(path, "wb") as file:
+                yield file
+        else:
+            with open(temporary, "xb") as file:
+                yield file
+            os.replace(temporary, target)
+    except Error:
+        raise
+    except OSError as error:
+        raise write_failure(path, error) from None
+    finally:
+        with suppress(OSError):
+            os.remove(temporary)
