@@ -1,0 +1,178 @@
+"""The HDF5Data layer's source."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dragonlite.caffe.data.source import Batch, closed_error, require_settings
+from dragonlite.caffe.files import decode_text, missing_file, read_bytes, reject_impostor
+from dragonlite.errors import FileError, FormatError, NetError, ShapeError, did_you_mean
+from dragonlite.proto import Message
+
+_HDF5_SIGNATURE = b"\x89HDF"
+
+
+class Hdf5Source:
+    """Batches of the rows of listed files, which hold a dataset named after each top.
+
+    As in Caffe, one file is in memory at a time, and `shuffle` reorders the files on each pass and
+    the rows within each file.
+    """
+
+    def __init__(self, layer: Message, rng: np.random.Generator) -> None:
+        _check_layer(layer)
+        settings = layer.hdf5_data_param
+        self._names: list[str] = list(layer.top)
+        self._batch_size: int = settings.batch_size
+        self._shuffle: bool = settings.shuffle
+        self._rng = rng
+        self._files = _read_file_list(settings.source)
+        self._files_left: list[str] = []
+
+        self._first_file = self._loaded_file = self._next_file()
+        self._tables = _read_tables(self._loaded_file, self._names)
+        self._rows_left = self._order(len(self._tables[0]))
+        self.shapes: list[tuple[int, ...]] = [
+            (self._batch_size, *table.shape[1:]) for table in self._tables
+        ]
+
+    def next_batch(self) -> Batch:
+        if not self._files:
+            raise closed_error()
+        batch = [np.empty(shape, np.float32) for shape in self.shapes]
+        filled = 0
+        while filled < self._batch_size:
+            if not len(self._rows_left):
+                self._load(self._next_file())
+            rows = self._rows_left[: self._batch_size - filled]
+            for index, top in enumerate(batch):
+                top[filled : filled + len(rows)] = self._tables[index][rows]
+            self._rows_left = self._rows_left[len(rows) :]
+            filled += len(rows)
+        return batch
+
+    def close(self) -> None:
+        self._files, self._tables = [], []
+
+    def _order(self, count: int) -> NDArray[np.int64]:
+        return self._rng.permutation(count) if self._shuffle else np.arange(count)
+
+    def _next_file(self) -> str:
+        if not self._files_left:
+            self._files_left = [self._files[i] for i in reversed(self._order(len(self._files)))]
+        return self._files_left.pop()
+
+    def _load(self, path: str) -> None:
+        if path != self._loaded_file:
+            self._loaded_file, self._tables = "", []  # two files may not fit in memory
+            tables = _read_tables(path, self._names)
+            for name, table, shape in zip(self._names, tables, self.shapes, strict=True):
+                if table.shape[1:] != shape[1:]:
+                    raise ShapeError(
+                        f"the rows of {name!r} have shape {table.shape[1:]} in {path!r},"
+                        f" but {shape[1:]} in {self._first_file!r}",
+                        fix="let the files differ only in their number of rows",
+                    )
+            self._loaded_file, self._tables = path, tables
+        self._rows_left = self._order(len(self._tables[0]))
+
+
+def _check_layer(layer: Message) -> None:
+    require_settings(layer, "hdf5_data_param", "source", "batch_size")
+    if not layer.top:
+        raise NetError("an HDF5Data layer needs a top", fix="name a top after each dataset to read")
+    if layer.HasField("transform_param"):
+        raise NetError(
+            "an HDF5Data layer does not apply a transform_param",
+            fix="remove it, and transform the data before storing it or with a Power layer",
+        )
+
+
+def _read_file_list(path: str) -> list[str]:
+    if os.path.isfile(path) and _start_of(path).startswith(_HDF5_SIGNATURE):
+        raise FormatError(
+            f"{path!r} is an HDF5 file, but `source` must be a text file that lists HDF5 files",
+            fix=f"write the line {path} into a text file, and name that as the source",
+        )
+    files = []
+    lines = decode_text(read_bytes(path, "HDF5 list")).split("\n")
+    for number, line in enumerate(lines, start=1):
+        for name in _names_on(line):
+            if not os.path.isfile(name):
+                error = missing_file(name, "HDF5 file")
+                beside = os.path.join(os.path.dirname(path), name)
+                fix = f"write {beside!r}: paths start from the working directory, not from the list"
+                raise type(error)(
+                    f"{path}:{number}: {error.message}",
+                    fix=fix if os.path.isfile(beside) else error.fix,
+                )
+            files.append(name)
+    if not files:
+        raise FormatError(f"{path!r} lists no HDF5 files", fix="write one path on each line")
+    return files
+
+
+def _names_on(line: str) -> list[str]:
+    """Caffe splits at any space, but a whole line that names a file is plainly meant as one."""
+    whole = line.strip().strip('"')
+    if os.path.isfile(whole):
+        return [whole]
+    if not whole or whole.startswith("#"):
+        return []
+    words = whole.split()
+    return words if any(map(os.path.isfile, words)) else [whole]
+
+
+def _start_of(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(512)
+    except OSError as error:
+        raise FileError(
+            f"cannot read {path!r}: {error.strerror}", fix="check that it is there, and readable"
+        ) from None
+
+
+def _read_tables(path: str, names: Sequence[str]) -> list[NDArray[np.float32]]:
+    import h5py
+
+    reject_impostor(_start_of(path), path, "HDF5 file")
+    try:
+        with h5py.File(path, "r") as file:
+            tables = [_read_table(file, path, name) for name in names]
+    except OSError as error:
+        raise FormatError(
+            f"cannot read {path!r} as an HDF5 file: {error}",
+            fix="check that it is complete, and that the program that wrote it has closed it",
+        ) from None
+
+    counts = {name: len(table) for name, table in zip(names, tables, strict=True)}
+    if len(set(counts.values())) > 1:
+        raise ShapeError(
+            f"the datasets in {path!r} differ in their number of rows: {counts}",
+            fix="store one row for each sample, along the first axis of every dataset",
+        )
+    if not len(tables[0]):
+        raise FormatError(f"the datasets in {path!r} have no rows", fix="take it off the list")
+    return tables
+
+
+def _read_table(file: Any, path: str, name: str) -> NDArray[np.float32]:
+    dataset = file.get(name)
+    if not hasattr(dataset, "dtype"):
+        present = [key for key in file if key != name]
+        raise FormatError(
+            f"{path!r} has no dataset {name!r}",
+            fix=did_you_mean(name, present) or f"name each top after a dataset; it has {present}",
+        )
+    if dataset.dtype.kind not in "biuf" or not dataset.shape:
+        raise FormatError(
+            f"the dataset {name!r} in {path!r} has type {dataset.dtype} and shape {dataset.shape}",
+            fix="store an array of numbers, with one row for each sample",
+        )
+    return np.asarray(dataset[...], np.float32)

@@ -1,0 +1,38 @@
+"""What every source of batches offers."""
+
+from __future__ import annotations
+
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dragonlite.errors import NetError
+from dragonlite.proto import Message
+
+Batch: TypeAlias = list[NDArray[np.float32]]
+
+
+class BatchSource(Protocol):
+    """An endless stream of batches. Its errors name files and records; callers add the layer."""
+
+    shapes: list[tuple[int, ...]]
+    """The shape of each top in the first batch. Later ones differ only if the records do."""
+
+    def next_batch(self) -> Batch:
+        """A new C-contiguous array for each top, which the caller may keep and change."""
+
+    def close(self) -> None:
+        """Release files and threads. Closing again does nothing."""
+
+
+def require_settings(layer: Message, block: str, *names: str) -> None:
+    """Raise unless each of these fields of the layer's `block` is neither zero nor empty."""
+    for name in names:
+        if not getattr(getattr(layer, block), name):
+            wanted = "a path" if name == "source" else "a positive number"
+            raise NetError(f"{block} needs a {name}", fix=f"set {name} to {wanted} in {block}")
+
+
+def closed_error() -> NetError:
+    return NetError("the data source is closed", fix="build the net again to read more batches")
