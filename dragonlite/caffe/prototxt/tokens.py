@@ -87,7 +87,7 @@ def plain_value(field: Any, text: str) -> bool | int | float:
     """The number, truth value or enum that `text` spells. Raises ValueError if it spells none."""
     kind = field.cpp_type
     if kind == FieldDescriptor.CPPTYPE_BOOL:
-        return text_format.ParseBool(text)
+        return text_format.ParseBool(str(_integer(text)) if text[:1].isdigit() else text)
     if kind in INTEGER_RANGES:
         number = _integer(text)
         if number not in INTEGER_RANGES[kind]:
