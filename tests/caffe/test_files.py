@@ -1,0 +1,50 @@
+import os
+
+import pytest
+
+from dragonlite.caffe.files import atomic_write, read_bytes
+from dragonlite.errors import FileError
+
+
+def test_the_old_file_stays_until_the_write_ends(tmp_path):
+    path = tmp_path / "weights"
+    path.write_bytes(b"old")
+    with atomic_write(path) as file:
+        file.write(b"new")
+        file.flush()
+        assert path.read_bytes() == b"old"
+    assert path.read_bytes() == b"new"
+    assert os.listdir(tmp_path) == ["weights"]
+
+
+@pytest.mark.parametrize(
+    ("failure", "raised"),
+    [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(28, "No space left"), FileError)],
+)
+def test_a_failed_write_leaves_the_old_file_alone(tmp_path, failure, raised):
+    path = tmp_path / "weights"
+    path.write_bytes(b"old")
+    with pytest.raises(raised), atomic_write(path) as file:
+        file.write(b"half")
+        raise failure
+    assert path.read_bytes() == b"old"
+    assert os.listdir(tmp_path) == ["weights"]
+
+
+def test_a_write_goes_through_a_link(tmp_path):
+    (tmp_path / "latest").symlink_to("real")
+    with atomic_write(tmp_path / "latest") as file:
+        file.write(b"new")
+    assert (tmp_path / "latest").is_symlink()
+    assert (tmp_path / "real").read_bytes() == b"new"
+
+
+@pytest.mark.parametrize(("name", "fact"), [("absent/x", "does not exist"), ("", "not a folder")])
+def test_paths_that_cannot_be_written(tmp_path, name, fact):
+    with pytest.raises(FileError, match=fact), atomic_write(tmp_path / name):
+        pass
+
+
+def test_a_folder_cannot_be_read(tmp_path):
+    with pytest.raises(FileError, match="a file inside it"):
+        read_bytes(tmp_path, "prototxt")
