@@ -140,6 +140,7 @@ def test_mistakes_of_structure(text, message_type, fact):
     ("content", "fact"),
     [
         (b"", "empty"),
+        (b'\x1b[32mname: "n"', "expected the name of a field"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (b"\n<!DOCTYPE html><html>", "web page"),
         (Net(name="n", layer=[{"blobs": [{"data": [1]}]}]).SerializeToString(), "binary"),

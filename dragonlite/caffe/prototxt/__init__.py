@@ -17,7 +17,8 @@ from dragonlite.proto import Message
 
 __all__ = ["Source", "parse_prototxt", "read_prototxt"]
 
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
+# All but white space, and the escape that starts a terminal's colour codes.
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 
 def read_prototxt(path: StrPath, message_type: type[Message]) -> tuple[Message, Source]:

@@ -25,6 +25,7 @@ _CHARACTER_REMEDIES = {
     **dict.fromkeys("\"'", "close the string on the line where it starts"),
     **dict.fromkeys("\u2212\u2013\u2014", "replace the typographic dash with a plain -"),
     "\uff1a": "replace the full-width colon with a plain :",
+    "\x1b": "remove the colour codes that came from a terminal",
     "/": "comments start with #",
     "=": "write `name: value`, with a colon",
     "$": "this looks like a template: fill in its placeholders",
