@@ -1,0 +1,1 @@
+"""Tensors, the primitives behind their operators, gradients, scopes and workspaces."""

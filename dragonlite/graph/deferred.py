@@ -1,0 +1,93 @@
+"""Calls that wait for their arguments' shapes.
+
+Primitives only ever see tensors of known rank and type. A function marked `@deferrable` that is
+given any other tensor records the call, and runs when the graph is specialised to its inputs.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ParamSpec
+
+from dragonlite.graph.op import Op, is_tensor
+from dragonlite.graph.scopes import current_phase, phase_scope
+
+if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
+
+_P = ParamSpec("_P")
+
+
+@dataclass(frozen=True)
+class _Input:
+    index: int
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(item, change) for item in value)
+    if isinstance(value, dict):
+        return {key: _mapped(item, change) for key, item in value.items()}
+    return change(value)
+
+
+class Deferred(Op):
+    """A recorded call. Its result is a tensor, or a list from which `Pick` takes one."""
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __init__(self, function: Callable[..., Any], arguments: Any, phase: str):
+        self.function = function
+        self.arguments = arguments
+        self.phase = phase
+
+    def call(self, inputs: Sequence[Tensor]) -> Any:
+        args, kwargs = _mapped(
+            self.arguments, lambda item: inputs[item.index] if isinstance(item, _Input) else item
+        )
+        with phase_scope(self.phase):
+            return self.function(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Pick(Op):
+    index: int
+
+
+@dataclass(frozen=True)
+class Reference(Op):
+    """Stands for the tensor that will have this name by the time the graph runs."""
+
+    name: str
+
+
+def defer(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
+    inputs: list[Tensor] = []
+
+    def hold(item: Any) -> Any:
+        if not is_tensor(item):
+            return item
+        inputs.append(item)
+        return _Input(len(inputs) - 1)
+
+    arguments = _mapped((args, kwargs), hold)
+    return inputs[0].node(Deferred(function, arguments, current_phase()), tuple(inputs), None)
+
+
+def _unknown(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return any(map(_unknown, value))
+    return is_tensor(value) and value.spec is None
+
+
+def deferrable(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+        if _unknown(args) or _unknown(tuple(kwargs.values())):
+            return defer(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call

@@ -1,0 +1,92 @@
+"""Reverse-mode differentiation, as a function from graphs to graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, overload
+
+from dragonlite.errors import DTypeError, GraphError
+from dragonlite.graph.deferred import Pick, defer
+from dragonlite.graph.elementwise import Identity
+from dragonlite.graph.scopes import current_origin, origin_scope
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.views import Full
+from dragonlite.graph.walk import ancestors
+
+
+def backpropagate(
+    seeds: Mapping[Tensor, Tensor], wrt: Sequence[Tensor], stop: Sequence[Tensor] = ()
+) -> list[Tensor | None]:
+    """Given gradients for some tensors, those of `wrt`; None where none arrives.
+
+    The walk does not look behind `stop`.
+    """
+    boundary = set(stop)
+    order = ancestors(seeds, boundary)
+    varying = set(wrt)
+    for node in order:
+        if node.dtype.kind == "f" and any(x in varying for x in node.inputs):
+            varying.add(node)
+
+    totals = dict(seeds)
+    for node in reversed(order):
+        if node in boundary or node not in totals or not any(x in varying for x in node.inputs):
+            continue
+        assert node.op is not None
+        with origin_scope(node.origin):
+            parts = node.op.grad(totals[node], node, *node.inputs)
+            for x, part in zip(node.inputs, parts, strict=True):
+                if part is not None and x in varying:
+                    totals[x] = totals[x] + part if x in totals else part
+    return [totals.get(x) for x in wrt]
+
+
+def _gradients(cost: Tensor, wrt: Sequence[Tensor], labels: Sequence[str]) -> list[Tensor]:
+    for x, label in zip([cost, *wrt], ["the cost", *labels], strict=True):
+        if x.dtype.kind != "f":
+            raise DTypeError(
+                f"{label} has dtype {x.dtype}, so it has no gradient", origin=current_origin()
+            )
+    ones = Tensor.apply(Full(1, cost.shape, cost.dtype))
+    results = []
+    for label, gradient in zip(labels, backpropagate({cost: ones}, wrt), strict=True):
+        if gradient is None:
+            raise GraphError(
+                f"the cost does not depend on {label}",
+                origin=current_origin(),
+                fix="leave it out of wrt, or look for a stop_gradient on the way",
+            )
+        results.append(Identity()(gradient))  # a node of its own, to carry the name
+    return results
+
+
+@overload
+def grad(cost: Tensor, wrt: Tensor) -> Tensor: ...
+@overload
+def grad(cost: Tensor, wrt: list[Tensor]) -> list[Tensor]: ...
+@overload
+def grad(cost: Tensor, wrt: tuple[Tensor, ...]) -> tuple[Tensor, ...]: ...
+
+
+def grad(cost: Tensor, wrt: Tensor | Sequence[Tensor]) -> Any:
+    """The gradient of the sum of `cost` with respect to a tensor, or to each of several.
+
+    The gradient of `w` is named `w_grad`. It is an ordinary tensor, and after a call of a
+    function that returns `cost`, it also holds its value.
+    """
+    targets = list(wrt) if isinstance(wrt, Sequence) else [wrt]
+    if not all(isinstance(x, Tensor) for x in [cost, *targets]):
+        raise DTypeError("grad takes a cost tensor, and a tensor or a list of tensors")
+    labels = [x.label for x in targets]
+    if all(x.spec for x in [cost, *targets]):
+        results = _gradients(cost, targets, labels)
+    else:
+        call = defer(_gradients, cost, targets, labels)
+        results = [Tensor.node(Pick(index), (call,), None) for index in range(len(targets))]
+    for x, gradient in zip(targets, results, strict=True):
+        if x.name and x.workspace:
+            gradient.name = x.workspace.add(gradient, f"{x.name}_grad")
+            cost.gradients += (gradient,)
+    if isinstance(wrt, Tensor):
+        return results[0]
+    return tuple(results) if isinstance(wrt, tuple) else results

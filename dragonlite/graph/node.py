@@ -1,0 +1,106 @@
+"""What the compiler sees of a tensor: an operator, its inputs, a shape and a type."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Self
+
+from dragonlite.errors import Error, GraphError, Origin
+from dragonlite.graph.op import DType, Op, Spec, Symbolic
+from dragonlite.graph.requirements import Requirement, collect_requirements
+from dragonlite.graph.scopes import Device, current_device, current_origin
+from dragonlite.graph.sizes import Dim, Shape, product
+from dragonlite.graph.storage import Storage
+from dragonlite.graph.workspace import Workspace
+
+_serials = itertools.count()
+
+
+class Node(Symbolic):
+    """A leaf if `op` is None. Nodes compare and hash by identity."""
+
+    op: Op | None
+    inputs: tuple[Self, ...]
+    #: None until the rank and type are known.
+    spec: Spec | None
+    #: Rises with the time of creation, so sorting by it puts inputs before their users.
+    serial: int
+    origin: Origin | None
+    device: Device | None
+    workspace: Workspace | None
+    name: str = ""
+    storage: Storage | None = None
+    requirements: tuple[Requirement, ...] = ()
+    #: A leaf's next value, stored after each call of a function that reads the leaf.
+    next_value: Self | None = None
+    #: The named gradients of this cost, computed whenever a function returns it.
+    gradients: tuple[Self, ...] = ()
+
+    def _link(self, op: Op | None, inputs: tuple[Self, ...], spec: Spec | None) -> None:
+        self.op, self.inputs, self.spec = op, inputs, spec
+        self.serial = next(_serials)
+        self.origin = current_origin()
+        self.device, self.workspace = current_device(), None
+        for x in inputs:
+            self.device = self.device or x.device
+            self.workspace = self.workspace or x.workspace
+
+    @classmethod
+    def node(cls, op: Op | None, inputs: tuple[Self, ...], spec: Spec | None) -> Self:
+        """A node with the given spec, unchecked."""
+        node = cls.__new__(cls)
+        node._link(op, inputs, spec)
+        return node
+
+    @classmethod
+    def leaf(cls, shape: Shape, dtype: DType, storage: Storage | None = None) -> Self:
+        node = cls.node(None, (), Spec(shape, dtype))
+        node.storage = storage
+        return node
+
+    @classmethod
+    def apply(cls, op: Op, *inputs: Any) -> Self:
+        """The result of `op`, whose shape rule checks the inputs."""
+        try:
+            with collect_requirements() as requirements:
+                node = cls.node(op, inputs, op.infer(*inputs))
+        except Error as error:
+            error.origin = error.origin or current_origin()
+            raise
+        if requirements:
+            node.requirements = tuple(requirements)
+        return node
+
+    def _known(self) -> Spec:
+        if self.spec is None:
+            raise GraphError(
+                f"the shape of {self.label} is not known until a function is called",
+                origin=current_origin(),
+                fix="declare the inputs' shapes; None stands for a size that varies",
+            )
+        return self.spec
+
+    @property
+    def shape(self) -> Shape:
+        return (self.spec or self._known()).shape
+
+    @property
+    def dtype(self) -> DType:
+        return (self.spec or self._known()).dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def label(self) -> str:
+        """How an error refers to this tensor."""
+        if self.name:
+            return f"tensor {self.name!r}"
+        return (
+            f"the tensor made at {self.origin}" if self.origin and str(self.origin) else "a tensor"
+        )

@@ -1,0 +1,115 @@
+"""The operator: a frozen value with a shape rule, a NumPy reference and a gradient."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeGuard
+
+import numpy as np
+
+from dragonlite.errors import DTypeError, GraphError, ShapeError
+from dragonlite.graph.memory import Array
+from dragonlite.graph.sizes import Shape, Size, Sizes
+
+if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
+
+DType: TypeAlias = np.dtype[Any]
+Gradients: TypeAlias = "Sequence[Tensor | None]"
+
+DTYPES = ("float32", "float64", "int32", "int64", "uint8", "uint32", "bool")
+FLOAT32, INT32, INT64, UINT32, BOOL = map(np.dtype, ("float32", "int32", "int64", "uint32", "bool"))
+
+
+@dataclass(frozen=True)
+class Spec:
+    shape: Shape
+    dtype: DType
+
+
+class Symbolic:
+    """Marks `Tensor` for the modules that `Tensor` itself is built from."""
+
+    __slots__ = ()
+
+
+def is_tensor(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Symbolic)
+
+
+@dataclass(frozen=True)
+class Op:
+    """A pure function of tensors. Equal operators on the same inputs give the same result."""
+
+    if TYPE_CHECKING:
+        # Subclasses name their inputs, so their signatures differ.
+        @property
+        def infer(self) -> Callable[..., Spec]:
+            """(*inputs): the result's shape and type. Raises if the inputs do not fit."""
+
+        @property
+        def reference(self) -> Callable[..., Array]:
+            """(*arrays): the result, in NumPy. This is the specification."""
+
+    @property
+    def grad(self) -> Callable[..., Gradients]:
+        """(dy, y, *inputs): a gradient, or None, for each input. Unused ones are pruned."""
+        raise GraphError(f"{type(self).__name__} has no gradient")
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].apply(self, *inputs)
+
+    def with_sizes(self, sizes: Sizes) -> Self:
+        """This operator with its symbolic attributes evaluated."""
+        return _evaluated(self, sizes)  # type: ignore[no-any-return]
+
+
+def _evaluated(value: Any, sizes: Sizes) -> Any:
+    if isinstance(value, Size):
+        return sizes(value)
+    if isinstance(value, tuple):
+        return tuple(_evaluated(item, sizes) for item in value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = dataclasses.fields(value)
+        return type(value)(**{f.name: _evaluated(getattr(value, f.name), sizes) for f in fields})
+    return value
+
+
+@dataclass(frozen=True)
+class Composite(Op):
+    """An operator that has a gradient of its own, but compiles to other operators."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def expand(self) -> Callable[..., Tensor]:
+            """(*inputs): the same result, from simpler operators."""
+
+
+def as_dtype(dtype: Any) -> DType:
+    try:
+        known = np.dtype(dtype)
+    except TypeError:
+        known = None
+    if known is None or known.name not in DTYPES:
+        raise DTypeError(f"unsupported dtype {dtype!s}", fix=f"use one of {', '.join(DTYPES)}")
+    return np.dtype(known.name)  # in the machine's byte order
+
+
+def normalize_axis(axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise ShapeError(
+            f"axis {axis} is out of range for {ndim} dimensions",
+            fix=f"use an axis from {-ndim} to {ndim - 1}" if ndim else "a scalar has no axes",
+        )
+    return axis % ndim
+
+
+def normalize_axes(axes: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
+    """Sorted, distinct axes; None means all."""
+    if axes is None:
+        return tuple(range(ndim))
+    listed = axes if isinstance(axes, Sequence) else [axes]
+    return tuple(sorted({normalize_axis(axis, ndim) for axis in listed}))

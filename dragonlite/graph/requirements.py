@@ -1,0 +1,128 @@
+"""Conditions on sizes: checked at once where the sizes are known, and otherwise at binding."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from dragonlite.errors import GraphError, Origin, ShapeError
+from dragonlite.graph.scopes import current_origin
+from dragonlite.graph.sizes import Atom, Dim, Shape, Size, Sizes, UnboundSymbol
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """`slack` must be zero, or at least zero if not `exact`."""
+
+    slack: Dim
+    exact: bool
+    message: str
+    details: tuple[Dim | Shape, ...]
+    fix: str | None
+    origin: Origin | None
+
+    def check(self, sizes: Sizes) -> None:
+        slack = sizes(self.slack)
+        if slack < 0 or (self.exact and slack):
+            details = [_shown(detail, sizes) for detail in self.details]
+            raise ShapeError(self.message.format(*details), origin=self.origin, fix=self.fix)
+
+
+def _shown(detail: Dim | Shape, sizes: Sizes) -> object:
+    try:
+        return sizes.shape(detail) if isinstance(detail, tuple) else sizes(detail)
+    except UnboundSymbol:
+        return detail
+
+
+_postponed: ContextVar[list[Requirement]] = ContextVar("postponed requirements")
+
+
+@contextmanager
+def collect_requirements() -> Iterator[list[Requirement]]:
+    """Gather the requirements stated in the block that cannot be checked yet."""
+    found: list[Requirement] = []
+    token = _postponed.set(found)
+    try:
+        yield found
+    finally:
+        _postponed.reset(token)
+
+
+def _require(
+    slack: Dim, exact: bool, message: str, details: tuple[Dim | Shape, ...], fix: str | None
+) -> None:
+    if slack == 0:
+        return
+    requirement = Requirement(slack, exact, message, details, fix, current_origin())
+    if isinstance(slack, int):
+        requirement.check(Sizes({}))
+    else:
+        _postponed.get().append(requirement)
+
+
+def require_equal(
+    a: Dim, b: Dim, message: str, *details: Dim | Shape, fix: str | None = None
+) -> Dim:
+    """Demand a == b, and return the better known of the two. `details` fill `message`'s braces."""
+    _require(a - b, True, message, details, fix)
+    return b if isinstance(b, int) else a
+
+
+def require_at_least(
+    a: Dim, b: Dim, message: str, *details: Dim | Shape, fix: str | None = None
+) -> None:
+    _require(a - b, False, message, details, fix)
+
+
+def require_same_shape(
+    a: Shape, b: Shape, message: str, *details: Dim | Shape, fix: str | None = None
+) -> Shape:
+    require_equal(len(a), len(b), message, *details, fix=fix)
+    return tuple(require_equal(m, n, message, *details, fix=fix) for m, n in zip(a, b, strict=True))
+
+
+class Binder:
+    """Finds the symbols' values in the shapes of a graph's inputs, and checks its requirements."""
+
+    def __init__(self, shapes: Sequence[Shape], requirements: Iterable[Requirement]):
+        self._shapes = list(shapes)
+        self._sources: dict[Atom, tuple[int, int, int]] = {}
+        for index, shape in enumerate(shapes):
+            for axis, dim in enumerate(shape):
+                if isinstance(dim, Size) and (shifted := dim.as_shifted_atom()):
+                    self._sources.setdefault(shifted[0], (index, axis, shifted[1]))
+        distinct: dict[tuple[Dim, bool], Requirement] = {}
+        for requirement in requirements:
+            distinct.setdefault((requirement.slack, requirement.exact), requirement)
+        self._requirements = list(distinct.values())
+
+    def bind(self, shapes: Sequence[tuple[int, ...]], names: Sequence[str]) -> Sizes:
+        """The sizes for these input shapes. `names` are the inputs' names, for errors."""
+        for name, declared, shape in zip(names, self._shapes, shapes, strict=True):
+            if len(declared) != len(shape):
+                raise _misfit(name, declared, shape)
+        sizes = Sizes(
+            {atom: shapes[i][axis] - shift for atom, (i, axis, shift) in self._sources.items()}
+        )
+        try:
+            for name, declared, shape in zip(names, self._shapes, shapes, strict=True):
+                if declared != shape and sizes.shape(declared) != shape:
+                    raise _misfit(name, declared, shape)
+            for requirement in self._requirements:
+                requirement.check(sizes)
+        except UnboundSymbol as missing:
+            raise GraphError(
+                f"the inputs' shapes do not determine the size {missing}",
+                fix="make the tensor that has this size an input too",
+            ) from None
+        return sizes
+
+
+def _misfit(name: str, declared: Shape, shape: tuple[int, ...]) -> ShapeError:
+    return ShapeError(
+        f"{name} has shape {shape}, but the graph was built for {declared}",
+        fix="give a value of that shape, or declare sizes that vary as None",
+    )

@@ -1,0 +1,105 @@
+"""What a `with` block says about the tensors made inside it: name, device, phase and origin."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from dragonlite.errors import DeviceError, GraphError, Origin
+
+_T = TypeVar("_T")
+_PACKAGE = str(Path(__file__).parent.parent) + os.sep
+_DEVICE_KINDS = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu", "reference": "reference"}
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    index: int = 0
+
+    @classmethod
+    def named(cls, kind: str, index: int = 0) -> Device:
+        known = _DEVICE_KINDS.get(str(kind).lower())
+        if known is None:
+            raise DeviceError(f"unknown device {kind!r}", fix="use 'cpu', 'gpu' or 'reference'")
+        return cls(known, operator.index(index) if known == "gpu" else 0)
+
+    @classmethod
+    def default(cls) -> Device:
+        """The CPU, unless DRAGONLITE_DEVICE names another, such as `gpu:1`."""
+        text = os.environ.get("DRAGONLITE_DEVICE") or "cpu"
+        kind, _, index = text.partition(":")
+        if kind.lower() not in _DEVICE_KINDS or not (index or "0").isdecimal():
+            raise DeviceError(
+                f"DRAGONLITE_DEVICE is {text!r}", fix="set it to cpu, gpu, gpu:N or reference"
+            )
+        return cls.named(kind, int(index or 0))
+
+
+_prefix: ContextVar[str] = ContextVar("name scope", default="")
+_device: ContextVar[Device | None] = ContextVar("device scope", default=None)
+_phase: ContextVar[str] = ContextVar("phase scope", default="TRAIN")
+_origin: ContextVar[Origin | None] = ContextVar("origin scope", default=None)
+
+
+@contextmanager
+def setting(variable: ContextVar[_T], value: _T) -> Iterator[_T]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+def name_scope(name: str) -> AbstractContextManager[str]:
+    """Put `name/` before the names of the tensors declared in the block. Scopes nest."""
+    name = name.strip("/")
+    return setting(_prefix, f"{_prefix.get()}{name}/" if name else _prefix.get())
+
+
+def device_scope(kind: str, index: int = 0) -> AbstractContextManager[Device | None]:
+    """Run what is built in the block on "cpu", "gpu" or "reference" (NumPy)."""
+    return setting(_device, Device.named(kind, index))
+
+
+def phase_scope(phase: str) -> AbstractContextManager[str]:
+    """Build the block's operators for "TRAIN" (the default) or "TEST"."""
+    if str(phase).upper() not in ("TRAIN", "TEST"):
+        raise GraphError(f"unknown phase {phase!r}", fix="use 'TRAIN' or 'TEST'")
+    return setting(_phase, phase.upper())
+
+
+def origin_scope(origin: Origin | None) -> AbstractContextManager[Origin | None]:
+    """Say where the block's tensors come from, in place of the calling Python line."""
+    return setting(_origin, origin or Origin())
+
+
+def current_prefix() -> str:
+    return _prefix.get()
+
+
+def current_device() -> Device | None:
+    return _device.get()
+
+
+def current_phase() -> str:
+    return _phase.get()
+
+
+def current_origin() -> Origin | None:
+    """The scope's origin, or else the innermost line of the user's code on the stack."""
+    if origin := _origin.get():
+        return origin
+    frame = sys._getframe()
+    while frame.f_code.co_filename.startswith(_PACKAGE):
+        if frame.f_back is None:
+            return None
+        frame = frame.f_back
+    return Origin(frame.f_code.co_filename, frame.f_lineno)

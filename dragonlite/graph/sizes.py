@@ -1,0 +1,241 @@
+"""Sizes that are known only when a plan is bound: batch, height, width and formulas of them.
+
+A `Size` is a polynomial in symbols, quotients and minima. It is kept in a normal form and
+interned, so two formulas that simplify alike are the same object.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias, TypeVar
+from weakref import WeakValueDictionary
+
+Dim: TypeAlias = "int | Size"
+Shape: TypeAlias = "tuple[Dim, ...]"
+_Monomial: TypeAlias = "tuple[Atom, ...]"
+_Terms: TypeAlias = "dict[_Monomial, int]"
+_T = TypeVar("_T")
+
+_serials = itertools.count()
+
+
+class Atom:
+    """A factor that arithmetic cannot open: a symbol, a floor quotient or a minimum."""
+
+    __slots__ = ("__weakref__", "example", "kind", "magnitude", "operands", "serial")
+
+    def __init__(self, kind: str, operands: tuple[Dim, ...], example: int, magnitude: int):
+        self.kind = kind
+        self.operands = operands
+        self.example = example
+        self.magnitude = magnitude
+        self.serial = next(_serials)
+
+    def __repr__(self) -> str:
+        return f"{self.kind}{self.operands}" if self.operands else self.kind
+
+
+class Size:
+    """A whole number that depends on the shapes of a plan's inputs."""
+
+    __slots__ = ("__weakref__", "example", "magnitude", "terms")
+
+    def __init__(self, terms: _Terms):
+        self.terms = terms
+        self.example: int = sum(
+            scale * math.prod(atom.example for atom in atoms) for atoms, scale in terms.items()
+        )
+        self.magnitude: int = sum(
+            scale * math.prod(atom.magnitude for atom in atoms) for atoms, scale in terms.items()
+        )
+
+    def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Size):
+            return NotImplemented
+        terms = dict(self.terms)
+        for atoms, scale in _terms_of(other).items():
+            terms[atoms] = terms.get(atoms, 0) + scale
+        return _polynomial(terms)
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Size):
+            return NotImplemented
+        terms: _Terms = {}
+        for (left, a), (right, b) in itertools.product(
+            self.terms.items(), _terms_of(other).items()
+        ):
+            atoms = tuple(sorted(left + right, key=lambda atom: atom.serial))
+            terms[atoms] = terms.get(atoms, 0) + a * b
+        return _polynomial(terms)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other if isinstance(other, int | Size) else NotImplemented
+
+    def __rsub__(self, other: int) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, divisor: Dim) -> Dim:
+        if isinstance(divisor, Size):
+            return 1 if divisor is self else _derived("div", self, divisor)
+        if not isinstance(divisor, int):
+            return NotImplemented
+        # Whole multiples leave the quotient, so (h + 2 - 3) // 1 + 1 is h again.
+        whole = {
+            atoms: s // divisor for atoms, s in self.terms.items() if not atoms or not s % divisor
+        }
+        rest = self - _polynomial(whole) * divisor
+        return _polynomial(whole) + (0 if isinstance(rest, int) else _derived("div", rest, divisor))
+
+    def __rfloordiv__(self, dividend: int) -> Dim:
+        return _derived("div", dividend, self)
+
+    def __repr__(self) -> str:
+        parts = [
+            "*".join([str(scale)] * (scale != 1 or not atoms) + [repr(atom) for atom in atoms])
+            for atoms, scale in self.terms.items()
+        ]
+        return " + ".join(parts).replace("+ -", "- ")
+
+    def as_shifted_atom(self) -> tuple[Atom, int] | None:
+        """(a, c) if this size is a + c, so that its value determines a's."""
+        variable = [(atoms, scale) for atoms, scale in self.terms.items() if atoms]
+        if len(variable) == 1 and len(variable[0][0]) == 1 and variable[0][1] == 1:
+            return variable[0][0][0], self.terms.get((), 0)
+        return None
+
+
+_sizes: WeakValueDictionary[frozenset[tuple[_Monomial, int]], Size] = WeakValueDictionary()
+_atoms: WeakValueDictionary[tuple[str, Dim, Dim], Atom] = WeakValueDictionary()
+
+
+def _terms_of(dim: Dim) -> _Terms:
+    return dim.terms if isinstance(dim, Size) else {(): dim}
+
+
+def _polynomial(terms: _Terms) -> Dim:
+    terms = {atoms: scale for atoms, scale in terms.items() if scale}
+    if not any(terms):
+        return terms.get((), 0)
+    key = frozenset(terms.items())
+    return _sizes.get(key) or _sizes.setdefault(key, Size(terms))
+
+
+def _combine(kind: str, a: int, b: int) -> int:
+    if kind == "min":
+        return min(a, b)
+    return a // b if b else 0  # an empty tensor has no rows to share out
+
+
+def _derived(kind: str, a: Dim, b: Dim) -> Dim:
+    atom = _atoms.get((kind, a, b))
+    if atom is None:
+        values = (_combine(kind, measure(a), measure(b)) for measure in (example, magnitude))
+        atom = _atoms.setdefault((kind, a, b), Atom(kind, (a, b), *values))
+    return _polynomial({(atom,): 1})
+
+
+def symbol(name: str, example: int = 64) -> Dim:
+    """A new unknown size. `example`, a value it is likely to take, guides only heuristics."""
+    return _polynomial({(Atom(name, (), example, 2**24),): 1})
+
+
+def example(dim: Dim) -> int:
+    return dim if isinstance(dim, int) else dim.example
+
+
+def magnitude(dim: Dim) -> int:
+    """The value when every symbol is huge. It orders strides, which examples of 1 would tie."""
+    return dim if isinstance(dim, int) else dim.magnitude
+
+
+def smaller(a: Dim, b: Dim) -> Dim:
+    difference = a - b
+    if isinstance(difference, int):
+        return a if difference <= 0 else b
+    return _derived("min", a, b)
+
+
+def larger(a: Dim, b: Dim) -> Dim:
+    return a + b - smaller(a, b)
+
+
+def ceil_div(dividend: Dim, divisor: Dim) -> Dim:
+    return 1 if dividend is divisor and dividend != 0 else (dividend + divisor - 1) // divisor
+
+
+def round_up(dim: Dim, multiple: int) -> Dim:
+    return ceil_div(dim, multiple) * multiple
+
+
+def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
+    """`low` wins if the limits cross."""
+    return low if smaller(low, high) == high else larger(smaller(dim, high), low)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for dim in dims:
+        total = total * dim
+    return total
+
+
+def row_major_strides(shape: Shape) -> Shape:
+    strides: list[Dim] = [1] * len(shape)
+    for axis in reversed(range(len(shape) - 1)):
+        strides[axis] = strides[axis + 1] * shape[axis + 1]
+    return tuple(strides)
+
+
+def replaced(items: tuple[_T, ...], index: int, item: _T) -> tuple[_T, ...]:
+    return (*items[:index], item, *items[index + 1 :])
+
+
+def constant_shape(shape: Shape) -> tuple[int, ...]:
+    """`shape`, which the caller knows to hold no symbols."""
+    known = tuple(dim for dim in shape if isinstance(dim, int))
+    assert len(known) == len(shape), shape
+    return known
+
+
+class UnboundSymbol(LookupError):
+    """A formula uses a symbol that no input's shape determines."""
+
+
+class Sizes:
+    """The values of the symbols for one set of input shapes."""
+
+    def __init__(self, atoms: Mapping[Atom, int]):
+        self._atoms = dict(atoms)
+        self._known: dict[Size, int] = {}
+
+    def __call__(self, dim: Dim) -> int:
+        if isinstance(dim, int):
+            return dim
+        total = self._known.get(dim)
+        if total is None:
+            total = 0
+            for atoms, term in dim.terms.items():
+                for atom in atoms:
+                    value = self._atoms.get(atom)
+                    term *= self._derive(atom) if value is None else value
+                total += term
+            self._known[dim] = total
+        return total
+
+    def shape(self, shape: Shape) -> tuple[int, ...]:
+        return tuple([self(dim) for dim in shape])
+
+    def _derive(self, atom: Atom) -> int:
+        if not atom.operands:
+            raise UnboundSymbol(atom.kind)
+        a, b = atom.operands
+        value = self._atoms[atom] = _combine(atom.kind, self(a), self(b))
+        return value

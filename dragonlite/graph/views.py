@@ -1,0 +1,144 @@
+"""Primitives that move or make elements without arithmetic."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dragonlite.errors import ShapeError
+from dragonlite.graph.memory import Array
+from dragonlite.graph.op import INT64, DType, Gradients, Op, Spec
+from dragonlite.graph.requirements import require_at_least, require_equal
+from dragonlite.graph.sizes import Dim, Shape, Size, constant_shape, product
+
+if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Full(Op):
+    """One number, or the value of a size, in every place. It takes no memory."""
+
+    value: float | Size
+    shape: Shape
+    dtype: DType
+
+    def infer(self) -> Spec:
+        return Spec(self.shape, self.dtype)
+
+    def reference(self) -> Array:
+        return np.full(constant_shape(self.shape), self.value, self.dtype)
+
+
+@dataclass(frozen=True)
+class Arange(Op):
+    """0, 1, ... up to `count`. It takes no memory."""
+
+    count: Dim
+
+    def infer(self) -> Spec:
+        return Spec((self.count,), INT64)
+
+    def reference(self) -> Array:
+        return np.arange(*constant_shape((self.count,)), dtype=INT64)
+
+
+@dataclass(frozen=True)
+class ViewOp(Op):
+    """Reads its input through other strides, so it needs no kernel."""
+
+
+@dataclass(frozen=True)
+class Reshape(ViewOp):
+    shape: Shape
+
+    def infer(self, x: Tensor) -> Spec:
+        message = "cannot reshape {} to {}: they hold different numbers of elements"
+        require_equal(x.size, product(self.shape), message, x.shape, self.shape)
+        return Spec(self.shape, x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return x.reshape(constant_shape(self.shape))
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [dy.reshape(x.shape)]
+
+
+@dataclass(frozen=True)
+class Transpose(ViewOp):
+    axes: tuple[int, ...]
+
+    def infer(self, x: Tensor) -> Spec:
+        if sorted(self.axes) != list(range(x.ndim)):
+            raise ShapeError(f"{self.axes} is not an order of the axes of shape {x.shape}")
+        return Spec(tuple(x.shape[axis] for axis in self.axes), x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return x.transpose(self.axes)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [dy.transpose([self.axes.index(axis) for axis in range(x.ndim)])]
+
+
+@dataclass(frozen=True)
+class Broadcast(ViewOp):
+    """Repeats the axes of size 1. The rank stays."""
+
+    shape: Shape
+
+    def infer(self, x: Tensor) -> Spec:
+        message = "cannot broadcast shape {} to {}"
+        require_equal(x.ndim, len(self.shape), message, x.shape, self.shape)
+        for old, new in zip(x.shape, self.shape, strict=True):
+            if old != 1:
+                require_equal(old, new, message, x.shape, self.shape)
+        return Spec(self.shape, x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return np.broadcast_to(x, constant_shape(self.shape))
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [dy.sum([axis for axis, dim in enumerate(x.shape) if dim == 1], keepdims=True)]
+
+
+@dataclass(frozen=True)
+class Slice(ViewOp):
+    """The box of `shape` whose first corner is `starts`."""
+
+    starts: Shape
+    shape: Shape
+
+    def infer(self, x: Tensor) -> Spec:
+        message = "a slice of shape {} at {} does not fit in shape {}"
+        for start, count, dim in zip(self.starts, self.shape, x.shape, strict=True):
+            for slack in (start, dim - start - count):
+                require_at_least(slack, 0, message, self.shape, self.starts, x.shape)
+        return Spec(self.shape, x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        box = zip(constant_shape(self.starts), constant_shape(self.shape), strict=True)
+        return x[tuple(slice(start, start + count) for start, count in box)]
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [Pad(self.starts, x.shape)(dy)]
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """Zeros of `shape`, with the input laid in at `starts`."""
+
+    starts: Shape
+    shape: Shape
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(self.shape, x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        y = np.zeros(constant_shape(self.shape), x.dtype)
+        Slice(self.starts, x.shape).reference(y)[...] = x
+        return y
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [Slice(self.starts, x.shape)(dy)]

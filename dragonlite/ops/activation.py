@@ -1,0 +1,128 @@
+"""Activations. Where it can, a gradient reads the output, so the input need not be kept."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dragonlite.graph.deferred import deferrable
+from dragonlite.graph.elementwise import Elementwise
+from dragonlite.graph.memory import Array
+from dragonlite.graph.op import Composite, Gradients, Spec, normalize_axis
+from dragonlite.graph.tensor import Tensor
+from dragonlite.ops.arithmetic import exp, log, where
+
+
+@dataclass(frozen=True)
+class Relu(Elementwise):
+    slope: float
+    floating = True
+
+    def reference(self, x: Array) -> Array:
+        return np.where(x <= 0, x * self.slope if self.slope else 0, x)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        positive = (y if self.slope >= 0 else x) > 0
+        return [where(positive, dy, dy * self.slope if self.slope else 0)]
+
+
+@dataclass(frozen=True)
+class Elu(Elementwise):
+    alpha: float
+    floating = True
+
+    def reference(self, x: Array) -> Array:
+        return np.where(x > 0, x, self.alpha * np.expm1(np.minimum(x, 0)))
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [where((y if self.alpha >= 0 else x) > 0, dy, dy * (y + self.alpha))]
+
+
+@dataclass(frozen=True)
+class Sigmoid(Elementwise):
+    floating = True
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(1 / (1 + np.exp(-x)))
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [dy * y * (1 - y)]
+
+
+@dataclass(frozen=True)
+class Tanh(Elementwise):
+    floating = True
+
+    def reference(self, x: Array) -> Array:
+        return np.tanh(x)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [dy * (1 - y * y)]
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Composite):
+    axis: int
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        shifted = x - x.max(self.axis, keepdims=True, initial=-np.inf)
+        return np.asarray(shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True)))
+
+    def expand(self, x: Tensor) -> Tensor:
+        shifted = x - x.max(self.axis, keepdims=True)
+        return shifted - log(exp(shifted).sum(self.axis, keepdims=True))
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [dy - exp(y) * dy.sum(self.axis, keepdims=True)]
+
+
+@dataclass(frozen=True)
+class Softmax(Composite):
+    axis: int
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return np.exp(LogSoftmax(self.axis).reference(x))
+
+    def expand(self, x: Tensor) -> Tensor:
+        powers = exp(x - x.max(self.axis, keepdims=True))
+        return powers / powers.sum(self.axis, keepdims=True)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [y * (dy - (dy * y).sum(self.axis, keepdims=True))]
+
+
+def relu(x: Tensor, negative_slope: float = 0.0) -> Tensor:
+    return Relu(float(negative_slope))(x)
+
+
+def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    return Elu(float(alpha))(x)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return Sigmoid()(x)
+
+
+def tanh(x: Tensor) -> Tensor:
+    return Tanh()(x)
+
+
+def floating(x: Tensor) -> Tensor:
+    return x if x.dtype.kind == "f" else x.astype("float32")
+
+
+@deferrable
+def softmax(x: Tensor, axis: int = 1) -> Tensor:
+    return Softmax(normalize_axis(axis, x.ndim))(floating(x))
+
+
+@deferrable
+def log_softmax(x: Tensor, axis: int = 1) -> Tensor:
+    return LogSoftmax(normalize_axis(axis, x.ndim))(floating(x))

@@ -1,0 +1,87 @@
+"""Joining, cutting and numbering."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dragonlite.errors import ShapeError
+from dragonlite.graph.deferred import deferrable
+from dragonlite.graph.elementwise import common_dtype
+from dragonlite.graph.memory import Array
+from dragonlite.graph.op import DType, Gradients, Op, Spec, normalize_axis
+from dragonlite.graph.requirements import require_equal, require_same_shape
+from dragonlite.graph.sizes import Dim, Shape, product, replaced
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.views import Arange, Full, Slice
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+    def infer(self, *parts: Tensor) -> Spec:
+        message = f"shapes {{}} and {{}} may differ only on axis {self.axis}, which is joined"
+        first = parts[0].shape
+        shape = replaced(first, self.axis, 0)
+        for part in parts[1:]:
+            require_equal(part.ndim, len(first), message, first, part.shape)
+            others = replaced(part.shape, self.axis, 0)
+            shape = require_same_shape(shape, others, message, first, part.shape)
+        length = sum(part.shape[self.axis] for part in parts)
+        return Spec(replaced(shape, self.axis, length), parts[0].dtype)
+
+    def reference(self, *parts: Array) -> Array:
+        return np.concatenate(parts, self.axis)
+
+    def starts(self, parts: Sequence[Tensor]) -> list[Dim]:
+        starts: list[Dim] = [0]
+        for part in parts[:-1]:
+            starts.append(starts[-1] + part.shape[self.axis])
+        return starts
+
+    def grad(self, dy: Tensor, y: Tensor, *parts: Tensor) -> Gradients:
+        return [
+            narrow(dy, self.axis, start, part.shape[self.axis])
+            for start, part in zip(self.starts(parts), parts, strict=True)
+        ]
+
+
+@deferrable
+def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    if not parts:
+        raise ShapeError("concat needs at least one tensor")
+    axis, dtype = normalize_axis(axis, parts[0].ndim), common_dtype(parts, floating=False)
+    return parts[0] if len(parts) == 1 else Concat(axis)(*(part.astype(dtype) for part in parts))
+
+
+@deferrable
+def flatten(x: Tensor, axis: int = 1, end_axis: int = -1) -> Tensor:
+    """Merge the axes from `axis` to `end_axis`, both included."""
+    first, last = normalize_axis(axis, x.ndim), normalize_axis(end_axis, x.ndim)
+    if first > last:
+        raise ShapeError(f"axis {axis} comes after end_axis {end_axis}", fix="swap them")
+    return x.reshape((*x.shape[:first], product(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+
+
+def narrow(x: Tensor, axis: int, start: Dim, count: Dim) -> Tensor:
+    return Slice(replaced((0,) * x.ndim, axis, start), replaced(x.shape, axis, count))(x)
+
+
+def element(vector: Tensor, index: int) -> Tensor:
+    return narrow(vector, 0, index, 1).reshape(())
+
+
+def along(vector: Tensor, axis: int, ndim: int) -> Tensor:
+    """`vector` shaped to broadcast along `axis` of a tensor of rank `ndim`."""
+    return vector.reshape(replaced((1,) * ndim, axis, vector.size))
+
+
+def full(value: float | Dim, shape: Shape, dtype: DType) -> Tensor:
+    return Tensor.apply(Full(value, shape, dtype))
+
+
+def arange(count: Dim) -> Tensor:
+    return Tensor.apply(Arange(count))

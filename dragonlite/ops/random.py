@@ -1,0 +1,67 @@
+"""Counter-based random numbers: a hash of the stream's state and the element's position."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dragonlite.errors import GraphError
+from dragonlite.graph.deferred import defer
+from dragonlite.graph.elementwise import Elementwise
+from dragonlite.graph.memory import Array
+from dragonlite.graph.op import FLOAT32, UINT32, DType
+from dragonlite.graph.scopes import current_phase
+from dragonlite.graph.seeds import new_stream
+from dragonlite.graph.sizes import Shape, product
+from dragonlite.graph.tensor import Tensor
+from dragonlite.ops.arithmetic import where
+from dragonlite.ops.array import arange, element
+
+#: The shifts and multipliers of a 32-bit mixer in which every bit depends on every other.
+MIX_ROUNDS = ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1))
+#: Random bits in a result: as many as a float32 below 1 can hold.
+RANDOM_BITS = 24
+
+
+def _mix(x: Array) -> Array:
+    for shift, multiplier in MIX_ROUNDS:
+        x = (x ^ (x >> np.uint32(shift))) * np.uint32(multiplier)
+    return x
+
+
+@dataclass(frozen=True)
+class RandomUniform(Elementwise):
+    """A number in [0, 1) from a key, a counter and a position, all uint32."""
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return FLOAT32
+
+    def reference(self, key: Array, counter: Array, position: Array) -> Array:
+        bits = _mix(_mix(position + key) ^ _mix(counter))
+        return np.asarray((bits >> np.uint32(32 - RANDOM_BITS)) * 2.0**-RANDOM_BITS, FLOAT32)
+
+
+def advanced(stream: Tensor) -> Tensor:
+    """The state that follows `stream`'s: the same key and the next counter."""
+    return stream + arange(2).astype(UINT32)
+
+
+def uniform(stream: Tensor, shape: Shape) -> Tensor:
+    positions = arange(product(shape)).reshape(shape).astype(UINT32)
+    return RandomUniform()(element(stream, 0), element(stream, 1), positions)
+
+
+def drop(x: Tensor, ratio: float, stream: Tensor) -> Tensor:
+    return where(uniform(stream, x.shape) >= ratio, x * (1 / (1 - ratio)), 0)
+
+
+def dropout(x: Tensor, ratio: float = 0.5) -> Tensor:
+    """Zero a share `ratio` of the elements and scale up the rest. It does nothing in TEST."""
+    if not 0 <= ratio < 1:
+        raise GraphError(f"the dropout ratio is {ratio}", fix="make it at least 0 and below 1")
+    if current_phase() == "TEST" or ratio == 0:
+        return x
+    stream = Tensor.leaf((2,), UINT32, new_stream())
+    stream.next_value = advanced(stream)
+    return drop(x, ratio, stream) if x.spec else defer(drop, x, ratio, stream)

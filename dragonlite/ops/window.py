@@ -1,0 +1,70 @@
+"""The geometry that convolution and pooling share."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from dragonlite.errors import ShapeError
+from dragonlite.graph.sizes import Dim, Shape, constant_shape
+
+Ints = int | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Window:
+    """A box that slides over the axes after batch and channels. Each field has one per axis."""
+
+    kernel: Shape
+    stride: Shape
+    pad: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @property
+    def rank(self) -> int:
+        return len(self.kernel)
+
+    def span(self, axis: int) -> Dim:
+        return (self.kernel[axis] - 1) * self.dilation[axis] + 1
+
+    def padded_size(self, size: Sequence[int], out: Sequence[int]) -> tuple[int, ...]:
+        """An extent that holds the padded input and every window."""
+        return constant_shape(
+            tuple(
+                max(
+                    size[i] + 2 * self.pad[i],
+                    *constant_shape(((out[i] - 1) * self.stride[i] + self.span(i),)),
+                )
+                for i in range(self.rank)
+            )
+        )
+
+    def interior(self, size: Sequence[int]) -> tuple[slice, ...]:
+        """Where the input lies in the padded one."""
+        return (slice(None),) * 2 + tuple(
+            slice(p, p + n) for p, n in zip(self.pad, size, strict=True)
+        )
+
+    def taps(self, out: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...]]]:
+        """Each place in the window, and the elements of the padded input that it visits."""
+        steps = list(zip(self.dilation, constant_shape(self.stride), out, strict=True))
+        for tap in itertools.product(*map(range, constant_shape(self.kernel))):
+            visited = (
+                slice(t * d, t * d + n * s, s) for t, (d, s, n) in zip(tap, steps, strict=True)
+            )
+            yield tap, (slice(None), slice(None), *visited)
+
+
+def per_axis(value: Ints, rank: int, name: str, least: int) -> tuple[int, ...]:
+    """One number for each spatial axis, from one number or from `rank` of them."""
+    values = tuple(map(operator.index, value if isinstance(value, Sequence) else [value]))
+    if len(values) not in (1, rank):
+        raise ShapeError(
+            f"{name} has {len(values)} values, but there are {rank} spatial axes",
+            fix="give one value, or one for each axis",
+        )
+    if min(values) < least:
+        raise ShapeError(f"{name} is {min(values)}", fix=f"make it at least {least}")
+    return values * rank if len(values) == 1 else values
