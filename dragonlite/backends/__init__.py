@@ -1,0 +1,1 @@
+"""Back ends: each turns a graph into something that runs."""

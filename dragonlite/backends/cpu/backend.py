@@ -1,0 +1,39 @@
+"""The CPU back end: which kernel computes what."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from dragonlite.backends.cpu import conv, matmul, winograd
+from dragonlite.backends.cpu.jit import jit
+from dragonlite.backends.cpu.machine import Machine, thread_count
+from dragonlite.backends.cpu.program import CpuProgram
+from dragonlite.compiler.plan import Task, make_plan
+from dragonlite.compiler.rewrite import Rule
+from dragonlite.graph.matmul import MatMul
+from dragonlite.kernels.lowering import shared_lowerings
+from dragonlite.ops.conv import Conv, ConvDataGrad, ConvFilterGrad
+
+# The first that applies wins. What none takes (float64, depthwise) runs on the shared kernels.
+_TILED = (
+    (MatMul, matmul.lower),
+    (Conv, winograd.lower_forward),
+    (Conv, conv.lower_forward),
+    (ConvDataGrad, winograd.lower_data_grad),
+    (ConvDataGrad, conv.lower_data_grad),
+    (ConvFilterGrad, winograd.lower_filter_grad),
+    (ConvFilterGrad, conv.lower_filter_grad),
+)
+
+
+class CpuBackend:
+    name = "cpu"
+    runs = 0
+
+    def __init__(self, machine: Machine | None = None):
+        self.machine = machine or Machine.with_features(jit().features, thread_count())
+        self.lowerings = [Rule(kind, partial(lower, self.machine)) for kind, lower in _TILED]
+        self.lowerings += shared_lowerings(self.machine.processor)
+
+    def compile(self, task: Task) -> CpuProgram:
+        return CpuProgram(make_plan(task, self), self.machine)

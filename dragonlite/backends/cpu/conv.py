@@ -1,0 +1,344 @@
+"""Direct convolution in its three passes, as products that read the channels-last images in place.
+
+Any size, stride, padding, dilation and grouping runs here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dragonlite.backends.cpu.machine import Machine
+from dragonlite.backends.cpu.tile import Tile, steps_of
+from dragonlite.compiler.lowered import Fold, Order, channels_last
+from dragonlite.graph.op import FLOAT32, INT64, Spec
+from dragonlite.graph.reduce import Sum
+from dragonlite.graph.sizes import (
+    Dim,
+    Shape,
+    ceil_div,
+    clamp,
+    constant_shape,
+    larger,
+    product,
+    round_up,
+)
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.views import Pad
+from dragonlite.kernels.body import Body
+from dragonlite.kernels.language import Kernel, Pointer
+from dragonlite.kernels.lowering import images
+from dragonlite.kernels.operand import Operand
+from dragonlite.kernels.trace import Tiled
+from dragonlite.kernels.values import Index, Value, least, most, select, unravel
+from dragonlite.ops.conv import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
+from dragonlite.ops.window import Window
+
+# Multiply-adds that make a forward task worth its set-up.
+_TASK_WORK = 1 << 20
+# Pixels whose gradients a filter-gradient task keeps in the first-level cache.
+_BLOCK_PIXELS = 96
+# Floats of sums that a task may keep in the second-level cache.
+_SUMS_BUDGET = 32768
+
+
+@dataclass(frozen=True)
+class DirectPass(Tiled):
+    tile: Tile
+    window: Window
+    #: (groups, outputs in each, channels in each).
+    filters: tuple[int, int, int]
+    tasks: int
+
+    def order(self, ndim: int) -> Order:
+        return channels_last(ndim)
+
+    def corners(
+        self, k: Kernel, table: Pointer, x: Operand, out: Shape, first: Index, count: Index
+    ) -> None:
+        """Fill `table` with the offsets in `x` of the windows of `count` output pixels."""
+        (stride_y, stride_x), (image_step, _, row_step, pixel_step) = self.window.stride, x.strides
+        start = unravel(k.value(first), [x.shape[0], *out])
+        image, row, column = (k.variable(i) for i in start)
+        done = k.variable(k.value(0))
+        for _ in k.loop(ceil_div_index(start[2] + count, out[1])):
+            corner = image.get() * image_step + row.get() * (stride_y * row_step)
+            left, filled = column.get(), done.get()
+            run = least(out[1] - left, count - filled)
+            for i in k.loop(run):
+                table[filled + i] = corner + (left + i) * (stride_x * pixel_step)
+            wraps = row.get().equal(out[0] - 1)
+            image.set(select(wraps, image.get() + 1, image.get()))
+            row.set(select(wraps, 0, row.get() + 1))
+            column.set(0)
+            done.set(filled + run)
+
+
+def ceil_div_index(dividend: Index, divisor: Dim) -> Index:
+    return (dividend + divisor - 1) // divisor
+
+
+@dataclass(frozen=True)
+class DirectForward(DirectPass):
+    """Rows are pixels and columns filters. The input is padded; filters are (group, panel, r, s, c)."""
+
+    out: Shape
+
+    def infer(self, x: Tensor, w: Tensor) -> Spec:
+        return Spec((x.shape[0], self.filters[0] * self.filters[1], *self.out), FLOAT32)
+
+    def emit(self, body: Body, x: Operand, w: Operand) -> None:
+        k, tile = body.k, self.tile
+        groups, outputs, channels = self.filters
+        pixels = body.span((0, 2, 3))
+        depth = channels * product(self.window.kernel)
+        most_tiles = clamp(_TASK_WORK // (depth * tile.rows * tile.width), 8, 32)
+        fair_tiles = ceil_div(
+            pixels.count * groups * tile.panels(outputs), 2 * self.tasks * tile.rows
+        )
+        each = clamp(fair_tiles, 1, most_tiles) * tile.rows
+        band, group, panel = k.split_tasks(
+            ceil_div(pixels.count, each), groups, tile.panels(outputs)
+        )
+        first = band * each
+        count = least(pixels.count - first, each)
+
+        table, block = k.scratch(most_tiles * tile.rows, INT64), k.scratch(tile.rows * tile.width)
+        self.corners(k, table, x, self.out, first, count)
+        source = x.pointer + group * channels
+        weights = w.pointer + w.offset([group, panel, 0, 0, 0, 0])
+        first_output = group * outputs + panel * tile.width
+        for top in k.loop(0, count, tile.rows):
+            rows = [source + table[least(top + i, count - 1)] for i in range(tile.rows)]
+            tile.store(k, block, tile.multiply(k, rows, weights, self._steps(k, x)))
+
+            def use(row: Index, column: Value, value: Value, top: Index = top) -> None:
+                body.run(
+                    {**pixels.place(k.value(first + top + row)), 1: column + first_output}, value
+                )
+
+            tile.finish(
+                k, block, least(count - top, tile.rows), tile.columns_in(panel, outputs), use
+            )
+
+    def _steps(self, k: Kernel, x: Operand) -> Iterator[tuple[Index, Index]]:
+        (height, width), (gap_y, gap_x) = self.window.kernel, self.window.dilation
+        groups, _, run = self.filters
+        if groups == 1 and gap_x == 1:  # a row of the window is one run, however few channels
+            run, width = run * constant_shape((width,))[0], 1
+        for r in k.loop(height):
+            for s in k.loop(width):
+                offset, line = (
+                    r * gap_y * x.strides[2] + s * gap_x * x.strides[3],
+                    (r * width + s) * run,
+                )
+                for c in steps_of(k, run):
+                    yield offset + c, line + c
+
+
+@dataclass(frozen=True)
+class DirectDataGrad(DirectPass):
+    """Each output pixel's gradient times one row of the filters, added onto a band of the input.
+
+    Nothing is multiplied by padding or by the gaps of a stride. Rows are output pixels, columns
+    are (s, c), and filters are (group, r, s if dilated, panel, k).
+    """
+
+    size: Shape
+
+    def infer(self, dy: Tensor, w: Tensor) -> Spec:
+        return Spec((dy.shape[0], self.filters[0] * self.filters[2], *self.size), FLOAT32)
+
+    def emit(self, body: Body, dy: Operand, w: Operand) -> None:
+        k, tile, window = body.k, self.tile, self.window
+        groups, outputs, channels = self.filters
+        (height, width), (batch, _, out_height, out_width) = self.size, dy.shape
+        line = (width + 2 * window.pad[1]) * channels
+        bands = larger(
+            ceil_div(height * line, _SUMS_BUDGET), ceil_div(self.tasks, larger(batch * groups, 1))
+        )
+        each = ceil_div(height, clamp(bands, 1, height))
+        image, band, group = k.split_tasks(batch, ceil_div(height, each), groups)
+        top = k.value(band * each)
+        bottom = least(top + each, height)
+
+        # The last panel's zeros spill past a row, and spare rows of a tile go to the very end.
+        spill = w.shape[3] * tile.width + window.span(1) * channels
+        sums, table = k.scratch(each * line + spill), k.scratch(each * out_width + tile.rows, INT64)
+        for i in k.loop(0, (bottom - top) * line, tile.lanes):
+            sums[k.across(i)] = 0.0
+
+        for r in k.loop(window.kernel[0]):
+            # The output rows whose row r of the window falls in this band.
+            shift = window.pad[0] - r * window.dilation[0]
+            first = ceil_div_index(most(top + shift, 0), window.stride[0])
+            stop = least(ceil_div_index(most(bottom + shift, 0), window.stride[0]), out_height)
+            count = most(stop - first, 0) * out_width
+            for row in k.loop(first, stop):
+                target = (row * window.stride[0] - shift - top) * line
+                for i in k.loop(out_width):
+                    table[(row - first) * out_width + i] = target + i * (
+                        window.stride[1] * channels
+                    )
+            for i in range(tile.rows):
+                table[count + i] = each * line
+            source = dy.pointer + dy.offset([image, group * outputs, first, 0])
+            for s in k.loop(w.shape[2]):
+                for panel in k.loop(w.shape[3]):
+                    weights = w.pointer + w.offset([group, r, s, panel, 0, 0])
+                    onto = sums + (s * window.dilation[1] * channels + panel * tile.width)
+                    self._add_products(k, source, weights, onto, table, count)
+
+        pixels = body.span((0, 2, 3))
+        for row in k.loop(top, bottom):
+            for i in k.loop(width):
+                place = pixels.place(k.value((image * height + row) * width + i))
+                done = sums + ((row - top) * line + (i + window.pad[1]) * channels)
+                for c in k.vectors(channels):
+                    body.run({**place, 1: c + group * channels}, done[c])
+
+    def _add_products(
+        self,
+        k: Kernel,
+        source: Pointer,
+        weights: Pointer,
+        onto: Pointer,
+        table: Pointer,
+        count: Index,
+    ) -> None:
+        tile, (groups, outputs, _) = self.tile, self.filters
+        for top in k.loop(0, count, tile.rows):
+            rows = [
+                source + least(top + i, count - 1) * (groups * outputs) for i in range(tile.rows)
+            ]
+            products = tile.multiply(k, rows, weights, ((i, i) for i in steps_of(k, outputs)))
+            for i, line in enumerate(products):
+                target = onto + table[top + i]
+                tile.store(
+                    k, target, [[a + b for a, b in zip(tile.line(k, target, 0), line, strict=True)]]
+                )
+
+
+@dataclass(frozen=True)
+class DirectFilterGrad(DirectPass):
+    """Rows are taps (r, s, c) and columns filters. Gives (parts, group, tap, k), to be summed.
+
+    The input is padded. Each part covers a share of the pixels, so the order of sums is fixed.
+    """
+
+    def order(self, ndim: int) -> Order:
+        return tuple(range(ndim))
+
+    @property
+    def taps(self) -> int:
+        return constant_shape((self.filters[2] * product(self.window.kernel),))[0]
+
+    @property
+    def taps_each(self) -> Dim:
+        bands = ceil_div(self.taps * self.tile.width, _SUMS_BUDGET)
+        return round_up(ceil_div(self.taps, bands), self.tile.rows)
+
+    def infer(self, x: Tensor, dy: Tensor) -> Spec:
+        groups, outputs, _ = self.filters
+        pieces = groups * self.tile.panels(outputs) * ceil_div(self.taps, self.taps_each)
+        blocks = ceil_div(dy.shape[0] * product(dy.shape[2:]), _BLOCK_PIXELS)
+        parts = clamp(blocks, 1, ceil_div(self.tasks, pieces))
+        return Spec((parts, groups, self.taps, outputs), FLOAT32)
+
+    def emit(self, body: Body, x: Operand, dy: Operand) -> None:
+        k, tile, each = body.k, self.tile, self.taps_each
+        parts, groups, taps, outputs = body.shape
+        pixels = dy.shape[0] * product(dy.shape[2:])
+        part, group, panel, band = k.split_tasks(
+            parts, groups, tile.panels(outputs), ceil_div(taps, each)
+        )
+        first_tap, columns = band * each, tile.columns_in(panel, outputs)
+        tap_count = least(taps - first_tap, each)
+
+        table, tap_offsets = k.scratch(_BLOCK_PIXELS, INT64), k.scratch(each, INT64)
+        slopes, sums = k.scratch(_BLOCK_PIXELS * tile.width), k.scratch(each * tile.width)
+        for i in k.loop(each):
+            tap = k.value(least(first_tap + i, taps - 1))
+            r, s, c = unravel(tap, [*self.window.kernel, self.filters[2]])
+            gap_y, gap_x = self.window.dilation
+            tap_offsets[i] = x.offset([0, c + group * self.filters[2], r * gap_y, s * gap_x])
+        for i in k.loop(0, each * tile.width, tile.lanes):
+            sums[k.across(i)] = 0.0
+
+        source = dy.pointer + (group * outputs + panel * tile.width)
+        share = ceil_div(pixels, parts)
+        stop = least((part + 1) * share, pixels)
+        for first in k.loop(part * share, stop, _BLOCK_PIXELS):
+            count = least(stop - first, _BLOCK_PIXELS)
+            self.corners(k, table, x, dy.shape[2:], first, count)
+            for i in k.loop(count):
+                for column in k.vectors(columns):
+                    (slopes + i * tile.width)[column] = (source + (first + i) * (groups * outputs))[
+                        column
+                    ]
+            for top in k.loop(0, tap_count, tile.rows):
+                rows = [x.pointer + tap_offsets[top + i] for i in range(tile.rows)]
+                block = sums + top * tile.width
+                steps = ((table[i], i) for i in k.loop(count))
+                tile.store(k, block, tile.multiply(k, rows, slopes, steps, start=block))
+
+        def use(row: Index, column: Value, value: Value) -> None:
+            body.run({0: part, 1: group, 2: first_tap + row, 3: column + panel * tile.width}, value)
+
+        tile.finish(k, sums, tap_count, columns, use)
+
+
+def tiled_filters(op: ConvPass, x: Tensor, w_shape: Shape) -> tuple[int, int, int] | None:
+    """The `filters` field, or None if this convolution is not for tiles."""
+    total, channels = w_shape[:2]
+    if x.dtype != FLOAT32 or op.window.rank != 2:
+        return None
+    assert isinstance(total, int) and isinstance(channels, int)
+    depthwise = op.groups > 1 and total == op.groups and channels == 1
+    return None if depthwise else (op.groups, total // op.groups, channels)
+
+
+def _padded(x: Tensor, window: Window) -> Tensor:
+    if any(window.pad):
+        size = (dim + 2 * pad for dim, pad in zip(x.shape[2:], window.pad, strict=True))
+        x = Pad((0, 0, *window.pad), (*x.shape[:2], *size))(x)
+    return images(x)
+
+
+def lower_forward(machine: Machine, op: Conv, x: Tensor, w: Tensor) -> Tensor | None:
+    if not (filters := tiled_filters(op, x, w.shape)):
+        return None
+    tile = Tile.choose(machine, filters[1])
+    packed = tile.packed(w.reshape((*filters, *op.window.kernel)), 1, (0, 1, 4, 5, 3, 2))
+    forward = DirectForward(tile, op.window, filters, machine.tasks, op(x, w).shape[2:])
+    return forward(_padded(x, op.window), packed)
+
+
+def lower_data_grad(machine: Machine, op: ConvDataGrad, dy: Tensor, w: Tensor) -> Tensor | None:
+    if not (filters := tiled_filters(op, dy, w.shape)):
+        return None
+    (groups, outputs, channels), (height, width) = filters, op.window.kernel
+    apart, columns = (1, width * channels) if op.window.dilation[1] == 1 else (width, channels)
+    tile = Tile.choose(machine, columns)
+    by_row = w.reshape((*filters, height, width)).transpose((0, 3, 1, 4, 2))
+    by_row = by_row.reshape((groups, height, outputs, apart, columns))
+    packed = tile.packed(by_row, 4, (0, 1, 3, 4, 2, 5))
+    return DirectDataGrad(tile, op.window, filters, machine.tasks, op.size)(images(dy), packed)
+
+
+def summed_parts(parts: Tensor) -> Tensor:
+    total = parts if parts.shape[0] == 1 else Fold(Sum((0,)), 1)(parts)
+    return total.reshape(parts.shape[1:])
+
+
+def lower_filter_grad(machine: Machine, op: ConvFilterGrad, x: Tensor, dy: Tensor) -> Tensor | None:
+    shape = op(x, dy).shape
+    if not (filters := tiled_filters(op, x, shape)):
+        return None
+    groups, outputs, channels = filters
+    tile = Tile.choose(machine, outputs, product(shape[1:]))
+    parts = DirectFilterGrad(tile, op.window, filters, machine.tasks)(
+        _padded(x, op.window), images(dy)
+    )
+    by_tap = summed_parts(parts).reshape((groups, *op.window.kernel, channels, outputs))
+    return by_tap.transpose((0, 4, 3, 1, 2)).reshape(shape)

@@ -1,0 +1,143 @@
+"""The micro-kernel under every product: a few rows by a few vectors, held in registers.
+
+Each step broadcasts one number for each row and loads one line of a *panel*, a packed block of
+the other factor that is as wide as the tile.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from dragonlite.backends.cpu.machine import Machine
+from dragonlite.compiler.lowered import arranged
+from dragonlite.graph.op import FLOAT32
+from dragonlite.graph.sizes import Dim, ceil_div, example, round_up
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.views import Pad
+from dragonlite.kernels.language import Kernel, Pointer
+from dragonlite.kernels.values import Index, Value, fma, least
+
+# Each row needs a general register for its pointer.
+_MAX_ROWS = 8
+# Two FMA units with a latency of four need this many independent sums.
+_SUMS_IN_FLIGHT = 8
+
+Sums = list[list[Value]]
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @classmethod
+    def choose(cls, machine: Machine, columns: Dim, rows: Dim | None = None) -> Tile:
+        """The tile that covers the result in the fewest cycles."""
+        tiles = [
+            cls(height, vectors, machine.lanes)
+            for vectors in range(1, 5)
+            for height in range(_MAX_ROWS, 0, -1)
+            if (height + 1) * vectors < machine.registers
+        ]
+        known_rows = rows if isinstance(rows, int) else math.lcm(*range(1, _MAX_ROWS + 1))
+        return min(
+            tiles, key=lambda tile: tile.cycles(max(known_rows, 1), max(example(columns), 1))
+        )
+
+    def cycles(self, rows: int, columns: int) -> float:
+        """For one step of the sum. Loads overlap with arithmetic, but not perfectly."""
+        products, loads = self.rows * self.vectors, self.rows + self.vectors
+        each = max(products, loads, _SUMS_IN_FLIGHT) / 2 + loads / 16
+        return math.ceil(rows / self.rows) * math.ceil(columns / self.width) * each
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def panels(self, columns: Dim) -> Dim:
+        return ceil_div(columns, self.width)
+
+    def columns_in(self, panel: Index, columns: Dim) -> Index:
+        if round_up(columns, self.width) == columns:
+            return self.width
+        return least(columns - panel * self.width, self.width)
+
+    def multiply(
+        self,
+        k: Kernel,
+        rows: Sequence[Pointer],
+        panel: Pointer,
+        steps: Iterable[tuple[Index, Index]],
+        start: Pointer | None = None,
+    ) -> Sums:
+        """The sum over `steps` (offset in each row, line of the panel), added to those at `start`."""
+        zero = k.value(0, FLOAT32).spread()
+        sums = [
+            [k.variable(self.line(k, start, i)[j] if start else zero) for j in range(self.vectors)]
+            for i in range(self.rows)
+        ]
+        for offset, number in steps:
+            line = self.line(k, panel, number)
+            for row, totals in zip(rows, sums, strict=True):
+                factor = row[offset]
+                for vector, total in zip(line, totals, strict=True):
+                    total.set(fma(vector, factor, total.get()))
+        return [[total.get() for total in totals] for totals in sums]
+
+    def line(self, k: Kernel, block: Pointer, number: Index) -> list[Value]:
+        start = block + number * self.width
+        return [start[k.across(j * self.lanes)] for j in range(self.vectors)]
+
+    def store(self, k: Kernel, block: Pointer, sums: Sums) -> None:
+        for i, totals in enumerate(sums):
+            for j, total in enumerate(totals):
+                block[k.across(i * self.width + j * self.lanes)] = total
+
+    def finish(
+        self,
+        k: Kernel,
+        block: Pointer,
+        rows: Index,
+        columns: Index,
+        use: Callable[[Index, Value, Value], None],
+    ) -> None:
+        """`use(row, column, value)` on stored sums. As a loop, an epilogue's code appears once."""
+        for row in k.loop(rows):
+            for column in k.vectors(columns):
+                use(row, column, (block + row * self.width)[column])
+
+    def packed(self, x: Tensor, axis: int, order: Sequence[int]) -> Tensor:
+        """`x` in panels, with zeros to fill the last.
+
+        `axis` becomes two, the panel and the column in it. Those and the others come in `order`.
+        """
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        columns = round_up(x.shape[axis], self.width)
+        if columns != x.shape[axis]:
+            flat = x.reshape((*before, x.shape[axis], -1))
+            x = Pad((0,) * flat.ndim, (*before, columns, flat.shape[-1]))(flat)
+        return arranged(
+            x.reshape((*before, columns // self.width, self.width, *after)).transpose(order)
+        )
+
+
+def steps_of(k: Kernel, count: Dim) -> Iterable[Index]:
+    """A tile's innermost loop. Unrolling hides the counting, and short loops vanish."""
+    return range(count) if isinstance(count, int) and count <= 7 else k.unrolled(count, 2)
+
+
+def transposed(k: Kernel, vectors: Sequence[Value]) -> list[Value]:
+    """A square of vectors, flipped: each round swaps one bit of the row and the lane."""
+    rows, lanes = list(vectors), len(vectors)
+    bit = lanes
+    while bit := bit // 2:
+        low = [lanes + i - bit if i & bit else i for i in range(lanes)]
+        high = [lanes + i if i & bit else i + bit for i in range(lanes)]
+        for i in range(lanes):
+            if not i & bit:
+                a, b = rows[i], rows[i + bit]
+                rows[i], rows[i + bit] = k.shuffle(a, b, low), k.shuffle(a, b, high)
+    return rows

@@ -1,0 +1,56 @@
+"""Runs each operator's NumPy reference on the graph as it was built, with no compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dragonlite.backends.base import Run
+from dragonlite.compiler.plan import Task
+from dragonlite.graph.memory import Array, Memory
+from dragonlite.graph.sizes import Sizes
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.walk import ancestors
+
+
+class ReferenceBackend:
+    name = "reference"
+    runs = 0
+
+    def compile(self, task: Task) -> ReferenceProgram:
+        return ReferenceProgram(task)
+
+
+class ReferenceProgram:
+    def __init__(self, task: Task):
+        self._task = task
+        given = set(task.inputs)
+        self._nodes = [node for node in ancestors(task.outputs, given) if node not in given]
+        self._last_user = {x: node for node in self._nodes for x in node.inputs}
+        for output in task.outputs:
+            self._last_user.pop(output, None)
+
+    def bind(self, sizes: Sizes) -> Run:
+        ops = [node.op.with_sizes(sizes) for node in self._nodes if node.op]
+
+        def array(memory: Memory, x: Tensor, write: bool) -> Array:
+            return np.ndarray(sizes.shape(x.shape), x.dtype, memory.host(write))
+
+        def run(inputs: Sequence[Memory], outputs: Sequence[Memory]) -> None:
+            given = zip(self._task.inputs, inputs, strict=True)
+            values = {x: array(memory, x, write=False) for x, memory in given}
+            for node, op in zip(self._nodes, ops, strict=True):
+                with np.errstate(all="ignore"):
+                    result = op.reference(*(values[x] for x in node.inputs))
+                values[node] = np.asarray(result, node.dtype)
+                assert values[node].shape == sizes.shape(node.shape), op
+                for x in node.inputs:
+                    if self._last_user.get(x) is node:
+                        values.pop(x, None)
+            # A result may be a view of an input that another result overwrites.
+            results = [values[y].copy() for y in self._task.outputs]
+            for y, memory, result in zip(self._task.outputs, outputs, results, strict=True):
+                array(memory, y, write=True)[...] = result
+
+        return run

@@ -1,0 +1,1 @@
+"""A graph and a back end's `Target` in, a `Plan` out."""

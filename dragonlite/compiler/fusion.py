@@ -1,0 +1,137 @@
+"""Gathers nodes into groups, each of which becomes one kernel."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Hashable, Sequence
+from dataclasses import dataclass, field
+
+from dragonlite.compiler.layout import Layout, preferred_order
+from dragonlite.compiler.lowered import Anchor, Arrange, Copy, Fold, Order
+from dragonlite.graph.elementwise import Elementwise
+from dragonlite.graph.sizes import Shape
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.views import Arange, Full, Pad, ViewOp
+from dragonlite.ops.array import Concat
+
+# Longer chains gain nothing, compile slowly and run into CUDA's limit on arguments.
+MAX_GROUP_SIZE = 48
+
+
+def is_computed(node: Tensor) -> bool:
+    return node.op is not None and not isinstance(node.op, ViewOp | Full | Arange | Concat)
+
+
+def takes_registers(node: Tensor) -> bool:
+    """Whether it reads its inputs only at its own index, so that they need not be in memory."""
+    return isinstance(node.op, Elementwise | Fold)
+
+
+@dataclass(eq=False)
+class Group:
+    """Nodes that are computed together, element by element, over one shape.
+
+    A node that is neither elementwise nor a fold is a *source*: it reads its inputs from memory.
+    """
+
+    position: int
+    nodes: list[Tensor] = field(default_factory=list)
+    stored: list[Tensor] = field(default_factory=list)
+
+    @property
+    def folds(self) -> list[Tensor]:
+        return [node for node in self.nodes if isinstance(node.op, Fold)]
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return [node for node in self.nodes if not takes_registers(node)]
+
+    @property
+    def anchor(self) -> Tensor | None:
+        return next((node for node in self.nodes if isinstance(node.op, Anchor)), None)
+
+    @property
+    def shape(self) -> Shape:
+        last = self.nodes[-1]
+        return last.inputs[0].shape if isinstance(last.op, Fold) else last.shape
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return list({x: None for node in self.nodes for x in node.inputs if x not in self.nodes})
+
+    def loop_order(self, layout: Layout) -> Order:
+        """That of the work; copies and padding only change where it is stored."""
+        if self.folds:
+            return preferred_order([layout[self.folds[0].inputs[0]]])
+        for node in self.sources + self.nodes:
+            if not isinstance(node.op, Arrange | Copy | Pad):
+                return layout[node].order
+        return layout[self.nodes[-1]].order
+
+    def accepts(self, node: Tensor, stored: bool) -> bool:
+        if len(self.nodes) >= MAX_GROUP_SIZE or isinstance(node.op, Fold):
+            return False
+        if self.folds:
+            return takes_registers(node) and not stored
+        if isinstance(node.op, Anchor):
+            return not self.sources
+        return takes_registers(node) or self.anchor is None
+
+
+def fuse(nodes: Sequence[Tensor], outputs: Container[Tensor], layout: Layout) -> list[Group]:
+    """Going backwards, each node joins the first group that uses it, if it can wait until then."""
+    groups: list[Group] = []
+    takers: dict[Tensor, set[Group]] = defaultdict(set)
+    needed_in_memory: dict[Tensor, int] = {}
+    never = len(nodes)
+    for position, node in reversed(list(enumerate(nodes))):
+        deadline = needed_in_memory.get(node, never)
+        first = min(takers[node], key=lambda group: group.position, default=None)
+        if is_computed(node):
+            stored = node in outputs or node in needed_in_memory or len(takers[node]) > 1
+            if first is None or first.position >= deadline or not first.accepts(node, stored):
+                first, stored = Group(position), True
+                groups.append(first)
+            first.nodes.insert(0, node)
+            first.stored[:0] = [node] * stored
+        deadline = min(deadline, first.position if first else never)
+        for x in node.inputs:
+            if first and is_computed(node) and takes_registers(node):
+                takers[x].add(first)
+            else:
+                needed_in_memory[x] = min(needed_in_memory.get(x, never), deadline)
+    return _merge_siblings(groups[::-1], layout)
+
+
+def _merge_siblings(groups: list[Group], layout: Layout) -> list[Group]:
+    """Let one pass over a tensor serve several folds, or a pooling and its index."""
+    written_at: dict[Tensor, int] = {}
+    earlier: dict[Hashable, Group] = {}
+    kept = []
+    for group in groups:
+        keys = _sibling_keys(group, layout)
+        ready = max((written_at.get(layout[x].base, -1) for x in group.reads), default=-1)
+        host = next((earlier[key] for key in keys if key in earlier), None)
+        movable = group.folds or len(group.nodes) == 1
+        if host and movable and ready < host.position and len(host.nodes) < MAX_GROUP_SIZE:
+            host.nodes += group.nodes
+            host.stored += group.stored
+        else:
+            host = group
+            kept.append(group)
+            earlier.update(dict.fromkeys(keys, group))
+        for node in group.stored:
+            base = layout[node].base
+            written_at[base] = max(written_at.get(base, -1), host.position)
+    return kept
+
+
+def _sibling_keys(group: Group, layout: Layout) -> list[Hashable]:
+    if group.anchor is not None:
+        return []
+    loops = group.shape, group.loop_order(layout)
+    if group.folds:
+        fold = group.folds[0].op
+        assert isinstance(fold, Fold)
+        return [(x, loops, fold.reduce.axes, fold.parts) for x in group.reads if layout[x].whole]
+    return [(source.inputs, loops) for source in group.sources]

@@ -1,0 +1,156 @@
+"""Where each element lies. The graph stays NCHW; only strides say that channels come last."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dragonlite.compiler.lowered import Anchor, Arrange, Copy, Fold, InMemory, Order, arranged
+from dragonlite.compiler.rewrite import Rule, rewrite
+from dragonlite.graph.elementwise import Elementwise
+from dragonlite.graph.sizes import Dim, Shape, magnitude, replaced, row_major_strides
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.views import Arange, Broadcast, Full, Reshape, Slice, Transpose
+from dragonlite.ops.array import Concat
+
+
+@dataclass(frozen=True)
+class View:
+    """Element `index` is at `offset + index . strides` in the memory of `base`."""
+
+    base: Tensor
+    shape: Shape
+    strides: Shape
+    offset: Dim = 0
+    #: Whether it shows every element of `base`, once.
+    whole: bool = True
+
+    @classmethod
+    def dense(cls, node: Tensor, order: Order | None = None) -> View:
+        order = tuple(range(node.ndim)) if order is None else order
+        strides = row_major_strides(tuple(node.shape[axis] for axis in order))
+        return cls(node, node.shape, tuple(strides[order.index(axis)] for axis in range(node.ndim)))
+
+    @property
+    def in_memory(self) -> bool:
+        return not isinstance(self.base.op, Full | Arange)
+
+    @property
+    def long_axes(self) -> list[int]:
+        return [axis for axis, dim in enumerate(self.shape) if dim != 1]
+
+    @property
+    def order(self) -> Order:
+        """Axes of size 1 could go anywhere; they go first."""
+        ranked = sorted(self.long_axes, key=lambda axis: -magnitude(self.strides[axis]))
+        return (*(axis for axis in range(len(self.shape)) if axis not in ranked), *ranked)
+
+    def follows(self, outer: int, inner: int) -> bool:
+        """Whether one index can run over both axes."""
+        return self.strides[outer] == self.strides[inner] * self.shape[inner]
+
+    def is_dense(self, order: Sequence[int]) -> bool:
+        axes = [axis for axis in order if self.shape[axis] != 1]
+        return (not axes or self.strides[axes[-1]] == 1) and all(map(self.follows, axes, axes[1:]))
+
+    def sliced(self, starts: Shape, shape: Shape) -> View:
+        skipped = sum(start * stride for start, stride in zip(starts, self.strides, strict=True))
+        return View(self.base, shape, self.strides, self.offset + skipped, whole=False)
+
+    def reshaped(self, shape: Shape) -> View | None:
+        """None if no strides give the new shape."""
+        if self.is_dense(range(len(self.shape))):
+            return replace(self, shape=shape, strides=row_major_strides(shape))
+        old = self.long_axes
+        strides: list[Dim] = [0] * len(shape)
+        # From the innermost axis out, deal each run of old axes to the new ones that it covers.
+        supply: Dim = 1
+        dealt: Dim = 1
+        unit: Dim = 0
+        previous = 0
+        for axis in reversed([axis for axis, dim in enumerate(shape) if dim != 1]):
+            fresh = supply == dealt
+            if fresh:
+                supply = dealt = 1
+            while magnitude(supply) < magnitude(dealt * shape[axis]):
+                if not old or not (fresh or self.follows(old[-1], previous)):
+                    return None
+                previous = old.pop()
+                unit = self.strides[previous] if fresh else unit
+                supply, fresh = supply * self.shape[previous], False
+            strides[axis] = unit * dealt
+            dealt = dealt * shape[axis]
+        return (
+            None if old or supply != dealt else replace(self, shape=shape, strides=tuple(strides))
+        )
+
+
+class Layout(dict[Tensor, View]):
+    """The view of every node. Leaves are row-major."""
+
+    def __missing__(self, leaf: Tensor) -> View:
+        assert leaf.op is None
+        return self.setdefault(leaf, View.dense(leaf))
+
+    def apply(self, roots: Sequence[Tensor]) -> list[Tensor]:
+        """`roots` with the copies that their layouts need, and without those they do not."""
+        rules = [
+            Rule(Arrange, self._skip_arrange),
+            Rule(InMemory, lambda op, x: x if self[x].in_memory else arranged(x)),
+            Rule(Reshape, self._arrange_for_reshape),
+            Rule(Concat, self._copy_parts),
+        ]
+        return rewrite(roots, rules, {}, on_kept=self._place)
+
+    def _skip_arrange(self, op: Arrange, x: Tensor) -> Tensor | None:
+        return x if self[x].in_memory and self[x].is_dense(op.order) else None
+
+    def _arrange_for_reshape(self, op: Reshape, x: Tensor) -> Tensor | None:
+        return None if self[x].reshaped(op.shape) else op(arranged(x))
+
+    def _copy_parts(self, op: Concat, *parts: Tensor) -> Tensor | None:
+        return None if isinstance(parts[0].op, Copy) else op(*(Copy()(part) for part in parts))
+
+    def _place(self, node: Tensor) -> None:
+        view = self[node] = self._view(node)
+        if isinstance(node.op, Concat):
+            for start, part in zip(node.op.starts(node.inputs), node.inputs, strict=True):
+                starts = replaced((0,) * node.ndim, node.op.axis, start)
+                self[part] = view.sliced(starts, part.shape)
+
+    def _view(self, node: Tensor) -> View:
+        views = [self[x] for x in node.inputs]
+        match node.op:
+            case Full():
+                return View(node, node.shape, (0,) * node.ndim)
+            case Reshape(shape):
+                reshaped = views[0].reshaped(shape)
+                assert reshaped
+                return reshaped
+            case Transpose(axes):
+                strides = tuple(views[0].strides[axis] for axis in axes)
+                return replace(views[0], shape=node.shape, strides=strides)
+            case Broadcast(shape):
+                old = zip(views[0].shape, views[0].strides, strict=True)
+                strides = tuple(0 if dim == 1 else stride for dim, stride in old)
+                return replace(views[0], shape=shape, strides=strides, whole=False)
+            case Slice(starts, shape):
+                return views[0].sliced(starts, shape)
+            case Arrange(order):
+                return View.dense(node, order)
+            case Anchor() as anchor:
+                return View.dense(node, anchor.order(node.ndim))
+            case Fold():
+                return View.dense(node, (0, *(axis + 1 for axis in preferred_order(views))))
+            case Elementwise() | Concat():
+                return View.dense(node, preferred_order(views))
+        return View.dense(node, preferred_order(views[:1]) if views and node.ndim > 2 else None)
+
+
+def preferred_order(views: Sequence[View]) -> Order:
+    """The order of an unbroadcast operand. One that is not row-major was chosen for a reason."""
+    for view in views:
+        ranked = [axis for axis in view.order if view.shape[axis] != 1]
+        if ranked != sorted(ranked) and all(view.strides[axis] != 0 for axis in ranked):
+            return view.order
+    return tuple(range(len(views[0].shape)))

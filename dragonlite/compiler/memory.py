@@ -1,0 +1,50 @@
+"""Shares memory between temporaries whose lives do not overlap."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+
+from dragonlite.compiler.fusion import Group
+from dragonlite.compiler.layout import Layout
+from dragonlite.graph.sizes import Dim, example
+from dragonlite.graph.tensor import Tensor
+
+
+def nbytes(node: Tensor) -> Dim:
+    return node.size * node.dtype.itemsize
+
+
+def share_slots(
+    groups: Sequence[Group], layout: Layout, external: Container[Tensor]
+) -> list[list[Tensor]]:
+    """Lists of temporaries that take turns in one slot.
+
+    The sharing holds for every size, so binding only has to find each slot's largest member.
+    """
+    last_use: dict[Tensor, Group] = {}
+    for group in groups:
+        last_use.update({layout[x].base: group for x in group.stored + group.reads})
+
+    slots: list[list[Tensor]] = []
+    capacity: list[int] = []
+    free: list[int] = []
+    slot_of: dict[Tensor, int] = {}
+    for group in groups:
+        for base in dict.fromkeys(layout[x].base for x in group.stored):
+            if base in external or base in slot_of:
+                continue
+            need = example(nbytes(base))
+            if not free:
+                free.append(len(slots))
+                slots.append([])
+                capacity.append(0)
+            # The smallest slot that fits, or else the largest; of equals, the one still in cache.
+            slot = min(reversed(free), key=lambda s: (capacity[s] < need, abs(capacity[s] - need)))
+            free.remove(slot)
+            slots[slot].append(base)
+            capacity[slot] = max(capacity[slot], need)
+            slot_of[base] = slot
+        for base in dict.fromkeys(layout[x].base for x in group.stored + group.reads):
+            if base in slot_of and last_use[base] is group:
+                free.append(slot_of[base])
+    return slots

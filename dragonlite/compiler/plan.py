@@ -1,0 +1,142 @@
+"""The passes, in order: prune and simplify, lower, lay out, fuse, plan memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+from dragonlite.compiler.fusion import Group, fuse, is_computed, takes_registers
+from dragonlite.compiler.layout import Layout, View
+from dragonlite.compiler.lowered import Copy
+from dragonlite.compiler.memory import nbytes, share_slots
+from dragonlite.compiler.rewrite import Rule, rewrite
+from dragonlite.compiler.simplify import EXPANSIONS, SIMPLIFICATIONS
+from dragonlite.graph.memory import ALIGNMENT
+from dragonlite.graph.scopes import origin_scope
+from dragonlite.graph.sizes import Dim, Sizes
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.walk import ancestors
+from dragonlite.ops.array import Concat
+
+
+class Target(Protocol):
+    @property
+    def lowerings(self) -> Sequence[Rule]:
+        """Rewrites that choose the processor's kernels and the layouts they need."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """What to compile. `inputs` may be any tensors: the graph is cut there."""
+
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    #: For each output that is given the same memory as an input, that input's position.
+    overwrites: Mapping[int, int]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Kernels in order, and a home for every tensor that they read or write.
+
+    Homes are numbered: the inputs, the outputs, the constants, then the slots.
+    """
+
+    groups: list[Group]
+    layout: Layout
+    homes: dict[Tensor, int]
+    constants: list[Tensor]
+    slots: list[list[Tensor]]
+
+    @cached_property
+    def _needs(self) -> list[set[Dim]]:
+        return [{nbytes(x) for x in slot} for slot in self.slots]
+
+    def slot_offsets(self, sizes: Sizes) -> list[int]:
+        """Where each slot starts in the arena, and last, where the arena ends."""
+        offsets = [0]
+        for needs in self._needs:
+            need = max(map(sizes, needs))
+            offsets.append(offsets[-1] + need + -need % ALIGNMENT)
+        return offsets
+
+
+def make_plan(task: Task, target: Target, simplify: Sequence[Rule] = SIMPLIFICATIONS) -> Plan:
+    inputs = [Tensor.leaf(x.shape, x.dtype) for x in task.inputs]
+    outputs = rewrite(
+        task.outputs, [*EXPANSIONS, *simplify], dict(zip(task.inputs, inputs, strict=True))
+    )
+    outputs = rewrite(outputs, target.lowerings, {})
+    layout = Layout()
+    outputs = layout.apply(outputs)
+    nodes, bases = _give_outputs_memory(outputs, layout)
+    groups = fuse(nodes, set(bases), layout)
+    _delay_unsafe_overwrites(
+        groups, bases, {o: inputs[i] for o, i in task.overwrites.items()}, layout
+    )
+
+    given = set(inputs)
+    constants = [node for node in nodes if node.op is None and node not in given]
+    homes = {node: home for home, node in enumerate(inputs + bases + constants)}
+    slots = share_slots(groups, layout, homes)
+    first_slot = len(homes)
+    homes.update({node: first_slot + i for i, slot in enumerate(slots) for node in slot})
+    return Plan(groups, layout, homes, constants, slots)
+
+
+def _row_major_copy(x: Tensor, layout: Layout) -> Tensor:
+    with origin_scope(x.origin):
+        copy = Copy()(x)
+    layout[copy] = View.dense(copy)
+    return copy
+
+
+def _give_outputs_memory(
+    outputs: Sequence[Tensor], layout: Layout
+) -> tuple[list[Tensor], list[Tensor]]:
+    """All nodes in order, and for each output the node that is stored in its memory."""
+    bases: dict[Tensor, None] = {}
+    copies: dict[Tensor, list[Tensor]] = {}
+    for output in outputs:
+        view = layout[output]
+        base = view.base
+        made_here = is_computed(base) or isinstance(base.op, Concat)
+        if not (made_here and view.whole and view.is_dense(range(output.ndim))) or base in bases:
+            base = _row_major_copy(output, layout)
+            copies.setdefault(output, []).append(base)
+        bases[base] = None
+    return [x for node in ancestors(outputs) for x in (node, *copies.get(node, ()))], list(bases)
+
+
+def _delay_unsafe_overwrites(
+    groups: list[Group], bases: list[Tensor], victims: Mapping[int, Tensor], layout: Layout
+) -> None:
+    """Send an output through a temporary if its memory's old contents are still wanted."""
+    first_writer = {layout[x].base: group for group in reversed(groups) for x in group.stored}
+    last_reader = {layout[x].base: group for group in groups for x in group.reads}
+    for output, victim in victims.items():
+        base = bases[output]
+        writer, reader = first_writer[base], last_reader.get(victim)
+        if reader is None or reader.position < writer.position:
+            continue
+        if reader is not writer or not _reads_where_it_writes(writer, victim, base, layout):
+            bases[output] = copy = _row_major_copy(base, layout)
+            # The same bytes in the same order, whatever shape and layout `base` has.
+            layout[copy] = View(copy, base.shape, layout[base].strides)
+            groups.append(Group(groups[-1].position + 1, [copy], [copy]))
+
+
+def _reads_where_it_writes(group: Group, victim: Tensor, base: Tensor, layout: Layout) -> bool:
+    if group.folds or base not in group.stored:
+        return False
+    written = layout[base]
+    return all(
+        takes_registers(node)
+        and layout[x].whole
+        and all(layout[x].strides[axis] == written.strides[axis] for axis in written.long_axes)
+        for node in group.nodes
+        for x in node.inputs
+        if x not in group.nodes and layout[x].base is victim
+    )

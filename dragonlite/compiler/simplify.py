@@ -1,0 +1,83 @@
+"""Rewrites that help on every processor."""
+
+from __future__ import annotations
+
+from dragonlite.compiler.rewrite import Rule, rule
+from dragonlite.graph.elementwise import Cast, Identity, Multiply
+from dragonlite.graph.matmul import MatMul
+from dragonlite.graph.op import Composite, Op
+from dragonlite.graph.reduce import Sum
+from dragonlite.graph.sizes import product
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.views import Full, Reshape, Transpose, ViewOp
+from dragonlite.ops.arithmetic import StraightThrough
+from dragonlite.ops.array import full
+from dragonlite.ops.check import CheckedLabels
+
+
+def _first_input(op: Op, x: Tensor, *others: Tensor) -> Tensor:
+    return x
+
+
+#: After these, only operators that have kernels remain.
+EXPANSIONS = (
+    Rule(Composite, lambda op, *inputs: op.expand(*inputs)),
+    Rule(Identity, _first_input),
+    Rule(StraightThrough, _first_input),
+    Rule(CheckedLabels, _first_input),
+)
+
+
+@rule(ViewOp)
+def fold_view_of_full(op: ViewOp, x: Tensor) -> Tensor | None:
+    return full(x.op.value, op(x).shape, x.dtype) if isinstance(x.op, Full) else None
+
+
+@rule(Cast)
+def fold_cast_of_count(op: Cast, x: Tensor) -> Tensor | None:
+    widens = x.dtype.kind == "b" or (x.dtype.kind == "i" and op.dtype.kind == "f")
+    return full(x.op.value, x.shape, op.dtype) if isinstance(x.op, Full) and widens else None
+
+
+@rule(Sum)
+def fold_sum_of_ones(op: Sum, x: Tensor) -> Tensor | None:
+    if not isinstance(x.op, Full) or x.op.value != 1:
+        return None
+    return full(product(x.shape[axis] for axis in op.axes), op(x).shape, x.dtype)
+
+
+@rule(Multiply)
+def drop_factor_of_one(op: Multiply, a: Tensor, b: Tensor) -> Tensor | None:
+    for factor, other in ((a, b), (b, a)):
+        if isinstance(factor.op, Full) and factor.op.value == 1:
+            return other
+    return None
+
+
+@rule(Reshape)
+def merge_reshapes(op: Reshape, x: Tensor) -> Tensor | None:
+    return x.inputs[0].reshape(op.shape) if isinstance(x.op, Reshape) else None
+
+
+@rule(Transpose)
+def merge_transposes(op: Transpose, x: Tensor) -> Tensor | None:
+    if not isinstance(x.op, Transpose):
+        return None
+    return x.inputs[0].transpose([x.op.axes[axis] for axis in op.axes])
+
+
+@rule(Transpose)
+def transpose_factors(op: Transpose, x: Tensor) -> Tensor | None:
+    """A product reads its factors through any strides, so this saves a copy of the result."""
+    return x.inputs[1].T @ x.inputs[0].T if isinstance(x.op, MatMul) else None
+
+
+SIMPLIFICATIONS = (
+    fold_view_of_full,
+    fold_cast_of_count,
+    fold_sum_of_ones,
+    drop_factor_of_one,
+    merge_reshapes,
+    merge_transposes,
+    transpose_factors,
+)

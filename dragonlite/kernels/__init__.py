@@ -1,0 +1,1 @@
+"""The kernel language, and every kernel that is written once for both processors."""

@@ -1,0 +1,125 @@
+"""The work of a fused group at one index, for a loop skeleton or an anchor to call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dragonlite.compiler.fusion import Group
+from dragonlite.compiler.lowered import Fold
+from dragonlite.compiler.plan import Plan
+from dragonlite.errors import DeviceError
+from dragonlite.graph.elementwise import Elementwise
+from dragonlite.graph.sizes import Dim, product
+from dragonlite.graph.tensor import Tensor
+from dragonlite.kernels.elementwise import FORMULAS
+from dragonlite.kernels.language import Kernel
+from dragonlite.kernels.operand import Operand
+from dragonlite.kernels.sources import SOURCES
+from dragonlite.kernels.values import Index, Value, unravel
+
+#: An index along some axes. The others are at 0.
+Place = dict[int, Index]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Nested loops. One loop may cover several axes: it then runs over the innermost, past its end."""
+
+    axes: list[int]
+    sizes: list[Dim]
+
+    @property
+    def count(self) -> Dim:
+        return product(self.sizes)
+
+    def place(self, flat: Value) -> Place:
+        return dict(zip(self.axes, unravel(flat, self.sizes), strict=True))
+
+    def split_last(self) -> tuple[Span, int, Dim]:
+        """The outer loops, and the axis and size of the innermost. With no loops, axis is -1."""
+        if not self.axes:
+            return self, -1, 1
+        return Span(self.axes[:-1], self.sizes[:-1]), self.axes[-1], self.sizes[-1]
+
+
+class Body:
+    def __init__(self, k: Kernel, plan: Plan, group: Group):
+        self.k = k
+        self.group = group
+        self.shape = group.shape
+        self.order = group.loop_order(plan.layout)
+        self._plan = plan
+        self._operands: dict[Tensor, Operand] = {}
+
+    def operand(self, node: Tensor) -> Operand:
+        if node not in self._operands:
+            self._operands[node] = Operand(self.k, self._plan, node)
+        return self._operands[node]
+
+    def span(self, axes: Sequence[int]) -> Span:
+        """The fewest loops that visit `axes`, outermost first."""
+        span = Span([], [])
+        for axis in axes:
+            if self.shape[axis] == 1:
+                continue
+            if span.axes and self._can_merge(span.axes[-1], axis):
+                span.axes[-1], span.sizes[-1] = axis, span.sizes[-1] * self.shape[axis]
+            else:
+                span.axes.append(axis)
+                span.sizes.append(self.shape[axis])
+        return span
+
+    def _can_merge(self, outer: int, inner: int) -> bool:
+        group, layout = self.group, self._plan.layout
+        if group.sources and group.anchor is None:
+            return False  # a source needs each axis's own index
+        users = [node for node in group.nodes if node is not group.anchor]
+        touched = [x for node in users for x in node.inputs if x not in group.nodes] + group.stored
+        shift = dict.fromkeys(group.folds, 1)  # a fold's result has an axis of shares first
+        reduced = {axis for node in group.folds for axis in fold_of(node).reduce.axes}
+        return all(
+            layout[x].follows(outer + shift.get(x, 0), inner + shift.get(x, 0))
+            for x in touched
+            if not (x in shift and inner in reduced)
+        )
+
+    def index(self, place: Place) -> list[Index]:
+        return [place.get(axis, 0) for axis in range(len(self.shape))]
+
+    def evaluate(self, place: Place, anchor_value: Value | None = None) -> dict[Tensor, Value]:
+        """The value of every node but the folds, and of the folds' inputs."""
+        k, index = self.k, self.index(place)
+        values: dict[Tensor, Value] = {}
+        for node in self.group.nodes:
+            op = node.op
+            assert op is not None
+            if isinstance(op, Elementwise | Fold):
+                for x in node.inputs:
+                    if x not in values:
+                        values[x] = self.operand(x)[index]
+            if type(op) in FORMULAS:
+                values[node] = FORMULAS[type(op)](k, op, *(values[x] for x in node.inputs))
+            elif type(op) in SOURCES:
+                operands = map(self.operand, node.inputs)
+                values[node] = SOURCES[type(op)](k, op, list(map(k.value, index)), *operands)
+            elif anchor_value is not None and node is self.group.anchor:
+                values[node] = anchor_value
+            elif not isinstance(op, Fold):
+                raise DeviceError(
+                    f"{type(op).__name__} has no kernel",
+                    origin=node.origin,
+                    fix="run it on the 'reference' device",
+                )
+        return values
+
+    def run(self, place: Place, anchor_value: Value | None = None) -> None:
+        """Compute and store. Every load comes first, so an output may overwrite an input."""
+        values, index = self.evaluate(place, anchor_value), self.index(place)
+        for node in self.group.stored:
+            self.operand(node)[index] = values[node]
+
+
+def fold_of(node: Tensor) -> Fold:
+    assert isinstance(node.op, Fold)
+    return node.op

@@ -1,0 +1,68 @@
+"""The formula of each elementwise operator."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from dragonlite.compiler.lowered import Arrange, Copy
+from dragonlite.graph import elementwise as primitive
+from dragonlite.graph.op import BOOL, FLOAT32, INT32, Op
+from dragonlite.kernels import functions
+from dragonlite.kernels.language import Kernel
+from dragonlite.kernels.values import Value, select
+from dragonlite.ops import activation, arithmetic, random
+
+_RELATIONS: dict[str, Callable[[Value, Value], Value]] = {
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": Value.equal,
+    "not_equal": Value.not_equal,
+}
+_BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+
+
+def _or_nan(condition: Value, a: Value) -> Value:
+    return condition | a.not_equal(a) if a.dtype.kind == "f" else condition
+
+
+def maximum(a: Value, b: Value) -> Value:
+    return select(_or_nan(a > b, a), a, b)
+
+
+def _mix(x: Value) -> Value:
+    for shift, multiplier in random.MIX_ROUNDS:
+        x = (x ^ (x >> shift)) * multiplier
+    return x
+
+
+def _random_uniform(k: Kernel, op: Op, key: Value, counter: Value, position: Value) -> Value:
+    bits = _mix(_mix(position + key) ^ _mix(counter)) >> (32 - random.RANDOM_BITS)
+    return bits.astype(INT32).astype(FLOAT32) * 2.0**-random.RANDOM_BITS
+
+
+#: For each operator: (kernel, op, *values) -> value.
+FORMULAS: dict[type[Op], Callable[..., Any]] = {
+    Arrange: lambda k, op, x: x,
+    Copy: lambda k, op, x: x,
+    primitive.Cast: lambda k, op, x: x.astype(op.dtype),
+    primitive.Add: lambda k, op, a, b: a | b if a.dtype == BOOL else a + b,
+    primitive.Subtract: lambda k, op, a, b: a - b,
+    primitive.Multiply: lambda k, op, a, b: a & b if a.dtype == BOOL else a * b,
+    primitive.Divide: lambda k, op, a, b: a / b,
+    primitive.Negate: lambda k, op, x: -x,
+    primitive.Compare: lambda k, op, a, b: _RELATIONS[op.relation](a, b),
+    primitive.Bitwise: lambda k, op, a, b: _BITWISE[op.operation](a, b),
+    primitive.Where: lambda k, op, condition, a, b: select(condition, a, b),
+    arithmetic.Exp: lambda k, op, x: functions.exp(k, x),
+    arithmetic.Log: lambda k, op, x: functions.log(k, x),
+    arithmetic.Sqrt: lambda k, op, x: x.call("sqrt"),
+    arithmetic.Maximum: lambda k, op, a, b: maximum(a, b),
+    arithmetic.Minimum: lambda k, op, a, b: select(_or_nan(a < b, a), a, b),
+    activation.Relu: lambda k, op, x: select(x < 0.0, x * op.slope if op.slope else 0.0, x),
+    activation.Elu: lambda k, op, x: select(x > 0.0, x, (functions.exp(k, x) - 1.0) * op.alpha),
+    activation.Sigmoid: lambda k, op, x: 1.0 / (functions.exp(k, -x) + 1.0),
+    activation.Tanh: lambda k, op, x: functions.tanh(k, x),
+    random.RandomUniform: _random_uniform,
+}

@@ -1,0 +1,54 @@
+"""What tracing a kernel records, and what the back ends print."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from dragonlite.graph.op import DType
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    """One operation. A pointer has the dtype of its elements; a statement has any.
+
+    Values: constant, parameter, task, scratch, index (of a loop); add, sub, mul, div, rem, neg,
+    and, or, xor, shl, shr, lt, le, eq, ne, select, fma, call, cast, bitcast; offset, load;
+    variable, get. For vectors: splat, ramp, mask, pack, lane, shuffle, gather.
+    Statements: store, scatter, set, loop, when.
+    """
+
+    op: str
+    args: tuple[Instruction, ...]
+    dtype: DType
+    block: Block
+    vector: bool = False
+    pointer: bool = False
+    #: A constant's value, a function's name, a lane, a shuffle's pattern or a body.
+    detail: Any = None
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    depth: int
+    instructions: list[Instruction] = field(default_factory=list)
+
+
+_STATEMENTS = frozenset({"store", "scatter", "set", "loop", "when"})
+
+
+def _flattened(block: Block) -> Iterator[Instruction]:
+    for instruction in block.instructions:
+        yield instruction
+        if isinstance(instruction.detail, Block):
+            yield from _flattened(instruction.detail)
+
+
+def live_instructions(root: Block) -> set[Instruction]:
+    live: set[Instruction] = set()
+    for instruction in reversed(list(_flattened(root))):
+        if instruction.op in _STATEMENTS or instruction in live:
+            live.add(instruction)
+            live.update(instruction.args)
+    return live

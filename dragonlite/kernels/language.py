@@ -1,0 +1,244 @@
+"""Control flow and memory for kernels.
+
+A kernel is a Python function that runs once, on a `Kernel`. Python's own loops unroll;
+`for i in k.loop(n)` is a loop in the generated code. The kernel is called once for each task.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dragonlite.graph.op import BOOL, FLOAT32, INT64, DType
+from dragonlite.graph.sizes import Dim, Size, round_up
+from dragonlite.kernels.ir import Block, Instruction
+from dragonlite.kernels.values import Index, Number, Tracer, Value, ramp, select
+
+_BYTE = np.dtype(np.uint8)
+
+
+@dataclass(frozen=True)
+class Processor:
+    """What kernels that are written once need to know about where they run."""
+
+    #: Elements in a vector. A GPU thread has one.
+    lanes: int
+    #: Elements that make a task worth handing out.
+    grain: int
+    #: The most shares that a reduction is split into.
+    shares: int
+    #: Whether exp, log and tanh are fast there as they are.
+    has_math: bool
+
+
+@dataclass(frozen=True)
+class Address:
+    """A kernel argument: `offset` bytes into one of the plan's homes, which holds `nbytes`."""
+
+    home: int
+    offset: Dim
+    nbytes: Dim
+    dtype: DType
+
+
+class Kernel(Tracer):
+    def __init__(self, processor: Processor):
+        super().__init__()
+        self.processor = processor
+        self.task = self.pure("task", (), INT64)
+        #: How many tasks there are; the kernel's author sets it.
+        self.tasks: Dim = 1
+        self.scratch_bytes: Dim = 0
+        #: How many leading lanes loads and stores touch.
+        self.active: Value | int = processor.lanes
+
+    def split_tasks(self, *counts: Dim) -> list[Index]:
+        """Make one task for each index into `counts`, and return this task's index."""
+        index: list[Index] = []
+        rest = self.task
+        for position, count in reversed(list(enumerate(counts))):
+            self.tasks = self.tasks * count
+            index.insert(0, 0 if count == 1 else rest % count if position else rest)
+            rest = rest // count
+        return index
+
+    def pointer(self, address: Address) -> Pointer:
+        stored = _BYTE if address.dtype == BOOL else address.dtype
+        return Pointer(self, self.parameter(address, stored, pointer=True), address.dtype)
+
+    def scratch(self, count: Dim, dtype: DType = FLOAT32) -> Pointer:
+        """Memory that this task has to itself, with room for a whole vector at any index."""
+        base = self.pure("scratch", (), dtype, pointer=True)
+        start = self.scratch_bytes // dtype.itemsize
+        self.scratch_bytes += round_up((count + self.processor.lanes) * dtype.itemsize, 64)
+        return Pointer(self, base, dtype, roomy=True) + start
+
+    def variable(self, initial: Value) -> Variable:
+        cell = Instruction("variable", (), initial.dtype, self.root, initial.vector)
+        self.root.instructions.append(cell)
+        variable = Variable(self, Value(self, cell))
+        variable.set(initial)
+        return variable
+
+    def across(self, first: Index = 0) -> Value:
+        """first, first + 1, ..., one in each lane."""
+        return ramp(self, first, 1) if self.processor.lanes > 1 else self.value(first)
+
+    def first_lane(self, index: Value) -> Value:
+        spacing = index.as_ramp()
+        return spacing[0] if spacing else self.lane(index, 0)
+
+    def active_mask(self) -> tuple[Value, ...]:
+        """The mask argument of a vector load or store; none if every lane is active."""
+        if isinstance(self.active, int) and self.active == self.processor.lanes:
+            return ()
+        return (self.pure("mask", (self.value(self.active),), BOOL, True),)
+
+    def lane(self, vector: Value, lane: int) -> Value:
+        return self.pure("lane", (vector,), vector.dtype, detail=lane) if vector.vector else vector
+
+    def shuffle(self, a: Value, b: Value, pattern: Sequence[int]) -> Value:
+        """Lanes picked from `a` followed by `b`."""
+        return self.pure("shuffle", (a, b), a.dtype, True, detail=tuple(pattern))
+
+    @contextmanager
+    def _nested(self) -> Iterator[Block]:
+        outer, self.block = self.block, Block(self.block.depth + 1)
+        yield self.block
+        self.block = outer
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        assert not condition.vector
+        with self._nested() as body:
+            yield
+        self.here("when", (condition,), BOOL, detail=body)
+
+    def loop(self, start: Index, stop: Index | None = None, step: int = 1) -> Iterator[Index]:
+        """Like `range`, with a positive step."""
+        if stop is None:
+            start, stop = 0, start
+        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+            yield from range(start, stop, step)
+            return
+        bounds = self.value(start), self.value(stop), self.value(step)
+        with self._nested() as body:
+            yield self.here("index", (), INT64)
+        self.here("loop", bounds, INT64, detail=body)
+
+    def unrolled(self, count: Dim, factor: int) -> Iterator[Index]:
+        """0 to `count`, with `factor` copies of the body in each turn of the loop."""
+        whole = count // factor * factor
+        for first in self.loop(0, whole, factor):
+            for offset in range(factor):
+                yield first + offset
+        yield from (
+            range(whole, count)
+            if isinstance(count, int) and isinstance(whole, int)
+            else self.loop(whole, count)
+        )
+
+    def vectors(self, count: Index) -> Iterator[Value]:
+        """0 to `count`, a vector of indices at a time. Spare lanes of the last are inactive."""
+        lanes = self.processor.lanes
+        whole = count // lanes * lanes
+        for first in self.loop(0, whole, lanes):
+            yield self.across(first)
+        rest = count - whole
+        if lanes == 1 or (isinstance(rest, int) and not rest):
+            return
+        self.active = self.value(rest) if isinstance(rest, Size) else rest
+        if isinstance(self.active, int):
+            yield self.across(whole)
+        else:
+            with self.when(self.active > 0):
+                yield self.across(whole)
+        self.active = lanes
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A value that changes from one turn of a loop to the next."""
+
+    kernel: Kernel
+    cell: Value
+
+    def get(self) -> Value:
+        return self.kernel.here("get", (self.cell,), self.cell.dtype, self.cell.vector)
+
+    def set(self, number: Number) -> None:
+        value = self.kernel.value(number, self.cell.dtype)
+        assert value.dtype == self.cell.dtype and (self.cell.vector or not value.vector)
+        value = value.spread() if self.cell.vector else value
+        self.kernel.here("set", (self.cell, value), value.dtype, value.vector)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """`p[i]` loads and stores: one element for a scalar index, one in each lane for a vector."""
+
+    kernel: Kernel
+    address: Value
+    dtype: DType
+    #: Whether inactive lanes may be touched too, which is faster.
+    roomy: bool = False
+
+    def __add__(self, offset: Index) -> Pointer:
+        if isinstance(offset, int) and offset == 0:
+            return self
+        args = self.address, self.kernel.value(offset)
+        return replace(
+            self, address=self.kernel.pure("offset", args, self.address.dtype, pointer=True)
+        )
+
+    def unless(self, condition: Value, other: Pointer) -> Pointer:
+        """`other` if `condition` holds, else this pointer."""
+        args = condition, other.address, self.address
+        return replace(
+            self, address=self.kernel.pure("select", args, self.address.dtype, pointer=True)
+        )
+
+    def __getitem__(self, index: Index) -> Value:
+        return self._load(index).astype(self.dtype)
+
+    def _load(self, index: Index) -> Value:
+        k, dtype = self.kernel, self.address.dtype
+        if not isinstance(index, Value) or not index.vector:
+            return k.here("load", ((self + index).address,), dtype)
+        if spacing := index.as_ramp():
+            first, step = self + spacing[0], spacing[1]
+            if isinstance(step, int) and step == 1:
+                return k.here("load", (first.address, *self._mask()), dtype, True)
+            if isinstance(k.active, int):  # scalar loads beat the gather instruction
+                parts = tuple(first._load(step * lane) for lane in range(k.active))
+                return k.pure("pack", parts, dtype, True)
+        return k.here("gather", (self.address, index, *k.active_mask()), dtype, True)
+
+    def __setitem__(self, index: Index, number: Number) -> None:
+        k, dtype = self.kernel, self.address.dtype
+        value = k.value(number, self.dtype).astype(dtype)
+        if not isinstance(index, Value) or not index.vector:
+            # A vector comes here along an axis of size 1, where only its first lane counts.
+            k.here("store", ((self + index).address, k.lane(value, 0)), dtype)
+            return
+        if spacing := index.as_ramp():
+            first, step = self + spacing[0], spacing[1]
+            if isinstance(step, int) and step == 1:
+                k.here("store", (first.address, value.spread(), *self._mask()), dtype, True)
+                return
+            if isinstance(k.active, int):
+                for lane in range(k.active):
+                    first[step * lane] = k.lane(value, lane)
+                return
+        k.here("scatter", (self.address, index, value.spread(), *k.active_mask()), dtype, True)
+
+    def _mask(self) -> tuple[Value, ...]:
+        return () if self.roomy else self.kernel.active_mask()
+
+
+def in_active_lanes(k: Kernel, value: Value, otherwise: Number) -> Value:
+    mask = k.active_mask()
+    return select(mask[0], value, otherwise) if mask else value

@@ -1,0 +1,57 @@
+"""Prepares operators for the shared kernels: the layouts they want, and reductions in two stages."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from dragonlite.compiler.lowered import Arrange, Fold, arranged, channels_last
+from dragonlite.compiler.rewrite import Rule
+from dragonlite.graph.op import Op
+from dragonlite.graph.reduce import Reduce
+from dragonlite.graph.sizes import ceil_div, clamp, larger, product
+from dragonlite.graph.tensor import Tensor
+from dragonlite.kernels.language import Processor
+from dragonlite.ops.conv import Conv, ConvDataGrad, ConvFilterGrad
+from dragonlite.ops.pool import PoolPass
+
+# A share of a reduction has at least this many terms, or combining the shares would cost more.
+_LEAST_TERMS = 64
+
+
+def images(x: Tensor) -> Tensor:
+    return arranged(x, channels_last(x.ndim))
+
+
+def fold(op: Reduce, x: Tensor, processor: Processor) -> Tensor:
+    shape = op.infer(x).shape
+    terms = product(x.shape[axis] for axis in op.axes)
+    worthwhile = clamp(terms // _LEAST_TERMS, 1, ceil_div(x.size, processor.grain))
+    # Many results are parallel work already. Known short sums need no second kernel.
+    wanted = larger(processor.shares * 16 * processor.lanes // larger(product(shape), 1), 1)
+    parts = clamp(clamp(worthwhile, 1, wanted), 1, processor.shares)
+    if isinstance(terms, int) and terms <= 32 * _LEAST_TERMS:
+        parts = 1
+    shares = Fold(op, parts)(x)
+    return (shares if parts == 1 else Fold(replace(op, axes=(0,)), 1)(shares)).reshape(shape)
+
+
+def _on_images(op: Op, *inputs: Tensor) -> Tensor | None:
+    return None if isinstance(inputs[0].op, Arrange) else op(*map(images, inputs))
+
+
+def _on_images_and_filters(op: Op, x: Tensor, w: Tensor) -> Tensor | None:
+    """Filters get their outputs last, since neighbouring lanes compute neighbouring channels."""
+    if isinstance(x.op, Arrange):
+        return None
+    by_output = isinstance(op, Conv) or w.shape[1] == 1
+    return op(images(x), arranged(w, (*range(2, w.ndim), *((1, 0) if by_output else (0, 1)))))
+
+
+def shared_lowerings(processor: Processor) -> list[Rule]:
+    return [
+        Rule(Reduce, lambda op, x: fold(op, x, processor)),
+        Rule(PoolPass, _on_images),
+        Rule(Conv, _on_images_and_filters),
+        Rule(ConvDataGrad, _on_images_and_filters),
+        Rule(ConvFilterGrad, _on_images),
+    ]

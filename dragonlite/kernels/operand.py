@@ -1,0 +1,56 @@
+"""A tensor as a kernel sees it: elements by index, whatever the strides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from dragonlite.compiler.memory import nbytes
+from dragonlite.compiler.plan import Plan
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.views import Arange, Full
+from dragonlite.kernels.language import Address, Kernel, Pointer
+from dragonlite.kernels.values import Index, Value
+
+
+def _depth(term: Index) -> tuple[bool, int]:
+    return (term.vector, term.instruction.block.depth) if isinstance(term, Value) else (False, -1)
+
+
+class Operand:
+    def __init__(self, k: Kernel, plan: Plan, node: Tensor):
+        self._kernel = k
+        self._plan = plan
+        self._view = plan.layout[node]
+        self.shape = node.shape
+        self.size = node.size
+        self.strides = self._view.strides
+        self.dtype = node.dtype
+
+    @cached_property
+    def pointer(self) -> Pointer:
+        """To the element whose indices are all 0."""
+        base = self._view.base
+        offset = self._view.offset * self.dtype.itemsize
+        return self._kernel.pointer(
+            Address(self._plan.homes[base], offset, nbytes(base), self.dtype)
+        )
+
+    def offset(self, index: Sequence[Index]) -> Index:
+        axes = zip(index, self.strides, self._view.shape, strict=True)
+        terms = [i * stride for i, stride, dim in axes if stride != 0 and dim != 1]
+        total: Index = 0
+        for term in sorted(terms, key=_depth):  # outer loops first, so their part is hoisted
+            total = total + term
+        return total
+
+    def __getitem__(self, index: Sequence[Index]) -> Value:
+        match self._view.base.op:
+            case Full(value):
+                return self._kernel.value(value, self.dtype)
+            case Arange():
+                return self._kernel.value(self.offset(index) + self._view.offset)
+        return self.pointer[self.offset(index)]
+
+    def __setitem__(self, index: Sequence[Index], value: Value) -> None:
+        self.pointer[self.offset(index)] = value

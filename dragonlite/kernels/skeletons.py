@@ -1,0 +1,137 @@
+"""The loops around a group that has no anchor: a map, or a fold."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+
+from dragonlite.graph.reduce import Max, Sum
+from dragonlite.graph.sizes import Dim, ceil_div, clamp, larger
+from dragonlite.kernels.body import Body, Place, Span, fold_of
+from dragonlite.kernels.elementwise import maximum
+from dragonlite.kernels.language import Kernel, in_active_lanes
+from dragonlite.kernels.values import Index, Value, least, most
+
+_COMBINE: dict[type, Callable[[Value, Value], Value]] = {Sum: operator.add, Max: maximum}
+
+# A source does several loads for each element, so fewer elements make a task.
+_SOURCE_COST = 4
+
+
+def _walk(k: Kernel, span: Span, start: Index, stop: Index) -> Iterator[Place]:
+    """Positions `start` to `stop` of `span`, dividing only once for each run of the last loop."""
+    outer, axis, size = span.split_last()
+    if not outer.axes:
+        for i in k.loop(start, stop):
+            yield {axis: i}
+        return
+    for run in k.loop(start // size, (stop + size - 1) // size):
+        place, first = outer.place(k.value(run)), run * size
+        for i in k.loop(most(start - first, 0), least(stop - first, size)):
+            yield {**place, axis: i}
+
+
+def _share(task: Index, each: Dim, total: Dim) -> tuple[Index, Index]:
+    """The start and length of a task's share."""
+    if isinstance(task, int):
+        return 0, total
+    return task * each, least(total - task * each, each)
+
+
+def _spread(
+    k: Kernel, span: Span, grain: Dim, *leading: Dim
+) -> Iterator[tuple[list[Index], Place]]:
+    """Share out `span`, about `grain` elements to a task, with vectors along its last loop.
+
+    There is one such set of tasks for each index into `leading`, which is yielded too.
+    """
+    lanes = k.processor.lanes
+    if lanes == 1:
+        *index, flat = k.split_tasks(*leading, span.count)
+        yield index, span.place(k.value(flat))
+        return
+    outer, axis, width = span.split_last()
+    columns_each = larger(grain // lanes, 1) * lanes
+    rows_each = larger(grain // larger(width, lanes), 1)
+    # Rows of a known, modest length stay whole: their tails are then known too.
+    whole_rows = isinstance(width, int) and outer.axes and width <= k.processor.grain
+    pieces = 1 if whole_rows else ceil_div(width, columns_each)
+    *index, band, piece = k.split_tasks(*leading, ceil_div(outer.count, rows_each), pieces)
+    if outer.count == 1:
+        band = 0
+    first_row, rows = _share(band, rows_each, outer.count)
+    first_column, columns = _share(piece, columns_each, width)
+    for place in _walk(k, outer, first_row, first_row + rows):
+        if axis < 0:
+            yield index, place
+            continue
+        for column in k.vectors(columns):
+            yield index, {**place, axis: column + first_column}
+
+
+def emit_map(body: Body) -> None:
+    grain = body.k.processor.grain // (_SOURCE_COST if body.group.sources else 1)
+    for _, place in _spread(body.k, body.span(body.order), grain):
+        body.run(place)
+
+
+def emit_fold(body: Body) -> None:
+    k, folds = body.k, body.group.folds
+    axes, parts = fold_of(folds[0]).reduce.axes, fold_of(folds[0]).parts
+    kept = body.span([axis for axis in body.order if axis not in axes])
+    reduced = body.span([axis for axis in body.order if axis in axes])
+    each = ceil_div(reduced.count, parts)
+    grain = clamp(k.processor.grain // larger(each, 1), 1, k.processor.grain)
+    innermost = [axis for axis in body.order if body.shape[axis] != 1][-1:]
+    along_rows = k.processor.lanes > 1 and not set(innermost) & set(kept.axes)
+
+    def fold_at(part: Index, place: Place) -> None:
+        reducers = [fold_of(node).reduce for node in folds]
+        neutrals = [
+            k.value(r.neutral(n.dtype), n.dtype) for r, n in zip(reducers, folds, strict=True)
+        ]
+        wide = k.processor.lanes > 1
+        totals = [k.variable(neutral.spread() if wide else neutral) for neutral in neutrals]
+        start, count = _share(part, each, reduced.count)
+        walk = _walk_in_vectors if along_rows else _walk
+        for inner in walk(k, reduced, start, start + count):
+            values = body.evaluate({**place, **inner})
+            for node, reducer, total, neutral in zip(
+                folds, reducers, totals, neutrals, strict=True
+            ):
+                value = values[node.inputs[0]]
+                value = in_active_lanes(k, value, neutral) if along_rows else value
+                total.set(_COMBINE[type(reducer)](total.get(), value))
+        for node, reducer, total in zip(folds, reducers, totals, strict=True):
+            result = total.get()
+            if along_rows:
+                result = _across_lanes(k, result, _COMBINE[type(reducer)])
+            body.operand(node)[[part, *body.index(place)]] = result
+
+    if along_rows:
+        part, band = k.split_tasks(parts, ceil_div(kept.count, grain))
+        first, rows = _share(band, grain, kept.count)
+        for place in _walk(k, kept, first, first + rows):
+            fold_at(part, place)
+    else:
+        for (part,), place in _spread(k, kept, larger(grain, 4 * k.processor.lanes), parts):
+            fold_at(part, place)
+
+
+def _walk_in_vectors(k: Kernel, span: Span, start: Index, stop: Index) -> Iterator[Place]:
+    outer, axis, size = span.split_last()
+    if not outer.axes:
+        for i in k.vectors(most(stop - start, 0)):
+            yield {axis: i + start}
+        return
+    for run in k.loop(start // size, (most(stop, 0) + size - 1) // size):
+        place, first = outer.place(k.value(run)), most(start - run * size, 0)
+        for i in k.vectors(most(least(stop - run * size, size) - first, 0)):
+            yield {**place, axis: i + first}
+
+
+def _across_lanes(k: Kernel, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    lanes = distance = k.processor.lanes
+    while (distance := distance // 2) > 0:
+        vector = combine(vector, k.shuffle(vector, vector, [i ^ distance for i in range(lanes)]))
+    return k.lane(vector, 0)

@@ -1,0 +1,47 @@
+"""Turns each group of a plan into a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from dragonlite.compiler.fusion import Group
+from dragonlite.compiler.lowered import Anchor
+from dragonlite.compiler.plan import Plan
+from dragonlite.kernels.body import Body
+from dragonlite.kernels.language import Kernel, Processor
+from dragonlite.kernels.skeletons import emit_fold, emit_map
+
+
+@dataclass(frozen=True)
+class Tiled(Anchor):
+    """An anchor with its kernel."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def emit(self) -> Callable[..., None]:
+            """(body, *operands): compute each element once, and hand it to `body.run`."""
+
+
+@dataclass
+class Statistics:
+    #: Kernels traced by this process. A new input size must not add to it.
+    traced: int = 0
+
+
+statistics = Statistics()
+
+
+def trace(plan: Plan, group: Group, processor: Processor) -> Kernel:
+    statistics.traced += 1
+    body = Body(Kernel(processor), plan, group)
+    if (anchor := group.anchor) is not None:
+        assert isinstance(anchor.op, Tiled)
+        anchor.op.emit(body, *map(body.operand, anchor.inputs))
+    elif group.folds:
+        emit_fold(body)
+    else:
+        emit_map(body)
+    return body.k
