@@ -1,0 +1,150 @@
+"""Rules that turn gradients into steps. They build graphs; a function or a solver runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, TypedDict, Unpack
+
+import numpy as np
+
+from dragonlite.errors import GraphError
+from dragonlite.graph.storage import Storage
+from dragonlite.graph.tensor import Tensor
+from dragonlite.ops.arithmetic import sign, sqrt, where
+from dragonlite.ops.array import element
+from dragonlite.runtime.update import Steps
+
+__all__ = ["SGD", "Updater"]
+
+
+class _Options(TypedDict, total=False):
+    weight_decay: float
+    regularization: str
+    clip_gradient: float | None
+    scale_gradient: float
+
+
+@dataclass(frozen=True)
+class _Entry:
+    weight: Tensor
+    gradient: Tensor
+    lr_mult: float
+    decay_mult: float
+
+
+class Updater:
+    """What all rules share. In Caffe's order: clip, scale, add the decay, apply the rule.
+
+    `clip_gradient`, if not None, limits the L2 norm of all the gradients together.
+    `regularization` is "L2" or "L1". The numbers may be changed between steps, with no recompiling.
+    """
+
+    #: How many arrays of history the rule keeps for each weight.
+    slots: ClassVar[int] = 1
+
+    def __init__(
+        self,
+        base_lr: float = 0.01,
+        *,
+        weight_decay: float = 0.0,
+        regularization: str = "L2",
+        clip_gradient: float | None = None,
+        scale_gradient: float = 1.0,
+    ):
+        if regularization not in ("L1", "L2"):
+            raise GraphError(f"unknown regularization {regularization!r}", fix="use 'L2' or 'L1'")
+        self.base_lr = base_lr
+        self.weight_decay = weight_decay
+        self.regularization = regularization
+        self.clip_gradient = clip_gradient
+        self.scale_gradient = scale_gradient
+        self._entries: list[_Entry] = []
+        self._history: dict[Tensor, list[Storage]] = {}
+        self._numbers = Storage()
+        self._stored: list[float] = []
+
+    def append(
+        self, pair: tuple[Tensor, Tensor], lr_mult: float = 1, decay_mult: float = 1
+    ) -> None:
+        """Train a weight, given as (weight, gradient), with multiples of the rate and the decay."""
+        if not isinstance(pair, Sequence) or [isinstance(x, Tensor) for x in pair] != [True, True]:
+            raise GraphError("append takes one pair of tensors", fix="write append((w, dw))")
+        if any(entry.weight is pair[0] for entry in self._entries):
+            raise GraphError(f"{pair[0].label} is in the updater already", fix="add its gradients")
+        self._entries.append(_Entry(*pair, lr_mult, decay_mult))
+
+    @property
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        return [(entry.weight, entry.gradient) for entry in self._entries]
+
+    def history(self, weight: Tensor) -> list[Storage]:
+        weight = weight.resolved()
+        if weight not in self._history:
+            value = weight.storage
+            assert value is not None
+            self._history[weight] = [Storage(value.shape, value.dtype) for _ in range(self.slots)]
+        return self._history[weight]
+
+    def prepare(self) -> None:
+        limit = np.inf if self.clip_gradient is None else self.clip_gradient
+        numbers = [limit, self.scale_gradient, *self._settings()]
+        for entry in self._entries:
+            numbers += [self.base_lr * entry.lr_mult, self.weight_decay * entry.decay_mult]
+        if numbers != self._stored:
+            self._numbers.write(np.array(numbers))
+            self._stored = numbers
+
+    def steps(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Steps:
+        count = 2 + len(self._settings())
+        total = count + 2 * len(weights)
+        self._numbers, self._stored = (
+            Storage((total,), np.result_type(*(w.dtype for w in weights))),
+            [],
+        )
+        vector = Tensor.leaf((total,), self._numbers.dtype, self._numbers)
+        limit, scale, *settings = (element(vector, i) for i in range(count))
+        if self.clip_gradient is not None:
+            norm = sqrt(
+                sum((g * g).sum() for g in gradients[1:]) + (gradients[0] * gradients[0]).sum()
+            )
+            scale = scale * where(norm > limit, limit / norm, 1)
+
+        steps = Steps([], {})
+        for index, (w, g) in enumerate(zip(weights, gradients, strict=True)):
+            rate, decay = (element(vector, count + 2 * index + i) for i in range(2))
+            g = g * scale + decay * (w if self.regularization == "L2" else sign(w))
+            old = [
+                Tensor.leaf(w.shape, w.dtype, s) for s in self.history(self._entries[index].weight)
+            ]
+            amount, *new = (x.astype(w.dtype) for x in self._rule(g, rate, old, settings))
+            steps.amounts.append(amount)
+            steps.state.update(zip(old, new, strict=True))
+        return steps
+
+    def _settings(self) -> list[float]:
+        """The rule's own numbers for the coming step."""
+        raise NotImplementedError
+
+    def _rule(
+        self, g: Tensor, rate: Tensor, history: list[Tensor], settings: list[Tensor]
+    ) -> list[Tensor]:
+        """The step, then the new history."""
+        raise NotImplementedError
+
+
+class SGD(Updater):
+    """h = momentum * h + rate * g, and then w -= h."""
+
+    def __init__(self, base_lr: float = 0.01, momentum: float = 0.9, **options: Unpack[_Options]):
+        super().__init__(base_lr, **options)
+        self.momentum = momentum
+
+    def _settings(self) -> list[float]:
+        return [self.momentum]
+
+    def _rule(
+        self, g: Tensor, rate: Tensor, history: list[Tensor], settings: list[Tensor]
+    ) -> list[Tensor]:
+        velocity = settings[0] * history[0] + rate * g
+        return [velocity, velocity]

@@ -1,0 +1,1 @@
+"""Running graphs: devices, compiled and bound plans, and `function`."""

@@ -1,0 +1,63 @@
+"""The second half of a training step: from gradients to new weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from dragonlite.backends.base import Backend
+from dragonlite.graph.sizes import symbol
+from dragonlite.graph.storage import Storage
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.walk import leaves
+from dragonlite.runtime.executable import Executable
+
+
+class Steps(NamedTuple):
+    #: What to subtract from each weight.
+    amounts: list[Tensor]
+    #: The next value of each leaf that holds the rule's own state.
+    state: dict[Tensor, Tensor]
+
+
+class UpdateRule(Protocol):
+    """What an updater offers. It runs nothing itself."""
+
+    @property
+    def pairs(self) -> Sequence[tuple[Tensor, Tensor]]:
+        """Each weight and its gradient."""
+
+    def steps(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Steps:
+        """The graph of one update, on stand-ins for `pairs`."""
+
+    def prepare(self) -> None:
+        """Called before each update, to store the rates that its graph reads."""
+
+
+class UpdatePlan:
+    """With `leave_steps`, each gradient's storage ends up holding the step, as in Caffe."""
+
+    def __init__(
+        self,
+        rule: UpdateRule,
+        weights: Sequence[Storage],
+        gradients: Sequence[Storage],
+        leave_steps: bool,
+    ):
+        self._rule = rule
+        # With symbols for all sizes, weights of every shape share one compiled kernel.
+        shapes = [tuple(symbol("size", max(n, 1)) for n in weight.shape) for weight in weights]
+        old, slopes = (
+            [Tensor.leaf(shape, s.dtype, s) for shape, s in zip(shapes, storages, strict=True)]
+            for storages in (weights, gradients)
+        )
+        amounts, state = rule.steps(old, slopes)
+        in_place = {**state, **(dict(zip(slopes, amounts, strict=True)) if leave_steps else {})}
+        updates = {w: w - amount for w, amount in zip(old, amounts, strict=True)} | in_place
+        inputs = leaves([*old, *slopes, *updates.values()])
+        self._sources = [x.storage for x in inputs if x.storage]
+        self._executable = Executable(inputs, [], updates, in_place)
+
+    def __call__(self, backend: Backend) -> None:
+        self._rule.prepare()
+        self._executable(backend, self._sources, [])
