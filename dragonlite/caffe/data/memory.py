@@ -57,7 +57,7 @@ class MemorySource:
                 f" {self._batch_size}",
                 fix="pad or trim the arrays, or change batch_size",
             )
-        self._arrays = [data, labels if labels.ndim == 1 else labels[:, 0, 0, 0]]
+        self._arrays = [data, labels.reshape(count, 1, 1, 1)]  # the shape that Caffe gives them
         self._position = 0
 
     def next_batch(self) -> Batch:

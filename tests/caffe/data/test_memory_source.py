@@ -19,7 +19,7 @@ def source():
 def test_batches_wrap_around_and_reset_starts_again(source, label_shape):
     assert source.shapes == [(2, 1, 2, 3), (2,)]
     source.reset(DATA, LABELS.reshape(label_shape))
-    assert [source.next_batch()[1].tolist() for _ in range(3)] == [[0, 1], [2, 3], [0, 1]]
+    assert [source.next_batch()[1].ravel().tolist() for _ in range(3)] == [[0, 1], [2, 3], [0, 1]]
     source.reset(DATA, LABELS)
     np.testing.assert_array_equal(source.next_batch()[0], DATA[:2])
 

@@ -1,0 +1,87 @@
+"""`Blob`: a float32 array and its gradient."""
+
+from __future__ import annotations
+
+import math
+import operator
+
+from dragonlite.errors import DTypeError, ShapeError
+from dragonlite.graph.memory import Array
+from dragonlite.graph.storage import Storage
+
+_MAX_AXES = 32
+_MAX_COUNT = 2**40  # a larger blob is a typo, on any machine
+
+
+class Blob:
+    """`data` and `diff` are live: they show later passes, and writing to them takes effect."""
+
+    def __init__(self, name: str = "", looks: set[Storage] | None = None):
+        self.name = name
+        self.data_storage = Storage((0,))
+        self._diff = Storage((0,))
+        #: Where the net learns what is being looked at.
+        self._looks = set() if looks is None else looks
+
+    @property
+    def diff_storage(self) -> Storage:
+        self._diff.resize(self.data_storage.shape)
+        return self._diff
+
+    @property
+    def data(self) -> Array:
+        self._looks.add(self.data_storage)
+        return self.data_storage.view()
+
+    @property
+    def diff(self) -> Array:
+        self._looks.add(self._diff)
+        return self.diff_storage.view()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data_storage.shape
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def reshape(self, *dims: int) -> None:
+        """The contents stay unless the blob grows beyond any size it has had."""
+        try:
+            shape = tuple(map(operator.index, dims))
+        except TypeError:
+            raise DTypeError(
+                f"blob {self.name!r} cannot take the shape {dims}",
+                fix="give whole numbers, one by one: blob.reshape(*array.shape)",
+            ) from None
+        if len(shape) > _MAX_AXES or min(shape, default=0) < 0 or math.prod(shape) > _MAX_COUNT:
+            raise ShapeError(
+                f"blob {self.name!r} cannot take the shape {shape}",
+                fix=f"use at most {_MAX_AXES} sizes, none negative, that fit in memory",
+            )
+        self.data_storage.resize(shape)
+
+    def _legacy_size(self, axis: int) -> int:
+        if len(self.shape) > 4:
+            raise ShapeError(f"blob {self.name!r} has more than 4 axes", fix="use blob.shape")
+        return (*self.shape, 1, 1, 1, 1)[axis]
+
+    @property
+    def num(self) -> int:
+        return self._legacy_size(0)
+
+    @property
+    def channels(self) -> int:
+        return self._legacy_size(1)
+
+    @property
+    def height(self) -> int:
+        return self._legacy_size(2)
+
+    @property
+    def width(self) -> int:
+        return self._legacy_size(3)
+
+    def __repr__(self) -> str:
+        return f"Blob({self.name!r}, shape={self.shape})"

@@ -1,0 +1,98 @@
+"""From a `NetParameter` to the list of layers that one phase of the net has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dragonlite.caffe.prototxt import Source
+from dragonlite.errors import NetError, Origin
+from dragonlite.proto import Message, caffe_pb2
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """A `LayerParameter`, and where its fields stand in the prototxt."""
+
+    proto: Message
+    source: Source
+
+    @property
+    def origin(self) -> Origin:
+        return self.source.origin(self.proto.name, self.proto.type)
+
+    def error(
+        self, message: str, field: str = "", index: int = 0, fix: str | None = None
+    ) -> NetError:
+        """`field` may be a path, such as "pooling_param.pad"; `index` counts its last part."""
+        *blocks, last = field.split(".")
+        source = self.source
+        for block in blocks:
+            source = source.child(block)
+        origin = source.child(last, index).origin(self.proto.name, self.proto.type)
+        return NetError(message, origin=origin, fix=fix)
+
+
+@dataclass(frozen=True)
+class NetDefinition:
+    name: str
+    force_backward: bool
+    phase: int
+    layers: list[LayerSpec]
+    #: The layers that the state left out. They explain a missing bottom.
+    excluded: list[LayerSpec]
+
+
+def define(net: Message, source: Source, state: Message) -> NetDefinition:
+    if net.layers:
+        raise NetError(
+            "this net is in the old format, with 'layers' blocks",
+            origin=source.child("layers").origin(),
+            fix="convert it with Caffe's upgrade_net_proto_text",
+        )
+    specs = [LayerSpec(layer, source.child("layer", i)) for i, layer in enumerate(net.layer)]
+    kept, excluded = _declared_inputs(net, source), []
+    for spec in specs:
+        (kept if _is_included(spec, state) else excluded).append(spec)
+    if not specs and not kept:
+        raise NetError("the net has no layers", origin=source.origin(), fix="check the file's name")
+    return NetDefinition(net.name, net.force_backward, state.phase, kept, excluded)
+
+
+def _declared_inputs(net: Message, source: Source) -> list[LayerSpec]:
+    """The Input layer that stands for the net's own `input` fields."""
+    if not net.input:
+        return []
+    where = source.child("input")
+    layer = caffe_pb2.LayerParameter(name="input", type="Input", top=net.input)
+    shapes = [list(shape.dim) for shape in net.input_shape]
+    shapes += [net.input_dim[i : i + 4] for i in range(0, len(net.input_dim), 4)]
+    if len(shapes) not in (0, len(net.input)) or len(net.input_dim) % 4:
+        raise NetError(
+            f"{len(net.input)} inputs have {len(net.input_shape)} input_shape and "
+            f"{len(net.input_dim)} input_dim fields",
+            origin=where.origin(),
+            fix="give each input one input_shape, or four input_dim",
+        )
+    for shape in shapes:
+        layer.input_param.shape.add(dim=shape)
+    return [LayerSpec(layer, where)]
+
+
+def _is_included(spec: LayerSpec, state: Message) -> bool:
+    layer = spec.proto
+    if layer.include and layer.exclude:
+        raise spec.error("it has both include and exclude rules", "exclude", fix="keep one kind")
+    if layer.include:
+        return any(_meets(state, rule) for rule in layer.include)
+    return not any(_meets(state, rule) for rule in layer.exclude)
+
+
+def _meets(state: Message, rule: Message) -> bool:
+    stages = set(state.stage)
+    return bool(
+        (not rule.HasField("phase") or rule.phase == state.phase)
+        and (not rule.HasField("min_level") or state.level >= rule.min_level)
+        and (not rule.HasField("max_level") or state.level <= rule.max_level)
+        and stages.issuperset(rule.stage)
+        and stages.isdisjoint(rule.not_stage)
+    )

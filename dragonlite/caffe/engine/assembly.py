@@ -1,0 +1,102 @@
+"""Makes a net's layers and blobs from its definition, and joins them up."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dragonlite.caffe.blob import Blob
+from dragonlite.caffe.definition import LayerSpec, NetDefinition
+from dragonlite.caffe.engine.backward_needs import mark_backward_needs
+from dragonlite.caffe.engine.layer import InputLayer, Layer, SourceLayer
+from dragonlite.caffe.engine.layer_mode import GraphLayer
+from dragonlite.caffe.layers.context import Declarations
+from dragonlite.caffe.layers.registry import type_of
+from dragonlite.caffe.parameters import Parameter, ParameterTable
+from dragonlite.caffe.splits import with_splits
+from dragonlite.errors import blaming
+from dragonlite.graph.storage import Storage
+from dragonlite.graph.workspace import Workspace
+
+_CLASSES: dict[str, type[Layer]] = {"graph": GraphLayer, "input": InputLayer, "source": SourceLayer}
+
+
+class Assembly:
+    def __init__(self, definition: NetDefinition, workspace: Workspace):
+        self.layers: list[Layer] = []
+        self.blobs: dict[str, Blob] = {}
+        self.loss_weights: dict[str, float] = {}
+        self.looks: set[Storage] = set()
+        self._table = ParameterTable(workspace)
+        self._writers: dict[Blob, tuple[Layer, int]] = {}
+        self._unused: set[str] = set()
+        for spec in with_splits(definition):
+            with blaming(spec.origin):
+                self.layers.append(self._add(spec, definition.phase))
+        self.parameters = self._table.all
+        self.inputs = [
+            top for layer in self.layers if isinstance(layer, InputLayer) for top in layer.tops
+        ]
+        self.outputs = [self.blobs[name] for name in sorted(self._unused)]
+        mark_backward_needs(self.layers, definition.force_backward)
+
+    def reached_parameters(self) -> set[Parameter]:
+        """Those that a backward pass gives a gradient."""
+        return {
+            parameter
+            for layer in self.layers
+            for parameter, need in zip(layer.parameters, layer.parameter_needs, strict=True)
+            if need and layer.needs_backward
+        }
+
+    def _add(self, spec: LayerSpec, phase: int) -> Layer:
+        proto, kind = spec.proto, type_of(spec)
+        bottoms = [self.blobs[name] for name in proto.bottom]
+        self._unused.difference_update(proto.bottom)
+        tops = [self._top(spec, index) for index in range(len(proto.top))] or [
+            Blob("(automatic)")
+        ] * kind.loss
+        self._unused.update(proto.top)
+        if proto.type == "Split":
+            for top in tops:
+                top.data_storage = bottoms[0].data_storage
+
+        layer = _CLASSES[kind.kind](spec, kind, phase, Declarations(self._table), bottoms, tops)
+        layer.set_up()
+        if len(proto.param) > len(layer.parameters):
+            message = (
+                f"it has {len(proto.param)} param blocks, but {len(layer.parameters)} parameters"
+            )
+            raise spec.error(message, "param", len(layer.parameters), "remove the spare blocks")
+        self._set_loss_weights(layer)
+        for index, top in enumerate(tops):
+            if top in self._writers:
+                earlier, number = self._writers[top]
+                earlier.overwritten[number] = True
+            self._writers[top] = layer, index
+        return layer
+
+    def _top(self, spec: LayerSpec, index: int) -> Blob:
+        name = spec.proto.top[index]
+        if name not in self.blobs:
+            self.blobs[name] = Blob(name, self.looks)
+        elif spec.proto.bottom[index : index + 1] != [name]:
+            writer = self._writers.get(self.blobs[name])
+            other = f"layer {writer[0].name!r}" if writer else "this layer"
+            raise spec.error(
+                f"top {name!r} is produced by {other} too",
+                "top",
+                index,
+                "rename it; a layer can work in place only on a blob that no earlier layer reads",
+            )
+        return self.blobs[name]
+
+    def _set_loss_weights(self, layer: Layer) -> None:
+        weights = list(layer.spec.proto.loss_weight)
+        if weights and len(weights) != len(layer.tops):
+            message = f"it has {len(weights)} loss weights for {len(layer.tops)} tops"
+            raise layer.spec.error(message, "loss_weight", fix="give one for each top")
+        layer.loss_weights[: len(weights) or layer.kind.loss] = weights or [1.0] * layer.kind.loss
+        for top, weight in zip(layer.tops, layer.loss_weights, strict=True):
+            self.loss_weights[top.name] = weight
+            if weight:
+                top.diff_storage.write(np.full(top.shape, weight))

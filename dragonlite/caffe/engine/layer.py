@@ -1,0 +1,89 @@
+"""A layer in a net, and the kinds that run on the host."""
+
+from __future__ import annotations
+
+from dragonlite.backends.base import Backend
+from dragonlite.caffe.blob import Blob
+from dragonlite.caffe.data import BatchSource
+from dragonlite.caffe.definition import LayerSpec
+from dragonlite.caffe.layers.context import Declarations, LayerContext
+from dragonlite.caffe.layers.registry import LayerType
+from dragonlite.caffe.parameters import Parameter
+from dragonlite.errors import blaming
+
+
+class Layer:
+    """`type` and `blobs` are pycaffe's; the rest is the net's business."""
+
+    def __init__(
+        self,
+        spec: LayerSpec,
+        kind: LayerType,
+        phase: int,
+        owned: Declarations,
+        bottoms: list[Blob],
+        tops: list[Blob],
+    ):
+        self.spec = spec
+        self.kind = kind
+        self.name: str = spec.proto.name
+        self.type: str = spec.proto.type
+        self.phase: int = spec.proto.phase if spec.proto.HasField("phase") else phase
+        self.owned = owned
+        self.bottoms = bottoms
+        self.tops = tops
+        self.loss_weights = [0.0] * len(tops)
+        # Set once the whole net is known.
+        self.needs_backward = False
+        self.bottom_needs = [False] * len(bottoms)
+        self.parameter_needs: list[bool] = []
+        #: For each top, whether a later layer works in place on it.
+        self.overwritten = [False] * len(tops)
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return self.owned.parameters
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return [parameter.blob for parameter in self.parameters]
+
+    def context(self) -> LayerContext:
+        return LayerContext(self.spec, self.phase, self.owned, {})
+
+    def set_up(self) -> None:
+        """Make the parameters and shape the tops."""
+        raise NotImplementedError
+
+    def reshape(self) -> None:
+        """Shape the tops for the bottoms as they are now."""
+
+    def forward(self, backend: Backend) -> None:
+        """Fill the tops."""
+
+    def backward(self, backend: Backend) -> None:
+        """Set the bottoms' diffs, and add to the parameters'."""
+
+    def __repr__(self) -> str:
+        return f"Layer({self.name!r}, type={self.type!r})"
+
+
+class InputLayer(Layer):
+    def set_up(self) -> None:
+        for top, shape in zip(self.tops, self.kind.build(self.context()), strict=True):
+            top.reshape(*shape)
+
+
+class SourceLayer(Layer):
+    source: BatchSource
+
+    def set_up(self) -> None:
+        self.source = self.kind.build(self.context())
+        for top, shape in zip(self.tops, self.source.shapes, strict=True):
+            top.reshape(*shape)
+
+    def forward(self, backend: Backend) -> None:
+        with blaming(self.spec.origin):
+            batch = self.source.next_batch()
+        for top, values in zip(self.tops, batch, strict=True):
+            top.data_storage.write(values)

@@ -1,0 +1,71 @@
+"""One layer as a graph. Fused plans and layer mode are both made of these."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from dragonlite.caffe.engine.layer import Layer
+from dragonlite.caffe.layers.context import LayerContext
+from dragonlite.caffe.parameters import Parameter
+from dragonlite.errors import blaming
+from dragonlite.graph.elementwise import Identity
+from dragonlite.graph.gradient import backpropagate
+from dragonlite.graph.requirements import collect_requirements
+from dragonlite.graph.scopes import origin_scope
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.walk import ancestors
+from dragonlite.ops.array import full
+
+
+class LayerGradients(NamedTuple):
+    #: By the bottom's number, for those that need one.
+    bottoms: dict[int, Tensor]
+    parameters: dict[Parameter, Tensor]
+
+
+class LayerGraph:
+    """`state` holds the values that earlier layers of the same pass gave to leaves."""
+
+    def __init__(self, layer: Layer, inputs: Sequence[Tensor], state: Mapping[Tensor, Tensor]):
+        self.layer = layer
+        context = LayerContext(layer.spec, layer.phase, layer.owned, state)
+        origin = layer.spec.origin
+        with origin_scope(origin), blaming(origin), collect_requirements() as stated:
+            # Two bottoms can be one tensor, and still need a gradient each.
+            self.bottoms = [Identity()(x) for x in inputs]
+            tops = layer.kind.build(context, *self.bottoms)
+        self.tops: list[Tensor] = [tops] if isinstance(tops, Tensor) else list(tops)
+        self.updates = context.updates
+        self.nodes = ancestors(
+            [*self.tops, *self.updates.values()], {*self.bottoms, *state.values()}
+        )
+        self.requirements = stated + [r for node in self.nodes for r in node.requirements]
+
+    def passes_on(self, top: int) -> bool:
+        """Whether this top is a bottom, unchanged and in the same memory."""
+        layer = self.layer
+        return any(
+            x is self.tops[top] and bottom.data_storage is layer.tops[top].data_storage
+            for x, bottom in zip(self.bottoms, layer.bottoms, strict=True)
+        )
+
+    def gradients(self, top_diffs: Sequence[Tensor]) -> LayerGradients:
+        layer = self.layer
+        bottoms = [index for index, need in enumerate(layer.bottom_needs) if need]
+        needs = zip(layer.parameters, layer.parameter_needs, strict=True)
+        parameters = list(dict.fromkeys(parameter for parameter, need in needs if need))
+        wrt = [self.bottoms[index] for index in bottoms] + [p.tensor for p in parameters]
+        with origin_scope(layer.spec.origin), blaming(layer.spec.origin):
+            seeds: dict[Tensor, Tensor] = {}
+            for top, diff in zip(self.tops, top_diffs, strict=True):
+                seeds[top] = seeds[top] + diff if top in seeds else diff
+            found = backpropagate(seeds, wrt, self.bottoms)
+            slopes = [
+                full(0, x.shape, x.dtype) if g is None else g
+                for x, g in zip(wrt, found, strict=True)
+            ]
+        return LayerGradients(
+            dict(zip(bottoms, slopes, strict=False)),
+            dict(zip(parameters, slopes[len(bottoms) :], strict=True)),
+        )

@@ -1,0 +1,79 @@
+"""Fills in the blobs that a fused pass dropped, when someone first looks at one."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping, Sequence
+
+from dragonlite.backends.base import Backend
+from dragonlite.caffe.engine.layer_mode import GraphLayer, Stores
+from dragonlite.graph.storage import Storage
+from dragonlite.graph.tensor import Tensor
+
+
+class Replay:
+    """The `pending` promise of every storage in `dropped`, until a later pass writes to it.
+
+    `snapshots` hold all that the pass read: inputs, weights, statistics and random counters.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[GraphLayer],
+        backend: Backend,
+        snapshots: Mapping[Storage, Storage],
+        changed: Container[Storage],
+        dropped: Sequence[Storage],
+        diffs: Container[Storage],
+    ):
+        self._layers = layers
+        self._backend = backend
+        self._snapshots = snapshots
+        self._changed = changed
+        self._dropped = dropped
+        self._diffs = diffs
+
+    def __call__(self) -> None:
+        owed = {storage: storage.shape for storage in self._dropped if storage.pending is self}
+        stores = _Redirected(self._snapshots, self._changed, owed)
+        for storage in owed:
+            storage.pending = None
+        try:
+            for layer in self._layers:
+                layer.forward(self._backend, stores)
+            if any(storage in self._diffs for storage in owed):
+                for layer in reversed(self._layers):
+                    layer.backward(self._backend, stores)
+        except BaseException:  # Ctrl-C must not leave stale values that look fresh
+            for storage in owed:
+                storage.pending = self
+            raise
+        finally:
+            for storage, shape in owed.items():  # the net may have been reshaped since
+                storage.resize(shape)
+
+
+class _Redirected(Stores):
+    """Reads come from the snapshots. Only what is owed is written; the rest goes to scratch."""
+
+    def __init__(
+        self,
+        snapshots: Mapping[Storage, Storage],
+        changed: Container[Storage],
+        owed: Container[Storage],
+    ):
+        self._owed = owed
+        self._stand_ins = {
+            live: Storage.of(old.read()) if live in changed else old
+            for live, old in snapshots.items()
+        }
+        self._unwanted: dict[Tensor, Storage] = {}
+
+    def __call__(self, storage: Storage) -> Storage:
+        if storage in self._owed:
+            return storage
+        if storage not in self._stand_ins:
+            self._stand_ins[storage] = Storage(storage.shape, storage.dtype)
+        return self._stand_ins[storage]
+
+    def saved(self, layer: GraphLayer) -> dict[Tensor, Storage]:
+        return layer.saved if layer.saved_marker in self._owed else self._unwanted

@@ -1,0 +1,150 @@
+"""Chooses, for each pass, between the fused plans and layer mode."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from dragonlite.caffe.engine.assembly import Assembly
+from dragonlite.caffe.engine.fused import FusedPass
+from dragonlite.caffe.engine.layer import Layer
+from dragonlite.caffe.engine.layer_mode import GraphLayer
+from dragonlite.caffe.mode import current_backend
+from dragonlite.graph.storage import Storage
+
+MOMENTS = ("before_forward", "after_forward", "before_backward", "after_backward")
+
+
+class _Watcher:
+    """A blob joins the fused plan once it has been looked at after two passes in a row."""
+
+    def __init__(self, looks: set[Storage]):
+        self._looks = looks
+        self._previous: set[Storage] | None = None
+        self._lent: set[Storage] = set()
+
+    def before_pass(self) -> set[Storage]:
+        """The storages to fill. Holding on to an array counts as looking."""
+        recent = self._looks | self._lent
+        self._looks.clear()
+        self._lent = {storage for storage in recent if storage.memory.lent}
+        watched = recent & self._previous if self._previous else set()
+        self._previous = set() if self._previous is None else recent
+        return watched
+
+    def after_pass(self) -> None:
+        for storage in self._lent:
+            storage.for_reading()  # nothing would tell us when a kept array is read
+
+
+class Runner:
+    def __init__(self, net: Assembly):
+        self._net = net
+        self._layers = net.layers
+        self._watcher = _Watcher(net.looks)
+        self.callbacks: dict[str, list[Callable[[int], object]]] = {
+            moment: [] for moment in MOMENTS
+        }
+        self._backward_followed = False
+        self._losses = [
+            [top for top, weight in zip(layer.tops, layer.loss_weights, strict=True) if weight]
+            for layer in self._layers
+        ]
+
+    def _stages(self, backward: bool) -> list[Layer | FusedPass]:
+        """Layers with no bottoms first; then each run of graph layers fused, between host layers."""
+        stages: list[Layer | FusedPass] = [layer for layer in self._layers if not layer.bottoms]
+        rest = [layer for layer in self._layers if layer.bottoms]
+        kept = {blob.data_storage for blob in (*self._net.outputs, *itertools.chain(*self._losses))}
+        for in_graph, run in itertools.groupby(rest, lambda layer: isinstance(layer, GraphLayer)):
+            layers = list(run)
+            if not in_graph:
+                stages += layers
+                continue
+            later = rest[rest.index(layers[-1]) + 1 :]
+            needed = kept | {bottom.data_storage for layer in later for bottom in layer.bottoms}
+            stages.append(
+                FusedPass([x for x in layers if isinstance(x, GraphLayer)], needed, backward)
+            )
+        return stages
+
+    @cached_property
+    def _forward_stages(self) -> list[Layer | FusedPass]:
+        return self._stages(backward=False)
+
+    @cached_property
+    def _training_stages(self) -> list[Layer | FusedPass]:
+        return self._stages(backward=True)
+
+    @cached_property
+    def _without_gradient(self) -> list[Storage]:
+        """The diffs of the parameters that no backward pass writes."""
+        reached = self._net.reached_parameters()
+        return [p.blob.diff_storage for p in self._net.parameters if p not in reached]
+
+    def _run_fused(
+        self, stages: Sequence[Layer | FusedPass], wanted: Sequence[Storage], accumulate: bool
+    ) -> None:
+        backend, watched = current_backend(), self._watcher.before_pass().union(wanted)
+        for stage in stages:
+            if isinstance(stage, FusedPass):
+                stage.run(backend, watched, accumulate)
+            else:
+                stage.forward(backend)
+        self._watcher.after_pass()
+
+    def forward(self, start: int, end: int, wanted: Sequence[Storage] = ()) -> None:
+        """Run layers `start` to `end`, both included."""
+        whole = (start, end) == (0, len(self._layers) - 1)
+        # A backward pass would only replay a fused one, so a loop of both stays in layer mode.
+        if whole and not self._backward_followed and not any(self.callbacks.values()):
+            self._run_fused(self._forward_stages, wanted, accumulate=False)
+        else:
+            for index in range(start, end + 1):
+                self._call("before_forward", index)
+                self._layers[index].forward(current_backend())
+                self._call("after_forward", index)
+        self._backward_followed = False
+
+    def backward(self, start: int, end: int) -> None:
+        """Run layers `start` down to `end`, both included."""
+        self._backward_followed = True
+        for index in range(start, end - 1, -1):
+            self._call("before_backward", index)
+            if self._layers[index].needs_backward:
+                self._layers[index].backward(current_backend())
+            self._call("after_backward", index)
+
+    def forward_backward(self, accumulate: bool) -> float:
+        """One pass of training. Without `accumulate`, the parameters' diffs start from zero."""
+        last = len(self._layers) - 1
+        on_host = any(layer.bottoms and not isinstance(layer, GraphLayer) for layer in self._layers)
+        if on_host or any(self.callbacks.values()):
+            if not accumulate:
+                self.clear_parameter_diffs()
+            self._backward_followed = True
+            self.forward(0, last)
+            loss = self.loss(0, last)
+            self.backward(last, 0)
+            return loss
+        if not accumulate:
+            for storage in self._without_gradient:
+                storage.clear()
+        self._run_fused(self._training_stages, (), accumulate)
+        return self.loss(0, last)
+
+    def clear_parameter_diffs(self) -> None:
+        for parameter in self._net.parameters:
+            parameter.blob.diff_storage.clear()
+
+    def loss(self, start: int, end: int) -> float:
+        """As in Caffe, a loss's diff holds its weight."""
+        tops = itertools.chain(*self._losses[start : end + 1])
+        return sum(float(np.sum(top.data_storage.read() * top.diff_storage.read())) for top in tops)
+
+    def _call(self, moment: str, index: int) -> None:
+        for callback in self.callbacks[moment]:
+            callback(index)

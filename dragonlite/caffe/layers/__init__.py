@@ -1,0 +1,5 @@
+"""The layer types. Importing a family registers its layers."""
+
+from dragonlite.caffe.layers import activation, arithmetic, data, dense, loss, norm, shape, vision
+
+__all__ = ["activation", "arithmetic", "data", "dense", "loss", "norm", "shape", "vision"]

@@ -1,0 +1,110 @@
+"""What a layer's function is given: its settings, and the means to declare weights and state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dragonlite.caffe.definition import LayerSpec
+from dragonlite.caffe.fillers import filled
+from dragonlite.caffe.parameters import Parameter, ParameterTable
+from dragonlite.errors import NetError, ShapeError
+from dragonlite.graph.memory import Array
+from dragonlite.graph.op import UINT32
+from dragonlite.graph.requirements import require_same_shape
+from dragonlite.graph.seeds import new_stream
+from dragonlite.graph.sizes import Dim, constant_shape
+from dragonlite.graph.tensor import Tensor
+from dragonlite.ops.random import advanced
+from dragonlite.proto import Message, caffe_pb2
+
+
+@dataclass
+class Declarations:
+    """What a layer owns. Its first build, on known sizes, fills this; later builds reuse it."""
+
+    table: ParameterTable
+    parameters: list[Parameter] = field(default_factory=list)
+    shapes: list[tuple[int, ...]] = field(default_factory=list)
+    stream: Tensor | None = None
+
+
+class LayerContext:
+    """A layer is built more than once, mostly with symbols for its batch and image sizes."""
+
+    def __init__(
+        self, spec: LayerSpec, phase: int, owned: Declarations, state: Mapping[Tensor, Tensor]
+    ):
+        self.proto = spec.proto
+        self.phase = phase
+        self.training: bool = phase == caffe_pb2.TRAIN
+        self.top_count = max(len(spec.proto.top), 1)
+        #: The next value of each leaf that this layer changes.
+        self.updates: dict[Tensor, Tensor] = {}
+        self._spec = spec
+        self._owned = owned
+        self._state = state
+        self._leaves: dict[Tensor, Tensor] = {}
+        self._declared = 0
+
+    def add_blob(
+        self,
+        shape: Sequence[Dim],
+        filler: Message | None = None,
+        *,
+        value: ArrayLike = 0,
+        gradient: bool = True,
+    ) -> Tensor:
+        """The layer's next parameter, named `<layer>/param:<i>`.
+
+        It starts from `filler`, a `FillerParameter`, or else from `value`. Without `gradient`,
+        no solver changes it.
+        """
+        owned, index = self._owned, self._declared
+        self._declared += 1
+        if index == len(owned.parameters):
+            dims = constant_shape(tuple(shape))
+
+            def values() -> Array:
+                return _spread(value, dims) if filler is None else filled(filler, dims)
+
+            owned.parameters.append(owned.table.declare(self._spec, index, dims, values, gradient))
+            owned.shapes.append(dims)
+        require_same_shape(
+            tuple(shape),
+            owned.shapes[index],
+            "a bottom of this size needs weights of shape {}, but they have shape {}",
+            *(tuple(shape), owned.shapes[index]),
+            fix="give the input the channels and size that the net was built for, as "
+            "(batch, channels, height, width); or stop before this layer with end=",
+        )
+        leaf = owned.parameters[index].tensor
+        tensor = self._state.get(leaf, leaf).reshape(owned.shapes[index])
+        self._leaves[tensor] = leaf
+        return tensor
+
+    def update(self, blob: Tensor, value: Tensor) -> None:
+        """Give a parameter from `add_blob` a new value at the end of each forward pass."""
+        leaf = self._leaves[blob]
+        self.updates[leaf] = value.reshape(leaf.shape)
+
+    def random_stream(self) -> Tensor:
+        """The state for this pass's random draw."""
+        stream = self._owned.stream
+        if stream is None:
+            stream = self._owned.stream = Tensor.leaf((2,), UINT32, new_stream())
+        self.updates[stream] = advanced(stream)
+        return stream
+
+    def error(self, message: str, field: str = "", fix: str | None = None) -> NetError:
+        return self._spec.error(message, field, fix=fix)
+
+
+def _spread(value: ArrayLike, shape: tuple[int, ...]) -> Array:
+    try:
+        return np.broadcast_to(value, shape)
+    except ValueError:
+        raise ShapeError(f"a value of shape {np.shape(value)} cannot fill shape {shape}") from None

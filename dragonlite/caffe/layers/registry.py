@@ -1,0 +1,75 @@
+"""Layer types by name, and how many bottoms and tops each takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from dragonlite.caffe.definition import LayerSpec
+from dragonlite.errors import did_you_mean
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+#: An exact number, or the least and the most; None is no limit.
+Count = int | tuple[int, int | None]
+
+
+@dataclass(frozen=True)
+class LayerType:
+    #: "graph": build(ctx, *bottoms) gives the tops as tensors.
+    #: "source": build(ctx) gives a `BatchSource`.
+    #: "input": build(ctx) gives the tops' shapes, and the user fills them.
+    kind: str
+    build: Callable[..., Any]
+    bottoms: Count
+    tops: Count
+    #: Whether the first top is a loss, of weight 1 unless the prototxt says otherwise.
+    loss: bool = False
+    #: The bottoms, such as labels, that `force_backward` gives no gradient.
+    constants: Collection[int] = ()
+
+
+_TYPES: dict[str, LayerType] = {}
+
+
+def layer(
+    name: str,
+    bottoms: Count,
+    tops: Count,
+    *,
+    kind: str = "graph",
+    loss: bool = False,
+    constants: Collection[int] = (),
+) -> Callable[[_F], _F]:
+    """Register a layer type. A graph layer only composes operators: it has no backward code."""
+
+    def register(build: _F) -> _F:
+        _TYPES[name] = LayerType(kind, build, bottoms, tops, loss, constants)
+        return build
+
+    return register
+
+
+def layer_type_list() -> list[str]:
+    return sorted(_TYPES)
+
+
+def type_of(spec: LayerSpec) -> LayerType:
+    """The layer's type, after checking its numbers of bottoms and tops."""
+    proto = spec.proto
+    found = _TYPES.get(proto.type)
+    if found is None:
+        fix = did_you_mean(proto.type, _TYPES) or "layer_type_list() gives the known types"
+        raise spec.error(f"unknown layer type {proto.type!r}", "type", fix=fix)
+    tops = len(proto.top) or int(found.loss)  # a loss may leave its top unnamed
+    for field, count, allowed in (
+        ("bottom", len(proto.bottom), found.bottoms),
+        ("top", tops, found.tops),
+    ):
+        low, high = allowed if isinstance(allowed, tuple) else (allowed, allowed)
+        if count < low or (high is not None and count > high):
+            wanted = low if low == high else f"{low} to {high}" if high else f"{low} or more"
+            fix = f"add a {field}" if count < low else f"remove a {field}"
+            raise spec.error(f"it has {count} {field}s, but takes {wanted}", field, fix=fix)
+    return found

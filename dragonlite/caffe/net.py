@@ -1,0 +1,235 @@
+"""`Net`, as pycaffe spells it."""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dragonlite.caffe.batching import over_batches
+from dragonlite.caffe.blob import Blob
+from dragonlite.caffe.data import MemorySource
+from dragonlite.caffe.definition import NetDefinition, define
+from dragonlite.caffe.engine.assembly import Assembly
+from dragonlite.caffe.engine.layer import SourceLayer
+from dragonlite.caffe.engine.runner import Runner
+from dragonlite.caffe.files import StrPath
+from dragonlite.caffe.prototxt import read_prototxt
+from dragonlite.caffe.transfer import copy_weights, share_weights
+from dragonlite.caffe.weights import read_caffemodel, write_caffemodel
+from dragonlite.errors import NetError, ShapeError, UnknownNameError, blaming, did_you_mean
+from dragonlite.graph.memory import Array
+from dragonlite.graph.storage import Storage
+from dragonlite.graph.tensor import as_array
+from dragonlite.graph.workspace import Workspace
+from dragonlite.proto import caffe_pb2
+
+
+class Net:
+    """A net from a prototxt.
+
+    `Net(file, phase, level=0, stages=None, weights=None)`, or the older `Net(file, weights, phase)`.
+    """
+
+    def __init__(
+        self,
+        network_file: StrPath,
+        phase: int | StrPath | None = None,
+        level: int = 0,
+        stages: Sequence[str] | None = None,
+        weights: StrPath | None = None,
+    ):
+        if isinstance(phase, str | os.PathLike):
+            weights, phase, level = phase, level, 0
+        if phase not in (caffe_pb2.TRAIN, caffe_pb2.TEST):
+            raise NetError(
+                f"the phase is {phase!r}", fix="write Net(file, caffe.TEST, weights=...)"
+            )
+        message, source = read_prototxt(network_file, caffe_pb2.NetParameter)
+        message.state.MergeFrom(caffe_pb2.NetState(phase=phase, level=level, stage=stages or ()))
+        self._set_up(define(message, source, message.state))
+        if weights is not None:
+            self.copy_from(weights)
+
+    @classmethod
+    def _from_definition(cls, definition: NetDefinition) -> Self:
+        net = cls.__new__(cls)
+        net._set_up(definition)
+        return net
+
+    def _set_up(self, definition: NetDefinition) -> None:
+        self._name = definition.name
+        #: Where `<layer>/param:<i>` and `<layer>/param:<i>_grad` resolve.
+        self.workspace = Workspace(definition.name)
+        self._assembly = net = Assembly(definition, self.workspace)
+        self._runner = Runner(net)
+        self.layers = net.layers
+        self._layer_names = [layer.name for layer in net.layers]
+        self.layer_dict = OrderedDict((layer.name, layer) for layer in net.layers)
+        self.blobs = OrderedDict(net.blobs)
+        self.params = OrderedDict((layer.name, layer.blobs) for layer in net.layers if layer.blobs)
+        self.blob_loss_weights = OrderedDict((name, net.loss_weights[name]) for name in net.blobs)
+        self.inputs = [blob.name for blob in net.inputs]
+        self.outputs = [blob.name for blob in net.outputs]
+        self.bottom_names = OrderedDict((x.name, list(x.spec.proto.bottom)) for x in net.layers)
+        self.top_names = OrderedDict((x.name, list(x.spec.proto.top)) for x in net.layers)
+
+    def forward(
+        self,
+        blobs: Iterable[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        **inputs: ArrayLike,
+    ) -> dict[str, Array]:
+        """Run the layers from `start` to `end`, both included, on the inputs given by name.
+
+        Returns the live data of the net's outputs (or of `end`'s tops) and of `blobs`.
+        """
+        first, last = self._position(start, 0), self._position(end, len(self.layers) - 1)
+        names = [*(self.outputs if end is None else self.top_names[end]), *(blobs or ())]
+        wanted = [self._blob(name) for name in names]
+        self._feed(inputs, self.inputs, "inputs", lambda blob: blob.data_storage)
+        self._runner.forward(first, last, [blob.data_storage for blob in wanted])
+        return {blob.name: blob.data for blob in wanted}
+
+    def backward(
+        self,
+        diffs: Iterable[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        **outputs: ArrayLike,
+    ) -> dict[str, Array]:
+        """Run backward from layer `start` down to `end`, from the outputs' diffs given by name.
+
+        Returns the live diffs of the net's inputs (or of `end`'s bottoms) and of `diffs`.
+        """
+        first, last = self._position(start, len(self.layers) - 1), self._position(end, 0)
+        names = [*(self.inputs if end is None else self.bottom_names[end]), *(diffs or ())]
+        wanted = [self._blob(name) for name in names]
+        self._feed(outputs, self.outputs, "outputs", lambda blob: blob.diff_storage)
+        self._runner.backward(first, last)
+        return {blob.name: blob.diff for blob in wanted}
+
+    def forward_all(
+        self, blobs: Sequence[str] | None = None, **inputs: ArrayLike
+    ) -> dict[str, Array]:
+        """`forward` over any number of samples. The results are copies."""
+        return over_batches(
+            lambda batch: [self.forward(blobs, None, None, **batch)], inputs, self._batch_size()
+        )[0]
+
+    def forward_backward_all(
+        self,
+        blobs: Sequence[str] | None = None,
+        diffs: Sequence[str] | None = None,
+        **arrays: ArrayLike,
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """`forward` and `backward` over any number of samples: the inputs, and the outputs' diffs."""
+
+        def run(batch: dict[str, Array]) -> list[dict[str, Array]]:
+            inputs = {name: batch[name] for name in self.inputs if name in batch}
+            slopes = {name: batch[name] for name in self.outputs if name in batch}
+            return [
+                self.forward(blobs, None, None, **inputs),
+                self.backward(diffs, None, None, **slopes),
+            ]
+
+        values, gradients = over_batches(run, arrays, self._batch_size())
+        return values, gradients
+
+    def reshape(self) -> None:
+        """Shape every blob for the inputs as they are now. A forward pass does this anyway."""
+        for layer in self.layers:
+            layer.reshape()
+
+    def clear_param_diffs(self) -> None:
+        self._runner.clear_parameter_diffs()
+
+    def copy_from(self, weights_file: StrPath) -> None:
+        """Load the weights of the layers that have the same names in a `.caffemodel`."""
+        copy_weights(self.layers, read_caffemodel(weights_file), weights_file)
+
+    def share_with(self, other: Net) -> None:
+        """Use `other`'s very weights in the layers that have the same names."""
+        share_weights(self.layers, other.layers)
+
+    def save(self, weights_file: StrPath) -> None:
+        layers = [
+            (x.spec.proto, [blob.data_storage.read() for blob in x.blobs]) for x in self.layers
+        ]
+        write_caffemodel(weights_file, self._name, layers)
+
+    def set_input_arrays(self, data: Array, labels: Array) -> None:
+        """Give the MemoryData layer its samples. It keeps the arrays themselves."""
+        for layer in self.layers:
+            if isinstance(layer, SourceLayer) and isinstance(layer.source, MemorySource):
+                with blaming(layer.spec.origin):
+                    return layer.source.reset(data, labels)
+        raise NetError(
+            "the net has no MemoryData layer", fix="write to net.blobs[name].data instead"
+        )
+
+    def before_forward(self, callback: Callable[[int], Any]) -> None:
+        """Call `callback` with each layer's number. A net with callbacks runs in layer mode."""
+        self._runner.callbacks["before_forward"].append(callback)
+
+    def after_forward(self, callback: Callable[[int], Any]) -> None:
+        self._runner.callbacks["after_forward"].append(callback)
+
+    def before_backward(self, callback: Callable[[int], Any]) -> None:
+        self._runner.callbacks["before_backward"].append(callback)
+
+    def after_backward(self, callback: Callable[[int], Any]) -> None:
+        self._runner.callbacks["after_backward"].append(callback)
+
+    def _batch_size(self) -> int:
+        return next(iter(self.blobs.values())).num
+
+    def _position(self, name: str | None, default: int) -> int:
+        if name is None:
+            return default
+        if name not in self.layer_dict:
+            fix = did_you_mean(str(name), self.layer_dict) or "net.layer_dict has the names"
+            raise _UnknownLayerError(f"the net has no layer named {name!r}", fix=fix)
+        return self._layer_names.index(name)
+
+    def _blob(self, name: str) -> Blob:
+        if name not in self.blobs:
+            fix = did_you_mean(str(name), self.blobs) or "net.blobs has the names"
+            raise UnknownNameError(f"the net has no blob named {name!r}", fix=fix)
+        return self.blobs[name]
+
+    def _feed(
+        self,
+        given: Mapping[str, ArrayLike],
+        names: Sequence[str],
+        role: str,
+        storage_of: Callable[[Blob], Storage],
+    ) -> None:
+        if given and set(given) != set(names):
+            message = (
+                f"arrays were given for {sorted(given)}, but the net's {role} are {list(names)}"
+            )
+            raise NetError(message, fix="give all of them, or none")
+        for name, value in given.items():
+            storage = storage_of(self.blobs[name])
+            array = as_array(value, storage.dtype, f"the array for {name!r}")
+            if array.shape[:1] != storage.shape[:1] or not _spreads(array.shape, storage.shape):
+                raise ShapeError(
+                    f"the array for {name!r} has shape {array.shape}, but the blob has {storage.shape}",
+                    fix=f"call net.blobs[{name!r}].reshape(*array.shape) first, or use forward_all",
+                )
+            storage.write(np.broadcast_to(array, storage.shape))
+
+
+class _UnknownLayerError(UnknownNameError, ValueError):
+    """pycaffe looks layers up in a list."""
+
+
+def _spreads(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(a in (1, b) for a, b in pairs)

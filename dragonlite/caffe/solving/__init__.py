@@ -1,0 +1,1 @@
+"""Caffe's solvers: their settings, schedule, snapshots and log."""

@@ -1,0 +1,92 @@
+"""Reading and checking a solver's prototxt, and finding its nets."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from dragonlite.caffe.definition import NetDefinition, define
+from dragonlite.caffe.files import StrPath
+from dragonlite.caffe.prototxt import read_prototxt
+from dragonlite.errors import NetError, blaming
+from dragonlite.proto import Message, caffe_pb2
+
+_TRAIN_FIELDS = ("net", "net_param", "train_net", "train_net_param")
+
+
+class SolverSettings:
+    def __init__(self, path: StrPath):
+        self.path = os.fspath(path)
+        self.proto, self.source = read_prototxt(path, caffe_pb2.SolverParameter)
+        for name in ("iter_size", "average_loss"):
+            self.require(
+                getattr(self.proto, name) >= 1, name, f"{name} is below 1", "make it 1 or more"
+            )
+
+    def error(self, field: str, message: str, fix: str | None) -> NetError:
+        return NetError(message, origin=self.source.child(field).origin(), fix=fix)
+
+    def require(self, condition: bool, field: str, message: str, fix: str) -> None:
+        if not condition:
+            raise self.error(field, message, fix)
+
+    @property
+    def type(self) -> str:
+        return str(self.proto.type)
+
+    @property
+    def snapshot_prefix(self) -> str:
+        """Without one, snapshots go beside the solver; in a folder, they take the solver's name."""
+        prefix, solver = self.proto.snapshot_prefix, Path(self.path)
+        if not prefix:
+            return str(solver.with_suffix(""))
+        return os.path.join(prefix, solver.stem) if os.path.isdir(prefix) else str(prefix)
+
+    def train_net(self) -> NetDefinition:
+        given = [name for name in _TRAIN_FIELDS if self.proto.HasField(name)]
+        message = f"the solver names {len(given)} nets to train"
+        self.require(
+            len(given) == 1, (*given, "")[-1], message, f"set one of {', '.join(_TRAIN_FIELDS)}"
+        )
+        return self._definition(given[0], None, caffe_pb2.TRAIN, self.proto.train_state)
+
+    def test_nets(self) -> list[NetDefinition]:
+        p = self.proto
+        fields: list[tuple[str, int | None]] = [
+            (name, index)
+            for name in ("test_net_param", "test_net")
+            for index in range(len(getattr(p, name)))
+        ]
+        for name in ("net", "net_param"):
+            fields += [(name, None)] * (len(p.test_iter) - len(fields)) * p.HasField(name)
+        message = f"there are {len(fields)} test nets"
+        self.require(
+            len(p.test_iter) == len(fields), "test_iter", message, "give one test_iter for each"
+        )
+        self.require(
+            len(p.test_state) in (0, len(fields)),
+            "test_state",
+            message,
+            "give one test_state for each, or none",
+        )
+        self.require(
+            not fields or p.test_interval > 0, "test_interval", message, "set test_interval above 0"
+        )
+        states = p.test_state or [caffe_pb2.NetState()] * len(fields)
+        return [
+            self._definition(*field, caffe_pb2.TEST, state)
+            for field, state in zip(fields, states, strict=True)
+        ]
+
+    def _definition(
+        self, field: str, index: int | None, phase: int, overrides: Message
+    ) -> NetDefinition:
+        value = getattr(self.proto, field) if index is None else getattr(self.proto, field)[index]
+        source = self.source.child(field, index or 0)
+        if isinstance(value, str):
+            with blaming(source.origin()):
+                value, source = read_prototxt(value, caffe_pb2.NetParameter)
+        state = caffe_pb2.NetState(phase=phase)
+        state.MergeFrom(value.state)
+        state.MergeFrom(overrides)
+        return define(value, source, state)

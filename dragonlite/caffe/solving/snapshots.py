@@ -1,0 +1,71 @@
+"""Saving a solver's weights and history, and resuming from them."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+
+from dragonlite.caffe.files import StrPath
+from dragonlite.caffe.net import Net
+from dragonlite.caffe.solving.settings import SolverSettings
+from dragonlite.caffe.weights import SolverState, read_solverstate, write_solverstate
+from dragonlite.errors import FormatError, Origin
+from dragonlite.graph.storage import Storage
+
+
+def check_writable(settings: SolverSettings) -> None:
+    """Better now than after hours of training."""
+    p = settings.proto
+    settings.require(
+        p.snapshot_format == p.BINARYPROTO,
+        "snapshot_format",
+        "HDF5 snapshots are not supported",
+        "use BINARYPROTO",
+    )
+    folder = os.path.dirname(settings.snapshot_prefix) or "."
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        message = f"snapshots cannot be written in {os.path.abspath(folder)}: {error.strerror}"
+        raise settings.error(
+            "snapshot_prefix", message, "create the folder, or change snapshot_prefix"
+        ) from None
+
+
+def save(
+    settings: SolverSettings,
+    net: Net,
+    history: Sequence[Storage],
+    iteration: int,
+    current_step: int,
+    note: Callable[[str], None],
+) -> None:
+    check_writable(settings)
+    stem = f"{settings.snapshot_prefix}_iter_{iteration}"
+    note(f"Snapshotting to binary proto file {stem}.caffemodel")
+    net.save(f"{stem}.caffemodel")
+    note(f"Snapshotting solver state to binary proto file {stem}.solverstate")
+    arrays = [storage.read() for storage in history]
+    write_solverstate(
+        f"{stem}.solverstate", SolverState(iteration, f"{stem}.caffemodel", arrays, current_step)
+    )
+
+
+def restore(path: StrPath, net: Net, history: Sequence[Storage]) -> SolverState:
+    state = read_solverstate(path)
+    stored, needed = [a.size for a in state.history], [s.read().size for s in history]
+    if stored != needed:
+        raise FormatError(
+            f"its history has {len(stored)} arrays of {sum(stored)} numbers in all, but this solver "
+            f"needs {len(needed)} of {sum(needed)}",
+            origin=Origin(os.fspath(path)),
+            fix="resume with the net and solver type that wrote it, or load only its .caffemodel",
+        )
+    if weights := state.learned_net:
+        # Snapshots get moved to other folders and machines, as a pair.
+        beside = os.path.join(os.path.dirname(path), os.path.basename(weights))
+        net.copy_from(beside if not os.path.exists(weights) and os.path.exists(beside) else weights)
+    for storage, values in zip(history, state.history, strict=True):
+        storage.write(values.reshape(storage.shape))
+    return state
