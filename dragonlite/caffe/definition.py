@@ -50,7 +50,8 @@ def define(net: Message, source: Source, state: Message) -> NetDefinition:
             fix="convert it with Caffe's upgrade_net_proto_text",
         )
     specs = [LayerSpec(layer, source.child("layer", i)) for i, layer in enumerate(net.layer)]
-    kept, excluded = _declared_inputs(net, source), []
+    kept = _declared_inputs(net, source)
+    excluded: list[LayerSpec] = []
     for spec in specs:
         (kept if _is_included(spec, state) else excluded).append(spec)
     if not specs and not kept:

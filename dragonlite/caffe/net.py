@@ -32,7 +32,7 @@ from dragonlite.proto import caffe_pb2
 class Net:
     """A net from a prototxt.
 
-    `Net(file, phase, level=0, stages=None, weights=None)`, or the older `Net(file, weights, phase)`.
+    The older `Net(file, weights, phase)` works too.
     """
 
     def __init__(
@@ -128,7 +128,7 @@ class Net:
         diffs: Sequence[str] | None = None,
         **arrays: ArrayLike,
     ) -> tuple[dict[str, Array], dict[str, Array]]:
-        """`forward` and `backward` over any number of samples: the inputs, and the outputs' diffs."""
+        """`forward` and `backward` over any number of inputs and output diffs."""
 
         def run(batch: dict[str, Array]) -> list[dict[str, Array]]:
             inputs = {name: batch[name] for name in self.inputs if name in batch}
@@ -211,9 +211,7 @@ class Net:
         storage_of: Callable[[Blob], Storage],
     ) -> None:
         if given and set(given) != set(names):
-            message = (
-                f"arrays were given for {sorted(given)}, but the net's {role} are {list(names)}"
-            )
+            message = f"arrays were given for {sorted(given)}, but the {role} are {list(names)}"
             raise NetError(message, fix="give all of them, or none")
         for name, value in given.items():
             storage = storage_of(self.blobs[name])

@@ -52,8 +52,9 @@ class Group:
 
     @property
     def shape(self) -> Shape:
-        last = self.nodes[-1]
-        return last.inputs[0].shape if isinstance(last.op, Fold) else last.shape
+        if self.folds:
+            return self.folds[0].inputs[0].shape
+        return (self.sources or self.nodes[-1:])[0].shape
 
     @property
     def reads(self) -> list[Tensor]:
@@ -100,33 +101,46 @@ def fuse(nodes: Sequence[Tensor], outputs: Container[Tensor], layout: Layout) ->
                 takers[x].add(first)
             else:
                 needed_in_memory[x] = min(needed_in_memory.get(x, never), deadline)
-    return _merge_siblings(groups[::-1], layout)
+    return _merge_upwards(groups[::-1], layout)
 
 
-def _merge_siblings(groups: list[Group], layout: Layout) -> list[Group]:
-    """Let one pass over a tensor serve several folds, or a pooling and its index."""
+def _merge_upwards(groups: list[Group], layout: Layout) -> list[Group]:
+    """Move a group into an earlier one that has its data in registers already.
+
+    So one pass serves several folds of a tensor, a pooling and its index, or a result and a
+    map of it.
+    """
     written_at: dict[Tensor, int] = {}
-    earlier: dict[Hashable, Group] = {}
+    offers: dict[Hashable, Group] = {}
     kept = []
+
+    def can_join(group: Group, host: Group) -> bool:
+        from_memory = [x for x in group.reads if group.sources or x not in host.nodes]
+        ready = max((written_at.get(layout[x].base, -1) for x in from_memory), default=-1)
+        return ready < host.position and len(host.nodes) + len(group.nodes) <= MAX_GROUP_SIZE
+
     for group in groups:
-        keys = _sibling_keys(group, layout)
-        ready = max((written_at.get(layout[x].base, -1) for x in group.reads), default=-1)
-        host = next((earlier[key] for key in keys if key in earlier), None)
-        movable = group.folds or len(group.nodes) == 1
-        if host and movable and ready < host.position and len(host.nodes) < MAX_GROUP_SIZE:
+        shared = _shared_reads(group, layout)
+        wants = shared if group.folds or group.sources else group.reads
+        hosts = (offers[key] for key in wants if key in offers)
+        host = next((host for host in hosts if can_join(group, host)), None)
+        if host:
             host.nodes += group.nodes
             host.stored += group.stored
         else:
             host = group
             kept.append(group)
-            earlier.update(dict.fromkeys(keys, group))
+            offers.update(dict.fromkeys(shared, group))
         for node in group.stored:
             base = layout[node].base
             written_at[base] = max(written_at.get(base, -1), host.position)
+            if not group.folds:
+                offers[node] = host
     return kept
 
 
-def _sibling_keys(group: Group, layout: Layout) -> list[Hashable]:
+def _shared_reads(group: Group, layout: Layout) -> list[Hashable]:
+    """Groups with a key in common walk the same memory with the same loops."""
     if group.anchor is not None:
         return []
     loops = group.shape, group.loop_order(layout)

@@ -27,7 +27,7 @@ class MatMul(Op):
         return Spec((a.shape[0], b.shape[1]), a.dtype)
 
     def reference(self, a: Array, b: Array) -> Array:
-        return np.matmul(a, b)
+        return np.asarray(a @ b)
 
     def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
         return dy @ b.T, a.T @ dy

@@ -95,7 +95,8 @@ def as_dtype(dtype: Any) -> DType:
         known = None
     if known is None or known.name not in DTYPES:
         raise DTypeError(f"unsupported dtype {dtype!s}", fix=f"use one of {', '.join(DTYPES)}")
-    return np.dtype(known.name)  # in the machine's byte order
+    native: DType = np.dtype(known.name)
+    return native
 
 
 def normalize_axis(axis: int, ndim: int) -> int:

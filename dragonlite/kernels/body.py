@@ -24,7 +24,7 @@ Place = dict[int, Index]
 
 @dataclass(frozen=True)
 class Span:
-    """Nested loops. One loop may cover several axes: it then runs over the innermost, past its end."""
+    """Nested loops. One that covers several axes runs over the innermost, past its end."""
 
     axes: list[int]
     sizes: list[Dim]

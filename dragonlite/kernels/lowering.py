@@ -1,4 +1,4 @@
-"""Prepares operators for the shared kernels: the layouts they want, and reductions in two stages."""
+"""Prepares operators for the shared kernels: their layouts, and reductions in two stages."""
 
 from __future__ import annotations
 

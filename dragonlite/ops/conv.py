@@ -37,7 +37,7 @@ class ConvPass(Op):
 
     def _tap(self, w: Array, tap: tuple[int, ...]) -> Array:
         """One place of every filter, as (group, output, channel)."""
-        return w[(..., *tap)].reshape(self.groups, -1, w.shape[1])
+        return w[_at(tap)].reshape(self.groups, -1, w.shape[1])
 
 
 @dataclass(frozen=True)
@@ -116,12 +116,16 @@ class ConvFilterGrad(ConvPass):
         dw = np.zeros(shape + constant_shape(self.window.kernel), x.dtype)
         for tap, seen in self.window.taps(dy.shape[2:]):
             part = self._grouped(dy) @ self._grouped(padded[seen]).swapaxes(2, 3)
-            dw[(..., *tap)] = part.sum(0).reshape(shape)
+            dw[_at(tap)] = part.sum(0).reshape(shape)
         return dw
 
     def grad(self, ddw: Tensor, dw: Tensor, x: Tensor, dy: Tensor) -> Gradients:
         window, groups = self.window, self.groups
         return ConvDataGrad(window, groups, x.shape[2:])(dy, ddw), Conv(window, groups)(x, ddw)
+
+
+def _at(tap: tuple[int, ...]) -> tuple[slice | int, ...]:
+    return (slice(None), slice(None), *tap)
 
 
 def _with_channels(x: Tensor, w: Tensor, groups: int) -> Tensor:

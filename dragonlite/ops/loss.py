@@ -32,7 +32,8 @@ class _OnePerPrediction(Composite):
         require_equal(
             labels.size,
             product(self.shape),
-            f"scores of shape {{}}, with classes on axis {self.axis}, need {{}} labels; got shape {{}}",
+            f"scores of shape {{}}, with classes on axis {self.axis}, need {{}} labels; "
+            "got shape {}",
             *(self.scores, product(self.shape), labels.shape),
             fix="give the scores first, then one class number (not a one-hot row) per prediction",
         )

@@ -74,7 +74,7 @@ class MaxPool(PoolPass):
 
 @dataclass(frozen=True)
 class IndexedMaxPool(PoolPass, Composite):
-    """`MaxPool` with its index as an input, so that the forward pass finds that for the gradient."""
+    """`MaxPool` with its index as an input, so the forward pass finds that for the gradient."""
 
     def infer(self, x: Tensor, index: Tensor) -> Spec:
         return Spec(index.shape, x.dtype)

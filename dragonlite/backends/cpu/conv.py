@@ -80,7 +80,7 @@ def ceil_div_index(dividend: Index, divisor: Dim) -> Index:
 
 @dataclass(frozen=True)
 class DirectForward(DirectPass):
-    """Rows are pixels and columns filters. The input is padded; filters are (group, panel, r, s, c)."""
+    """Rows are pixels and columns filters. Takes padded images and (group, panel, r, s, c)."""
 
     out: Shape
 

@@ -156,7 +156,8 @@ class _Printer:
     def _cast(self, value: Instruction, x: Instruction) -> str:
         old, new = x.dtype, value.dtype
         if old.kind == "f" and new.kind != "f":
-            name = f"fpto{'s' if new.kind == 'i' else 'u'}i.sat.{self._suffix(value)}.{self._suffix(x)}"
+            operation = "fptosi" if new.kind == "i" else "fptoui"
+            name = f"{operation}.sat.{self._suffix(value)}.{self._suffix(x)}"
             return self._intrinsic(name, self._type(value), self._pair(x))
         if old.kind == "f":
             operation = "fpext" if _bits(new) > _bits(old) else "fptrunc"
@@ -249,7 +250,10 @@ class _Printer:
         )
 
     def _variable(self, value: Instruction) -> str:
-        return self._emit(f"alloca {self._type(value)}")
+        name = f"%v{next(self._numbers)}"
+        # Only cells in the entry block become registers.
+        self._lines.insert(0, f"{name} = alloca {self._type(value)}")
+        return name
 
     def _get(self, value: Instruction, cell: Instruction) -> str:
         return self._emit(f"load {self._type(value)}, ptr {self._names[cell]}")

@@ -73,7 +73,7 @@ class Tile:
         steps: Iterable[tuple[Index, Index]],
         start: Pointer | None = None,
     ) -> Sums:
-        """The sum over `steps` (offset in each row, line of the panel), added to those at `start`."""
+        """The sums over `steps` (offset in each row, line of the panel), plus those at `start`."""
         zero = k.value(0, FLOAT32).spread()
         sums = [
             [k.variable(self.line(k, start, i)[j] if start else zero) for j in range(self.vectors)]

@@ -66,7 +66,7 @@ class WinogradPass(Tiled):
     def spreader(
         self, k: Kernel, matrix: Array, x: Operand, pad: tuple[int, ...]
     ) -> Callable[..., None]:
-        """A function that transforms some channels of one patch of `x` into a place in each plane."""
+        """A function that transforms channels of one patch of `x` into a place in each plane."""
         middle, zeros = k.scratch(self.points * self.tile.lanes), k.scratch(0)
         zeros[k.across()] = 0.0
 

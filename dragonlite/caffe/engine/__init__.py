@@ -1,1 +1,1 @@
-"""How a net runs: fused plans for whole passes, layer mode for the rest, and replay between them."""
+"""How a net runs: fused plans for whole passes, layer mode for the rest, and replay."""

@@ -26,7 +26,7 @@ _KEPT_VARIANTS, _KEPT_SHAPES = 8, 128
 
 
 class FusedPass:
-    """`needed` are the storages that every pass must fill: outputs, losses, later layers' bottoms."""
+    """`needed` is what every pass must fill: outputs, losses and later layers' bottoms."""
 
     def __init__(self, layers: Sequence[GraphLayer], needed: Set[Storage], backward: bool):
         self.layers = layers
@@ -82,6 +82,7 @@ class _FusedGraph:
         if owner.backward:
             for graph in reversed(graphs):
                 self._add_backward(graph)
+        self._overwritten = self._values.keys() & self._read.keys()
         self._binder = Binder(input_shapes, requirements)
         everything = [*self._values.values(), *self._state.values(), *self._slopes.values()]
         self._held = leaves(everything, set(self._read.values()))
@@ -159,9 +160,7 @@ class _FusedGraph:
         snapshots = {storage: storage.snapshot() for storage in sources}
         if accumulate:
             sources += [parameter.blob.diff_storage for parameter in self._slopes]
-        changed = (
-            {x.storage for x in self._state} | self._values.keys() if self._state else self._values
-        )
+        changed = {x.storage for x in self._state if x.storage} | self._overwritten
         replay = Replay(self._layers, backend, snapshots, changed, dropped, self._diffs)
         for storage in dropped:
             storage.pending = replay

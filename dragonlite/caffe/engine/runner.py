@@ -55,7 +55,7 @@ class Runner:
         ]
 
     def _stages(self, backward: bool) -> list[Layer | FusedPass]:
-        """Layers with no bottoms first; then each run of graph layers fused, between host layers."""
+        """Layers with no bottoms first; then fused runs of graph layers, between host layers."""
         stages: list[Layer | FusedPass] = [layer for layer in self._layers if not layer.bottoms]
         rest = [layer for layer in self._layers if layer.bottoms]
         kept = {blob.data_storage for blob in (*self._net.outputs, *itertools.chain(*self._losses))}

@@ -36,7 +36,7 @@ class Schedule:
         p = self._settings.proto
         match p.lr_policy:
             case "step":
-                self.current_step = iteration // p.stepsize
+                self.current_step = iteration // int(p.stepsize)
                 return gamma**self.current_step
             case "multistep":
                 if (

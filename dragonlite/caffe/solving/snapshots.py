@@ -57,8 +57,8 @@ def restore(path: StrPath, net: Net, history: Sequence[Storage]) -> SolverState:
     stored, needed = [a.size for a in state.history], [s.read().size for s in history]
     if stored != needed:
         raise FormatError(
-            f"its history has {len(stored)} arrays of {sum(stored)} numbers in all, but this solver "
-            f"needs {len(needed)} of {sum(needed)}",
+            f"its history has {len(stored)} arrays of {sum(stored)} numbers in all, but "
+            f"this solver needs {len(needed)} of {sum(needed)}",
             origin=Origin(os.fspath(path)),
             fix="resume with the net and solver type that wrote it, or load only its .caffemodel",
         )
