@@ -1,5 +1,6 @@
 """pycaffe, on DragonLite: `import dragonlite.caffe as caffe`."""
 
+from dragonlite.caffe.alias import install
 from dragonlite.caffe.blob import Blob
 from dragonlite.caffe.layers.registry import layer_type_list
 from dragonlite.caffe.mode import set_device, set_mode_cpu, set_mode_gpu
@@ -20,6 +21,7 @@ __all__ = [
     "SGDSolver",
     "Solver",
     "get_solver",
+    "install",
     "layer_type_list",
     "set_device",
     "set_mode_cpu",
