@@ -85,3 +85,31 @@ class Blob:
 
     def __repr__(self) -> str:
         return f"Blob({self.name!r}, shape={self.shape})"
+
+
+class BlobVec(list[Blob]):
+    def add_blob(self, *dims: int) -> None:
+        """Append a blob of zeros."""
+        self.append(Blob())
+        self[-1].reshape(*dims)
+
+
+class ReshapedBlob(Blob):
+    """Another blob's elements in another shape, as `share_mode: PERMISSIVE` gives a layer."""
+
+    def __init__(self, owner: Blob, shape: tuple[int, ...]):
+        super().__init__(owner.name)
+        self._owner = owner
+        self._shape = shape
+
+    @property
+    def data(self) -> Array:
+        return self._owner.data.reshape(self._shape)
+
+    @property
+    def diff(self) -> Array:
+        return self._owner.diff.reshape(self._shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dragonlite.caffe.batching import over_batches
-from dragonlite.caffe.blob import Blob
+from dragonlite.caffe.blob import Blob, BlobVec
 from dragonlite.caffe.data import MemorySource
 from dragonlite.caffe.definition import NetDefinition, define
 from dragonlite.caffe.engine.assembly import Assembly
@@ -19,14 +19,44 @@ from dragonlite.caffe.engine.layer import SourceLayer
 from dragonlite.caffe.engine.runner import Runner
 from dragonlite.caffe.files import StrPath
 from dragonlite.caffe.prototxt import read_prototxt
-from dragonlite.caffe.transfer import copy_weights, share_weights
-from dragonlite.caffe.weights import read_caffemodel, write_caffemodel
-from dragonlite.errors import NetError, ShapeError, UnknownNameError, blaming, did_you_mean
+from dragonlite.caffe.transfer import (
+    load_embedded_weights,
+    load_weights,
+    save_caffemodel,
+    save_hdf5,
+    share_weights,
+)
+from dragonlite.errors import (
+    BadIndexError,
+    NetError,
+    ShapeError,
+    UnknownNameError,
+    blaming,
+    did_you_mean,
+)
 from dragonlite.graph.memory import Array
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import as_array
 from dragonlite.graph.workspace import Workspace
 from dragonlite.proto import caffe_pb2
+
+_V = TypeVar("_V")
+
+
+class _Ordered(OrderedDict[str, _V]):
+    """With Python 2's spellings, which are in most pycaffe scripts."""
+
+    def iteritems(self) -> Iterator[tuple[str, _V]]:
+        return iter(self.items())
+
+    def iterkeys(self) -> Iterator[str]:
+        return iter(self)
+
+    def itervalues(self) -> Iterator[_V]:
+        return iter(self.values())
+
+    def has_key(self, key: str) -> bool:
+        return key in self
 
 
 class Net:
@@ -66,17 +96,45 @@ class Net:
         #: Where `<layer>/param:<i>` and `<layer>/param:<i>_grad` resolve.
         self.workspace = Workspace(definition.name)
         self._assembly = net = Assembly(definition, self.workspace)
+        load_embedded_weights(net.layers)
         self._runner = Runner(net)
-        self.layers = net.layers
+        self.layers = [layer.public for layer in net.layers]
         self._layer_names = [layer.name for layer in net.layers]
-        self.layer_dict = OrderedDict((layer.name, layer) for layer in net.layers)
-        self.blobs = OrderedDict(net.blobs)
-        self.params = OrderedDict((layer.name, layer.blobs) for layer in net.layers if layer.blobs)
-        self.blob_loss_weights = OrderedDict((name, net.loss_weights[name]) for name in net.blobs)
+        self.layer_dict = _Ordered(zip(self._layer_names, self.layers, strict=True))
+        self.blobs = _Ordered(net.blobs)
+        self.params = _Ordered((x.name, x.public.blobs) for x in net.layers if x.blobs)
+        self.blob_loss_weights = _Ordered((name, net.loss_weights[name]) for name in net.blobs)
         self.inputs = [blob.name for blob in net.inputs]
         self.outputs = [blob.name for blob in net.outputs]
-        self.bottom_names = OrderedDict((x.name, list(x.spec.proto.bottom)) for x in net.layers)
-        self.top_names = OrderedDict((x.name, list(x.spec.proto.top)) for x in net.layers)
+        self.bottom_names = _Ordered((x.name, list(x.spec.proto.bottom)) for x in net.layers)
+        self.top_names = _Ordered((x.name, list(x.spec.proto.top)) for x in net.layers)
+        # Published scripts use pycaffe's private members too.
+        self._blob_names, self._blobs = list(net.blobs), BlobVec(net.blobs.values())
+        self._blob_loss_weights = list(self.blob_loss_weights.values())
+        self._inputs, self._outputs = self._numbers(self.inputs), self._numbers(self.outputs)
+
+    def _numbers(self, blob_names: Iterable[str]) -> list[int]:
+        return [self._blob_names.index(name) for name in blob_names]
+
+    def _bottom_ids(self, layer: int) -> list[int]:
+        return self._numbers(self._assembly.layers[layer].spec.proto.bottom)
+
+    def _top_ids(self, layer: int) -> list[int]:
+        return self._numbers(self._assembly.layers[layer].spec.proto.top)
+
+    def _forward(self, start: int, end: int) -> float:
+        """Run the layers with these numbers, both included, and return their loss."""
+        self._runner.forward(*self._checked(start, end))
+        return self._runner.loss(start, end)
+
+    def _backward(self, start: int, end: int) -> None:
+        self._runner.backward(*self._checked(start, end))
+
+    def _checked(self, *numbers: int) -> tuple[int, int]:
+        if not all(0 <= number < len(self.layers) for number in numbers):
+            fix = f"use numbers from 0 to {len(self.layers) - 1}"
+            raise BadIndexError(f"the net has no layers {numbers}", fix=fix)
+        return numbers[0], numbers[1]
 
     def forward(
         self,
@@ -143,29 +201,32 @@ class Net:
 
     def reshape(self) -> None:
         """Shape every blob for the inputs as they are now. A forward pass does this anyway."""
-        for layer in self.layers:
+        for layer in self._assembly.layers:
             layer.reshape()
 
     def clear_param_diffs(self) -> None:
         self._runner.clear_parameter_diffs()
 
     def copy_from(self, weights_file: StrPath) -> None:
-        """Load the weights of the layers that have the same names in a `.caffemodel`."""
-        copy_weights(self.layers, read_caffemodel(weights_file), weights_file)
+        """Load the weights of the layers that have the same names in a caffemodel or HDF5 file."""
+        load_weights(self._assembly.layers, weights_file)
+
+    def load_hdf5(self, weights_file: StrPath) -> None:
+        load_weights(self._assembly.layers, weights_file)
 
     def share_with(self, other: Net) -> None:
         """Use `other`'s very weights in the layers that have the same names."""
-        share_weights(self.layers, other.layers)
+        share_weights(self._assembly.layers, other._assembly.layers)
 
     def save(self, weights_file: StrPath) -> None:
-        layers = [
-            (x.spec.proto, [blob.data_storage.read() for blob in x.blobs]) for x in self.layers
-        ]
-        write_caffemodel(weights_file, self._name, layers)
+        save_caffemodel(self._assembly.layers, self._name, weights_file)
+
+    def save_hdf5(self, weights_file: StrPath) -> None:
+        save_hdf5(self._assembly.layers, weights_file)
 
     def set_input_arrays(self, data: Array, labels: Array) -> None:
         """Give the MemoryData layer its samples. It keeps the arrays themselves."""
-        for layer in self.layers:
+        for layer in self._assembly.layers:
             if isinstance(layer, SourceLayer) and isinstance(layer.source, MemorySource):
                 with blaming(layer.spec.origin):
                     return layer.source.reset(data, labels)

@@ -60,14 +60,25 @@ class ParameterTable:
         values: Callable[[], Array],
         differentiable: bool,
     ) -> Parameter:
+        """The parameter that a layer asks for. `values` is not called if it is a shared one."""
+        blob = Blob()
+        blob.reshape(*shape)
+        if param_spec(spec, index).name not in self._shared:
+            blob.data_storage.write(values())
+        return self.adopt(spec, index, blob, differentiable)
+
+    def adopt(
+        self, spec: LayerSpec, index: int, blob: Blob, differentiable: bool = True
+    ) -> Parameter:
+        """Make `blob` a parameter, unless the layer shares an earlier one."""
         block = param_spec(spec, index)
         parameter = self._shared.get(block.name)
         if parameter is None:
-            parameter = self._new(f"{spec.proto.name}/param:{index}", values(), differentiable)
+            parameter = self._new(f"{spec.proto.name}/param:{index}", blob, differentiable)
             if block.name:
                 self._shared[block.name] = parameter
         else:
-            _check_shared_shape(spec, index, shape, parameter.blob.shape)
+            _check_shared_shape(spec, index, blob.shape, parameter.blob.shape)
         for name in ("lr_mult", "decay_mult"):
             value = getattr(block, name)
             if block.HasField(name) and parameter.stated.setdefault(name, value) != value:
@@ -76,12 +87,11 @@ class ParameterTable:
                 raise spec.error(message, "param", index, fix)
         return parameter
 
-    def _new(self, name: str, values: Array, differentiable: bool) -> Parameter:
-        blob = Blob(name)
-        blob.data_storage.write(values)
+    def _new(self, name: str, blob: Blob, differentiable: bool) -> Parameter:
+        blob.name = name
         with self.workspace.as_default():
-            tensor = Tensor(name, values.shape)
-            gradient = Tensor(f"{name}_grad" if differentiable else None, values.shape)
+            tensor = Tensor(name, blob.shape)
+            gradient = Tensor(f"{name}_grad" if differentiable else None, blob.shape)
         tensor.storage, gradient.storage = blob.data_storage, blob.diff_storage
         self.all.append(Parameter(blob, tensor, gradient, differentiable))
         return self.all[-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypedDict, Unpack
@@ -15,7 +16,7 @@ from dragonlite.ops.arithmetic import sign, sqrt, where
 from dragonlite.ops.array import element
 from dragonlite.runtime.update import Steps
 
-__all__ = ["SGD", "Updater"]
+__all__ = ["SGD", "AdaDelta", "AdaGrad", "Adam", "AdamW", "Nesterov", "RMSProp", "Updater"]
 
 
 class _Options(TypedDict, total=False):
@@ -42,6 +43,8 @@ class Updater:
 
     #: How many arrays of history the rule keeps for each weight.
     slots: ClassVar[int] = 1
+    #: Whether the decay shrinks the weights directly, and is kept from the rule.
+    decoupled: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -59,6 +62,8 @@ class Updater:
         self.regularization = regularization
         self.clip_gradient = clip_gradient
         self.scale_gradient = scale_gradient
+        #: How many updates have been made.
+        self.iteration = 0
         self._entries: list[_Entry] = []
         self._history: dict[Tensor, list[Storage]] = {}
         self._numbers = Storage()
@@ -91,6 +96,7 @@ class Updater:
         numbers = [limit, self.scale_gradient, *self._settings()]
         for entry in self._entries:
             numbers += [self.base_lr * entry.lr_mult, self.weight_decay * entry.decay_mult]
+        self.iteration += 1
         if numbers != self._stored:
             self._numbers.write(np.array(numbers))
             self._stored = numbers
@@ -113,12 +119,15 @@ class Updater:
         steps = Steps([], {})
         for index, (w, g) in enumerate(zip(weights, gradients, strict=True)):
             rate, decay = (element(vector, count + 2 * index + i) for i in range(2))
-            g = g * scale + decay * (w if self.regularization == "L2" else sign(w))
+            pull = decay * (w if self.regularization == "L2" else sign(w))
+            g = g * scale if self.decoupled else g * scale + pull
             old = [
                 Tensor.leaf(w.shape, w.dtype, s) for s in self.history(self._entries[index].weight)
             ]
             amount, *new = (x.astype(w.dtype) for x in self._rule(g, rate, old, settings))
-            steps.amounts.append(amount)
+            steps.amounts.append(
+                amount + (rate * pull).astype(w.dtype) if self.decoupled else amount
+            )
             steps.state.update(zip(old, new, strict=True))
         return steps
 
@@ -148,3 +157,121 @@ class SGD(Updater):
     ) -> list[Tensor]:
         velocity = settings[0] * history[0] + rate * g
         return [velocity, velocity]
+
+
+class Nesterov(SGD):
+    """SGD that steps from where the momentum is about to lead."""
+
+    def _rule(
+        self, g: Tensor, rate: Tensor, history: list[Tensor], settings: list[Tensor]
+    ) -> list[Tensor]:
+        (old,), (momentum,) = history, settings
+        velocity = momentum * old + rate * g
+        return [(1 + momentum) * velocity - momentum * old, velocity]
+
+
+class AdaGrad(Updater):
+    """h += g * g, and then w -= rate * g / (sqrt(h) + eps)."""
+
+    def __init__(self, base_lr: float = 0.01, eps: float = 1e-8, **options: Unpack[_Options]):
+        super().__init__(base_lr, **options)
+        self.eps = eps
+
+    def _settings(self) -> list[float]:
+        return [self.eps]
+
+    def _rule(
+        self, g: Tensor, rate: Tensor, history: list[Tensor], settings: list[Tensor]
+    ) -> list[Tensor]:
+        squares = history[0] + g * g
+        return [rate * g / (sqrt(squares) + settings[0]), squares]
+
+
+class RMSProp(Updater):
+    """AdaGrad on a moving average of g * g, which keeps the share `decay` at each step."""
+
+    def __init__(
+        self,
+        base_lr: float = 0.01,
+        decay: float = 0.9,
+        eps: float = 1e-8,
+        **options: Unpack[_Options],
+    ):
+        super().__init__(base_lr, **options)
+        self.decay = decay
+        self.eps = eps
+
+    def _settings(self) -> list[float]:
+        return [self.decay, 1 - self.decay, self.eps]
+
+    def _rule(
+        self, g: Tensor, rate: Tensor, history: list[Tensor], settings: list[Tensor]
+    ) -> list[Tensor]:
+        keep, take, eps = settings
+        squares = keep * history[0] + take * g * g
+        return [rate * g / (sqrt(squares) + eps), squares]
+
+
+class AdaDelta(RMSProp):
+    """Scales g by the ratio of the recent steps' size to the recent gradients'."""
+
+    slots = 2
+
+    def __init__(
+        self,
+        base_lr: float = 1.0,
+        decay: float = 0.95,
+        eps: float = 1e-6,
+        **options: Unpack[_Options],
+    ):
+        super().__init__(base_lr, decay, eps, **options)
+
+    def _rule(
+        self, g: Tensor, rate: Tensor, history: list[Tensor], settings: list[Tensor]
+    ) -> list[Tensor]:
+        keep, take, eps = settings
+        squares = keep * history[0] + take * g * g
+        step = g * sqrt((history[1] + eps) / (squares + eps))
+        return [rate * step, squares, keep * history[1] + take * step * step]
+
+
+class Adam(Updater):
+    """w -= rate * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + eps), as in Caffe."""
+
+    slots = 2
+
+    def __init__(
+        self,
+        base_lr: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        **options: Unpack[_Options],
+    ):
+        super().__init__(base_lr, **options)
+        self.beta1 = beta1
+        self.beta2 = beta2
+        self.eps = eps
+
+    def _settings(self) -> list[float]:
+        beta1, beta2, t = self.beta1, self.beta2, self.iteration + 1
+        if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
+            raise GraphError(
+                f"Adam's betas are {beta1} and {beta2}", fix="keep both from 0 to below 1"
+            )
+        correction = math.sqrt(1 - beta2**t) / (1 - beta1**t)
+        return [beta1, 1 - beta1, beta2, 1 - beta2, self.eps, correction]
+
+    def _rule(
+        self, g: Tensor, rate: Tensor, history: list[Tensor], settings: list[Tensor]
+    ) -> list[Tensor]:
+        keep_mean, take_mean, keep_square, take_square, eps, correction = settings
+        mean = keep_mean * history[0] + take_mean * g
+        squares = keep_square * history[1] + take_square * g * g
+        return [rate * correction * mean / (sqrt(squares) + eps), mean, squares]
+
+
+class AdamW(Adam):
+    """Adam, with w -= rate * weight_decay * w kept apart from the moments."""
+
+    decoupled = True

@@ -7,6 +7,7 @@ import numpy as np
 from dragonlite.caffe.blob import Blob
 from dragonlite.caffe.definition import LayerSpec, NetDefinition
 from dragonlite.caffe.engine.backward_needs import mark_backward_needs
+from dragonlite.caffe.engine.host import HostLayer
 from dragonlite.caffe.engine.layer import InputLayer, Layer, SourceLayer
 from dragonlite.caffe.engine.layer_mode import GraphLayer
 from dragonlite.caffe.layers.context import Declarations
@@ -17,7 +18,12 @@ from dragonlite.errors import blaming
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.workspace import Workspace
 
-_CLASSES: dict[str, type[Layer]] = {"graph": GraphLayer, "input": InputLayer, "source": SourceLayer}
+_CLASSES: dict[str, type[Layer]] = {
+    "graph": GraphLayer,
+    "input": InputLayer,
+    "source": SourceLayer,
+    "host": HostLayer,
+}
 
 
 class Assembly:
@@ -62,6 +68,7 @@ class Assembly:
 
         layer = _CLASSES[kind.kind](spec, kind, phase, Declarations(self._table), bottoms, tops)
         layer.set_up()
+        layer.publish_blobs()
         if len(proto.param) > len(layer.parameters):
             message = (
                 f"it has {len(proto.param)} param blocks, but {len(layer.parameters)} parameters"

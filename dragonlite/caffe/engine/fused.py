@@ -82,10 +82,10 @@ class _FusedGraph:
         if owner.backward:
             for graph in reversed(graphs):
                 self._add_backward(graph)
-        self._overwritten = self._values.keys() & self._read.keys()
+        self._changed = {x for s, x in self._read.items() if s in self._values} | set(self._state)
         self._binder = Binder(input_shapes, requirements)
         everything = [*self._values.values(), *self._state.values(), *self._slopes.values()]
-        self._held = leaves(everything, set(self._read.values()))
+        self._leaves = [*self._read.values(), *leaves(everything, set(self._read.values()))]
         self._variant = functools.lru_cache(_KEPT_VARIANTS)(self._compile)
         self._shapes_for = functools.lru_cache(_KEPT_SHAPES)(self._bind)
 
@@ -141,7 +141,7 @@ class _FusedGraph:
         sums = {p.gradient: p.gradient + slope for p, slope in self._slopes.items() if accumulate}
         if not accumulate:
             outputs |= {p.blob.diff_storage: slope for p, slope in self._slopes.items()}
-        inputs = [*self._read.values(), *self._held, *sums]
+        inputs = [*self._leaves, *sums]
         executable = Executable(inputs, list(outputs.values()), updates | sums, in_place=sums)
         return _Variant(executable, list(outputs), dropped)
 
@@ -156,12 +156,13 @@ class _FusedGraph:
         # The last pass's promise goes first, which frees its snapshots' memory for this one.
         for storage in (*results, *dropped):
             storage.pending = None
-        sources = [*self._read, *[x.storage for x in self._held if x.storage]]
-        snapshots = {storage: storage.snapshot() for storage in sources}
+        sources = [x.storage for x in self._leaves if x.storage]
+        snapshots = dict(
+            zip(self._leaves, [storage.snapshot() for storage in sources], strict=True)
+        )
         if accumulate:
             sources += [parameter.blob.diff_storage for parameter in self._slopes]
-        changed = {x.storage for x in self._state if x.storage} | self._overwritten
-        replay = Replay(self._layers, backend, snapshots, changed, dropped, self._diffs)
+        replay = Replay(self._layers, backend, snapshots, self._changed, dropped, self._diffs)
         for storage in dropped:
             storage.pending = replay
         executable(backend, sources, results)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dragonlite.backends.base import Backend
-from dragonlite.caffe.blob import Blob
+from dragonlite.caffe import python_layer
+from dragonlite.caffe.blob import Blob, ReshapedBlob
 from dragonlite.caffe.data import BatchSource
 from dragonlite.caffe.definition import LayerSpec
 from dragonlite.caffe.layers.context import Declarations, LayerContext
@@ -13,7 +14,7 @@ from dragonlite.errors import blaming
 
 
 class Layer:
-    """`type` and `blobs` are pycaffe's; the rest is the net's business."""
+    """The net's side of a layer. `public` is the user's."""
 
     def __init__(
         self,
@@ -29,6 +30,8 @@ class Layer:
         self.name: str = spec.proto.name
         self.type: str = spec.proto.type
         self.phase: int = spec.proto.phase if spec.proto.HasField("phase") else phase
+        self.public = python_layer.Layer()
+        self.public.type, self.public.phase = self.type, self.phase
         self.owned = owned
         self.bottoms = bottoms
         self.tops = tops
@@ -47,6 +50,12 @@ class Layer:
     @property
     def blobs(self) -> list[Blob]:
         return [parameter.blob for parameter in self.parameters]
+
+    def publish_blobs(self) -> None:
+        self.public.blobs[:] = [
+            blob if blob.shape == shape else ReshapedBlob(blob, shape)
+            for blob, shape in zip(self.blobs, self.owned.shapes, strict=True)
+        ]
 
     def context(self) -> LayerContext:
         return LayerContext(self.spec, self.phase, self.owned, {})

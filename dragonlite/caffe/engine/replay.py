@@ -20,8 +20,8 @@ class Replay:
         self,
         layers: Sequence[GraphLayer],
         backend: Backend,
-        snapshots: Mapping[Storage, Storage],
-        changed: Container[Storage],
+        snapshots: Mapping[Tensor, Storage],
+        changed: Container[Tensor],
         dropped: Sequence[Storage],
         diffs: Container[Storage],
     ):
@@ -57,14 +57,14 @@ class _Redirected(Stores):
 
     def __init__(
         self,
-        snapshots: Mapping[Storage, Storage],
-        changed: Container[Storage],
+        snapshots: Mapping[Tensor, Storage],
+        changed: Container[Tensor],
         owed: Container[Storage],
     ):
         self._owed = owed
         self._stand_ins = {
-            live: Storage.of(old.read()) if live in changed else old
-            for live, old in snapshots.items()
+            leaf.storage: Storage.of(old.read()) if leaf in changed else old
+            for leaf, old in snapshots.items()
         }
         self._unwanted: dict[Tensor, Storage] = {}
 

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from dragonlite.caffe.engine import debug
 from dragonlite.caffe.engine.assembly import Assembly
 from dragonlite.caffe.engine.fused import FusedPass
 from dragonlite.caffe.engine.layer import Layer
@@ -48,11 +49,17 @@ class Runner:
         self.callbacks: dict[str, list[Callable[[int], object]]] = {
             moment: [] for moment in MOMENTS
         }
+        #: Whether to log the size of every blob, which needs layer mode.
+        self.debug_info = False
         self._backward_followed = False
         self._losses = [
             [top for top, weight in zip(layer.tops, layer.loss_weights, strict=True) if weight]
             for layer in self._layers
         ]
+
+    @property
+    def _observed(self) -> bool:
+        return self.debug_info or any(self.callbacks.values())
 
     def _stages(self, backward: bool) -> list[Layer | FusedPass]:
         """Layers with no bottoms first; then fused runs of graph layers, between host layers."""
@@ -100,12 +107,14 @@ class Runner:
         """Run layers `start` to `end`, both included."""
         whole = (start, end) == (0, len(self._layers) - 1)
         # A backward pass would only replay a fused one, so a loop of both stays in layer mode.
-        if whole and not self._backward_followed and not any(self.callbacks.values()):
+        if whole and not self._backward_followed and not self._observed:
             self._run_fused(self._forward_stages, wanted, accumulate=False)
         else:
             for index in range(start, end + 1):
                 self._call("before_forward", index)
                 self._layers[index].forward(current_backend())
+                if self.debug_info:
+                    debug.log_forward(self._layers[index])
                 self._call("after_forward", index)
         self._backward_followed = False
 
@@ -116,13 +125,17 @@ class Runner:
             self._call("before_backward", index)
             if self._layers[index].needs_backward:
                 self._layers[index].backward(current_backend())
+                if self.debug_info:
+                    debug.log_backward(self._layers[index])
             self._call("after_backward", index)
+        if self.debug_info and (start, end) == (len(self._layers) - 1, 0):
+            debug.log_norms(self._net.parameters)
 
     def forward_backward(self, accumulate: bool) -> float:
         """One pass of training. Without `accumulate`, the parameters' diffs start from zero."""
         last = len(self._layers) - 1
         on_host = any(layer.bottoms and not isinstance(layer, GraphLayer) for layer in self._layers)
-        if on_host or any(self.callbacks.values()):
+        if on_host or self._observed:
             if not accumulate:
                 self.clear_parameter_diffs()
             self._backward_followed = True

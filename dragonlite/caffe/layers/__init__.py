@@ -1,5 +1,15 @@
 """The layer types. Importing a family registers its layers."""
 
-from dragonlite.caffe.layers import activation, arithmetic, data, dense, loss, norm, shape, vision
+from dragonlite.caffe.layers import (
+    activation,
+    arithmetic,
+    data,
+    dense,
+    host,
+    loss,
+    norm,
+    shape,
+    vision,
+)
 
-__all__ = ["activation", "arithmetic", "data", "dense", "loss", "norm", "shape", "vision"]
+__all__ = ["activation", "arithmetic", "data", "dense", "host", "loss", "norm", "shape", "vision"]

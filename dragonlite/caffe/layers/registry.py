@@ -20,6 +20,7 @@ class LayerType:
     #: "graph": build(ctx, *bottoms) gives the tops as tensors.
     #: "source": build(ctx) gives a `BatchSource`.
     #: "input": build(ctx) gives the tops' shapes, and the user fills them.
+    #: "host": build(ctx) gives an object with the methods of a Python layer.
     kind: str
     build: Callable[..., Any]
     bottoms: Count

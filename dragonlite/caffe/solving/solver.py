@@ -31,8 +31,10 @@ class Solver:
     #: A subclass's rule, which overrides the prototxt's `type`.
     _rule: str | None = None
 
-    def __init__(self, solver_file: StrPath):
-        self._settings = settings = SolverSettings(solver_file)
+    def __init__(self, solver_file: StrPath | SolverSettings):
+        self._settings = settings = (
+            solver_file if isinstance(solver_file, SolverSettings) else SolverSettings(solver_file)
+        )
         self.param = p = settings.proto
         self.iter = 0
         self.progress = Progress()
@@ -50,6 +52,8 @@ class Solver:
             for path in (path.strip() for paths in p.weights for path in paths.split(",")):
                 net.copy_from(path)
 
+        for net in self.test_nets:
+            net._runner.debug_info = p.debug_info
         reached = self.net._assembly.reached_parameters()
         self._trained = [x for x in self.net._assembly.parameters if x.lr_mult or x in reached]
         for x in self._trained:
@@ -59,8 +63,14 @@ class Solver:
         self._losses: deque[float] = deque()
         self._last_display = time.perf_counter(), 0
 
+    @property
+    def lr(self) -> float:
+        """The learning rate at this iteration."""
+        return self._schedule.rate(self.iter)
+
     def step(self, iters: int) -> None:
         p = self.param
+        self._schedule.check()
         self._losses = deque(maxlen=p.average_loss)
         self._last_display = time.perf_counter(), self.iter
         for _ in range(iters):
@@ -101,7 +111,7 @@ class Solver:
 
     def apply_update(self) -> None:
         """Update the weights from their diffs, which then hold the step that was taken."""
-        self._apply(self._schedule.rate(self.iter))
+        self._apply(self.lr)
 
     def add_callback(
         self, on_start: Callable[[], Any], on_gradients_ready: Callable[[], Any]
@@ -134,7 +144,7 @@ class Solver:
 
     def _iterate(self) -> None:
         p, runner = self.param, self.net._runner
-        rate = self._schedule.rate(self.iter)
+        runner.debug_info = p.debug_info and self._due(p.display)
         if self._callbacks:
             runner.clear_parameter_diffs()
         for on_start, _ in self._callbacks:
@@ -148,6 +158,7 @@ class Solver:
                 fix="lower base_lr, set clip_gradients, or look for NaN in the data",
             )
         self._losses.append(loss)
+        rate = self.lr
         if self._due(p.display):
             self._display(rate)
         for _, on_gradients_ready in self._callbacks:
@@ -161,7 +172,7 @@ class Solver:
             if self._update is None or self._update[0] != weights:  # sharing replaces storages
                 diffs = [x.blob.diff_storage for x in self._trained]
                 self._update = weights, UpdatePlan(self._updater, weights, diffs, leave_steps=True)
-            self._updater.base_lr = rate
+            self._updater.base_lr, self._updater.iteration = rate, self.iter
             self._update[1](current_backend())
         self.iter += 1
 
@@ -213,6 +224,29 @@ class SGDSolver(Solver):
     _rule = "SGD"
 
 
+class NesterovSolver(SGDSolver):
+    _rule = "Nesterov"
+
+
+class AdaGradSolver(SGDSolver):
+    _rule = "AdaGrad"
+
+
+class RMSPropSolver(SGDSolver):
+    _rule = "RMSProp"
+
+
+class AdaDeltaSolver(SGDSolver):
+    _rule = "AdaDelta"
+
+
+class AdamSolver(SGDSolver):
+    _rule = "Adam"
+
+
+_SOLVERS = {solver._rule: solver for solver in (SGDSolver, *SGDSolver.__subclasses__())}
+
+
 def get_solver(solver_file: StrPath) -> Solver:
     """The solver of the type that the file names."""
-    return Solver(solver_file)
+    return _SOLVERS.get(SolverSettings(solver_file).type, Solver)(solver_file)

@@ -1,0 +1,45 @@
+"""`Layer`: what `net.layers` holds, and the base class of layers written in Python."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from dragonlite.caffe.blob import Blob, BlobVec
+
+
+class Layer:
+    """A subclass overrides `setup`, `reshape`, `forward` and `backward`.
+
+    `reshape` runs before every `forward`. Parameters are added in `setup`, with
+    `self.blobs.add_blob(*shape)`.
+    """
+
+    type: str
+    blobs: BlobVec
+    #: The prototxt's `python_param.param_str`. Older scripts know it as `param_str_`.
+    param_str: str
+    param_str_: str
+    phase: int
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        layer = super().__new__(cls)  # subclasses seldom call our __init__
+        layer.blobs = BlobVec()
+        return layer
+
+    def __init__(self, layer_parameter: object = None):
+        """Caffe passes the `LayerParameter`."""
+
+    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        """Called once, as the net is built."""
+
+    def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        """Shape the tops."""
+
+    def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        """Fill the tops' data."""
+
+    def backward(
+        self, top: Sequence[Blob], propagate_down: Sequence[bool], bottom: Sequence[Blob]
+    ) -> None:
+        """Set the diffs of the bottoms that `propagate_down` marks, and add to the parameters'."""
