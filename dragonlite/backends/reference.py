@@ -9,6 +9,7 @@ import numpy as np
 from dragonlite.backends.base import Run
 from dragonlite.compiler.plan import Task
 from dragonlite.graph.memory import Array, Memory
+from dragonlite.graph.multiple import MultipleResults
 from dragonlite.graph.sizes import Sizes
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
@@ -43,8 +44,10 @@ class ReferenceProgram:
             for node, op in zip(self._nodes, ops, strict=True):
                 with np.errstate(all="ignore"):
                     result = op.reference(*(values[x] for x in node.inputs))
-                values[node] = np.asarray(result, node.dtype)
-                assert values[node].shape == sizes.shape(node.shape), op
+                if not isinstance(op, MultipleResults):
+                    result = np.asarray(result, node.dtype)
+                    assert result.shape == sizes.shape(node.shape), op
+                values[node] = result
                 for x in node.inputs:
                     if self._last_user.get(x) is node:
                         values.pop(x, None)

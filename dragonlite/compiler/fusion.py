@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dragonlite.compiler.layout import Layout, preferred_order
-from dragonlite.compiler.lowered import Anchor, Arrange, Copy, Fold, Order
+from dragonlite.compiler.lowered import Anchor, Arrange, Copy, Fold, Loop, Order, Read
 from dragonlite.graph.elementwise import Elementwise
 from dragonlite.graph.sizes import Shape
 from dragonlite.graph.tensor import Tensor
@@ -16,6 +17,11 @@ from dragonlite.ops.array import Concat
 
 # Longer chains gain nothing, compile slowly and run into CUDA's limit on arguments.
 MAX_GROUP_SIZE = 48
+
+
+def stages(groups: Sequence[Group]) -> list[tuple[Loop | None, list[Group]]]:
+    """Each loop with its groups, and the runs of groups between loops."""
+    return [(loop, list(run)) for loop, run in itertools.groupby(groups, lambda group: group.loop)]
 
 
 def is_computed(node: Tensor) -> bool:
@@ -35,6 +41,7 @@ class Group:
     """
 
     position: int
+    loop: Loop | None
     nodes: list[Tensor] = field(default_factory=list)
     stored: list[Tensor] = field(default_factory=list)
 
@@ -79,7 +86,12 @@ class Group:
         return takes_registers(node) or self.anchor is None
 
 
-def fuse(nodes: Sequence[Tensor], outputs: Container[Tensor], layout: Layout) -> list[Group]:
+def fuse(
+    nodes: Sequence[Tensor],
+    outputs: Container[Tensor],
+    layout: Layout,
+    loop_of: Mapping[Tensor, Loop],
+) -> list[Group]:
     """Going backwards, each node joins the first group that uses it, if it can wait until then."""
     groups: list[Group] = []
     takers: dict[Tensor, set[Group]] = defaultdict(set)
@@ -90,8 +102,14 @@ def fuse(nodes: Sequence[Tensor], outputs: Container[Tensor], layout: Layout) ->
         first = min(takers[node], key=lambda group: group.position, default=None)
         if is_computed(node):
             stored = node in outputs or node in needed_in_memory or len(takers[node]) > 1
-            if first is None or first.position >= deadline or not first.accepts(node, stored):
-                first, stored = Group(position), True
+            loop = loop_of.get(node)
+            if not (
+                first
+                and first.position < deadline
+                and first.loop is loop
+                and first.accepts(node, stored)
+            ):
+                first, stored = Group(position, loop), True
                 groups.append(first)
             first.nodes.insert(0, node)
             first.stored[:0] = [node] * stored
@@ -115,9 +133,13 @@ def _merge_upwards(groups: list[Group], layout: Layout) -> list[Group]:
     kept = []
 
     def can_join(group: Group, host: Group) -> bool:
+        taped = {layout[x].base for x in group.reads if isinstance(x.op, Read)}
         from_memory = [x for x in group.reads if group.sources or x not in host.nodes]
-        ready = max((written_at.get(layout[x].base, -1) for x in from_memory), default=-1)
-        return ready < host.position and len(host.nodes) + len(group.nodes) <= MAX_GROUP_SIZE
+        # What a step reads from a tape, an earlier step wrote.
+        bases = [layout[x].base for x in from_memory]
+        ready = max((written_at.get(base, -1) for base in bases if base not in taped), default=-1)
+        fits = len(host.nodes) + len(group.nodes) <= MAX_GROUP_SIZE
+        return ready < host.position and host.loop is group.loop and fits
 
     for group in groups:
         shared = _shared_reads(group, layout)

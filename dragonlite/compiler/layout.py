@@ -5,9 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from dragonlite.compiler.lowered import Anchor, Arrange, Copy, Fold, InMemory, Order, arranged
+from dragonlite.compiler.lowered import (
+    Anchor,
+    Arrange,
+    AtStep,
+    Copy,
+    Filled,
+    Fold,
+    InMemory,
+    Order,
+    Read,
+    Reused,
+    Tape,
+    Write,
+    arranged,
+)
 from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.graph.elementwise import Elementwise
+from dragonlite.graph.op import Spec
 from dragonlite.graph.sizes import Dim, Shape, magnitude, replaced, row_major_strides
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.views import Arange, Broadcast, Full, Reshape, Slice, Transpose
@@ -57,6 +72,11 @@ class View:
         skipped = sum(start * stride for start, stride in zip(starts, self.strides, strict=True))
         return View(self.base, shape, self.strides, self.offset + skipped, whole=False)
 
+    def at(self, slot: Dim) -> View:
+        """Without its first axis."""
+        offset = self.offset + slot * self.strides[0]
+        return View(self.base, self.shape[1:], self.strides[1:], offset, whole=False)
+
     def reshaped(self, shape: Shape) -> View | None:
         """None if no strides give the new shape."""
         if self.is_dense(range(len(self.shape))):
@@ -88,6 +108,14 @@ class View:
 class Layout(dict[Tensor, View]):
     """The view of every node. Leaves are row-major."""
 
+    def __init__(self) -> None:
+        self._tapes: dict[Tape, View] = {}
+
+    def _tape(self, tape: Tape) -> View:
+        if tape not in self._tapes:
+            self._tapes[tape] = View.dense(Tensor.node(tape, (), Spec(tape.shape, tape.dtype)))
+        return self._tapes[tape]
+
     def __missing__(self, leaf: Tensor) -> View:
         assert leaf.op is None
         return self.setdefault(leaf, View.dense(leaf))
@@ -97,6 +125,7 @@ class Layout(dict[Tensor, View]):
         rules = [
             Rule(Arrange, self._skip_arrange),
             Rule(InMemory, lambda op, x: x if self[x].in_memory else arranged(x)),
+            Rule(Reused, lambda op, x: x),
             Rule(Reshape, self._arrange_for_reshape),
             Rule(Concat, self._copy_parts),
         ]
@@ -136,6 +165,12 @@ class Layout(dict[Tensor, View]):
                 return replace(views[0], shape=shape, strides=strides, whole=False)
             case Slice(starts, shape):
                 return views[0].sliced(starts, shape)
+            case AtStep(slot=slot):
+                return views[0].at(slot)
+            case Read(tape=tape, slot=slot) | Write(tape=tape, slot=slot):
+                return self._tape(tape).at(slot)
+            case Filled(tape=tape):
+                return self._tape(tape)
             case Arrange(order):
                 return View.dense(node, order)
             case Anchor() as anchor:

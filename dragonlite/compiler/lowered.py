@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from dragonlite.graph.elementwise import Elementwise
-from dragonlite.graph.op import Op, Spec
+from dragonlite.graph.op import DType, Op, Spec
 from dragonlite.graph.reduce import Reduce
-from dragonlite.graph.sizes import Dim
+from dragonlite.graph.sizes import Dim, Shape
 from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.views import ViewOp
 
 #: Axes from the one with the largest stride to the one with the smallest.
 Order = tuple[int, ...]
@@ -28,6 +29,11 @@ class Arrange(Elementwise):
 @dataclass(frozen=True)
 class InMemory(Elementwise):
     """The input in memory, with any strides. Only `Full` and `Arange` are not there already."""
+
+
+@dataclass(frozen=True)
+class Reused(Elementwise):
+    """The input, with a hint that it is read so often that repacking it first would pay."""
 
 
 def arranged(x: Tensor, order: Order | None = None) -> Tensor:
@@ -59,3 +65,61 @@ class Anchor(Op):
 
     def order(self, ndim: int) -> Order:
         return tuple(range(ndim))
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """`index` is a symbol that runs from 0 to `count`. It may appear only in offsets."""
+
+    index: Dim
+    count: Dim
+
+
+@dataclass(frozen=True)
+class Tape(ViewOp):
+    """Row-major memory with a slot along its first axis for each step of a loop."""
+
+    shape: Shape
+    dtype: DType
+    place: object = field(default_factory=object)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Write(Copy):
+    tape: Tape
+    slot: Dim
+    loop: Loop | None = None
+
+
+@dataclass(frozen=True)
+class Read(ViewOp):
+    """One slot of a tape. Its input is the write of the first."""
+
+    loop: Loop
+    tape: Tape
+    slot: Dim
+
+    def infer(self, start: Tensor) -> Spec:
+        return Spec(self.tape.shape[1:], self.tape.dtype)
+
+
+@dataclass(frozen=True)
+class Filled(ViewOp):
+    """A whole tape. Its inputs are all the writes of its loop."""
+
+    loop: Loop
+    tape: Tape
+
+    def infer(self, *writes: Tensor) -> Spec:
+        return Spec(self.tape.shape, self.tape.dtype)
+
+
+@dataclass(frozen=True)
+class AtStep(ViewOp):
+    """One slot along the input's first axis."""
+
+    loop: Loop
+    slot: Dim
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(x.shape[1:], x.dtype)

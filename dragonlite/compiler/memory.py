@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
-from dragonlite.compiler.fusion import Group
+from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.layout import Layout
 from dragonlite.graph.sizes import Dim, example
 from dragonlite.graph.tensor import Tensor
@@ -21,16 +21,24 @@ def share_slots(
 
     The sharing holds for every size, so binding only has to find each slot's largest member.
     """
-    last_use: dict[Tensor, Group] = {}
-    for group in groups:
-        last_use.update({layout[x].base: group for x in group.stored + group.reads})
+    # Everything that a loop touches lives through all of it.
+    steps = [
+        step
+        for loop, run in stages(groups)
+        for step in ([run] if loop else [[group] for group in run])
+    ]
+    written = [dict.fromkeys(layout[x].base for g in step for x in g.stored) for step in steps]
+    touched = [
+        dict.fromkeys(layout[x].base for g in step for x in g.stored + g.reads) for step in steps
+    ]
+    last_use = {base: number for number, bases in enumerate(touched) for base in bases}
 
     slots: list[list[Tensor]] = []
     capacity: list[int] = []
     free: list[int] = []
     slot_of: dict[Tensor, int] = {}
-    for group in groups:
-        for base in dict.fromkeys(layout[x].base for x in group.stored):
+    for number, bases in enumerate(written):
+        for base in bases:
             if base in external or base in slot_of:
                 continue
             need = example(nbytes(base))
@@ -44,7 +52,7 @@ def share_slots(
             slots[slot].append(base)
             capacity[slot] = max(capacity[slot], need)
             slot_of[base] = slot
-        for base in dict.fromkeys(layout[x].base for x in group.stored + group.reads):
-            if base in slot_of and last_use[base] is group:
+        for base in touched[number]:
+            if base in slot_of and last_use[base] == number:
                 free.append(slot_of[base])
     return slots

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from dragonlite.compiler.fusion import Group, fuse, is_computed, takes_registers
 from dragonlite.compiler.layout import Layout, View
+from dragonlite.compiler.loops import gather_loops, opening_scans
 from dragonlite.compiler.lowered import Copy
 from dragonlite.compiler.memory import nbytes, share_slots
 from dragonlite.compiler.rewrite import Rule, rewrite
@@ -66,13 +67,16 @@ class Plan:
 def make_plan(task: Task, target: Target, simplify: Sequence[Rule] = SIMPLIFICATIONS) -> Plan:
     inputs = [Tensor.leaf(x.shape, x.dtype) for x in task.inputs]
     outputs = rewrite(
-        task.outputs, [*EXPANSIONS, *simplify], dict(zip(task.inputs, inputs, strict=True))
+        task.outputs,
+        [opening_scans(task.outputs, set(task.inputs)), *EXPANSIONS, *simplify],
+        dict(zip(task.inputs, inputs, strict=True)),
     )
     outputs = rewrite(outputs, target.lowerings, {})
     layout = Layout()
     outputs = layout.apply(outputs)
     nodes, bases = _give_outputs_memory(outputs, layout)
-    groups = fuse(nodes, set(bases), layout)
+    nodes, loop_of = gather_loops(nodes)
+    groups = fuse(nodes, set(bases), layout, loop_of)
     _delay_unsafe_overwrites(
         groups, bases, {o: inputs[i] for o, i in task.overwrites.items()}, layout
     )
@@ -125,7 +129,7 @@ def _delay_unsafe_overwrites(
             bases[output] = copy = _row_major_copy(base, layout)
             # The same bytes in the same order, whatever shape and layout `base` has.
             layout[copy] = View(copy, base.shape, layout[base].strides)
-            groups.append(Group(groups[-1].position + 1, [copy], [copy]))
+            groups.append(Group(groups[-1].position + 1, None, [copy], [copy]))
 
 
 def _reads_where_it_writes(group: Group, victim: Tensor, base: Tensor, layout: Layout) -> bool:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+
 from dragonlite.compiler.rewrite import Rule, rule
-from dragonlite.graph.elementwise import Cast, Identity, Multiply
+from dragonlite.graph.elementwise import Add, Cast, Identity, Multiply
 from dragonlite.graph.matmul import MatMul
 from dragonlite.graph.op import Composite, Op
 from dragonlite.graph.reduce import Sum
-from dragonlite.graph.sizes import product
+from dragonlite.graph.sizes import product, replaced
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Full, Reshape, Transpose, ViewOp
+from dragonlite.graph.views import Full, Pad, Reshape, Transpose, ViewOp
 from dragonlite.ops.arithmetic import StraightThrough
-from dragonlite.ops.array import full
-from dragonlite.ops.check import CheckedLabels
+from dragonlite.ops.array import Concat, full
+from dragonlite.ops.check import CheckedIndices
 
 
 def _first_input(op: Op, x: Tensor, *others: Tensor) -> Tensor:
@@ -24,12 +26,12 @@ EXPANSIONS = (
     Rule(Composite, lambda op, *inputs: op.expand(*inputs)),
     Rule(Identity, _first_input),
     Rule(StraightThrough, _first_input),
-    Rule(CheckedLabels, _first_input),
+    Rule(CheckedIndices, _first_input),
 )
 
 
 @rule(ViewOp)
-def fold_view_of_full(op: ViewOp, x: Tensor) -> Tensor | None:
+def fold_view_of_full(op: ViewOp, x: Tensor, *others: Tensor) -> Tensor | None:
     return full(x.op.value, op(x).shape, x.dtype) if isinstance(x.op, Full) else None
 
 
@@ -72,7 +74,29 @@ def transpose_factors(op: Transpose, x: Tensor) -> Tensor | None:
     return x.inputs[1].T @ x.inputs[0].T if isinstance(x.op, MatMul) else None
 
 
+@rule(Add)
+def join_padded_parts(op: Add, a: Tensor, b: Tensor) -> Tensor | None:
+    """The gradients of neighbouring slices can be written side by side, with no adding of zeros."""
+    for first, second in ((a, b), (b, a)):
+        if not (isinstance(first.op, Pad) and isinstance(second.op, Pad)):
+            return None
+        left, right, starts = first.inputs[0], second.inputs[0], first.op.starts
+        for axis in range(first.ndim):
+            touches = second.op.starts == replaced(starts, axis, starts[axis] + left.shape[axis])
+            if touches and replaced(left.shape, axis, 0) == replaced(right.shape, axis, 0):
+                parts = (x.inputs if x.op == Concat(axis) else (x,) for x in (left, right))
+                return Pad(starts, first.shape)(Concat(axis)(*itertools.chain(*parts)))
+    return None
+
+
+@rule(Pad)
+def drop_empty_pad(op: Pad, x: Tensor) -> Tensor | None:
+    return x if op.shape == x.shape and not any(start != 0 for start in op.starts) else None
+
+
 SIMPLIFICATIONS = (
+    join_padded_parts,
+    drop_empty_pad,
     fold_view_of_full,
     fold_cast_of_count,
     fold_sum_of_ones,

@@ -51,6 +51,10 @@ def collect_requirements() -> Iterator[list[Requirement]]:
         _postponed.reset(token)
 
 
+def restate(requirements: Iterable[Requirement]) -> None:
+    _postponed.get().extend(requirements)
+
+
 def _require(
     slack: Dim, exact: bool, message: str, details: tuple[Dim | Shape, ...], fix: str | None
 ) -> None:

@@ -180,6 +180,16 @@ def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
     return low if smaller(low, high) == high else larger(smaller(dim, high), low)
 
 
+def linear_in(dim: Dim, variable: Dim) -> tuple[Dim, Dim]:
+    """(a, b) such that `dim` is a + b * `variable`, a symbol."""
+    ((atom,),) = _terms_of(variable)
+    terms = _terms_of(dim).items()
+    slope = _polynomial(
+        {tuple(a for a in atoms if a is not atom): s for atoms, s in terms if atom in atoms}
+    )
+    return dim - slope * variable, slope
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     total: Dim = 1
     for dim in dims:

@@ -54,7 +54,7 @@ class Body:
 
     def operand(self, node: Tensor) -> Operand:
         if node not in self._operands:
-            self._operands[node] = Operand(self.k, self._plan, node)
+            self._operands[node] = Operand(self.k, self._plan, node, self.group.loop)
         return self._operands[node]
 
     def span(self, axes: Sequence[int]) -> Span:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from dragonlite.compiler.lowered import Arrange, Copy
+from dragonlite.compiler.lowered import Arrange, Copy, Write
 from dragonlite.graph import elementwise as primitive
 from dragonlite.graph.op import BOOL, FLOAT32, INT32, Op
 from dragonlite.kernels import functions
@@ -46,6 +46,7 @@ def _random_uniform(k: Kernel, op: Op, key: Value, counter: Value, position: Val
 FORMULAS: dict[type[Op], Callable[..., Any]] = {
     Arrange: lambda k, op, x: x,
     Copy: lambda k, op, x: x,
+    Write: lambda k, op, x: x,
     primitive.Cast: lambda k, op, x: x.astype(op.dtype),
     primitive.Add: lambda k, op, a, b: a | b if a.dtype == BOOL else a + b,
     primitive.Subtract: lambda k, op, a, b: a - b,
@@ -58,11 +59,15 @@ FORMULAS: dict[type[Op], Callable[..., Any]] = {
     arithmetic.Exp: lambda k, op, x: functions.exp(k, x),
     arithmetic.Log: lambda k, op, x: functions.log(k, x),
     arithmetic.Sqrt: lambda k, op, x: x.call("sqrt"),
+    arithmetic.Abs: lambda k, op, x: functions.absolute(x),
+    arithmetic.FixedPower: lambda k, op, x: functions.fixed_power(k, x, op.exponent),
+    arithmetic.Power: lambda k, op, a, b: functions.power(k, a, b),
     arithmetic.Maximum: lambda k, op, a, b: maximum(a, b),
     arithmetic.Minimum: lambda k, op, a, b: select(_or_nan(a < b, a), a, b),
     activation.Relu: lambda k, op, x: select(x < 0.0, x * op.slope if op.slope else 0.0, x),
     activation.Elu: lambda k, op, x: select(x > 0.0, x, (functions.exp(k, x) - 1.0) * op.alpha),
     activation.Sigmoid: lambda k, op, x: 1.0 / (functions.exp(k, -x) + 1.0),
     activation.Tanh: lambda k, op, x: functions.tanh(k, x),
+    activation.Softplus: lambda k, op, x: functions.softplus(k, x),
     random.RandomUniform: _random_uniform,
 }

@@ -42,6 +42,8 @@ class Address:
     offset: Dim
     nbytes: Dim
     dtype: DType
+    #: What each step of the kernel's loop adds to `offset`.
+    per_step: Dim = 0
 
 
 class Kernel(Tracer):
@@ -203,6 +205,18 @@ class Pointer:
 
     def __getitem__(self, index: Index) -> Value:
         return self._load(index).astype(self.dtype)
+
+    def in_lanes(self, index: Value, lanes: Value) -> Value:
+        """A vector load that gives 0, and touches no memory, where `lanes` is false."""
+        k, dtype = self.kernel, self.address.dtype
+        for active in k.active_mask():
+            lanes = lanes & active
+        spacing = index.as_ramp()
+        if spacing and isinstance(spacing[1], int) and spacing[1] == 1:
+            loaded = k.here("load", ((self + spacing[0]).address, lanes), dtype, True)
+        else:
+            loaded = k.here("gather", (self.address, index, lanes), dtype, True)
+        return loaded.astype(self.dtype)
 
     def _load(self, index: Index) -> Value:
         k, dtype = self.kernel, self.address.dtype

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 
+from dragonlite.compiler.lowered import Loop
 from dragonlite.compiler.memory import nbytes
 from dragonlite.compiler.plan import Plan
+from dragonlite.graph.sizes import linear_in
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.views import Arange, Full
 from dragonlite.kernels.language import Address, Kernel, Pointer
-from dragonlite.kernels.values import Index, Value
+from dragonlite.kernels.values import Index, Value, select
 
 
 def _depth(term: Index) -> tuple[bool, int]:
@@ -18,9 +20,10 @@ def _depth(term: Index) -> tuple[bool, int]:
 
 
 class Operand:
-    def __init__(self, k: Kernel, plan: Plan, node: Tensor):
+    def __init__(self, k: Kernel, plan: Plan, node: Tensor, loop: Loop | None):
         self._kernel = k
         self._plan = plan
+        self._loop = loop
         self._view = plan.layout[node]
         self.shape = node.shape
         self.size = node.size
@@ -32,9 +35,9 @@ class Operand:
         """To the element whose indices are all 0."""
         base = self._view.base
         offset = self._view.offset * self.dtype.itemsize
-        return self._kernel.pointer(
-            Address(self._plan.homes[base], offset, nbytes(base), self.dtype)
-        )
+        offset, per_step = linear_in(offset, self._loop.index) if self._loop else (offset, 0)
+        address = Address(self._plan.homes[base], offset, nbytes(base), self.dtype, per_step)
+        return self._kernel.pointer(address)
 
     def offset(self, index: Sequence[Index]) -> Index:
         axes = zip(index, self.strides, self._view.shape, strict=True)
@@ -51,6 +54,13 @@ class Operand:
             case Arange():
                 return self._kernel.value(self.offset(index) + self._view.offset)
         return self.pointer[self.offset(index)]
+
+    def in_lanes(self, index: Sequence[Index], lanes: Value) -> Value:
+        """0 where the vector `lanes` is false. There, `index` may be out of range."""
+        offset = self.offset(index)
+        if self._view.in_memory and isinstance(offset, Value) and offset.vector:
+            return self.pointer.in_lanes(offset, lanes)
+        return select(lanes, self[index], 0)
 
     def __setitem__(self, index: Sequence[Index], value: Value) -> None:
         self.pointer[self.offset(index)] = value

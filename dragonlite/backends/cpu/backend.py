@@ -12,7 +12,7 @@ from dragonlite.compiler.plan import Task, make_plan
 from dragonlite.compiler.rewrite import Rule
 from dragonlite.graph.matmul import MatMul
 from dragonlite.kernels.lowering import shared_lowerings
-from dragonlite.ops.conv import Conv, ConvDataGrad, ConvFilterGrad
+from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad
 
 # The first that applies wins. What none takes (float64, depthwise) runs on the shared kernels.
 _TILED = (

@@ -31,7 +31,7 @@ from dragonlite.kernels.lowering import images
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.values import Index, Value, least, most, select, unravel
-from dragonlite.ops.conv import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
+from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
 from dragonlite.ops.window import Window
 
 # Multiply-adds that make a forward task worth its set-up.

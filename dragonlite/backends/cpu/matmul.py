@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.tile import Tile, steps_of, transposed
-from dragonlite.compiler.lowered import InMemory
+from dragonlite.compiler.lowered import InMemory, Reused
 from dragonlite.graph.matmul import MatMul
 from dragonlite.graph.op import FLOAT32, Spec
 from dragonlite.graph.sizes import Dim, ceil_div, clamp, larger, round_up
@@ -23,16 +23,19 @@ _LEAST_ROWS = 32
 
 @dataclass(frozen=True)
 class TiledMatMul(Tiled):
+    """The right factor is a matrix, or is packed already as (panel, depth, column)."""
+
     tile: Tile
     tasks: int
+    width: Dim
 
     def infer(self, a: Tensor, b: Tensor) -> Spec:
-        return Spec((a.shape[0], b.shape[1]), FLOAT32)
+        return Spec((a.shape[0], self.width), FLOAT32)
 
     def emit(self, body: Body, a: Operand, b: Operand) -> None:
         k, tile = body.k, self.tile
-        height, width = a.shape[0], b.shape[1]
-        depth = a.shape[1] if isinstance(a.shape[1], int) else b.shape[0]
+        height, width = a.shape[0], self.width
+        depth = a.shape[1] if isinstance(a.shape[1], int) else b.shape[-2]
         bands = clamp(
             ceil_div(2 * self.tasks, larger(tile.panels(width), 1)), 1, height // _LEAST_ROWS
         )
@@ -41,8 +44,11 @@ class TiledMatMul(Tiled):
         first_column, columns = panel * tile.width, tile.columns_in(panel, width)
 
         block = k.scratch(tile.rows * tile.width)
-        packed = k.scratch(round_up(depth, tile.lanes) * tile.width)
-        self._pack(k, b, packed, depth, first_column, columns)
+        if len(b.shape) == 3:
+            packed = b.pointer + b.offset([panel, 0, 0])
+        else:
+            packed = k.scratch(round_up(depth, tile.lanes) * tile.width)
+            self._pack(k, b, packed, depth, first_column, columns)
 
         stop = least((band + 1) * band_rows, height)
         for top in k.loop(band * band_rows, stop, tile.rows):
@@ -78,4 +84,7 @@ def lower(machine: Machine, op: MatMul, a: Tensor, b: Tensor) -> Tensor | None:
     if a.dtype != FLOAT32:
         return None
     tile = Tile.choose(machine, b.shape[1], a.shape[0])
-    return TiledMatMul(tile, machine.tasks)(InMemory()(a), InMemory()(b))
+    product = TiledMatMul(tile, machine.tasks, b.shape[1])
+    if isinstance(b.op, Reused) and isinstance(b.shape[1], int):
+        return product(InMemory()(a), tile.packed(b.T, 0, (0, 2, 1)))
+    return product(InMemory()(a), InMemory()(b))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -11,10 +11,11 @@ from dragonlite.backends.cpu.jit import jit
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.pool import pool
 from dragonlite.backends.cpu.printer import print_kernel
+from dragonlite.compiler.fusion import stages
 from dragonlite.compiler.plan import Plan
-from dragonlite.graph.memory import Memory
+from dragonlite.graph.memory import Array, Memory
 from dragonlite.graph.sizes import Dim, Sizes
-from dragonlite.kernels.language import Address
+from dragonlite.kernels.language import Address, Kernel
 from dragonlite.kernels.trace import trace
 
 _WORD = 8
@@ -38,40 +39,76 @@ class _Arena(threading.local):
 _arena = _Arena()
 
 
+class _Stage:
+    """The words of some launches that are repeated together: a loop's body, or plain code once.
+
+    Each word is a formula of the sizes, plus one for each step, plus the address of something.
+    """
+
+    def __init__(
+        self, repeats: Dim, launches: Sequence[tuple[int, Kernel]], number: Callable[[Dim], int]
+    ):
+        heads: list[tuple[Dim, Dim, int]] = []
+        arguments: list[tuple[Dim, Dim, int]] = []
+        width = _WORD * sum(len(kernel.arguments) for _, kernel in launches)
+        for function, kernel in launches:
+            start = _WORD * len(arguments)
+            heads += [(function, 0, _NOTHING), (start, width, _TABLE), (kernel.tasks, 0, _NOTHING)]
+            arguments += [
+                (item.offset, item.per_step, item.home)
+                if isinstance(item, Address)
+                else (item, 0, _NOTHING)
+                for item in kernel.arguments
+            ]
+        self.repeats = repeats
+        self.heads, self.arguments = (
+            np.array([(number(a), number(b), base) for a, b, base in words], np.intp).T
+            for words in (heads, arguments)
+        )
+
+
+def _unrolled(words: Array, values: Array, repeats: int) -> Array:
+    """Two rows: each word's number, and what it is relative to."""
+    numbers = values[words[0]] + np.arange(repeats)[:, None] * values[words[1]]
+    return np.stack([numbers.ravel(), np.tile(words[2], repeats)])
+
+
 class CpuProgram:
     def __init__(self, plan: Plan, machine: Machine):
         self.plan = plan
         self.threads = machine.threads
         kernels = [trace(plan, group, machine.processor) for group in plan.groups]
         functions = jit().load([print_kernel(kernel) for kernel in kernels])
+        launches = dict(zip(plan.groups, zip(functions, kernels, strict=True), strict=True))
         self.scratch_needs = {kernel.scratch_bytes for kernel in kernels}
         self.constants = [x.storage.memory.host_address(False) for x in plan.constants if x.storage]
+        self.formulas: dict[Dim, int] = {}
+        self.stages = [
+            _Stage(loop.count if loop else 1, [launches[group] for group in run], self._number)
+            for loop, run in stages(plan.groups)
+        ]
 
-        # Every word of the table is a formula of the sizes, plus the address of something.
-        launches: list[tuple[Dim, int]] = []
-        arguments: list[tuple[Dim, int]] = []
-        for kernel, function in zip(kernels, functions, strict=True):
-            start = _WORD * (_LAUNCH_WORDS * len(kernels) + len(arguments))
-            launches += [(function, _NOTHING), (start, _TABLE), (kernel.tasks, _NOTHING)]
-            for item in kernel.arguments:
-                arguments.append(
-                    (item.offset, item.home) if isinstance(item, Address) else (item, _NOTHING)
-                )
-        words = launches + arguments
-        numbers = {formula: i for i, formula in enumerate(dict.fromkeys(f for f, _ in words))}
-        self.formulas = list(numbers)
-        self.formula_of_word = np.array([numbers[formula] for formula, _ in words], np.intp)
-        self.base_of_word = np.array([base for _, base in words], np.intp)
+    def _number(self, formula: Dim) -> int:
+        return self.formulas.setdefault(formula, len(self.formulas))
 
     def bind(self, sizes: Sizes) -> BoundProgram:
         return BoundProgram(self, sizes)
 
 
 class BoundProgram:
+    """Its table holds the head of every launch, with loops unrolled, and then their arguments."""
+
     def __init__(self, program: CpuProgram, sizes: Sizes):
         self._program = program
         values = np.array([sizes(formula) for formula in program.formulas], np.int64)
-        self._offsets = values[program.formula_of_word]
+        heads = [_unrolled(s.heads, values, sizes(s.repeats)) for s in program.stages]
+        arguments = [_unrolled(s.arguments, values, sizes(s.repeats)) for s in program.stages]
+        start = sum(words.shape[1] for words in heads)
+        self._count = start // _LAUNCH_WORDS
+        for head, words in zip(heads, arguments, strict=True):
+            head[0, 1::_LAUNCH_WORDS] += _WORD * start
+            start += words.shape[1]
+        self._offsets, self._bases = np.hstack([np.empty((2, 0), np.int64), *heads, *arguments])
         self._table = np.empty_like(self._offsets)
         self._table_address = self._table.ctypes.data
         *self._slots, self._slots_end = program.plan.slot_offsets(sizes)
@@ -91,11 +128,11 @@ class BoundProgram:
                 bases = np.array(
                     [*addresses[:-1], *program.constants, *slots, self._table_address, 0]
                 )
-                np.add(self._offsets, bases[program.base_of_word], out=self._table)
+                np.add(self._offsets, bases[self._bases], out=self._table)
                 self._addresses = addresses
             pool(program.threads).run(
                 self._table_address,
-                len(program.plan.groups),
+                self._count,
                 arena + self._slots_end,
                 self._scratch_stride,
             )

@@ -36,7 +36,7 @@ from dragonlite.kernels.lowering import images
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.values import Index, Value, least, unravel
-from dragonlite.ops.conv import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
+from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
 
 # Planes a power of two apart would evict each other; one cache line between them prevents it.
 _PLANE_GAP = 16

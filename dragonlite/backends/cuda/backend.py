@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from dragonlite.backends.cuda.gpu import Gpu, GpuBuffer
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, print_kernel
+from dragonlite.compiler.fusion import stages
 from dragonlite.compiler.plan import Plan, Task, make_plan
 from dragonlite.graph.memory import Memory
 from dragonlite.graph.op import BOOL
@@ -39,9 +41,16 @@ class CudaProgram:
         assert not plan.constants
         self.plan = plan
         self.gpu = gpu
-        kernels = [trace(plan, group, PROCESSOR) for group in plan.groups]
-        functions = gpu.load([print_kernel(kernel) for kernel in kernels])
-        self.launches = [(f, k.tasks, k.arguments) for f, k in zip(functions, kernels, strict=True)]
+        kernels = {group: trace(plan, group, PROCESSOR) for group in plan.groups}
+        functions = gpu.load([print_kernel(kernel) for kernel in kernels.values()])
+        launches = {
+            group: (function, kernel.tasks, kernel.arguments)
+            for (group, kernel), function in zip(kernels.items(), functions, strict=True)
+        }
+        self.stages = [
+            (loop.count if loop else 1, [launches[group] for group in run])
+            for loop, run in stages(plan.groups)
+        ]
 
     def bind(self, sizes: Sizes) -> BoundProgram:
         return BoundProgram(self, sizes)
@@ -60,21 +69,24 @@ class BoundProgram:
             buffers = [memory.device(gpu) for memory in (*inputs, *outputs)]
             arena = gpu.arena(self._arena_bytes)
             homes = [(buffer, 0) for buffer in buffers] + [(arena, start) for start in self._slots]
-            for function, tasks, arguments in self._program.launches:
-                if count := sizes(tasks):
-                    blocks = min(-(-count // BLOCK_THREADS), _MAX_BLOCKS)
-                    values = [self._argument(item, homes) for item in (count, *arguments)]
-                    function((blocks,), (BLOCK_THREADS,), tuple(values))
+            for repeats, launches in self._program.stages:
+                for step, (function, tasks, arguments) in itertools.product(
+                    range(sizes(repeats)), launches
+                ):
+                    if count := sizes(tasks):
+                        blocks = min(-(-count // BLOCK_THREADS), _MAX_BLOCKS)
+                        values = [self._argument(item, homes, step) for item in (count, *arguments)]
+                        function((blocks,), (BLOCK_THREADS,), tuple(values))
             for memory in outputs:
                 memory.device_written()
 
-    def _argument(self, item: Any, homes: Sequence[tuple[Any, int]]) -> Any:
+    def _argument(self, item: Any, homes: Sequence[tuple[Any, int]], step: int) -> Any:
         """CuPy checks nothing, so every number is given its exact type."""
         if not isinstance(item, Address):
             return np.int64(self._sizes(item))
         buffer, start = homes[item.home]
         assert isinstance(buffer, GpuBuffer)
         nbytes = self._sizes(item.nbytes)
-        offset = min(self._sizes(item.offset), nbytes)
+        offset = min(self._sizes(item.offset) + step * self._sizes(item.per_step), nbytes)
         dtype = np.dtype(np.uint8) if item.dtype == BOOL else item.dtype
         return buffer.array(start + offset, nbytes - offset, dtype)

@@ -33,6 +33,10 @@ def _probe() -> tuple[int, str, str]:
         return 0, f"CUDA does not start ({error})", remedy
 
 
+def gpu_count() -> int:
+    return _probe()[0]
+
+
 def require_gpu(index: int) -> None:
     count, reason, remedy = _probe()
     if count == 0:

@@ -69,6 +69,7 @@ class _FusedGraph:
         self._read: dict[Storage, Tensor] = {}
         self._values: dict[Storage, Tensor] = {}
         self._state: dict[Tensor, Tensor] = {}
+        self._carried: dict[Storage, Tensor] = {}
         self._slopes: dict[Parameter, Tensor] = {}
         self._diffs: set[Storage] = set()
         for (storage, blob), pattern, shape in zip(
@@ -104,6 +105,7 @@ class _FusedGraph:
             if not graph.passes_on(index):
                 self._values[top.data_storage] = graph.tops[index]
         self._state.update(graph.updates)
+        self._carried.update(graph.carried)
         requirements += graph.requirements
         return graph
 
@@ -126,7 +128,8 @@ class _FusedGraph:
         """The shape of each storage. One that is read has its shape for reading."""
         sizes = self._binder.bind(shapes, self._names)
         return [
-            (storage, sizes.shape(x.shape)) for storage, x in (self._values | self._read).items()
+            (storage, sizes.shape(x.shape))
+            for storage, x in (self._values | self._read | self._carried).items()
         ]
 
     def _compile(self, watched: frozenset[Storage], accumulate: bool) -> _Variant:

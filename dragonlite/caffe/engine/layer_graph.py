@@ -37,6 +37,7 @@ class LayerGraph:
             tops = layer.kind.build(context, *self.bottoms)
         self.tops: list[Tensor] = [tops] if isinstance(tops, Tensor) else list(tops)
         self.updates = context.updates
+        self.carried = {x.storage: x for x in context.carried_leaves if x.storage}
         self.nodes = ancestors(
             [*self.tops, *self.updates.values()], {*self.bottoms, *state.values()}
         )

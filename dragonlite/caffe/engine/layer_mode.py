@@ -8,6 +8,7 @@ from functools import cached_property
 from dragonlite.backends.base import Backend
 from dragonlite.caffe.engine.layer import Layer
 from dragonlite.caffe.engine.layer_graph import LayerGraph
+from dragonlite.graph.multiple import Item
 from dragonlite.graph.op import FLOAT32
 from dragonlite.graph.requirements import Binder
 from dragonlite.graph.sizes import constant_shape
@@ -63,7 +64,9 @@ class GraphLayer(Layer):
             top.data_storage.resize(sizes.shape(tensor.shape))
 
     def forward(self, backend: Backend, stores: Stores = LIVE) -> None:
-        plan, _ = self._plan(stores)
+        plan, shapes = self._plan(stores)
+        for storage, x in plan.graph.carried.items():
+            stores(storage).resize(plan.binder.bind(shapes, plan.names).shape(x.shape))
         plan.forward(backend, stores)
         stores(self.saved_marker).pending = None
 
@@ -112,7 +115,15 @@ class LayerPlan:
             if node in tops or not (node.op is None or isinstance(node.op, ViewOp | Full | Arange))
         }
         slopes = [*self._gradients.bottoms.values(), *self._gradients.parameters.values()]
-        needed = [node for node in ancestors(slopes, boundary) if node in boundary - intact]
+        # A gradient may read results of a scan that the tops did not need.
+        boundary.update(
+            node
+            for node in ancestors(slopes, boundary)
+            if isinstance(node.op, Item) and node.inputs[0] in boundary
+        )
+        needed = [
+            node for node in ancestors(slopes, boundary) if node in boundary and node not in intact
+        ]
         return {x: tops[x] for x in needed if x in tops}, [x for x in needed if x not in tops]
 
     @cached_property

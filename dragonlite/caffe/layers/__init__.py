@@ -8,8 +8,20 @@ from dragonlite.caffe.layers import (
     host,
     loss,
     norm,
+    recurrent,
     shape,
     vision,
 )
 
-__all__ = ["activation", "arithmetic", "data", "dense", "host", "loss", "norm", "shape", "vision"]
+__all__ = [
+    "activation",
+    "arithmetic",
+    "data",
+    "dense",
+    "host",
+    "loss",
+    "norm",
+    "recurrent",
+    "shape",
+    "vision",
+]

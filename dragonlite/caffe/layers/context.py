@@ -13,10 +13,11 @@ from dragonlite.caffe.fillers import filled
 from dragonlite.caffe.parameters import Parameter, ParameterTable
 from dragonlite.errors import NetError, ShapeError
 from dragonlite.graph.memory import Array
-from dragonlite.graph.op import UINT32
+from dragonlite.graph.op import FLOAT32, UINT32
 from dragonlite.graph.requirements import require_same_shape
 from dragonlite.graph.seeds import new_stream
 from dragonlite.graph.sizes import Dim, constant_shape
+from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.random import advanced
 from dragonlite.proto import Message, caffe_pb2
@@ -30,6 +31,7 @@ class Declarations:
     parameters: list[Parameter] = field(default_factory=list)
     shapes: list[tuple[int, ...]] = field(default_factory=list)
     stream: Tensor | None = None
+    carried: list[Storage] = field(default_factory=list)
 
 
 class LayerContext:
@@ -44,6 +46,8 @@ class LayerContext:
         self.top_count = max(len(spec.proto.top), 1)
         #: The next value of each leaf that this layer changes.
         self.updates: dict[Tensor, Tensor] = {}
+        #: The leaves from `carried`. Whoever runs the graph sizes their storages first.
+        self.carried_leaves: list[Tensor] = []
         self._spec = spec
         self._owned = owned
         self._state = state
@@ -86,8 +90,18 @@ class LayerContext:
         self._leaves[tensor] = leaf
         return tensor
 
+    def carried(self, shape: Sequence[Dim]) -> Tensor:
+        """State that one forward pass leaves to the next. It starts at 0, and is in no file."""
+        index = len(self.carried_leaves)
+        if index == len(self._owned.carried):
+            self._owned.carried.append(Storage((0,)))
+        leaf = Tensor.leaf(tuple(shape), FLOAT32, self._owned.carried[index])
+        self.carried_leaves.append(leaf)
+        self._leaves[leaf] = leaf
+        return leaf
+
     def update(self, blob: Tensor, value: Tensor) -> None:
-        """Give a parameter from `add_blob` a new value at the end of each forward pass."""
+        """Give a tensor from `add_blob` or `carried` a new value after each forward pass."""
         leaf = self._leaves[blob]
         self.updates[leaf] = value.reshape(leaf.shape)
 

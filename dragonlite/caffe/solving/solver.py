@@ -244,7 +244,7 @@ class AdamSolver(SGDSolver):
     _rule = "Adam"
 
 
-_SOLVERS = {solver._rule: solver for solver in (SGDSolver, *SGDSolver.__subclasses__())}
+_SOLVERS = {solver._rule: solver for solver in [SGDSolver, *SGDSolver.__subclasses__()]}
 
 
 def get_solver(solver_file: StrPath) -> Solver:

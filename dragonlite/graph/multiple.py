@@ -1,0 +1,54 @@
+"""Operators with several results. Their node is a bundle, from which `Item` takes a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from dragonlite.graph.op import FLOAT32, Op, Spec
+
+if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Bundle(Spec):
+    items: Sequence[Spec]
+
+
+@dataclass(frozen=True)
+class MultipleResults(Op):
+    """Its `reference` gives a tuple, and its `grad` is given `ItemGradients`."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def results(self) -> Callable[..., Sequence[Spec]]:
+            """(*inputs): the shape and type of each result."""
+
+    def infer(self, *inputs: Tensor) -> Spec:
+        return Bundle((), FLOAT32, self.results(*inputs))  # a float, so that gradients pass
+
+
+class ItemGradients(dict[int, "Tensor"]):
+    """The gradients of those results that have one."""
+
+    def __add__(self, other: ItemGradients) -> ItemGradients:
+        sums = {i: self[i] + slope if i in self else slope for i, slope in other.items()}
+        return ItemGradients(self | sums)
+
+
+@dataclass(frozen=True)
+class Item(Op):
+    index: int
+
+    def infer(self, bundle: Tensor) -> Spec:
+        assert isinstance(bundle.spec, Bundle)
+        return bundle.spec.items[self.index]
+
+    def reference(self, bundle: Any) -> Any:
+        return bundle[self.index]
+
+    def grad(self, dy: Tensor, y: Tensor, bundle: Tensor) -> Any:
+        return [ItemGradients({self.index: dy})]
