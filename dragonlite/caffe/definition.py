@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dragonlite.caffe.prototxt import Source
+from dragonlite.caffe.upgrade import upgrade_net
 from dragonlite.errors import NetError, Origin
-from dragonlite.proto import Message, caffe_pb2
+from dragonlite.proto import Message
 
 
 @dataclass(frozen=True)
@@ -43,40 +44,15 @@ class NetDefinition:
 
 
 def define(net: Message, source: Source, state: Message) -> NetDefinition:
-    if net.layers:
-        raise NetError(
-            "this net is in the old format, with 'layers' blocks",
-            origin=source.child("layers").origin(),
-            fix="convert it with Caffe's upgrade_net_proto_text",
-        )
+    net, source = upgrade_net(net, source)
     specs = [LayerSpec(layer, source.child("layer", i)) for i, layer in enumerate(net.layer)]
-    kept = _declared_inputs(net, source)
+    kept: list[LayerSpec] = []
     excluded: list[LayerSpec] = []
     for spec in specs:
         (kept if _is_included(spec, state) else excluded).append(spec)
-    if not specs and not kept:
+    if not specs:
         raise NetError("the net has no layers", origin=source.origin(), fix="check the file's name")
     return NetDefinition(net.name, net.force_backward, state.phase, kept, excluded)
-
-
-def _declared_inputs(net: Message, source: Source) -> list[LayerSpec]:
-    """The Input layer that stands for the net's own `input` fields."""
-    if not net.input:
-        return []
-    where = source.child("input")
-    layer = caffe_pb2.LayerParameter(name="input", type="Input", top=net.input)
-    shapes = [list(shape.dim) for shape in net.input_shape]
-    shapes += [net.input_dim[i : i + 4] for i in range(0, len(net.input_dim), 4)]
-    if len(shapes) not in (0, len(net.input)) or len(net.input_dim) % 4:
-        raise NetError(
-            f"{len(net.input)} inputs have {len(net.input_shape)} input_shape and "
-            f"{len(net.input_dim)} input_dim fields",
-            origin=where.origin(),
-            fix="give each input one input_shape, or four input_dim",
-        )
-    for shape in shapes:
-        layer.input_param.shape.add(dim=shape)
-    return [LayerSpec(layer, where)]
 
 
 def _is_included(spec: LayerSpec, state: Message) -> bool:

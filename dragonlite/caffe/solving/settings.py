@@ -8,6 +8,7 @@ from pathlib import Path
 from dragonlite.caffe.definition import NetDefinition, define
 from dragonlite.caffe.files import StrPath
 from dragonlite.caffe.prototxt import read_prototxt
+from dragonlite.caffe.upgrade import upgrade_solver
 from dragonlite.errors import NetError, blaming
 from dragonlite.proto import Message, caffe_pb2
 
@@ -18,6 +19,7 @@ class SolverSettings:
     def __init__(self, path: StrPath):
         self.path = os.fspath(path)
         self.proto, self.source = read_prototxt(path, caffe_pb2.SolverParameter)
+        upgrade_solver(self.proto, self.source)
         for name in ("iter_size", "average_loss"):
             self.require(
                 getattr(self.proto, name) >= 1, name, f"{name} is below 1", "make it 1 or more"
