@@ -145,7 +145,7 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
             with open(path, "wb") as file:
                 yield file
         else:
-            with open(temporary, "xb") as file:
+            with open(temporary, "x+b") as file:
                 yield file
             os.replace(temporary, target)
     except Error:

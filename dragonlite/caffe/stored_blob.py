@@ -23,6 +23,7 @@ from dragonlite.proto import Message, caffe_pb2
 
 _LEGACY_SIZES = (1, 2, 3, 4)  # num, channels, height, width
 _DATA = caffe_pb2.BlobProto.DATA_FIELD_NUMBER
+_DIFF = caffe_pb2.BlobProto.DIFF_FIELD_NUMBER
 _DOUBLE_DATA = caffe_pb2.BlobProto.DOUBLE_DATA_FIELD_NUMBER
 _SHAPE = caffe_pb2.BlobProto.SHAPE_FIELD_NUMBER
 # NVIDIA's fork and OpenCV store values as raw bytes, with a code for their type.
@@ -37,6 +38,8 @@ class StoredBlob:
 
     data: NDArray[np.float32]
     legacy: bool = False
+    #: Only a snapshot taken with `snapshot_diff` has one.
+    diff: NDArray[np.float32] | None = None
 
     def fits(self, shape: Sequence[int]) -> bool:
         """Whether Caffe would load this into a blob of `shape`."""
@@ -58,7 +61,7 @@ def decode_blob(encoded: memoryview) -> StoredBlob:
     """The array in a serialised BlobProto, as a copy. Raises WireError."""
     fields: dict[int, list[Field]] = {}
     for field in read_fields(encoded):
-        if field.number in (_DATA, _DOUBLE_DATA) and field.wire_type != DELIMITED:
+        if field.number in (_DATA, _DIFF, _DOUBLE_DATA) and field.wire_type != DELIMITED:
             return decode_blob(_packed(encoded))
         fields.setdefault(field.number, []).append(field)
 
@@ -71,7 +74,10 @@ def decode_blob(encoded: memoryview) -> StoredBlob:
     values = _values(fields)
     if not _is_possible(shape) or math.prod(shape) != values.size:
         raise WireError(f"a blob of shape {shape} has {values.size:,} values")
-    return StoredBlob(values.reshape(shape), legacy)
+    diff = None
+    if len(raw := _joined(fields.get(_DIFF, []))) == values.nbytes > 0:
+        diff = np.frombuffer(raw, "<f4").astype(np.float32).reshape(shape)
+    return StoredBlob(values.reshape(shape), legacy, diff)
 
 
 def _is_possible(shape: tuple[int, ...]) -> bool:
@@ -116,8 +122,12 @@ def _values(fields: dict[int, list[Field]]) -> NDArray[np.float32]:
     return np.frombuffer(raw, dtype).astype(np.float32)
 
 
-def encode_blob(array: ArrayLike) -> Chunks:
+def encode_blob(array: ArrayLike, diff: ArrayLike | None = None) -> Chunks:
     """A serialised BlobProto, which refers to the array's memory if that is contiguous float32."""
+    shape = caffe_pb2.BlobProto(shape={"dim": np.shape(array)}).SerializeToString()
+    return [*_floats(_DATA, array), *([] if diff is None else _floats(_DIFF, diff)), shape]
+
+
+def _floats(number: int, array: ArrayLike) -> Chunks:
     values = np.asarray(array, dtype="<f4", order="C")
-    shape = caffe_pb2.BlobProto(shape={"dim": values.shape}).SerializeToString()
-    return [*delimited_field(_DATA, [values.reshape(-1).view(np.uint8).data]), shape]
+    return delimited_field(number, [values.reshape(-1).view(np.uint8).data])

@@ -1,16 +1,24 @@
-"""Moving weights into a net's layers, matched by name."""
+"""Moving weights between a net's layers and files or other nets. Layers are matched by name."""
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from collections.abc import Sequence
 
 from dragonlite.caffe.engine.layer import Layer
 from dragonlite.caffe.files import StrPath
-from dragonlite.caffe.stored_blob import StoredBlob
-from dragonlite.caffe.weights import LayerWeights
+from dragonlite.caffe.hdf5_files import is_hdf5
+from dragonlite.caffe.hdf5_weights import read_hdf5_weights, write_hdf5_weights
+from dragonlite.caffe.parameters import Parameter
+from dragonlite.caffe.stored_blob import StoredBlob, decode_blob
+from dragonlite.caffe.weights import read_caffemodel, write_caffemodel
+from dragonlite.caffe.wire import WireError
 from dragonlite.errors import NetError
+
+#: A layer's stored parameters, by their numbers.
+_Blobs = dict[int, StoredBlob]
 
 
 def _by_name(layers: Sequence[Layer]) -> dict[str, Layer]:
@@ -28,27 +36,72 @@ def _mismatch(layer: Layer, problem: str, source: str) -> NetError:
     )
 
 
-def copy_weights(layers: Sequence[Layer], stored: Sequence[LayerWeights], path: StrPath) -> None:
+def _owned(layers: Sequence[Layer]) -> dict[Layer, set[int]]:
+    """The numbers of each layer's parameters, less those that it shares with an earlier one."""
+    seen: set[Parameter] = set()
+    owned: dict[Layer, set[int]] = {layer: set() for layer in layers}
+    for layer in layers:
+        for index, parameter in enumerate(layer.parameters):
+            if parameter not in seen:
+                seen.add(parameter)
+                owned[layer].add(index)
+    return owned
+
+
+def _misfit(layer: Layer, blobs: _Blobs, needed: set[int]) -> str | None:
+    if not needed <= blobs.keys() <= set(range(len(layer.blobs))):
+        return f"it has {len(layer.blobs)} parameters, but {len(blobs)}"
+    for index, values in blobs.items():
+        shape = layer.owned.shapes[index]
+        if not values.fits(shape) and not values.fits(layer.blobs[index].shape):
+            return f"parameter {index} has shape {shape}, but {values.data.shape}"
+    return None
+
+
+def _assign(layer: Layer, blobs: _Blobs) -> None:
+    for index, values in blobs.items():
+        blob = layer.blobs[index]
+        blob.data_storage.write(values.data.reshape(blob.shape))
+        if values.diff is not None:
+            blob.diff_storage.write(values.diff.reshape(blob.shape))
+
+
+def load_embedded_weights(layers: Sequence[Layer]) -> None:
+    """Load the `blobs` that a prototxt gives its layers. A shared parameter keeps its owner's."""
+    for layer, owned in _owned(layers).items():
+        blobs = {}
+        for index, message in enumerate(layer.spec.proto.blobs):
+            try:
+                blobs[index] = decode_blob(memoryview(message.SerializeToString()))
+            except WireError as error:
+                fix = "give it a shape, and one data value for each element"
+                raise layer.spec.error(str(error), "blobs", index, fix) from None
+        if blobs:
+            if problem := _misfit(layer, blobs, set(range(len(layer.blobs)))):
+                fix = "give one blobs block of the right shape for each parameter, or none"
+                raise layer.spec.error(f"{problem} in its blobs", "blobs", fix=fix)
+            _assign(layer, {index: blobs[index] for index in owned})
+
+
+def load_weights(layers: Sequence[Layer], path: StrPath) -> None:
     """Stored layers that the net lacks are skipped. On a mismatch, nothing is changed."""
     targets, source = _by_name(layers), os.fspath(path)
-    weighted = {entry.name for entry in stored if entry.blobs}
-    matches: list[tuple[Layer, list[StoredBlob]]] = [
-        (targets[entry.name], entry.blobs)
-        for entry in stored
-        if entry.name in targets and (entry.blobs or entry.name not in weighted)
+    if is_hdf5(source):
+        stored, needed = list(read_hdf5_weights(source).items()), _owned(layers)
+    else:
+        stored = [(entry.name, dict(enumerate(entry.blobs))) for entry in read_caffemodel(source)]
+        needed = {layer: set(range(len(layer.blobs))) for layer in layers}
+    weighted = {name for name, blobs in stored if blobs}
+    matches = [
+        (targets[name], blobs)
+        for name, blobs in stored
+        if name in targets and (blobs or name not in weighted)
     ]
     for layer, blobs in matches:
-        if len(blobs) != len(layer.blobs):
-            raise _mismatch(
-                layer, f"it has {len(layer.blobs)} parameters, but {len(blobs)}", source
-            )
-        for index, (blob, values) in enumerate(zip(layer.blobs, blobs, strict=True)):
-            if not values.fits(blob.shape):
-                problem = f"parameter {index} has shape {blob.shape}, but {values.data.shape}"
-                raise _mismatch(layer, problem, source)
+        if problem := _misfit(layer, blobs, needed[layer]):
+            raise _mismatch(layer, problem, source)
     for layer, blobs in matches:
-        for blob, values in zip(layer.blobs, blobs, strict=True):
-            blob.data_storage.write(values.data.reshape(blob.shape))
+        _assign(layer, blobs)
 
     waiting = [name for name, layer in targets.items() if layer.parameters]
     if waiting and weighted.isdisjoint(waiting):
@@ -57,6 +110,36 @@ def copy_weights(layers: Sequence[Layer], stored: Sequence[LayerWeights], path: 
             f"({', '.join(sorted(weighted)[:5])}); layers are matched by name",
             stacklevel=3,
         )
+
+
+def _stored(layer: Layer, diffs: bool) -> list[StoredBlob]:
+    """In the layer's own shapes, which permissive sharing lets differ from the owner's."""
+    stored = []
+    for blob, built in zip(layer.blobs, layer.owned.shapes, strict=True):
+        shape = built if blob.count == math.prod(built) else blob.shape
+        diff = blob.diff_storage.read().reshape(shape) if diffs else None
+        stored.append(StoredBlob(blob.data_storage.read().reshape(shape), diff=diff))
+    return stored
+
+
+def save_caffemodel(layers: Sequence[Layer], name: str, path: StrPath, diffs: bool = False) -> None:
+    write_caffemodel(path, name, [(layer.spec.proto, _stored(layer, diffs)) for layer in layers])
+
+
+def save_hdf5(layers: Sequence[Layer], path: StrPath, diffs: bool = False) -> None:
+    """As in Caffe, a shared parameter is stored under its first layer only."""
+    named = _by_name(layers)
+    stored = {}
+    for layer, owned in _owned(layers).items():
+        if layer is named[layer.name]:
+            stored[layer.name] = _stored(layer, diffs), owned
+        elif owned:
+            raise layer.spec.error(
+                "an earlier layer with weights has this name too, which HDF5 cannot store",
+                "name",
+                fix="rename one of them",
+            )
+    write_hdf5_weights(path, stored, diffs)
 
 
 def share_weights(layers: Sequence[Layer], others: Sequence[Layer]) -> None:

@@ -100,7 +100,7 @@ def _decode_layer(encoded: memoryview, syntax: Message) -> LayerWeights:
 
 
 def write_caffemodel(
-    path: StrPath, name: str, layers: Iterable[tuple[Message, Sequence[ArrayLike]]]
+    path: StrPath, name: str, layers: Iterable[tuple[Message, Sequence[ArrayLike | StoredBlob]]]
 ) -> None:
     """Save each LayerParameter with the given arrays as its blobs, in place of any that it has."""
     with atomic_write(path) as file:
@@ -111,7 +111,10 @@ def write_caffemodel(
             settings.ClearField("blobs")
             chunks = [settings.SerializeToString()]
             for array in arrays:
-                chunks += delimited_field(_Layer.BLOBS_FIELD_NUMBER, encode_blob(array))
+                data, diff = (
+                    (array.data, array.diff) if isinstance(array, StoredBlob) else (array, None)
+                )
+                chunks += delimited_field(_Layer.BLOBS_FIELD_NUMBER, encode_blob(data, diff))
             file.writelines(delimited_field(_Net.LAYER_FIELD_NUMBER, chunks))
 
 
@@ -201,7 +204,7 @@ def _unreadable(name: str, kind: str, content: bytes, error: WireError) -> Forma
     if content.startswith(b"\x89HDF"):
         return FormatError(
             f"{name!r} is an HDF5 file, not a binary {kind}",
-            fix="HDF5 snapshots cannot be read; save with `snapshot_format: BINARYPROTO`",
+            fix="HDF5 weights go to Net.copy_from, and an HDF5 solver state to Solver.restore",
         )
     if content.startswith(b"\x93NUMPY"):
         return FormatError(

@@ -7,8 +7,11 @@ import tempfile
 from collections.abc import Callable, Sequence
 
 from dragonlite.caffe.files import StrPath
+from dragonlite.caffe.hdf5_files import is_hdf5
+from dragonlite.caffe.hdf5_weights import read_hdf5_state, write_hdf5_state
 from dragonlite.caffe.net import Net
 from dragonlite.caffe.solving.settings import SolverSettings
+from dragonlite.caffe.transfer import save_caffemodel, save_hdf5
 from dragonlite.caffe.weights import SolverState, read_solverstate, write_solverstate
 from dragonlite.errors import FormatError, Origin
 from dragonlite.graph.storage import Storage
@@ -16,13 +19,6 @@ from dragonlite.graph.storage import Storage
 
 def check_writable(settings: SolverSettings) -> None:
     """Better now than after hours of training."""
-    p = settings.proto
-    settings.require(
-        p.snapshot_format == p.BINARYPROTO,
-        "snapshot_format",
-        "HDF5 snapshots are not supported",
-        "use BINARYPROTO",
-    )
     folder = os.path.dirname(settings.snapshot_prefix) or "."
     try:
         tempfile.TemporaryFile(dir=folder).close()
@@ -42,18 +38,24 @@ def save(
     note: Callable[[str], None],
 ) -> None:
     check_writable(settings)
+    p, layers = settings.proto, net._assembly.layers
+    hdf5 = p.snapshot_format == p.HDF5
+    kind, suffix = ("HDF5", ".h5") if hdf5 else ("binary proto", "")
     stem = f"{settings.snapshot_prefix}_iter_{iteration}"
-    note(f"Snapshotting to binary proto file {stem}.caffemodel")
-    net.save(f"{stem}.caffemodel")
-    note(f"Snapshotting solver state to binary proto file {stem}.solverstate")
+    weights_file, state_file = f"{stem}.caffemodel{suffix}", f"{stem}.solverstate{suffix}"
+    note(f"Snapshotting to {kind} file {weights_file}")
+    if hdf5:
+        save_hdf5(layers, weights_file, p.snapshot_diff)
+    else:
+        save_caffemodel(layers, net._name, weights_file, p.snapshot_diff)
+    note(f"Snapshotting solver state to {kind} file {state_file}")
     arrays = [storage.read() for storage in history]
-    write_solverstate(
-        f"{stem}.solverstate", SolverState(iteration, f"{stem}.caffemodel", arrays, current_step)
-    )
+    write_state = write_hdf5_state if hdf5 else write_solverstate
+    write_state(state_file, SolverState(iteration, weights_file, arrays, current_step))
 
 
 def restore(path: StrPath, net: Net, history: Sequence[Storage]) -> SolverState:
-    state = read_solverstate(path)
+    state = read_hdf5_state(path) if is_hdf5(path) else read_solverstate(path)
     stored, needed = [a.size for a in state.history], [s.read().size for s in history]
     if stored != needed:
         raise FormatError(

@@ -1,0 +1,59 @@
+"""Opening HDF5 files, with errors that name them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dragonlite.caffe.files import StrPath, atomic_write, reject_impostor
+from dragonlite.errors import Error, FileError, FormatError
+
+_SIGNATURE = b"\x89HDF"
+
+
+def is_hdf5(path: StrPath) -> bool:
+    """By its content. A file that cannot be read is left for its reader to complain of."""
+    try:
+        return os.path.isfile(path) and _start_of(os.fspath(path)).startswith(_SIGNATURE)
+    except FileError:
+        return False
+
+
+def _start_of(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(512)
+    except OSError as error:
+        raise FileError(
+            f"cannot read {path!r}: {error.strerror}", fix="check that it is there, and readable"
+        ) from None
+
+
+@contextmanager
+def reading_hdf5(path: StrPath) -> Iterator[Any]:
+    import h5py
+
+    name = os.fspath(path)
+    reject_impostor(_start_of(name), name, "HDF5 file")
+    try:
+        with h5py.File(name, "r") as file:
+            yield file
+    except Error:
+        raise
+    except (OSError, KeyError, RuntimeError, ValueError) as error:  # all are h5py's for bad bytes
+        raise FormatError(
+            f"cannot read {name!r} as an HDF5 file: {error}",
+            fix="check that it is complete, and that the program that wrote it has closed it",
+        ) from None
+
+
+@contextmanager
+def writing_hdf5(path: StrPath) -> Iterator[Any]:
+    """A new file that replaces `path` once the block ends well."""
+    import h5py
+
+    # The earliest format is the one that Caffe's older HDF5 libraries read.
+    with atomic_write(path) as stream, h5py.File(stream, "w", libver="earliest") as file:
+        yield file
