@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dragonlite.caffe.data.source import Batch, closed_error, require_settings
-from dragonlite.caffe.files import decode_text, missing_file, read_bytes, reject_impostor
-from dragonlite.errors import FileError, FormatError, NetError, ShapeError, did_you_mean
+from dragonlite.caffe.files import decode_text, missing_file, read_bytes
+from dragonlite.caffe.hdf5_files import is_hdf5, reading_hdf5
+from dragonlite.errors import FormatError, NetError, ShapeError, did_you_mean
 from dragonlite.proto import Message
-
-_HDF5_SIGNATURE = b"\x89HDF"
 
 
 class Hdf5Source:
@@ -94,7 +93,7 @@ def _check_layer(layer: Message) -> None:
 
 
 def _read_file_list(path: str) -> list[str]:
-    if os.path.isfile(path) and _start_of(path).startswith(_HDF5_SIGNATURE):
+    if is_hdf5(path):
         raise FormatError(
             f"{path!r} is an HDF5 file, but `source` must be a text file that lists HDF5 files",
             fix=f"write the line {path} into a text file, and name that as the source",
@@ -128,28 +127,9 @@ def _names_on(line: str) -> list[str]:
     return words if any(map(os.path.isfile, words)) else [whole]
 
 
-def _start_of(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read(512)
-    except OSError as error:
-        raise FileError(
-            f"cannot read {path!r}: {error.strerror}", fix="check that it is there, and readable"
-        ) from None
-
-
 def _read_tables(path: str, names: Sequence[str]) -> list[NDArray[np.float32]]:
-    import h5py
-
-    reject_impostor(_start_of(path), path, "HDF5 file")
-    try:
-        with h5py.File(path, "r") as file:
-            tables = [_read_table(file, path, name) for name in names]
-    except OSError as error:
-        raise FormatError(
-            f"cannot read {path!r} as an HDF5 file: {error}",
-            fix="check that it is complete, and that the program that wrote it has closed it",
-        ) from None
+    with reading_hdf5(path) as file:
+        tables = [_read_table(file, path, name) for name in names]
 
     counts = {name: len(table) for name, table in zip(names, tables, strict=True)}
     if len(set(counts.values())) > 1:

@@ -7,7 +7,41 @@ import io
 import numpy as np
 from numpy.typing import NDArray
 
+from dragonlite.caffe.data.source import naming
+from dragonlite.caffe.files import read_bytes
 from dragonlite.errors import FormatError
+
+_JPEG_QUALITY = 95  # OpenCV's
+
+
+def read_image(path: str, color: bool) -> NDArray[np.uint8]:
+    content = read_bytes(path, "image")
+    with naming(repr(path)):
+        return decode_image(content, color)
+
+
+def image_format(extension: str) -> str | None:
+    """Pillow's name for the format that files such as "jpg" are in, if it can write that."""
+    from PIL import Image
+
+    name = Image.registered_extensions().get(f".{extension.lower().lstrip('.')}")
+    return name if name in Image.SAVE else None
+
+
+def encode_image(image: NDArray[np.uint8], format_name: str) -> bytes:
+    """A file's content from a gray or BGR image in CHW order."""
+    from PIL import Image
+
+    pixels = image[0] if len(image) == 1 else image[::-1].transpose(1, 2, 0)
+    options = {"JPEG": {"quality": _JPEG_QUALITY}, "WEBP": {"lossless": True}}.get(format_name, {})
+    file = io.BytesIO()
+    try:
+        Image.fromarray(pixels).save(file, format_name, **options)
+    except (OSError, ValueError) as error:
+        raise FormatError(
+            f"the image cannot be encoded as {format_name}: {error}", fix="use png or jpg"
+        ) from None
+    return file.getvalue()
 
 
 def decode_image(content: bytes, color: bool | None = None) -> NDArray[np.uint8]:

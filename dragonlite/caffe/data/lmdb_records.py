@@ -1,183 +1,191 @@
-"""The records of an LMDB database, as bytes."""
+"""The records of an LMDB database, as bytes.
+
+The reader walks the file's B-tree itself. The lmdb package refuses to open one database twice in a
+process, and scripts often hold theirs open; it also maps the file, so damage kills the process.
+"""
 
 from __future__ import annotations
 
 import os
-import threading
+import struct
 import weakref
-from collections import Counter
-from collections.abc import Iterable
-from contextlib import suppress
-from itertools import islice
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from dragonlite.caffe.data.source import closed_error
-from dragonlite.caffe.files import missing_file, reject_impostor, temporary_name, write_failure
+from dragonlite.caffe.data.records import LMDB_FILE, Record, corrupt
+from dragonlite.caffe.files import reject_impostor
 from dragonlite.errors import FileError, FormatError
 
-_DATA_FILE = "data.mdb"
+_MAGIC = 0xBEEFC0DE
+# By the format's version (LMDB 0.9 writes 1, and LMDB 1.0 writes 3), for 64-bit machines: the size
+# of a page's header, and the place in a page from which its offsets count.
+_LAYOUTS = {1: (16, 0), 3: (24, 24)}
+# The page size; the main tree's flags, depth, record count and root; the last page; the commit.
+_META = struct.Struct("<24xI48xHH24xQQQQ")
+# A leaf's value size and flags, which in a branch are the halves of a page number; the key size.
+_NODE = struct.Struct("<IHH")
+_LEAF_PAGE, _SEPARATE_VALUE, _DUPLICATE_KEYS = 2, 1, 4
+_MAX_DEPTH = 32
+_FIRST_MAP_BYTES = 2**24
 
-# lmdb refuses to open one file twice in a process, so readers share environments, by inode.
-# The lock is reentrant because the garbage collector may release a reader at any moment.
-_lock = threading.RLock()
-_environments: dict[tuple[int, int], Any] = {}
-_reader_counts: Counter[tuple[int, int]] = Counter()
+
+class _Meta(NamedTuple):
+    page_size: int
+    flags: int
+    depth: int
+    records: int
+    root: int
+    last_page: int
+    commit: int
 
 
-class RecordReader:
-    """Reads a database in key order, round and round. It takes no lock and writes nothing."""
+class LmdbReader:
+    """Each pass reads the records of the last commit before it."""
 
     def __init__(self, path: str) -> None:
-        import lmdb
-
-        self._path = path
-        self._lmdb_error = lmdb.Error
-        identity, self._environment = _acquire(path)
-        self._release = weakref.finalize(self, _release, identity)
-        self._release.atexit = False  # a prefetching thread may still be reading then
+        self.description = f"the LMDB {path!r}"
+        name = os.path.join(path, LMDB_FILE) if os.path.isdir(path) else path
+        if not os.path.isfile(name):
+            raise FormatError(
+                f"{path!r} is not an LMDB: it has no {LMDB_FILE}",
+                fix=f"name the folder that holds {LMDB_FILE}",
+            )
         try:
-            self._count: int = self._environment.stat()["entries"]
-            if not self._count:
-                raise FormatError(
-                    f"the LMDB {path!r} has no records",
-                    fix="write it again, and check that the write transaction is committed",
-                )
-            self._transaction = self._environment.begin()
-        except BaseException:
-            self._release()
-            raise
-        self.rewind()
-
-    def rewind(self) -> None:
-        self._values = self._transaction.cursor().iternext(keys=False)
-        self.position = 0
-
-    def read(self, count: int) -> list[bytes]:
-        if not self._release.alive:
-            raise closed_error()
-        records: list[bytes] = []
-        while len(records) < count:
-            if self.position == self._count:
-                self.rewind()
-            wanted = min(count - len(records), self._count - self.position)
-            try:
-                run = list(islice(self._values, wanted))
-            except self._lmdb_error as error:
-                raise _corrupt(self._path, str(error)) from None
-            if len(run) < wanted:
-                raise _corrupt(self._path, f"it has fewer than its {self._count:,} records")
-            records += run
-            self.position += wanted
-        return records
-
-    def key_at(self, position: int) -> bytes:
-        """Walks from the start, so it is for error messages only."""
-        keys = self._transaction.cursor().iternext(values=False)
-        return bytes(next(islice(keys, position % self._count, None)))
+            self._file = open(name, "rb", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise self._unreadable(error) from None
+        self._close = weakref.finalize(self, self._file.close)
+        self._close.atexit = False  # a prefetching thread may still be reading then
+        start = self._file.read(512)
+        reject_impostor(start, name, "LMDB file")
+        self._size = 0
+        for version, (header, base) in _LAYOUTS.items():
+            if start.startswith(struct.pack("<II", _MAGIC, version), header):
+                self._version, self._header, self._base = version, header, base
+                return
+        raise corrupt(self.description, "it does not start as the LMDBs of 64-bit machines do")
 
     def close(self) -> None:
-        if self._release.alive:
-            self._transaction.abort()
-            self._release()
+        self._close()
 
-
-def _acquire(path: str) -> tuple[tuple[int, int], Any]:
-    data_file = _find_data_file(path)
-    status = os.stat(data_file)
-    identity = (status.st_dev, status.st_ino)
-    with _lock:
-        _reader_counts[identity] += 1
+    def __iter__(self) -> Iterator[Record]:
+        meta = self._meta()
+        needed = (meta.last_page + 1) * meta.page_size
+        if self._size < needed:
+            raise corrupt(self.description, f"it has {self._size:,} of its {needed:,} bytes")
+        if meta.flags & _DUPLICATE_KEYS:
+            raise FormatError(
+                f"{self.description} allows duplicate keys", fix="write it again without dupsort"
+            )
+        count = 0
         try:
-            if identity not in _environments:
-                _environments[identity] = _open(path, data_file)
-        except BaseException:
-            _release(identity)
-            raise
-        return identity, _environments[identity]
+            for page in self._leaves(meta.root, meta.depth, meta) if meta.records else ():
+                records = self._records(page)
+                count += len(records)
+                if count > meta.records:
+                    break
+                yield from records
+        except struct.error:
+            raise self._damaged(meta, "a record lies outside its page") from None
+        if count != meta.records:
+            raise self._damaged(meta, f"it does not have its {meta.records:,} records")
+
+    def _meta(self) -> _Meta:
+        """Commits take turns to write the first two pages."""
+        self._size = os.fstat(self._file.fileno()).st_size
+        first = _Meta(*_META.unpack(self._read(self._header, _META.size)))
+        second = _Meta(*_META.unpack(self._read(first.page_size + self._header, _META.size)))
+        meta = second if second.commit > first.commit else first
+        if not 256 <= meta.page_size <= 2**16 or meta.depth > _MAX_DEPTH:
+            raise corrupt(self.description, "its header is damaged")
+        return meta
+
+    def _leaves(self, number: int, depth: int, meta: _Meta) -> Iterator[bytes]:
+        page = self._read(number * meta.page_size, meta.page_size)
+        (flags,) = struct.unpack_from("<H", page, self._header - 6)
+        is_leaf = bool(flags & _LEAF_PAGE)
+        if page[:8] != number.to_bytes(8, "little") or is_leaf != (depth == 1) or depth < 1:
+            raise self._damaged(meta, f"page {number} is not what its tree expects")
+        if is_leaf:
+            yield page
+            return
+        for start in self._nodes(page):
+            low, high, _ = _NODE.unpack_from(page, start)
+            yield from self._leaves(low | high << 32, depth - 1, meta)
+
+    def _nodes(self, page: bytes) -> list[int]:
+        (end,) = struct.unpack_from("<H", page, self._header - 4)
+        count = (end + self._base - self._header) // 2
+        return [self._base + at for at in struct.unpack_from(f"<{count}H", page, self._header)]
+
+    def _records(self, page: bytes) -> list[Record]:
+        records = []
+        for start in self._nodes(page):
+            size, flags, key_size = _NODE.unpack_from(page, start)
+            start += _NODE.size
+            key = page[start : start + key_size]
+            start += key_size + (key_size & 1 if self._version == 3 else 0)
+            if flags & _SEPARATE_VALUE:
+                (number,) = struct.unpack_from("<Q", page, start)
+                records.append((key, self._read(number * len(page) + self._header, size)))
+            else:
+                records.append((key, page[start : start + size]))
+        return records
+
+    def _read(self, start: int, size: int) -> bytes:
+        content = b""
+        try:
+            if start + size <= self._size:
+                self._file.seek(start)
+                content = self._file.read(size)
+        except OSError as error:
+            raise self._unreadable(error) from None
+        if len(content) < size:
+            raise corrupt(self.description, f"it ends before byte {start + size:,}")
+        return content
+
+    def _damaged(self, meta: _Meta, detail: str) -> FormatError:
+        if self._meta().commit == meta.commit:
+            return corrupt(self.description, detail)
+        return FormatError(
+            f"{self.description} was changed while it was being read",
+            fix="finish writing it before the net is built",
+        )
+
+    def _unreadable(self, error: OSError) -> FileError:
+        return FileError(
+            f"cannot read {self.description}: {error.strerror}", fix="check its permissions"
+        )
 
 
-def _release(identity: tuple[int, int]) -> None:
-    with _lock:
-        _reader_counts[identity] -= 1
-        if not _reader_counts[identity]:
-            del _reader_counts[identity]
-            if identity in _environments:
-                _environments.pop(identity).close()
+class LmdbWriter:
+    def __init__(self, folder: str) -> None:
+        import lmdb
 
+        self._lmdb = lmdb
+        try:
+            self._environment = lmdb.open(folder, lock=False, sync=False, map_size=_FIRST_MAP_BYTES)
+        except lmdb.Error as error:
+            raise OSError(str(error)) from None
 
-def _find_data_file(path: str) -> str:
-    if not os.path.exists(path):
-        raise missing_file(path, "LMDB")
-    data_file = os.path.join(path, _DATA_FILE) if os.path.isdir(path) else path
-    if os.path.isfile(data_file):
-        return data_file
-    if os.path.exists(os.path.join(path, "CURRENT")):
-        raise FormatError(f"{path!r} is a LevelDB, not an LMDB", fix="convert it to an LMDB")
-    raise FormatError(
-        f"{path!r} is not an LMDB: it has no {_DATA_FILE}",
-        fix=f"name the folder that holds {_DATA_FILE}",
-    )
+    def write(self, records: list[Record]) -> None:
+        environment = self._environment
+        try:
+            while True:
+                try:
+                    with environment.begin(write=True) as transaction:
+                        _, added = transaction.cursor().putmulti(records, append=True)
+                    assert added == len(records), "the keys must rise"
+                    return
+                except self._lmdb.MapFullError:
+                    environment.set_mapsize(2 * environment.info()["map_size"])
+        except self._lmdb.Error as error:
+            raise OSError(str(error)) from None
 
-
-def _open(path: str, data_file: str) -> Any:
-    import lmdb
-
-    try:
-        with open(data_file, "rb") as file:
-            start = file.read(512)
-    except OSError as error:
-        raise FileError(
-            f"cannot read the LMDB {path!r}: {error.strerror}", fix="check its permissions"
-        ) from None
-    if not start:
-        raise _corrupt(path, "its file is empty")
-    reject_impostor(start, data_file, "LMDB file")
-    try:
-        environment = lmdb.open(data_file, subdir=False, readonly=True, lock=False)
-    except lmdb.Error as error:
-        if "already open" in str(error):
-            raise FileError(
-                f"the LMDB {path!r} is already open elsewhere in this process",
-                fix="call close() on the lmdb environment that your script opened",
-            ) from None
-        raise _corrupt(path, str(error).removeprefix(f"{data_file}: ")) from None
-
-    # The file is mapped into memory, where a read past its end would kill the process.
-    needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
-    size = os.path.getsize(data_file)
-    if size < needed:
-        environment.close()
-        raise _corrupt(path, f"it has {size:,} of its {needed:,} bytes")
-    return environment
-
-
-def _corrupt(path: str, detail: str) -> FormatError:
-    return FormatError(
-        f"the LMDB {path!r} is truncated or corrupt: {detail}", fix="copy or write it again"
-    )
-
-
-def write_records(path: str, records: Iterable[tuple[bytes, bytes]], max_bytes: int) -> None:
-    """Make a database of (key, value) pairs in rising key order, in place of any at `path`."""
-    import lmdb
-
-    temporary = temporary_name(os.path.join(path, _DATA_FILE))
-    try:
-        if not os.path.isdir(path):
-            os.mkdir(path)
-        with (
-            lmdb.open(temporary, subdir=False, lock=False, map_size=max_bytes) as environment,
-            environment.begin(write=True) as transaction,
-        ):
-            transaction.cursor().putmulti(records, append=True)
-        os.replace(temporary, os.path.join(path, _DATA_FILE))
-    except OSError as error:
-        raise write_failure(path, error) from None
-    except lmdb.Error as error:
-        raise FileError(
-            f"cannot write the LMDB {path!r}: {error}",
-            fix="check that its folder is writable and its disk is not full",
-        ) from None
-    finally:
-        with suppress(OSError):
-            os.remove(temporary)
+    def close(self) -> None:
+        try:
+            self._environment.sync(True)
+        except self._lmdb.Error as error:
+            raise OSError(str(error)) from None
+        finally:
+            self._environment.close()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dragonlite.errors import NetError
+from dragonlite.errors import Error, NetError
 from dragonlite.proto import Message
 
 Batch: TypeAlias = list[NDArray[np.float32]]
@@ -32,6 +34,15 @@ def require_settings(layer: Message, block: str, *names: str) -> None:
         if not getattr(getattr(layer, block), name):
             wanted = "a path" if name == "source" else "a positive number"
             raise NetError(f"{block} needs a {name}", fix=f"set {name} to {wanted} in {block}")
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Open the message of any `Error` in the block with the record or the line that caused it."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{place}: {error.message}", fix=error.fix) from None
 
 
 def closed_error() -> NetError:

@@ -12,6 +12,31 @@ from dragonlite.errors import NetError, ShapeError
 from dragonlite.proto import Message, caffe_pb2
 
 
+def read_mean(settings: Message) -> tuple[NDArray[np.float32] | None, NDArray[np.float32]]:
+    """The CHW mean image, if there is one, and the mean values in shape (n, 1, 1)."""
+    values = np.array(settings.mean_value, np.float32).reshape(-1, 1, 1)
+    if not settings.HasField("mean_file"):
+        return None, values
+    if len(values):
+        raise NetError(
+            "transform_param has both mean_file and mean_value", fix="keep one of the two"
+        )
+    mean = read_blob_file(settings.mean_file)
+    return mean[0] if mean.ndim == 4 and len(mean) == 1 else mean, values
+
+
+def require_same_shape(image: NDArray[Any], first: NDArray[Any], remedy: str) -> None:
+    """Both are transformed batches of one image. `remedy` is how to give images one size."""
+    if image.shape == first.shape:
+        return
+    if image.shape[1] != first.shape[1]:
+        fix = "store images with the same channels, or set force_color for encoded ones"
+    else:
+        fix = f"{remedy}, or set crop_size, or set batch_size to 1"
+    message = f"it has shape {image.shape[1:]}, but its batch began with {first.shape[1:]}"
+    raise ShapeError(message, fix=fix)
+
+
 class ImageTransform:
     """Subtracts the mean, crops, mirrors and scales.
 
@@ -19,10 +44,6 @@ class ImageTransform:
     """
 
     def __init__(self, settings: Message, phase: int, rng: np.random.Generator) -> None:
-        if settings.HasField("mean_file") and settings.mean_value:
-            raise NetError(
-                "transform_param has both mean_file and mean_value", fix="keep one of the two"
-            )
         self._scale = np.float32(settings.scale)
         self._crop_size: int = settings.crop_size
         self._mirror: bool = settings.mirror
@@ -30,11 +51,7 @@ class ImageTransform:
         self._rng = rng
 
         self._mean_file: str = settings.mean_file
-        self._mean_values = np.array(settings.mean_value, np.float32).reshape(-1, 1, 1)
-        self._mean_image: NDArray[np.float32] | None = None
-        if settings.HasField("mean_file"):
-            mean = read_blob_file(self._mean_file)
-            self._mean_image = mean[0] if mean.ndim == 4 and len(mean) == 1 else mean
+        self._mean_image, self._mean_values = read_mean(settings)
 
     def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """What becomes of an image of this CHW shape. Raises if the settings do not suit it."""

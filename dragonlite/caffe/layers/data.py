@@ -1,10 +1,23 @@
-"""Layers that bring data in."""
+"""Layers that bring data in, or write it out."""
 
 from __future__ import annotations
 
-from dragonlite.caffe.data import BatchSource, Hdf5Source, LmdbSource, MemorySource, Prefetcher
+import warnings
+
+from dragonlite.caffe.data import (
+    BatchSource,
+    DatabaseSource,
+    Hdf5Source,
+    ImageFileSource,
+    MemorySource,
+    Prefetcher,
+    WindowSource,
+)
+from dragonlite.caffe.data.dummy import DummyData
+from dragonlite.caffe.data.hdf5_output import Hdf5Output
 from dragonlite.caffe.layers.context import LayerContext
 from dragonlite.caffe.layers.registry import layer
+from dragonlite.caffe.upgrade.v1 import TRANSFORM_FIELDS
 from dragonlite.graph.seeds import new_generator
 
 
@@ -17,10 +30,48 @@ def input_layer(ctx: LayerContext) -> list[tuple[int, ...]]:
     return shapes * ctx.top_count if len(shapes) == 1 else shapes
 
 
+def _read_ahead(ctx: LayerContext, source: BatchSource) -> BatchSource:
+    """As in Caffe, the depth is in data_param, whatever the layer's type."""
+    return Prefetcher(source, ctx.proto.data_param.prefetch)
+
+
+def _warn_if_misplaced(ctx: LayerContext, block: str, fields: tuple[str, ...], home: str) -> None:
+    """Caffe silently ignores these, and published weights were trained that way."""
+    settings = getattr(ctx.proto, block)
+    for field in fields:
+        if settings.HasField(field):
+            message = f"{field} has no effect in {block}, as in Caffe; it belongs in {home}"
+            warnings.warn(str(ctx.error(message, f"{block}.{field}")), stacklevel=2)
+
+
 @layer("Data", bottoms=0, tops=(1, 2), kind="source")
 def data(ctx: LayerContext) -> BatchSource:
-    source = LmdbSource(ctx.proto, ctx.phase, new_generator())
-    return Prefetcher(source, max(ctx.proto.data_param.prefetch, 1))
+    _warn_if_misplaced(ctx, "data_param", TRANSFORM_FIELDS, "transform_param")
+    return _read_ahead(ctx, DatabaseSource(ctx.proto, ctx.phase, new_generator()))
+
+
+@layer("ImageData", bottoms=0, tops=2, kind="source")
+def image_data(ctx: LayerContext) -> BatchSource:
+    _warn_if_misplaced(ctx, "image_data_param", TRANSFORM_FIELDS, "transform_param")
+    return _read_ahead(ctx, ImageFileSource(ctx.proto, ctx.phase, new_generator()))
+
+
+@layer("WindowData", bottoms=0, tops=2, kind="source")
+def window_data(ctx: LayerContext) -> BatchSource:
+    others = tuple(field for field in TRANSFORM_FIELDS if field != "scale")
+    _warn_if_misplaced(ctx, "window_data_param", others, "transform_param")
+    _warn_if_misplaced(ctx, "transform_param", ("scale",), "window_data_param")
+    return _read_ahead(ctx, WindowSource(ctx.proto, new_generator()))
+
+
+@layer("DummyData", bottoms=0, tops=(1, None), kind="host")
+def dummy_data(ctx: LayerContext) -> DummyData:
+    return DummyData(ctx.proto)
+
+
+@layer("HDF5Output", bottoms=2, tops=0, kind="host")
+def hdf5_output(ctx: LayerContext) -> Hdf5Output:
+    return Hdf5Output(ctx.proto)
 
 
 @layer("HDF5Data", bottoms=0, tops=(1, None), kind="source")

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from dragonlite.caffe.data import LmdbSource, write_lmdb
+from dragonlite.caffe.data import DatabaseSource, write_lmdb
 from dragonlite.caffe.weights import write_blob_file
 from dragonlite.errors import Error, FileError, FormatError, MissingFileError, NetError, ShapeError
 from dragonlite.proto import caffe_pb2
@@ -25,7 +25,7 @@ def lmdb_source(path, batch_size=5, phase=caffe_pb2.TEST, tops=("x", "y"), seed=
         data_param={"source": str(path), "batch_size": batch_size, "backend": "LMDB"},
         transform_param=transform,
     )
-    return LmdbSource(layer, phase, np.random.default_rng(seed))
+    return DatabaseSource(layer, phase, np.random.default_rng(seed))
 
 
 def store_records(path, records):
@@ -208,11 +208,11 @@ def test_a_mean_of_another_shape(database, tmp_path):
         lmdb_source(database, mean_file=str(tmp_path / "mean"), crop_size=4)
 
 
-def test_leveldb_is_refused(database):
+def test_an_lmdb_is_recognised_when_the_backend_is_left_out(database):
     layer = caffe_pb2.LayerParameter(top=["x"], data_param={"source": str(database)})
-    layer.data_param.batch_size = 1
-    with pytest.raises(NetError, match=r"(?s)LEVELDB.*not supported.*it is an LMDB"):
-        LmdbSource(layer, caffe_pb2.TEST, np.random.default_rng())
+    layer.data_param.batch_size = 5
+    (images,) = DatabaseSource(layer, caffe_pb2.TEST, np.random.default_rng()).next_batch()
+    np.testing.assert_array_equal(images, IMAGES)
 
 
 def test_bad_databases(database, tmp_path):

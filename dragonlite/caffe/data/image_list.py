@@ -1,0 +1,70 @@
+"""Text files with an image's path and its label on each line."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+from dragonlite.caffe.files import decode_text, read_bytes
+from dragonlite.errors import FormatError
+
+# The label follows the last space or tab, so a path may have spaces. "3.0" is 3, as NumPy saves it.
+_LABELLED = re.compile(r"(.+?)\s+([+-]?[0-9]+(?:\.0*)?|[+-]?[0-9]\.[0-9]+[eE]\+?[0-9]{1,2})")
+_SEVERAL_LABELS = re.compile(r".+\s[+-]?[0-9.]+")
+
+
+class ListedImage(NamedTuple):
+    #: As it stands in the list.
+    name: str
+    path: str
+    label: int
+    #: "train.txt:12"
+    place: str
+
+
+def read_image_list(path: str, root: str) -> list[ListedImage]:
+    """A list may have no labels at all, which makes them 0. The images are not opened."""
+    text = decode_text(read_bytes(path, "image list"))
+    lines = [
+        (f"{path}:{number}", line)
+        for number, line in enumerate(map(str.strip, text.split("\n")), start=1)
+        if line and not (line.startswith("#") and not _is_image_line(line, root))
+    ]
+    if not lines:
+        raise FormatError(f"{path!r} lists no images", fix="write `path label` on each line")
+    labelled = any(_LABELLED.fullmatch(line) for _, line in lines)
+    return [_entry(place, line, root, labelled) for place, line in lines]
+
+
+def under(root: str, name: str) -> str:
+    """Caffe joins the two as text. A folder that lacks its last slash is taken as one too."""
+    if root and os.path.isdir(root) and not root.endswith(("/", os.sep)):
+        joined = f"{root}/{name}"
+        return joined if os.path.exists(joined) or not os.path.exists(root + name) else root + name
+    return root + name
+
+
+def _is_image_line(line: str, root: str) -> bool:
+    match = _LABELLED.fullmatch(line)
+    return os.path.isfile(under(root, match[1] if match else line))
+
+
+def _entry(place: str, line: str, root: str, labelled: bool) -> ListedImage:
+    match = _LABELLED.fullmatch(line)
+    name, label = (match[1], float(match[2])) if match else (line, 0.0)
+    if len(name) > 2 and name[0] == name[-1] == '"':
+        name = name[1:-1]
+    path = under(root, name)
+    if match:
+        valid = label.is_integer() and -(2**31) <= label < 2**31
+        valid &= not _SEVERAL_LABELS.fullmatch(name) or os.path.isfile(path)
+    else:
+        valid = not labelled and (not re.search(r"[\s,;|]", name) or os.path.isfile(path))
+    if not valid:
+        raise FormatError(
+            f"{place}: {line[:200]!r} is not an image's path and its label",
+            fix="write the path, a space and one whole number, with no header line;"
+            " keep other targets in HDF5 files",
+        )
+    return ListedImage(name, path, int(label), place)

@@ -1,0 +1,103 @@
+"""The records of a LevelDB database, as bytes. This needs the `leveldb` extra."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from dragonlite.caffe.data.records import LEVELDB_FILE, Record, corrupt
+from dragonlite.errors import FileError, FormatError
+
+
+def _plyvel(path: str) -> Any:
+    try:
+        import plyvel
+    except ImportError as error:
+        raise FileError(
+            f"the LevelDB {path!r} needs plyvel, which cannot be imported ({error})",
+            fix='pip install "dragonlite[leveldb]"',
+        ) from None
+    return plyvel
+
+
+class LevelDbReader:
+    """LevelDB locks and rewrites whatever it opens, so it is given a scratch folder of links.
+
+    A database can then be on a read-only disk, or open in other nets and processes.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.description = f"the LevelDB {path!r}"
+        if not os.path.isfile(os.path.join(path, LEVELDB_FILE)):
+            raise FormatError(
+                f"{path!r} is not a LevelDB: it has no file {LEVELDB_FILE}",
+                fix="name the database's folder; for an LMDB, set the backend to LMDB",
+            )
+        self._plyvel = _plyvel(path)
+        scratch = tempfile.mkdtemp(prefix="dragonlite-leveldb-")
+        self._remove = weakref.finalize(self, _remove, scratch, os.getpid())
+        try:
+            _link_files(path, scratch)
+            self._database = self._plyvel.DB(scratch, paranoid_checks=True)
+        except self._plyvel.Error as error:
+            raise corrupt(self.description, _reason(error).replace(scratch, path)) from None
+        except OSError as error:
+            raise FileError(
+                f"cannot read {self.description}: {error}", fix="check its permissions"
+            ) from None
+
+    def __iter__(self) -> Iterator[Record]:
+        try:
+            yield from self._database.iterator(verify_checksums=True, fill_cache=False)
+        except self._plyvel.Error as error:
+            raise corrupt(self.description, _reason(error)) from None
+
+    def close(self) -> None:
+        self._database.close()
+        self._remove()
+
+
+def _link_files(folder: str, scratch: str) -> None:
+    """Tables never change, so links will do. The log and the manifest are copied."""
+    for name in os.listdir(folder):
+        original, copy = os.path.abspath(os.path.join(folder, name)), os.path.join(scratch, name)
+        if name.endswith((".ldb", ".sst")):
+            try:
+                os.symlink(original, copy)
+            except OSError:  # Windows lets few users make links
+                shutil.copyfile(original, copy)
+        elif name.endswith(".log") or name.startswith(("MANIFEST", LEVELDB_FILE)):
+            shutil.copyfile(original, copy)
+
+
+def _remove(scratch: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave it to its parent
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(os.fsdecode(x) if isinstance(x, bytes) else str(x) for x in error.args)
+
+
+class LevelDbWriter:
+    def __init__(self, folder: str, name: str) -> None:
+        self._plyvel = _plyvel(name)
+        try:
+            self._database = self._plyvel.DB(folder, create_if_missing=True)
+        except self._plyvel.Error as error:
+            raise OSError(_reason(error)) from None
+
+    def write(self, records: list[Record]) -> None:
+        try:
+            with self._database.write_batch(sync=True) as batch:
+                for key, value in records:
+                    batch.put(key, value)
+        except self._plyvel.Error as error:
+            raise OSError(_reason(error)) from None
+
+    def close(self) -> None:
+        self._database.close()

@@ -1,0 +1,32 @@
+"""Bilinear resizing in OpenCV's fixed-point arithmetic, so that the pixels are Caffe's."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+_ONE = 2048  # weights have 11 bits after the point
+
+
+def resize(image: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
+    """A CHW image. Unlike Pillow, this does not smooth when it shrinks."""
+    if image.shape[1:] == (height, width):
+        return image
+    columns, across = _taps(image.shape[2], width)
+    rows, down = _taps(image.shape[1], height)
+    across[:, columns[0] == columns[1]] = [[_ONE], [0]]
+    total = np.full((len(image), height, width), 2, np.int32)
+    for row, weight in zip(rows, down, strict=True):
+        lines = image.take(row, axis=1)
+        blend = lines.take(columns[0], 2) * across[0] + lines.take(columns[1], 2) * across[1]
+        total += (blend >> 4) * weight[:, np.newaxis] >> 16
+    return (total >> 2).astype(np.uint8)
+
+
+def _taps(size: int, new_size: int) -> tuple[NDArray[np.intp], NDArray[np.int32]]:
+    """The two pixels on either side of each new pixel's centre, and their weights."""
+    centres = ((np.arange(new_size) + 0.5) * (1 / (new_size / size)) - 0.5).astype(np.float32)
+    before = np.floor(centres)
+    fraction = centres - before
+    pixels = np.clip([before, before + 1], 0, size - 1).astype(np.intp)
+    return pixels, np.rint(np.stack([1 - fraction, fraction]) * _ONE).astype(np.int32)
