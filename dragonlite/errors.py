@@ -63,6 +63,14 @@ class UnknownNameError(Error, KeyError):
     """No tensor, blob or layer has this name."""
 
 
+class UnknownAttributeError(Error, AttributeError):
+    """No message or field of the schema has this name."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a value that the call or the command cannot take."""
+
+
 class BadIndexError(Error, IndexError):
     """A label or another index in the user's data is out of range."""
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ParamSpec
 
+from dragonlite.errors import Error
 from dragonlite.graph.op import Op, is_tensor
 from dragonlite.graph.scopes import current_phase, phase_scope
 
@@ -55,6 +56,13 @@ class Deferred(Op):
 @dataclass(frozen=True)
 class Pick(Op):
     index: int
+
+    def take(self, results: Sequence[Tensor | Error]) -> Tensor:
+        """An error among the results is raised only if it is the one taken."""
+        result = results[self.index]
+        if isinstance(result, Error):
+            raise result
+        return result
 
 
 @dataclass(frozen=True)

@@ -89,15 +89,19 @@ def _common_shape(shapes: Sequence[Shape]) -> Shape:
 
 
 def common_dtype(values: Sequence[Tensor | float | Size], floating: bool) -> DType:
-    """As in NumPy, but integers never widen a float, and plain numbers never widen a tensor."""
+    """As in NumPy, but integers never widen a float, and a plain number widens only to fit."""
     dtypes = [x.dtype for x in values if is_tensor(x)]
     if floats := [dtype for dtype in dtypes if dtype.kind == "f"]:
         return np.result_type(*floats)
     if floating or any(isinstance(x, float) for x in values):
         return FLOAT32
     dtype = np.result_type(BOOL, *dtypes)
-    counts = any(not is_tensor(x) and not isinstance(x, bool) for x in values)
-    return INT64 if dtype == BOOL and counts else dtype
+    counts = [x for x in values if not is_tensor(x) and not isinstance(x, bool)]
+    if dtype == BOOL:
+        return INT64 if counts else dtype
+    limits = np.iinfo(dtype)
+    fit = all(limits.min <= x <= limits.max for x in counts if isinstance(x, int))
+    return dtype if fit else INT64
 
 
 @dataclass(frozen=True)
@@ -140,7 +144,17 @@ class Add(Elementwise):
 
 
 @dataclass(frozen=True)
-class Subtract(Elementwise):
+class _Signed(Elementwise):
+    def result_dtype(self, dtype: DType) -> DType:
+        if dtype == BOOL:
+            raise DTypeError(
+                "booleans cannot be subtracted or negated", fix="convert them with astype first"
+            )
+        return dtype
+
+
+@dataclass(frozen=True)
+class Subtract(_Signed):
     def reference(self, a: Array, b: Array) -> Array:
         return np.subtract(a, b)
 
@@ -169,7 +183,7 @@ class Divide(Elementwise):
 
 
 @dataclass(frozen=True)
-class Negate(Elementwise):
+class Negate(_Signed):
     def reference(self, x: Array) -> Array:
         return np.negative(x)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
-from dragonlite.errors import DTypeError, GraphError
+from dragonlite.errors import DTypeError, Error, GraphError
 from dragonlite.graph.deferred import Pick, defer
 from dragonlite.graph.elementwise import Identity
 from dragonlite.graph.scopes import current_origin, origin_scope
@@ -41,23 +41,21 @@ def backpropagate(
     return [totals.get(x) for x in wrt]
 
 
-def _gradients(cost: Tensor, wrt: Sequence[Tensor], labels: Sequence[str]) -> list[Tensor]:
+def _gradients(cost: Tensor, wrt: Sequence[Tensor], labels: Sequence[str]) -> list[Tensor | Error]:
+    """An error stands for each gradient that is missing, so that the others can still be used."""
     for x, label in zip([cost, *wrt], ["the cost", *labels], strict=True):
         if x.dtype.kind != "f":
             raise DTypeError(
                 f"{label} has dtype {x.dtype}, so it has no gradient", origin=current_origin()
             )
     ones = Tensor.apply(Full(1, cost.shape, cost.dtype))
-    results = []
-    for label, gradient in zip(labels, backpropagate({cost: ones}, wrt), strict=True):
-        if gradient is None:
-            raise GraphError(
-                f"the cost does not depend on {label}",
-                origin=current_origin(),
-                fix="leave it out of wrt, or look for a stop_gradient on the way",
-            )
-        results.append(Identity()(gradient))  # a node of its own, to carry the name
-    return results
+    fix = "leave it out of wrt, or look for a stop_gradient on the way"
+    return [
+        GraphError(f"the cost does not depend on {label}", origin=current_origin(), fix=fix)
+        if gradient is None
+        else Identity()(gradient)  # a node of its own, to carry the name
+        for label, gradient in zip(labels, backpropagate({cost: ones}, wrt), strict=True)
+    ]
 
 
 @overload
@@ -79,11 +77,13 @@ def grad(cost: Tensor, wrt: Tensor | Sequence[Tensor]) -> Any:
         raise DTypeError("grad takes a cost tensor, and a tensor or a list of tensors")
     labels = [x.label for x in targets]
     if all(x.spec for x in [cost, *targets]):
-        results = _gradients(cost, targets, labels)
+        found = _gradients(cost, targets, labels)
+        results = [Pick(index).take(found) for index in range(len(targets))]
     else:
         call = defer(_gradients, cost, targets, labels)
         results = [Tensor.node(Pick(index), (call,), None) for index in range(len(targets))]
     for x, gradient in zip(targets, results, strict=True):
+        gradient.gradient_of = cost, x
         if x.name and x.workspace:
             gradient.name = x.workspace.add(gradient, f"{x.name}_grad")
             cost.gradients += (gradient,)

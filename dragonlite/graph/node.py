@@ -35,6 +35,8 @@ class Node(Symbolic):
     next_value: Self | None = None
     #: The named gradients of this cost, computed whenever a function returns it.
     gradients: tuple[Self, ...] = ()
+    #: For a result of `grad`: the cost, and the tensor that it is the gradient for.
+    gradient_of: tuple[Self, Self] | None = None
 
     def _link(self, op: Op | None, inputs: tuple[Self, ...], spec: Spec | None) -> None:
         self.op, self.inputs, self.spec = op, inputs, spec

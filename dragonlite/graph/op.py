@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeGuard
@@ -11,7 +12,7 @@ import numpy as np
 
 from dragonlite.errors import DTypeError, GraphError, ShapeError
 from dragonlite.graph.memory import Array
-from dragonlite.graph.sizes import Shape, Size, Sizes
+from dragonlite.graph.sizes import Shape, Size, Sizes, constant_shape
 
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
@@ -59,6 +60,12 @@ class Op:
         raise GraphError(f"{type(self).__name__} has no gradient")
 
     def __call__(self, *inputs: Tensor) -> Tensor:
+        for x in inputs:
+            if not is_tensor(x):
+                raise DTypeError(
+                    f"{type(self).__name__} takes tensors, not {type(x).__name__}",
+                    fix="wrap the value in dragonlite.constant()",
+                )
         return inputs[0].apply(self, *inputs)
 
     def with_sizes(self, sizes: Sizes) -> Self:
@@ -99,18 +106,27 @@ def as_dtype(dtype: Any) -> DType:
     return native
 
 
+def as_dims(value: Any, what: str) -> Shape:
+    """One whole number or several, Python's or NumPy's, as a tuple. Symbolic sizes pass."""
+    try:
+        items = value if np.iterable(value) else [value]
+        return tuple(item if isinstance(item, Size) else operator.index(item) for item in items)
+    except TypeError:
+        raise DTypeError(f"{what} must be given in whole numbers, not as {value!r}") from None
+
+
 def normalize_axis(axis: int, ndim: int) -> int:
     if not -ndim <= axis < ndim:
         raise ShapeError(
             f"axis {axis} is out of range for {ndim} dimensions",
             fix=f"use an axis from {-ndim} to {ndim - 1}" if ndim else "a scalar has no axes",
         )
-    return axis % ndim
+    return constant_shape(as_dims(axis % ndim, "an axis"))[0]
 
 
 def normalize_axes(axes: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
     """Sorted, distinct axes; None means all."""
     if axes is None:
         return tuple(range(ndim))
-    listed = axes if isinstance(axes, Sequence) else [axes]
+    listed = constant_shape(as_dims(axes, "axes"))
     return tuple(sorted({normalize_axis(axis, ndim) for axis in listed}))

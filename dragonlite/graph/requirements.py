@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from dragonlite.errors import GraphError, Origin, ShapeError
+from dragonlite.errors import Origin, ShapeError
 from dragonlite.graph.scopes import current_origin
 from dragonlite.graph.sizes import Atom, Dim, Shape, Size, Sizes, UnboundSymbol
 
@@ -111,17 +111,11 @@ class Binder:
         sizes = Sizes(
             {atom: shapes[i][axis] - shift for atom, (i, axis, shift) in self._sources.items()}
         )
-        try:
-            for name, declared, shape in zip(names, self._shapes, shapes, strict=True):
-                if declared != shape and sizes.shape(declared) != shape:
-                    raise _misfit(name, declared, shape)
-            for requirement in self._requirements:
-                requirement.check(sizes)
-        except UnboundSymbol as missing:
-            raise GraphError(
-                f"the inputs' shapes do not determine the size {missing}",
-                fix="make the tensor that has this size an input too",
-            ) from None
+        for name, declared, shape in zip(names, self._shapes, shapes, strict=True):
+            if declared != shape and sizes.shape(declared) != shape:
+                raise _misfit(name, declared, shape)
+        for requirement in self._requirements:
+            requirement.check(sizes)
         return sizes
 
 

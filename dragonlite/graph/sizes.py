@@ -12,6 +12,8 @@ from collections.abc import Iterable, Mapping
 from typing import TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
+from dragonlite.errors import GraphError
+
 Dim: TypeAlias = "int | Size"
 Shape: TypeAlias = "tuple[Dim, ...]"
 _Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -215,7 +217,7 @@ def constant_shape(shape: Shape) -> tuple[int, ...]:
     return known
 
 
-class UnboundSymbol(LookupError):
+class UnboundSymbol(GraphError):
     """A formula uses a symbol that no input's shape determines."""
 
 
@@ -245,7 +247,10 @@ class Sizes:
 
     def _derive(self, atom: Atom) -> int:
         if not atom.operands:
-            raise UnboundSymbol(atom.kind)
+            raise UnboundSymbol(
+                f"the inputs' shapes do not determine the size {atom.kind}",
+                fix="make the tensor that has this size an input too",
+            )
         a, b = atom.operands
         value = self._atoms[atom] = _combine(atom.kind, self(a), self(b))
         return value

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
@@ -21,6 +20,7 @@ from dragonlite.graph.op import (
     INT64,
     DType,
     Spec,
+    as_dims,
     as_dtype,
     normalize_axes,
     normalize_axis,
@@ -53,10 +53,6 @@ def as_array(value: object, dtype: DType | None, what: str) -> Array:
     return converted
 
 
-def _as_dim(dim: Any) -> Dim:
-    return dim if isinstance(dim, Size) else operator.index(dim)
-
-
 class Tensor(Node):
     """A symbolic array. One that is declared, not computed, can also hold a value.
 
@@ -77,10 +73,11 @@ class Tensor(Node):
         self.declared_dtype = as_dtype(dtype or FLOAT32)
         spec = None
         if shape is not None:
-            dims = tuple(
-                symbol(f"{name or 'tensor'}.shape[{axis}]") if dim is None else _as_dim(dim)
-                for axis, dim in enumerate(shape)
-            )
+            sizes = [
+                symbol(f"{name or 'tensor'}.shape[{axis}]") if dim is None else dim
+                for axis, dim in enumerate(shape if np.iterable(shape) else [shape])
+            ]
+            dims = as_dims(sizes, "a shape")
             if any(isinstance(dim, int) and dim < 0 for dim in dims):
                 raise ShapeError(f"shape {dims} has a negative size", fix="use None if it varies")
             spec = Spec(dims, self.declared_dtype)
@@ -183,7 +180,7 @@ class Tensor(Node):
     @deferrable
     def reshape(self, shape: Sequence[Dim]) -> Tensor:
         """One size may be -1, for whatever remains."""
-        dims = [_as_dim(dim) for dim in shape]
+        dims = list(as_dims(shape, "a shape"))
         negative = [dim for dim in dims if isinstance(dim, int) and dim < 0]
         if negative not in ([], [-1]):
             raise ShapeError(f"cannot reshape to {tuple(dims)}: only one size may be -1")
@@ -208,7 +205,7 @@ class Tensor(Node):
 
     @deferrable
     def broadcast_to(self, shape: Sequence[Dim]) -> Tensor:
-        dims = tuple(map(_as_dim, shape))
+        dims = as_dims(shape, "a shape")
         x = self.reshape((1,) * (len(dims) - self.ndim) + self.shape)
         return x if x.shape == dims else views.Broadcast(dims)(x)
 
@@ -303,6 +300,8 @@ def _fits(declared: Sequence[Dim], shape: tuple[int, ...]) -> bool:
 @deferrable
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     dtype = elementwise.common_dtype([a, b], floating=False)
+    if dtype.kind == "b":
+        return _matmul(a.astype(INT64), b) > 0
     a, b = a.astype(dtype), b.astype(dtype)
     if a.ndim > 2 and b.ndim == 2:
         rows = a.shape[:-1]

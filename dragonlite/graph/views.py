@@ -25,6 +25,17 @@ class Full(Op):
     shape: Shape
     dtype: DType
 
+    def _identity(self) -> tuple[object, ...]:
+        """0.0 equals -0.0, but one cannot stand for the other."""
+        negative_zero = isinstance(self.value, float) and str(self.value) == "-0.0"
+        return self.value, negative_zero, self.shape, self.dtype
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Full) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
     def infer(self) -> Spec:
         return Spec(self.shape, self.dtype)
 

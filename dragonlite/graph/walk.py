@@ -64,6 +64,6 @@ def _specialized(node: Tensor, inputs: list[Any]) -> Any:
         return node
     with origin_scope(node.origin), blaming(node.origin):
         if isinstance(node.op, Pick):
-            return inputs[0][node.op.index]
+            return node.op.take(inputs[0])
         assert isinstance(node.op, Deferred), node
         return node.op.call(inputs)

@@ -1,11 +1,13 @@
-"""exp, log and tanh in float32 arithmetic that vectorises, within a few units in the last place."""
+"""exp, log, tanh and their kin in arithmetic that vectorises, to a few units in the last place."""
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 
-from dragonlite.graph.op import FLOAT32, INT32
+from dragonlite.graph.op import FLOAT32, INT32, INT64
 from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.values import Value, fma, select
 
@@ -13,6 +15,8 @@ _FRACTION_BITS, _EXPONENT_BIAS = 23, 127
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
+# Beyond this exponent, a chain of products is no faster than exp and log.
+_MAX_MULTIPLIED = 32
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -66,3 +70,41 @@ def tanh(k: Kernel, x: Value) -> Value:
     series = x * _polynomial(square, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
     limit = 0.1 if x.dtype == FLOAT32 else 0.003
     return select(square < limit, series, 1.0 - 2.0 / (exp(k, x + x) + 1.0))
+
+
+def absolute(x: Value) -> Value:
+    if x.dtype.kind == "f":
+        return x.call("fabs")
+    return select(x < 0, -x, x) if x.dtype.kind == "i" else x
+
+
+def softplus(k: Kernel, x: Value) -> Value:
+    small = exp(k, -absolute(x))
+    rounded = small + 1.0
+    # The quotient puts back the digits of `small` that the sum lost.
+    log1p = select(rounded.equal(1.0), small, log(k, rounded) * (small / (rounded - 1.0)))
+    return select(x > 0.0, x, 0.0) + log1p
+
+
+def power(k: Kernel, base: Value, exponent: Value) -> Value:
+    size = absolute(base)
+    result = select(exponent.equal(0.0) | size.equal(1.0), 1.0, exp(k, exponent * log(k, size)))
+    # From here up every float is even, and below it a cast to int64 is exact.
+    whole = select(absolute(exponent) < 2.0**62, exponent, 0.0)
+    count = whole.astype(INT64)
+    signed = select((count & 1).equal(1), -result, result)
+    of_negative = select(count.astype(base.dtype).equal(whole), signed, math.nan)
+    return select(base < 0.0, of_negative, result)
+
+
+def fixed_power(k: Kernel, x: Value, exponent: float) -> Value:
+    """Whole quarters, such as the 0.75 of LRN, take only products and square roots."""
+    if not (4 * exponent).is_integer() or abs(exponent) > _MAX_MULTIPLIED:
+        return power(k, x, k.value(exponent, x.dtype))
+    quarters, root = int(4 * abs(exponent)), x.call("sqrt")
+    factors = [root.call("sqrt"), root, x]  # the nth is x to the power of 2**n quarters
+    while len(factors) < quarters.bit_length():
+        factors.append(factors[-1] * factors[-1])
+    chosen = [factor for bit, factor in enumerate(factors) if quarters >> bit & 1]
+    result = functools.reduce(operator.mul, chosen) if chosen else k.value(1, x.dtype)
+    return 1.0 / result if exponent < 0 else result

@@ -11,8 +11,11 @@ from dragonlite.graph.reduce import Reduce
 from dragonlite.graph.sizes import ceil_div, clamp, larger, product
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.language import Processor
-from dragonlite.ops.conv import Conv, ConvDataGrad, ConvFilterGrad
+from dragonlite.kernels.rows import BandedScatter, InsertionTop
+from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad
+from dragonlite.ops.indexing import ScatterAdd
 from dragonlite.ops.pool import PoolPass
+from dragonlite.ops.ranking import TopIndices
 
 # A share of a reduction has at least this many terms, or combining the shares would cost more.
 _LEAST_TERMS = 64
@@ -54,4 +57,6 @@ def shared_lowerings(processor: Processor) -> list[Rule]:
         Rule(Conv, _on_images_and_filters),
         Rule(ConvDataGrad, _on_images_and_filters),
         Rule(ConvFilterGrad, _on_images),
+        Rule(ScatterAdd, lambda op, values, index: BandedScatter(op).stored(values, index)),
+        Rule(TopIndices, lambda op, x: InsertionTop(op).stored(x)),
     ]

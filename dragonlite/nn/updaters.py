@@ -83,6 +83,10 @@ class Updater:
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         return [(entry.weight, entry.gradient) for entry in self._entries]
 
+    @property
+    def form(self) -> tuple[bool, str]:
+        return self.clip_gradient is None, self.regularization
+
     def history(self, weight: Tensor) -> list[Storage]:
         weight = weight.resolved()
         if weight not in self._history:
@@ -104,10 +108,9 @@ class Updater:
     def steps(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Steps:
         count = 2 + len(self._settings())
         total = count + 2 * len(weights)
-        self._numbers, self._stored = (
-            Storage((total,), np.result_type(*(w.dtype for w in weights))),
-            [],
-        )
+        dtype = np.result_type(*(w.dtype for w in weights))
+        if (self._numbers.shape, self._numbers.dtype) != ((total,), dtype):  # graphs share them
+            self._numbers, self._stored = Storage((total,), dtype), []
         vector = Tensor.leaf((total,), self._numbers.dtype, self._numbers)
         limit, scale, *settings = (element(vector, i) for i in range(count))
         if self.clip_gradient is not None:

@@ -12,6 +12,7 @@ from dragonlite.graph.memory import Array
 from dragonlite.graph.op import Composite, Gradients, Spec, normalize_axis
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import exp, log, where
+from dragonlite.ops.array import along
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,17 @@ class Tanh(Elementwise):
 
     def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         return [dy * (1 - y * y)]
+
+
+@dataclass(frozen=True)
+class Softplus(Elementwise):
+    floating = True
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(np.logaddexp(x, 0))
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [dy * sigmoid(x)]
 
 
 @dataclass(frozen=True)
@@ -112,6 +124,23 @@ def sigmoid(x: Tensor) -> Tensor:
 
 def tanh(x: Tensor) -> Tensor:
     return Tanh()(x)
+
+
+def softplus(x: Tensor) -> Tensor:
+    """log(1 + exp(x)), without overflow."""
+    return Softplus()(x)
+
+
+def swish(x: Tensor, beta: float = 1.0) -> Tensor:
+    return x * sigmoid(x * beta)
+
+
+@deferrable
+def prelu(x: Tensor, slope: Tensor, axis: int = 1) -> Tensor:
+    """`x` where it is positive, else `x * slope`: one slope, or one for each place on `axis`."""
+    if slope.ndim:
+        slope = along(slope, normalize_axis(axis, x.ndim), x.ndim)
+    return where(x > 0, x, x * slope)
 
 
 def floating(x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +44,43 @@ class Sqrt(Elementwise):
 
     def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         return [dy * 0.5 / y]
+
+
+@dataclass(frozen=True)
+class Abs(Elementwise):
+    def reference(self, x: Array) -> Array:
+        return np.abs(x)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [where(x > 0, dy, where(x < 0, -dy, 0))]
+
+
+@dataclass(frozen=True)
+class FixedPower(Elementwise):
+    """Knowing the exponent lets a kernel use products and square roots."""
+
+    exponent: float
+    floating = True
+
+    def reference(self, x: Array) -> Array:
+        return np.power(x, self.exponent)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        slope = self.exponent * pow(x, self.exponent - 1) if self.exponent else 0
+        return [dy * slope]
+
+
+@dataclass(frozen=True)
+class Power(Elementwise):
+    floating = True
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.power(a, b)
+
+    def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        # a ** 0 is flat in a, and 0 ** b in b, though the formulas give 0 times infinity at 0.
+        base = where(equal(a, 0) & equal(b, 0), 1, a)
+        return dy * b * self(base, b - 1), dy * y * log(where(equal(a, 0), 1, a))
 
 
 @dataclass(frozen=True)
@@ -94,6 +132,30 @@ def log(x: Tensor) -> Tensor:
 
 def sqrt(x: Tensor) -> Tensor:
     return Sqrt()(x)
+
+
+def sqrt_flat_at_zero(x: Tensor) -> Tensor:
+    """The square root with a gradient of 0 at 0, so that a length of 0 does not give NaN."""
+    zero = equal(x, 0)
+    return where(zero, 0, sqrt(where(zero, 1, x)))
+
+
+def abs(x: Tensor) -> Tensor:
+    """The gradient at 0 is 0."""
+    return Abs()(x)
+
+
+def pow(base: Operand, exponent: Operand) -> Tensor:
+    """Always floating. A negative base gives NaN unless the exponent is a whole number."""
+    if isinstance(exponent, int | float) and math.isfinite(exponent):
+        return FixedPower(float(exponent))(base)
+    return Power()(base, exponent)
+
+
+def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
+    """`x` held between the limits; None is no limit. At a limit, the gradient goes to `x`."""
+    x = x if high is None else minimum(high, x)
+    return x if low is None else maximum(low, x)
 
 
 def sign(x: Tensor) -> Tensor:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from dragonlite.graph.deferred import deferrable
 from dragonlite.graph.memory import Array
-from dragonlite.graph.op import BOOL, INT64, Composite, Spec, normalize_axis
+from dragonlite.graph.op import BOOL, Composite, Spec, normalize_axis
 from dragonlite.graph.requirements import require_equal
 from dragonlite.graph.sizes import Shape, constant_shape, product, replaced
 from dragonlite.graph.tensor import Tensor
-from dragonlite.ops.activation import log_softmax
+from dragonlite.ops.activation import floating, log_softmax, softplus
 from dragonlite.ops.arithmetic import equal, maximum, not_equal, where
 from dragonlite.ops.array import along, arange, full
-from dragonlite.ops.check import CheckedLabels
+from dragonlite.ops.check import CheckedIndices
 
 
 @dataclass(frozen=True)
@@ -56,19 +56,20 @@ class Labels(NamedTuple):
     chosen: Tensor
     #: Shaped like the scores, with one class; false where the label is the ignored one.
     counted: Tensor
+    #: Shaped like `counted`: the labels as int64, the ignored one included.
+    numbers: Tensor
 
 
 def read_labels(scores: Tensor, labels: Tensor, axis: int, ignore_label: int | None) -> Labels:
     classes = scores.shape[axis]
     labels = _OnePerPrediction(scores.shape, axis)(labels)
-    if labels.dtype.kind != "f":
-        labels = labels.astype(INT64)
-    numbers = CheckedLabels(classes, ignore_label)(labels).astype(INT64)
+    fix = "number the labels from 0, give the scores more outputs, or set ignore_label"
+    numbers = CheckedIndices(classes, ignore_label, "label", "classes", fix).whole_numbers(labels)
     chosen = equal(along(arange(classes), axis, scores.ndim), numbers)
     if ignore_label is None:
-        return Labels(chosen, full(True, numbers.shape, BOOL))
+        return Labels(chosen, full(True, numbers.shape, BOOL), numbers)
     counted = not_equal(numbers, ignore_label)
-    return Labels(chosen & counted, counted)
+    return Labels(chosen & counted, counted, numbers)
 
 
 def picked(scores: Tensor, labels: Labels, axis: int) -> Tensor:
@@ -85,3 +86,13 @@ def softmax_cross_entropy(
     masks = read_labels(logits, labels, axis, ignore_label)
     total = -picked(log_softmax(logits, axis), masks, axis).sum()
     return total / maximum(masks.counted.sum(), 1)
+
+
+@deferrable
+def sigmoid_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """The cross-entropy of each sigmoid(logit) with its target probability, not summed."""
+    logits = floating(logits)
+    positive = logits > 0
+    # Folding onto the negative side keeps the two terms from cancelling.
+    linear = logits * (positive.astype(logits.dtype) - targets)
+    return softplus(where(positive, -logits, logits)) + linear

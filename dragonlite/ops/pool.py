@@ -1,4 +1,4 @@
-"""Max and average pooling, with Caffe's rounding, padding and ties."""
+"""Max, average, stochastic and pyramid pooling, with Caffe's rounding, padding and ties."""
 
 from __future__ import annotations
 
@@ -11,12 +11,19 @@ import numpy as np
 from dragonlite.errors import ShapeError
 from dragonlite.graph.deferred import deferrable
 from dragonlite.graph.memory import Array
-from dragonlite.graph.op import INT32, Composite, Gradients, Op, Spec
+from dragonlite.graph.op import INT32, INT64, Composite, Gradients, Op, Spec
 from dragonlite.graph.requirements import require_at_least
 from dragonlite.graph.sizes import Dim, Shape, ceil_div, constant_shape, smaller
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import floating
+from dragonlite.ops.arithmetic import where
+from dragonlite.ops.array import flatten
+from dragonlite.ops.indexing import Gather
+from dragonlite.ops.random import uniform
 from dragonlite.ops.window import Ints, Window, per_axis
+
+#: The fields of a `PoolPass`.
+Geometry = tuple[Window, Shape, Shape]
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,48 @@ class MaxPoolGrad(PoolPass):
         np.add.at(dx, (image, channel, index), dy)
         return dx[..., :-1].reshape(dy.shape[:2] + size)
 
+    def grad(self, ddx: Tensor, dx: Tensor, dy: Tensor, index: Tensor) -> Gradients:
+        return PoolPick(self.window, self.size, self.out)(ddx, index), None
+
+
+@dataclass(frozen=True)
+class PoolPick(PoolPass, Composite):
+    """The element that `index` names in each window, or 0 for -1: `MaxPoolGrad`, transposed."""
+
+    def infer(self, x: Tensor, index: Tensor) -> Spec:
+        return Spec(index.shape, x.dtype)
+
+    def reference(self, x: Array, index: Array) -> Array:
+        planes = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+        image, channel = np.indices(index.shape)[:2]
+        return np.where(index < 0, 0, planes[image, channel, index])
+
+    def expand(self, x: Tensor, index: Tensor) -> Tensor:
+        picked = Gather(2)(flatten(x, 2), flatten(index, 2).astype(INT64))
+        return where(index < 0, 0, picked.reshape(index.shape))
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor, index: Tensor) -> Gradients:
+        return MaxPoolGrad(self.window, self.size, self.out)(dy, index), None
+
+
+@dataclass(frozen=True)
+class SampledPoolIndex(PoolPass):
+    """Like `MaxPoolIndex`, but a place's chance is its share of the window's positive values.
+
+    `draws` has a number in [0, 1) for each window.
+    """
+
+    def infer(self, x: Tensor, draws: Tensor) -> Spec:
+        return Spec(self._pooled_spec(x).shape, INT32)
+
+    def reference(self, x: Array, draws: Array) -> Array:
+        places = np.arange(math.prod(x.shape[2:]), dtype=INT32).reshape(1, 1, *x.shape[2:])
+        sums = np.cumsum(self._taps(np.fmax(x, 0), 0), axis=0)
+        index = np.full(draws.shape, -1, INT32)
+        for reached, place in zip(sums >= draws * sums[-1], self._taps(places, -1), strict=True):
+            index = np.where(reached & (index < 0), place, index)
+        return index
+
 
 @dataclass(frozen=True)
 class AvgPool(PoolPass):
@@ -158,8 +207,8 @@ def _pooled_size(size: Dim, kernel: int, stride: int, pad: int, ceil_mode: bool)
 
 def pool_geometry(
     x: Tensor, kernel: Ints | None, stride: Ints, pad: Ints, ceil_mode: bool
-) -> tuple[Window, Shape, Shape]:
-    """The fields of a `PoolPass` over `x`. With no kernel, one window covers each image."""
+) -> Geometry:
+    """With no kernel, one window covers each image."""
     size, rank = x.shape[2:], x.ndim - 2
     if rank < 1:
         raise ShapeError(f"pooling needs (batch, channels, height, width), got shape {x.shape}")
@@ -176,12 +225,40 @@ def pool_geometry(
     return Window(kernels, strides, pads, (1,) * rank), size, out
 
 
-def max_pool_with_index(
-    x: Tensor, kernel: Ints | None, stride: Ints, pad: Ints, ceil_mode: bool
-) -> tuple[Tensor, Tensor]:
-    x, geometry = floating(x), pool_geometry(x, kernel, stride, pad, ceil_mode)
+def pyramid_geometry(x: Tensor, bins: int) -> Geometry:
+    """`bins` windows side by side along each axis, with the padding that they need to fit."""
+    size = x.shape[2:]
+    kernel = tuple(ceil_div(dim, bins) for dim in size)
+    pad = tuple(ceil_div(k * bins - dim, 2) for k, dim in zip(kernel, size, strict=True))
+    for length, margin in zip(kernel, pad, strict=True):
+        message = f"an image of size {{}} is too small for {bins} bins along each side"
+        fix = "use a larger input or a lower pyramid"
+        require_at_least(length, margin + 1, message, size, fix=fix)
+    return Window(kernel, kernel, pad, (1,) * len(size)), size, (bins,) * len(size)
+
+
+def max_pool_with_index(x: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
     index = MaxPoolIndex(*geometry)(x)
     return IndexedMaxPool(*geometry)(x, index), index
+
+
+def averaged(x: Tensor, geometry: Geometry) -> Tensor:
+    window, size, out = geometry
+    if window.kernel == size and not any(window.pad):  # a reduction shares out one large window
+        return x.mean(range(2, x.ndim), keepdims=True)
+    return AvgPool(window, size, out)(x)
+
+
+def sampled_pool(x: Tensor, geometry: Geometry, stream: Tensor) -> Tensor:
+    """Stochastic pooling in training: one element of each window, larger ones more often."""
+    draws = uniform(stream, x.shape[:2] + geometry[2]).astype(x.dtype)
+    return PoolPick(*geometry)(x, SampledPoolIndex(*geometry)(x, draws))
+
+
+def expected_pool(x: Tensor, geometry: Geometry) -> Tensor:
+    """Stochastic pooling in testing: what `sampled_pool` gives on average."""
+    mean, mean_square = averaged(x, geometry), averaged(x * x, geometry)
+    return where(mean > 0, mean_square / where(mean > 0, mean, 1), 0)
 
 
 @deferrable
@@ -189,7 +266,7 @@ def max_pool(
     x: Tensor, kernel: Ints | None, stride: Ints = 1, pad: Ints = 0, ceil_mode: bool = True
 ) -> Tensor:
     """The maximum of each window of (N, C, ...) images. A `kernel` of None covers the image."""
-    return max_pool_with_index(x, kernel, stride, pad, ceil_mode)[0]
+    return max_pool_with_index(floating(x), pool_geometry(x, kernel, stride, pad, ceil_mode))[0]
 
 
 @deferrable
@@ -197,7 +274,4 @@ def avg_pool(
     x: Tensor, kernel: Ints | None, stride: Ints = 1, pad: Ints = 0, ceil_mode: bool = True
 ) -> Tensor:
     """The mean of each window, padding included. A `kernel` of None covers the image."""
-    geometry = pool_geometry(x, kernel, stride, pad, ceil_mode)
-    if kernel is None:
-        return x.mean(range(2, x.ndim), keepdims=True)
-    return AvgPool(*geometry)(floating(x))
+    return averaged(floating(x), pool_geometry(x, kernel, stride, pad, ceil_mode))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dragonlite.errors import ShapeError
+from dragonlite.graph.op import as_dims
 from dragonlite.graph.sizes import Dim, Shape, constant_shape
 
 Ints = int | Sequence[int]
@@ -19,8 +19,18 @@ class Window:
 
     kernel: Shape
     stride: Shape
-    pad: tuple[int, ...]
+    pad: Shape
     dilation: tuple[int, ...]
+
+    @classmethod
+    def of(cls, kernel: Shape, stride: Ints, pad: Ints, dilation: Ints) -> Window:
+        rank = len(kernel)
+        return cls(
+            kernel,
+            per_axis(stride, rank, "stride", 1),
+            per_axis(pad, rank, "pad", 0),
+            per_axis(dilation, rank, "dilation", 1),
+        )
 
     @property
     def rank(self) -> int:
@@ -31,20 +41,14 @@ class Window:
 
     def padded_size(self, size: Sequence[int], out: Sequence[int]) -> tuple[int, ...]:
         """An extent that holds the padded input and every window."""
-        return constant_shape(
-            tuple(
-                max(
-                    size[i] + 2 * self.pad[i],
-                    *constant_shape(((out[i] - 1) * self.stride[i] + self.span(i),)),
-                )
-                for i in range(self.rank)
-            )
-        )
+        padded = constant_shape(tuple(n + 2 * p for n, p in zip(size, self.pad, strict=True)))
+        reach = tuple((n - 1) * self.stride[i] + self.span(i) for i, n in enumerate(out))
+        return tuple(map(max, padded, constant_shape(reach)))
 
     def interior(self, size: Sequence[int]) -> tuple[slice, ...]:
         """Where the input lies in the padded one."""
         return (slice(None),) * 2 + tuple(
-            slice(p, p + n) for p, n in zip(self.pad, size, strict=True)
+            slice(p, p + n) for p, n in zip(constant_shape(self.pad), size, strict=True)
         )
 
     def taps(self, out: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...]]]:
@@ -59,12 +63,12 @@ class Window:
 
 def per_axis(value: Ints, rank: int, name: str, least: int) -> tuple[int, ...]:
     """One number for each spatial axis, from one number or from `rank` of them."""
-    values = tuple(map(operator.index, value if isinstance(value, Sequence) else [value]))
+    values = constant_shape(as_dims(value, name))
     if len(values) not in (1, rank):
         raise ShapeError(
             f"{name} has {len(values)} values, but there are {rank} spatial axes",
             fix="give one value, or one for each axis",
         )
-    if min(values) < least:
+    if values and min(values) < least:
         raise ShapeError(f"{name} is {min(values)}", fix=f"make it at least {least}")
     return values * rank if len(values) == 1 else values

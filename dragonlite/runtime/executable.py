@@ -16,7 +16,7 @@ from dragonlite.graph.sizes import Sizes
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
-from dragonlite.ops.check import NO_FAULT, CheckedLabels
+from dragonlite.ops.check import NO_FAULT, CheckedIndices
 
 # Bindings kept for each executable. One takes a few kilobytes, and a millisecond to make again.
 _KEPT_BINDINGS = 128
@@ -59,9 +59,9 @@ class Executable:
         ]
         overwrites = {len(outputs) + i: p for i, (p, same) in enumerate(self._updated) if same}
 
-        self._checks: list[tuple[CheckedLabels, Tensor, Storage]] = []
+        self._checks: list[tuple[CheckedIndices, Tensor, Storage]] = []
         for node in nodes:
-            if isinstance(node.op, CheckedLabels):
+            if isinstance(node.op, CheckedIndices):
                 with origin_scope(node.origin):
                     results.append(node.op.fault(node.inputs[0]))
                 self._checks.append((node.op, node, Storage((), np.float32)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from dragonlite.errors import DTypeError, GraphError, NonFiniteError, ShapeError
 from dragonlite.graph.scopes import Device, current_device, current_origin
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor, as_array
-from dragonlite.graph.walk import leaves, specialize
+from dragonlite.graph.walk import ancestors, leaves, specialize
 from dragonlite.runtime.devices import backend_for
 from dragonlite.runtime.executable import Executable
 from dragonlite.runtime.signature import Pattern, Signatures, symbolic_shape
@@ -53,6 +54,7 @@ class Function:
         scoped = (x.device for x in self._outputs + self._declared if x.device)
         self.device = current_device() or next(scoped, None) or Device.default()
         self._pair_count: int | None = None
+        self._turn = threading.Lock()  # calls share the storages of arguments and results
 
     @property
     def backend(self) -> Backend:
@@ -61,12 +63,22 @@ class Function:
     def _prepare(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         """References resolve now, and not sooner: their tensors may be declared late."""
         self._inputs = [x.resolved() for x in self._declared]
+        given = set(self._inputs)
         self._weights = [weight.resolved() for weight, _ in pairs]
         self._applied = [gradient.resolved() for _, gradient in pairs]
-        named = (gradient for y in self._outputs for gradient in y.resolved().gradients)
-        self._optional = [g for g in dict.fromkeys(named) if g not in self._applied]
-        roots = self._outputs + self._applied + self._optional
-        self._held = leaves(roots, set(self._inputs))
+        upstream = [x.resolved() for x in ancestors(self._applied, given) if x not in given]
+        self._costs = list(dict.fromkeys(x.gradient_of[0] for x in upstream if x.gradient_of))
+        self._fetched = self._outputs + [y for y in self._costs if y not in self._outputs]
+        hidden = {x.resolved() for x in ancestors(x for y in self._inputs for x in y.inputs)}
+        self._optional = [
+            g
+            for g in dict.fromkeys(g for y in self._outputs for g in y.resolved().gradients)
+            if g not in self._applied
+            and g.gradient_of
+            and g.gradient_of[1].resolved() not in hidden
+        ]
+        roots = self._fetched + self._applied + self._optional
+        self._held = leaves(roots, given)
         for x in self._held + self._weights:
             if x.storage is None:
                 raise GraphError(
@@ -84,6 +96,11 @@ class Function:
         self._pair_count = len(pairs)
 
     def __call__(self, *arguments: ArrayLike) -> Any:
+        with self._turn:
+            values = self._run(arguments)[: len(self._outputs)]
+        return values[0] if self._single else values if self._returns else None
+
+    def _run(self, arguments: Sequence[ArrayLike]) -> list[Any]:
         pairs = self._updater.pairs if self._updater else ()
         if len(pairs) != self._pair_count:
             self._prepare(pairs)
@@ -103,7 +120,7 @@ class Function:
         values = [result.read().copy() for result in self._results]
         if self._updater and pairs:
             self._apply_update(self._updater, values)
-        return values[0] if self._single else values if self._returns else None
+        return values
 
     def _plan_for(self, shapes: tuple[tuple[int, ...], ...]) -> _Specialized:
         tensors = self._inputs + self._held
@@ -139,14 +156,12 @@ class Function:
                     symbolic_shape(x.name, next(remaining), shape), x.declared_dtype
                 )
                 known[x].name = x.name
-        eager = self._outputs + self._applied
+        eager, count = self._fetched + self._applied, len(self._fetched)
         stateful = [x for x in self._held if x.next_value is not None]
         roots = specialize(eager + self._optional, known)
-        for declared, root in zip(
-            (eager + self._optional)[len(self._outputs) :], roots[len(self._outputs) :], strict=True
-        ):
+        for declared, root in zip(self._applied + self._optional, roots[count:], strict=True):
             declared.storage = declared.storage or Storage((), root.dtype)
-        self._results = [Storage((), y.dtype) for y in roots[: len(self._outputs)]]
+        self._results = [Storage((), y.dtype) for y in roots[:count]]
         used = set(leaves(roots[: len(eager)], set(self._inputs)))
         updates = {x: x.next_value for x in stateful if x in used and x.next_value is not None}
         inputs = list(known.values())
@@ -164,8 +179,8 @@ class Function:
             storage.pending = promise
 
     def _apply_update(self, updater: UpdateRule, values: Sequence[Any]) -> None:
-        for y, value in zip(self._outputs, values, strict=True):
-            if y.resolved().gradients and not np.isfinite(value).all():
+        for y, value in zip(self._fetched, values, strict=True):
+            if y in self._costs and not np.isfinite(value).all():
                 raise NonFiniteError(
                     f"the cost is {value.sum()}, so the weights were not updated",
                     origin=y.origin,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 from dragonlite.backends.base import Backend
@@ -27,6 +27,10 @@ class UpdateRule(Protocol):
     def pairs(self) -> Sequence[tuple[Tensor, Tensor]]:
         """Each weight and its gradient."""
 
+    @property
+    def form(self) -> Hashable:
+        """The settings that `steps` builds into its graph."""
+
     def steps(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Steps:
         """The graph of one update, on stand-ins for `pairs`."""
 
@@ -45,6 +49,12 @@ class UpdatePlan:
         leave_steps: bool,
     ):
         self._rule = rule
+        self._weights, self._gradients, self._leave_steps = weights, gradients, leave_steps
+        self._build()
+
+    def _build(self) -> None:
+        rule, weights, gradients = self._rule, self._weights, self._gradients
+        self._form = rule.form
         # With symbols for all sizes, weights of every shape share one compiled kernel.
         shapes = [tuple(symbol("size", max(n, 1)) for n in weight.shape) for weight in weights]
         old, slopes = (
@@ -52,12 +62,14 @@ class UpdatePlan:
             for storages in (weights, gradients)
         )
         amounts, state = rule.steps(old, slopes)
-        in_place = {**state, **(dict(zip(slopes, amounts, strict=True)) if leave_steps else {})}
+        in_place = state | (dict(zip(slopes, amounts, strict=True)) if self._leave_steps else {})
         updates = {w: w - amount for w, amount in zip(old, amounts, strict=True)} | in_place
         inputs = leaves([*old, *slopes, *updates.values()])
         self._sources = [x.storage for x in inputs if x.storage]
         self._executable = Executable(inputs, [], updates, in_place)
 
     def __call__(self, backend: Backend) -> None:
+        if self._rule.form != self._form:
+            self._build()
         self._rule.prepare()
         self._executable(backend, self._sources, [])

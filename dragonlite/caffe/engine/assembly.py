@@ -18,6 +18,8 @@ from dragonlite.errors import blaming
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.workspace import Workspace
 
+_UNNAMED_LOSS = "(automatic)"  # as Caffe shows it
+
 _CLASSES: dict[str, type[Layer]] = {
     "graph": GraphLayer,
     "input": InputLayer,
@@ -58,9 +60,10 @@ class Assembly:
         proto, kind = spec.proto, type_of(spec)
         bottoms = [self.blobs[name] for name in proto.bottom]
         self._unused.difference_update(proto.bottom)
-        tops = [self._top(spec, index) for index in range(len(proto.top))] or [
-            Blob("(automatic)")
-        ] * kind.loss
+        tops = [self._top(spec, index) for index in range(len(proto.top))]
+        if kind.loss and not tops:
+            tops = [Blob(_UNNAMED_LOSS)]
+            self.blobs.setdefault(_UNNAMED_LOSS, tops[0])
         self._unused.update(proto.top)
         if proto.type == "Split":
             for top in tops:

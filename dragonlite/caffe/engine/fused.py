@@ -84,6 +84,7 @@ class _FusedGraph:
             for graph in reversed(graphs):
                 self._add_backward(graph)
         self._changed = {x for s, x in self._read.items() if s in self._values} | set(self._state)
+        self._optional = frozenset(self._values.keys() - self._read.keys() - self._needed)
         self._binder = Binder(input_shapes, requirements)
         everything = [*self._values.values(), *self._state.values(), *self._slopes.values()]
         self._leaves = [*self._read.values(), *leaves(everything, set(self._read.values()))]
@@ -154,7 +155,7 @@ class _FusedGraph:
         for storage, shape in self._shapes_for(shapes):
             storage.resize(shape)
         executable, results, dropped = self._variant(
-            frozenset([storage for storage in watched if storage in self._values]), accumulate
+            self._optional.intersection(watched), accumulate
         )
         # The last pass's promise goes first, which frees its snapshots' memory for this one.
         for storage in (*results, *dropped):

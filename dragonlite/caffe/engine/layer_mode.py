@@ -42,6 +42,9 @@ class GraphLayer(Layer):
     def set_up(self) -> None:
         graph = LayerGraph(self, [Tensor.leaf(blob.shape, FLOAT32) for blob in self.bottoms], {})
         for top, tensor in zip(self.tops, graph.tops, strict=True):
+            if top in self.bottoms and tensor.shape != top.shape:
+                message = f"it cannot work in place: it turns shape {top.shape} into {tensor.shape}"
+                raise self.spec.error(message, "top", fix="give the top a name of its own")
             top.reshape(*constant_shape(tensor.shape))
         #: What the last forward pass kept for backward, such as a pooling mask.
         self.saved: dict[Tensor, Storage] = {}

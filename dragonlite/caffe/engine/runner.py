@@ -56,15 +56,23 @@ class Runner:
             [top for top, weight in zip(layer.tops, layer.loss_weights, strict=True) if weight]
             for layer in self._layers
         ]
+        #: Losses that are computed in place: a backward pass overwrites the weight in their diffs.
+        self._fleeting = {
+            top: weight
+            for layer in self._layers
+            for top, weight in zip(layer.tops, layer.loss_weights, strict=True)
+            if weight and top in layer.bottoms
+        }
 
     @property
     def _observed(self) -> bool:
         return self.debug_info or any(self.callbacks.values())
 
     def _stages(self, backward: bool) -> list[Layer | FusedPass]:
-        """Layers with no bottoms first; then fused runs of graph layers, between host layers."""
-        stages: list[Layer | FusedPass] = [layer for layer in self._layers if not layer.bottoms]
-        rest = [layer for layer in self._layers if layer.bottoms]
+        """Host layers with no bottoms first; then fused runs of graph layers, between the rest."""
+        rest = [layer for layer in self._layers if layer.bottoms or isinstance(layer, GraphLayer)]
+        fed = set(rest)
+        stages: list[Layer | FusedPass] = [layer for layer in self._layers if layer not in fed]
         kept = {blob.data_storage for blob in (*self._net.outputs, *itertools.chain(*self._losses))}
         for in_graph, run in itertools.groupby(rest, lambda layer: isinstance(layer, GraphLayer)):
             layers = list(run)
@@ -117,6 +125,7 @@ class Runner:
                     debug.log_forward(self._layers[index])
                 self._call("after_forward", index)
         self._backward_followed = False
+        self._restore_loss_weights(start, end)
 
     def backward(self, start: int, end: int) -> None:
         """Run layers `start` down to `end`, both included."""
@@ -135,7 +144,7 @@ class Runner:
         """One pass of training. Without `accumulate`, the parameters' diffs start from zero."""
         last = len(self._layers) - 1
         on_host = any(layer.bottoms and not isinstance(layer, GraphLayer) for layer in self._layers)
-        if on_host or self._observed:
+        if on_host or self._observed or self._fleeting:
             if not accumulate:
                 self.clear_parameter_diffs()
             self._backward_followed = True
@@ -148,6 +157,11 @@ class Runner:
                 storage.clear()
         self._run_fused(self._training_stages, (), accumulate)
         return self.loss(0, last)
+
+    def _restore_loss_weights(self, start: int, end: int) -> None:
+        for top in itertools.chain(*self._losses[start : end + 1]):
+            if top in self._fleeting:
+                top.diff_storage.write(np.full(top.shape, self._fleeting[top]))
 
     def clear_parameter_diffs(self) -> None:
         for parameter in self._net.parameters:

@@ -3,25 +3,29 @@
 from dragonlite.caffe.layers import (
     activation,
     arithmetic,
+    convolution,
     data,
     dense,
     host,
     loss,
     norm,
+    pooling,
     recurrent,
+    reduction,
     shape,
-    vision,
 )
 
 __all__ = [
     "activation",
     "arithmetic",
+    "convolution",
     "data",
     "dense",
     "host",
     "loss",
     "norm",
+    "pooling",
     "recurrent",
+    "reduction",
     "shape",
-    "vision",
 ]

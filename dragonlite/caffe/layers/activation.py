@@ -43,3 +43,38 @@ def dropout(ctx: LayerContext, x: Tensor) -> Tensor:
         fix = "make it at least 0 and below 1"
         raise ctx.error(f"dropout_ratio is {ratio:g}", "dropout_param.dropout_ratio", fix)
     return drop(x, ratio, ctx.random_stream())
+
+
+@layer("PReLU", bottoms=1, tops=1)
+def prelu(ctx: LayerContext, x: Tensor) -> Tensor:
+    p = ctx.proto.prelu_param
+    if x.ndim < 2:
+        message = f"it needs a bottom with a batch and channels, but that has shape {x.shape}"
+        raise ctx.error(message, "bottom", "reshape the bottom to 2 or more axes")
+    shape = () if p.channel_shared else (x.shape[1],)
+    return ops.prelu(x, ctx.add_blob(shape, p.filler if p.HasField("filler") else None, value=0.25))
+
+
+@layer("BNLL", bottoms=1, tops=1)
+def bnll(ctx: LayerContext, x: Tensor) -> Tensor:
+    return ops.softplus(x)
+
+
+@layer("Swish", bottoms=1, tops=1)
+def swish(ctx: LayerContext, x: Tensor) -> Tensor:
+    return ops.swish(x, ctx.proto.swish_param.beta)
+
+
+@layer("Threshold", bottoms=1, tops=1)
+def threshold(ctx: LayerContext, x: Tensor) -> Tensor:
+    return (x > ctx.proto.threshold_param.threshold).astype(x.dtype)
+
+
+@layer("Clip", bottoms=1, tops=1)
+def clip(ctx: LayerContext, x: Tensor) -> Tensor:
+    p = ctx.proto.clip_param
+    if not (p.HasField("min") and p.HasField("max")):
+        raise ctx.error("it has no limits", "clip_param", "set min and max in clip_param")
+    if p.min > p.max:
+        raise ctx.error(f"min {p.min:g} is above max {p.max:g}", "clip_param.min", "swap them")
+    return ops.clip(x, p.min, p.max)

@@ -1,8 +1,9 @@
-"""Layers that combine blobs element by element."""
+"""Arithmetic on blobs, element by element."""
 
 from __future__ import annotations
 
 import functools
+import math
 import operator
 
 from dragonlite import ops
@@ -12,6 +13,7 @@ from dragonlite.graph.op import normalize_axis
 from dragonlite.graph.requirements import require_same_shape
 from dragonlite.graph.sizes import Shape
 from dragonlite.graph.tensor import Tensor
+from dragonlite.ops.array import full
 from dragonlite.proto import Message
 
 
@@ -71,3 +73,49 @@ def scale(ctx: LayerContext, x: Tensor, factor: Tensor | None = None) -> Tensor:
         factor = ctx.add_blob(sizes, p.filler if p.HasField("filler") else None, value=1)
     y = x * _laid_along(factor, axis, x)
     return y + _laid_along(ctx.add_blob(sizes, p.bias_filler), axis, x) if p.bias_term else y
+
+
+@layer("Bias", bottoms=(1, 2), tops=1)
+def bias(ctx: LayerContext, x: Tensor, offset: Tensor | None = None) -> Tensor:
+    p = ctx.proto.bias_param
+    axis, sizes = _covered(ctx, p, "bias_param", x, offset)
+    return x + _laid_along(ctx.add_blob(sizes, p.filler) if offset is None else offset, axis, x)
+
+
+@layer("AbsVal", bottoms=1, tops=1)
+def abs_val(ctx: LayerContext, x: Tensor) -> Tensor:
+    return ops.abs(x)
+
+
+def _affine(x: Tensor, scale: float, shift: float) -> Tensor:
+    # With no scale the slope is 0, even where that of the function outside is infinite.
+    x = x * scale if scale else full(0, x.shape, x.dtype)
+    return x + shift if shift else x
+
+
+def _log_of_base(ctx: LayerContext, block: str) -> float:
+    base = getattr(ctx.proto, block).base
+    if base != -1 and not 0 < base < math.inf:
+        raise ctx.error(f"base is {base:g}", f"{block}.base", "make it positive, or -1 for e")
+    return 1.0 if base == -1 else math.log(base)
+
+
+@layer("Power", bottoms=1, tops=1)
+def power(ctx: LayerContext, x: Tensor) -> Tensor:
+    p = ctx.proto.power_param
+    x = _affine(x, p.scale, p.shift)
+    return x if p.power == 1 else ops.pow(x, p.power)
+
+
+@layer("Exp", bottoms=1, tops=1)
+def exp(ctx: LayerContext, x: Tensor) -> Tensor:
+    p, factor = ctx.proto.exp_param, _log_of_base(ctx, "exp_param")
+    return ops.exp(_affine(x, p.scale * factor, p.shift * factor))
+
+
+@layer("Log", bottoms=1, tops=1)
+def log(ctx: LayerContext, x: Tensor) -> Tensor:
+    p, divisor = ctx.proto.log_param, _log_of_base(ctx, "log_param")
+    if not divisor:
+        raise ctx.error("no logarithm has base 1", "log_param.base", "use another, or -1 for e")
+    return ops.log(_affine(x, p.scale, p.shift)) * (1 / divisor)

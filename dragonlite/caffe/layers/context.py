@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from dragonlite.caffe.definition import LayerSpec
 from dragonlite.caffe.fillers import filled
 from dragonlite.caffe.parameters import Parameter, ParameterTable
-from dragonlite.errors import NetError, ShapeError
+from dragonlite.errors import NetError, Origin, ShapeError
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import FLOAT32, UINT32
 from dragonlite.graph.requirements import require_same_shape
@@ -31,6 +31,7 @@ class Declarations:
     parameters: list[Parameter] = field(default_factory=list)
     shapes: list[tuple[int, ...]] = field(default_factory=list)
     stream: Tensor | None = None
+    constant: Tensor | None = None
     carried: list[Storage] = field(default_factory=list)
 
 
@@ -112,6 +113,16 @@ class LayerContext:
             stream = self._owned.stream = Tensor.leaf((2,), UINT32, new_stream())
         self.updates[stream] = advanced(stream)
         return stream
+
+    def constant(self, values: Callable[[], Array]) -> Tensor:
+        """The layer's fixed array, which is in no weights file. `values` is called only once."""
+        if self._owned.constant is None:
+            self._owned.constant = Tensor.of(values())
+        return self._owned.constant
+
+    def origin(self, field: str) -> Origin | None:
+        """Where `field`, a path such as "pooling_param.pad", stands in the prototxt."""
+        return self.error("", field).origin
 
     def error(self, message: str, field: str = "", fix: str | None = None) -> NetError:
         return self._spec.error(message, field, fix=fix)

@@ -12,6 +12,7 @@ from dragonlite.caffe.alias import install_for_this_process
 from dragonlite.caffe.blob import Blob
 from dragonlite.caffe.layers.context import LayerContext
 from dragonlite.caffe.layers.registry import layer
+from dragonlite.caffe.python2 import note_python2, python2_remedy
 from dragonlite.caffe.python_layer import Layer
 from dragonlite.errors import ShapeError, did_you_mean
 
@@ -30,8 +31,12 @@ def python(ctx: LayerContext) -> Layer:
     except ModuleNotFoundError as error:
         ours = f"{p.module}.".startswith(f"{error.name}.")
         fix = f"add the folder that holds {error.name} to PYTHONPATH" if ours else None
+        fix = fix or python2_remedy(error)
         message = f"module {p.module!r} cannot be imported: {error}"
         raise ctx.error(message, "python_param.module", fix or f"install {error.name}") from error
+    except Exception as error:
+        note_python2(error)
+        raise
     definition = getattr(module, p.layer, None)
     if not (isinstance(definition, type) and issubclass(definition, Layer)):
         message = f"module {p.module!r} has no subclass of caffe.Layer named {p.layer!r}"

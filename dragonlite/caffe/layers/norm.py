@@ -35,3 +35,20 @@ def batch_norm(ctx: LayerContext, x: Tensor) -> Tensor:
     ctx.update(variances, variances * keep + unbiased.reshape(variances.shape))
     ctx.update(weight, weight * keep + 1)
     return y.reshape(shape)
+
+
+@layer("LRN", bottoms=1, tops=1)
+def lrn(ctx: LayerContext, x: Tensor) -> Tensor:
+    p = ctx.proto.lrn_param
+    if p.local_size % 2 == 0:
+        raise ctx.error(f"local_size is {p.local_size}", "lrn_param.local_size", "make it odd")
+    within = p.norm_region == p.WITHIN_CHANNEL  # there, Caffe ignores k
+    return ops.lrn(x, p.local_size, p.alpha, p.beta, 1.0 if within else p.k, within)
+
+
+@layer("MVN", bottoms=1, tops=1)
+def mvn(ctx: LayerContext, x: Tensor) -> Tensor:
+    p = ctx.proto.mvn_param
+    x = x.reshape(x.shape + (1,) * (4 - x.ndim))  # Caffe's top has at least 4 axes
+    axes = tuple(range(1 if p.across_channels else 2, x.ndim))
+    return ops.mvn(x, axes, p.eps) if p.normalize_variance else x - x.mean(axes, keepdims=True)

@@ -1,0 +1,67 @@
+"""The loops, sums and safe indices that sources are made of."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from dragonlite.graph.op import DType
+from dragonlite.graph.sizes import Dim
+from dragonlite.kernels.language import Kernel, Variable
+from dragonlite.kernels.values import Index, Value, least, most, select
+from dragonlite.ops.window import Window
+
+# Larger windows are loops, to keep the code small.
+_MAX_UNROLLED_TAPS = 9
+
+
+def box(k: Kernel, sizes: Sequence[Dim], unroll: bool = True) -> Iterator[tuple[Index, ...]]:
+    """Every index into `sizes`."""
+    known = [size for size in sizes if isinstance(size, int)]
+    if not sizes or (
+        unroll and len(known) == len(sizes) and math.prod(known) <= _MAX_UNROLLED_TAPS
+    ):
+        yield from itertools.product(*map(range, known))
+        return
+    for first in k.loop(sizes[0]):
+        for rest in box(k, sizes[1:], unroll):
+            yield first, *rest
+
+
+def accumulator(k: Kernel, index: Sequence[Value], initial: float, dtype: DType) -> Variable:
+    value = k.value(initial, dtype)
+    return k.variable(value.spread() if any(i.vector for i in index) else value)
+
+
+def both(a: Value | None, b: Value) -> Value:
+    return b if a is None else a & b
+
+
+def masked(inside: Value | None, value: Value) -> Value:
+    return value if inside is None else select(inside, value, 0)
+
+
+def clamped(i: Value, size: Dim) -> Value:
+    """Loads are never guarded: the index is made safe, and the value is masked afterwards."""
+    return most(least(i, size - 1), 0)
+
+
+def under_window(
+    window: Window,
+    out: Sequence[Index],
+    tap: Sequence[Index],
+    size: Sequence[Dim],
+    k: Kernel,
+    overhangs: bool,
+) -> tuple[list[Value], Value | None]:
+    """The input pixel that `tap` of window `out` sees, and whether that is in the image."""
+    place, inside = [], None
+    for axis in range(window.rank):
+        start = k.value(out[axis]) * window.stride[axis] - window.pad[axis]
+        i = start + tap[axis] * window.dilation[axis]
+        if overhangs or window.pad[axis]:
+            inside = both(inside, (i >= 0) & (i < size[axis]))
+            i = clamped(i, size[axis])
+        place.append(i)
+    return place, inside

@@ -1,0 +1,110 @@
+"""Pooling and its gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from dragonlite.graph.op import BOOL, INT32, DType
+from dragonlite.graph.sizes import Dim, ceil_div
+from dragonlite.kernels.language import Kernel, Variable
+from dragonlite.kernels.operand import Operand
+from dragonlite.kernels.sources.parts import accumulator, box, clamped, masked, under_window
+from dragonlite.kernels.values import Value, fma, least, select
+from dragonlite.ops import pool
+
+
+def _covering_windows(
+    k: Kernel, op: pool.PoolPass, pixel: Sequence[Value]
+) -> Iterator[tuple[list[Value], Value]]:
+    """The pooling windows that might hold `pixel`, and whether each does."""
+    window = op.window
+    for back in box(
+        k, [ceil_div(*sizes) for sizes in zip(window.kernel, window.stride, strict=True)]
+    ):
+        place, holds = [], k.value(True, BOOL)
+        for axis, i in enumerate(pixel):
+            shifted = i + window.pad[axis]
+            out = shifted // window.stride[axis] - back[axis]
+            reaches = shifted - out * window.stride[axis] < window.kernel[axis]
+            holds = holds & (reaches & (out >= 0) & (out < op.out[axis]))
+            place.append(clamped(out, op.out[axis]))
+        yield place, holds
+
+
+def _flat(pixel: Sequence[Value], size: Sequence[Dim]) -> Value:
+    flat = pixel[0]
+    for i, dim in zip(pixel[1:], size[1:], strict=True):
+        flat = flat * dim + i
+    return flat.astype(INT32)
+
+
+def _share(k: Kernel, op: pool.PoolPass, out: Sequence[Value], dtype: DType) -> Value:
+    """1 over the area that an average divides by."""
+    window, share = op.window, k.value(1, dtype)
+    for axis, i in enumerate(out):
+        room = op.size[axis] + 2 * window.pad[axis] - i * window.stride[axis]
+        share = share * (1.0 / least(room, window.kernel[axis]).astype(dtype))
+    return share
+
+
+def window_maximum(
+    k: Kernel, op: pool.PoolPass, index: Sequence[Value], x: Operand
+) -> tuple[Value, Value]:
+    best, winner = accumulator(k, index, -math.inf, x.dtype), accumulator(k, index, -1, INT32)
+    for tap in box(k, op.window.kernel):
+        # Clamping only repeats pixels of the same window, and a repeat never wins.
+        pixel, _ = under_window(op.window, index[2:], tap, op.size, k, overhangs=True)
+        value = x[[*index[:2], *pixel]]
+        wins = value > best.get()
+        best.set(select(wins, value, best.get()))
+        winner.set(select(wins, _flat(pixel, op.size), winner.get()))
+    return best.get(), winner.get()
+
+
+def max_pool_grad(
+    k: Kernel, op: pool.MaxPoolGrad, index: Sequence[Value], dy: Operand, winners: Operand
+) -> Value:
+    total = accumulator(k, index, 0, dy.dtype)
+    for out, holds in _covering_windows(k, op, index[2:]):
+        place = [*index[:2], *out]
+        won = winners[place].equal(select(holds, _flat(index[2:], op.size), -2))
+        total.set(total.get() + select(won, dy[place], 0))
+    return total.get()
+
+
+def avg_pool(k: Kernel, op: pool.AvgPool, index: Sequence[Value], x: Operand) -> Value:
+    total = accumulator(k, index, 0, x.dtype)
+    for tap in box(k, op.window.kernel):
+        pixel, inside = under_window(op.window, index[2:], tap, op.size, k, overhangs=True)
+        total.set(total.get() + masked(inside, x[[*index[:2], *pixel]]))
+    return total.get() * _share(k, op, index[2:], x.dtype)
+
+
+def avg_pool_grad(k: Kernel, op: pool.AvgPoolGrad, index: Sequence[Value], dy: Operand) -> Value:
+    total = accumulator(k, index, 0, dy.dtype)
+    for out, holds in _covering_windows(k, op, index[2:]):
+        slope = select(holds, dy[[*index[:2], *out]], 0)
+        total.set(fma(slope, _share(k, op, out, dy.dtype), total.get()))
+    return total.get()
+
+
+def sampled_index(
+    k: Kernel, op: pool.SampledPoolIndex, index: Sequence[Value], x: Operand, draws: Operand
+) -> Value:
+    def running_sums(total: Variable) -> Iterator[tuple[list[Value], Value]]:
+        for tap in box(k, op.window.kernel):
+            pixel, inside = under_window(op.window, index[2:], tap, op.size, k, overhangs=True)
+            assert inside is not None
+            value = x[[*index[:2], *pixel]]
+            total.set(total.get() + select(inside & (value > 0.0), value, 0))
+            yield pixel, inside
+
+    whole, part = (accumulator(k, index, 0, x.dtype) for _ in range(2))
+    for _ in running_sums(whole):
+        pass
+    target, winner = draws[index] * whole.get(), accumulator(k, index, -1, INT32)
+    for pixel, inside in running_sums(part):
+        wins = inside & (part.get() >= target) & (winner.get() < 0)
+        winner.set(select(wins, _flat(pixel, op.size), winner.get()))
+    return winner.get()

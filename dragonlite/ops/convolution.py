@@ -1,0 +1,259 @@
+"""Convolution and its two gradients. The three are each other's gradients too."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dragonlite.errors import ShapeError
+from dragonlite.graph.deferred import deferrable
+from dragonlite.graph.elementwise import common_dtype
+from dragonlite.graph.memory import Array
+from dragonlite.graph.op import Gradients, Op, Spec
+from dragonlite.graph.requirements import require_at_least, require_equal
+from dragonlite.graph.sizes import Dim, Shape, Size, constant_shape, product
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.views import Pad
+from dragonlite.ops.array import along, arange
+from dragonlite.ops.check import with_requirements
+from dragonlite.ops.indexing import take_unchecked
+from dragonlite.ops.window import Ints, Window, per_axis
+
+
+@dataclass(frozen=True)
+class ConvPass(Op):
+    """Images are (batch, channels, ...) and filters (outputs, channels / groups, ...)."""
+
+    window: Window
+    groups: int
+
+    def _padded(self, x: Array, out: tuple[int, ...]) -> Array:
+        padded = np.zeros(x.shape[:2] + self.window.padded_size(x.shape[2:], out), x.dtype)
+        padded[self.window.interior(x.shape[2:])] = x
+        return padded
+
+    def _grouped(self, images: Array) -> Array:
+        """As (batch, group, channel, pixel)."""
+        batch, channels, *size = images.shape
+        return images.reshape(batch, self.groups, channels // self.groups, int(np.prod(size)))
+
+    def _tap(self, w: Array, tap: tuple[int, ...]) -> Array:
+        """One place of every filter, as (group, output, channel)."""
+        return w[_at(tap)].reshape(self.groups, -1, w.shape[1])
+
+
+@dataclass(frozen=True)
+class Conv(ConvPass):
+    def infer(self, x: Tensor, w: Tensor) -> Spec:
+        require_equal(
+            x.shape[1],
+            w.shape[1] * self.groups,
+            "the input of shape {} has {} channels, but the filters take {}",
+            *(x.shape, x.shape[1], w.shape[1] * self.groups),
+            fix="inputs are (batch, channels, height, width); transpose one with channels last",
+        )
+        return Spec((x.shape[0], w.shape[0], *_convolved_size(self.window, x)), x.dtype)
+
+    def reference(self, x: Array, w: Array) -> Array:
+        window = self.window
+        out = constant_shape(
+            tuple(
+                (size + 2 * window.pad[axis] - window.span(axis)) // window.stride[axis] + 1
+                for axis, size in enumerate(x.shape[2:])
+            )
+        )
+        padded = self._padded(x, out)
+        y = sum(self._tap(w, tap) @ self._grouped(padded[seen]) for tap, seen in window.taps(out))
+        return np.reshape(y, (len(x), len(w), *out))
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor, w: Tensor) -> Gradients:
+        return (
+            ConvDataGrad(self.window, self.groups, x.shape[2:])(dy, w),
+            ConvFilterGrad(self.window, self.groups)(
+                _with_channels(x, w.shape[1] * self.groups), dy
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class ConvDataGrad(ConvPass):
+    """Transposed convolution, to images of spatial `size`."""
+
+    size: Shape
+
+    def infer(self, dy: Tensor, w: Tensor) -> Spec:
+        return Spec((dy.shape[0], w.shape[1] * self.groups, *self.size), dy.dtype)
+
+    def reference(self, dy: Array, w: Array) -> Array:
+        size, out = constant_shape(self.size), dy.shape[2:]
+        dx = self._padded(np.zeros((len(dy), w.shape[1] * self.groups, *size), dy.dtype), out)
+        for tap, seen in self.window.taps(out):
+            part = self._tap(w, tap).swapaxes(1, 2) @ self._grouped(dy)
+            dx[seen] += part.reshape(dx.shape[:2] + out)
+        return dx[self.window.interior(size)]
+
+    def grad(self, ddx: Tensor, dx: Tensor, dy: Tensor, w: Tensor) -> Gradients:
+        window, groups = self.window, self.groups
+        return (
+            Conv(window, groups)(ddx, w),
+            ConvFilterGrad(window, groups)(
+                _with_channels(ddx, w.shape[1] * groups), _with_channels(dy, w.shape[0])
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class ConvFilterGrad(ConvPass):
+    def infer(self, x: Tensor, dy: Tensor) -> Spec:
+        return Spec((dy.shape[1], x.shape[1] // self.groups, *self.window.kernel), x.dtype)
+
+    def reference(self, x: Array, dy: Array) -> Array:
+        padded = self._padded(x, dy.shape[2:])
+        shape = (dy.shape[1], x.shape[1] // self.groups)
+        dw = np.zeros(shape + constant_shape(self.window.kernel), x.dtype)
+        for tap, seen in self.window.taps(dy.shape[2:]):
+            part = self._grouped(dy) @ self._grouped(padded[seen]).swapaxes(2, 3)
+            dw[_at(tap)] = part.sum(0).reshape(shape)
+        return dw
+
+    def grad(self, ddw: Tensor, dw: Tensor, x: Tensor, dy: Tensor) -> Gradients:
+        window, groups = self.window, self.groups
+        return ConvDataGrad(window, groups, x.shape[2:])(dy, ddw), Conv(window, groups)(x, ddw)
+
+
+def _convolved_size(window: Window, x: Tensor) -> Shape:
+    out = []
+    for axis, size in enumerate(x.shape[2:]):
+        slack = size + 2 * window.pad[axis] - window.span(axis)
+        require_at_least(
+            slack,
+            0,
+            "the kernel of size {} does not fit in the input of shape {} with padding {}",
+            *(window.kernel, x.shape, window.pad),
+            fix="use a larger input, a smaller kernel or more padding",
+        )
+        out.append(slack // window.stride[axis] + 1)
+    return tuple(out)
+
+
+def _at(tap: tuple[int, ...]) -> tuple[slice | int, ...]:
+    return (slice(None), slice(None), *tap)
+
+
+def _with_channels(x: Tensor, channels: Dim) -> Tensor:
+    """`x` with its channel count, which the filters fix, as a constant."""
+    return x.broadcast_to((x.shape[0], channels, *x.shape[2:]))
+
+
+def _zero_padded(x: Tensor, pad: Shape) -> Tensor:
+    size = (dim + 2 * margin for dim, margin in zip(x.shape[2:], pad, strict=True))
+    return Pad((0, 0, *pad), (*x.shape[:2], *size))(x) if any(pad) else x
+
+
+def _window(x: Tensor, w: Tensor, stride: Ints, pad: Ints, dilation: Ints, group: int) -> Window:
+    if x.ndim < 2 or w.ndim != x.ndim:
+        raise ShapeError(
+            f"images of shape {x.shape} do not go with filters of shape {w.shape}",
+            fix="give both two leading axes, then the same number of spatial axes",
+        )
+    if any(isinstance(dim, Size) or dim < 1 for dim in w.shape):
+        raise ShapeError(f"filters need a fixed, non-empty shape, got {w.shape}")
+    if group < 1 or constant_shape(w.shape)[0] % group:
+        raise ShapeError(f"{w.shape[0]} filters cannot be split into {group} groups")
+    return Window.of(w.shape[2:], stride, pad, dilation)
+
+
+def _applied(op: Conv | ConvDataGrad, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    dtype = common_dtype([x, w], floating=True)
+    x, w = x.astype(dtype), w.astype(dtype)
+    if (missing := 2 - op.window.rank) > 0:
+        # As an image of one row, a signal or a vector runs on the tuned 2-d kernels.
+        ones, window, shape = (1,) * missing, op.window, op.infer(x, w).shape
+        pad = (0,) * missing + window.pad
+        window = Window(ones + window.kernel, ones + window.stride, pad, ones + window.dilation)
+        if isinstance(op, ConvDataGrad):
+            op = replace(op, size=ones + op.size)
+        x, w = (t.reshape(t.shape[:2] + ones + t.shape[2:]) for t in (x, w))
+        y = replace(op, window=window)(x, w).reshape(shape)
+    else:
+        y = op(x, w)
+    return y if bias is None else y + along(bias, 1, y.ndim)
+
+
+@deferrable
+@with_requirements
+def conv(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    pad: Ints = 0,
+    dilation: Ints = 1,
+    group: int = 1,
+) -> Tensor:
+    """Cross-correlate (N, C, ...) images with (K, C / group, ...) filters, in any dimension."""
+    return _applied(Conv(_window(x, w, stride, pad, dilation, group), group), x, w, bias)
+
+
+@deferrable
+def conv2d(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    pad: Ints = 0,
+    dilation: Ints = 1,
+    group: int = 1,
+) -> Tensor:
+    """Cross-correlate (N, C, H, W) images with (K, C / group, R, S) filters."""
+    if x.ndim != 4 or w.ndim != 4:
+        raise ShapeError(
+            f"conv2d needs images and filters with 4 axes, got shapes {x.shape} and {w.shape}"
+        )
+    return conv(x, w, bias, stride, pad, dilation, group)
+
+
+@deferrable
+@with_requirements
+def conv_transpose(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    pad: Ints = 0,
+    dilation: Ints = 1,
+    group: int = 1,
+) -> Tensor:
+    """The transpose of `conv`, from (N, C, ...) images with (C, K / group, ...) filters.
+
+    A size n becomes (n - 1) * stride + (kernel - 1) * dilation + 1 - 2 * pad.
+    """
+    window = _window(x, w, stride, pad, dilation, group)
+    message = "the input of shape {} has {} channels, but the filters take {}"
+    require_equal(x.shape[1], w.shape[0], message, x.shape, x.shape[1], w.shape[0])
+    size = tuple(
+        (dim - 1) * window.stride[axis] + window.span(axis) - 2 * window.pad[axis]
+        for axis, dim in enumerate(x.shape[2:])
+    )
+    for dim in (*size, *x.shape[2:]):
+        message = "with padding {}, the input of shape {} leaves no output"
+        fix = "use a larger input or less padding, which is cut from the output"
+        require_at_least(dim, 1, message, window.pad, x.shape, fix=fix)
+    return _applied(ConvDataGrad(window, group, size), x, w, bias)
+
+
+@deferrable
+@with_requirements
+def im2col(x: Tensor, kernel: Ints, stride: Ints = 1, pad: Ints = 0, dilation: Ints = 1) -> Tensor:
+    """What each window of `conv` sees, as (N, C * taps, ...). A channel's taps lie together."""
+    rank = x.ndim - 2
+    if rank < 1:
+        raise ShapeError(f"im2col needs a batch, channels and a spatial axis, got shape {x.shape}")
+    window = Window.of(per_axis(kernel, rank, "the kernel size", 1), stride, pad, dilation)
+    out, seen = _convolved_size(window, x), _zero_padded(x, window.pad)
+    for axis in reversed(range(rank)):  # each becomes two: the tap and the window
+        taps = along(arange(window.kernel[axis]), 0, 2) * window.dilation[axis]
+        seen = take_unchecked(seen, taps + arange(out[axis]) * window.stride[axis], 2 + axis)
+    by_tap = seen.transpose((0, 1, *range(2, seen.ndim, 2), *range(3, seen.ndim, 2)))
+    return by_tap.reshape((x.shape[0], x.shape[1] * product(window.kernel), *out))

@@ -1,0 +1,82 @@
+"""The places of the largest elements. NaN ranks above every number, as in NumPy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dragonlite.errors import ShapeError
+from dragonlite.graph.deferred import deferrable
+from dragonlite.graph.memory import Array
+from dragonlite.graph.op import INT64, Op, Spec, normalize_axis
+from dragonlite.graph.requirements import require_at_least
+from dragonlite.graph.sizes import replaced
+from dragonlite.graph.tensor import Tensor
+from dragonlite.ops.arithmetic import equal, not_equal, where
+from dragonlite.ops.array import along, arange
+from dragonlite.ops.check import with_requirements
+from dragonlite.ops.indexing import Gather
+
+
+@dataclass(frozen=True)
+class TopIndices(Op):
+    """The places of the `count` largest elements along `axis`, best first."""
+
+    axis: int
+    count: int
+    last_wins: bool
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(replaced(x.shape, self.axis, self.count), INT64)
+
+    def reference(self, x: Array) -> Array:
+        # A stable, rising sort that is read backwards puts the last of equals first.
+        rows = x if self.last_wins else np.flip(x, self.axis)
+        order = np.flip(np.argsort(rows, self.axis, kind="stable"), self.axis)
+        best = order.take(range(self.count), self.axis)
+        return np.asarray(best if self.last_wins else x.shape[self.axis] - 1 - best)
+
+
+@deferrable
+@with_requirements
+def _top_indices(x: Tensor, k: int, axis: int, last_wins: bool) -> Tensor:
+    axis = normalize_axis(axis, x.ndim)
+    size = x.shape[axis]
+    if k < 1:
+        raise ShapeError(f"cannot take the top {k} elements", fix="ask for 1 or more")
+    message = f"cannot take the top {k} of {{}} elements"
+    require_at_least(size, k, message, size, fix="ask for fewer, or use another axis")
+    if k > 1:
+        return TopIndices(axis, k, last_wins)(x)
+    # Two reductions run in vectors, and share a long row out among the threads.
+    winners = equal(x, x.max(axis, keepdims=True)) | not_equal(x, x)
+    places = along(arange(size), axis, x.ndim)
+    if last_wins:
+        return where(winners, places, 0).max(axis, keepdims=True)
+    return -where(winners, -places, -size).max(axis, keepdims=True)
+
+
+@deferrable
+def _values_at(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    return Gather(normalize_axis(axis, x.ndim))(x, indices)
+
+
+def top_k(x: Tensor, k: int, axis: int = -1, last_wins: bool = False) -> tuple[Tensor, Tensor]:
+    """The `k` largest elements along `axis`, best first, and their int64 indices.
+
+    Of equal elements the first ranks highest, unless `last_wins`. A row costs at most its
+    length times `k`.
+    """
+    indices = _top_indices(x, k, axis, last_wins)
+    return _values_at(x, indices, axis), indices
+
+
+@deferrable
+def argmax(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The int64 index of the first maximum along `axis`, or in the flattened tensor."""
+    if axis is None:
+        return argmax(x.reshape((x.size,)), 0).reshape((1,) * x.ndim if keepdims else ())
+    axis = normalize_axis(axis, x.ndim)
+    index = _top_indices(x, 1, axis, last_wins=False)
+    return index if keepdims else index.reshape(x.shape[:axis] + x.shape[axis + 1 :])
