@@ -1,12 +1,42 @@
 """pycaffe, on DragonLite: `import dragonlite.caffe as caffe`."""
 
-from dragonlite.caffe.alias import install
-from dragonlite.caffe.blob import Blob
-from dragonlite.caffe.layers.registry import layer_type_list
-from dragonlite.caffe.mode import set_device, set_mode_cpu, set_mode_gpu
-from dragonlite.caffe.net import Net
-from dragonlite.caffe.solving.solver import SGDSolver, Solver, get_solver
+import importlib
+from typing import TYPE_CHECKING
+
 from dragonlite.graph.seeds import set_random_seed
+
+if TYPE_CHECKING:
+    from dragonlite.caffe import classifier, coord_map, detector, io, net_spec, proto, pycaffe
+    from dragonlite.caffe.alias import install
+    from dragonlite.caffe.blob import Blob, BlobVec
+    from dragonlite.caffe.classifier import Classifier
+    from dragonlite.caffe.detector import Detector
+    from dragonlite.caffe.glog import init_log, log
+    from dragonlite.caffe.layers.registry import layer_type_list
+    from dragonlite.caffe.mode import set_device, set_mode_cpu, set_mode_gpu
+    from dragonlite.caffe.net import Net
+    from dragonlite.caffe.net_spec import NetSpec, params, to_proto
+    from dragonlite.caffe.parallel import (
+        NCCL,
+        has_nccl,
+        set_multiprocess,
+        set_solver_count,
+        set_solver_rank,
+        solver_count,
+        solver_rank,
+    )
+    from dragonlite.caffe.python_layer import Layer
+    from dragonlite.caffe.solving.solver import (
+        AdaDeltaSolver,
+        AdaGradSolver,
+        AdamSolver,
+        NesterovSolver,
+        RMSPropSolver,
+        SGDSolver,
+        Solver,
+        get_solver,
+    )
+    from dragonlite.caffe.timer import Timer
 
 TRAIN, TEST = 0, 1
 
@@ -14,17 +44,101 @@ TRAIN, TEST = 0, 1
 __version__ = "1.0.0"
 
 __all__ = [
+    "NCCL",
     "TEST",
     "TRAIN",
+    "AdaDeltaSolver",
+    "AdaGradSolver",
+    "AdamSolver",
     "Blob",
+    "BlobVec",
+    "Classifier",
+    "Detector",
+    "Layer",
+    "NesterovSolver",
     "Net",
+    "NetSpec",
+    "RMSPropSolver",
     "SGDSolver",
     "Solver",
+    "Timer",
+    "classifier",
+    "coord_map",
+    "detector",
     "get_solver",
+    "has_nccl",
+    "init_log",
     "install",
+    "io",
     "layer_type_list",
+    "layers",
+    "log",
+    "net_spec",
+    "params",
+    "proto",
+    "pycaffe",
     "set_device",
     "set_mode_cpu",
     "set_mode_gpu",
+    "set_multiprocess",
     "set_random_seed",
+    "set_solver_count",
+    "set_solver_rank",
+    "solver_count",
+    "solver_rank",
+    "to_proto",
 ]
+
+# Each name is imported when it is first used, so that a script pays only for what it needs.
+_SUBMODULES = (
+    "_caffe",
+    "classifier",
+    "coord_map",
+    "detector",
+    "io",
+    "net_spec",
+    "proto",
+    "pycaffe",
+)
+_MEMBERS = {
+    "alias": "install",
+    "blob": "Blob BlobVec",
+    "classifier": "Classifier",
+    "detector": "Detector",
+    "glog": "init_log log",
+    "layers.registry": "layer_type_list",
+    "mode": "set_device set_mode_cpu set_mode_gpu",
+    "net": "Net",
+    "net_spec": "NetSpec layers params to_proto",
+    "parallel": (
+        "NCCL has_nccl set_multiprocess set_solver_count set_solver_rank solver_count solver_rank"
+    ),
+    "python_layer": "Layer",
+    "solving.solver": (
+        "AdaDeltaSolver AdaGradSolver AdamSolver NesterovSolver "
+        "RMSPropSolver SGDSolver Solver get_solver"
+    ),
+    "timer": "Timer",
+}
+_HOMES = {name: module for module, names in _MEMBERS.items() for name in names.split()}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_SUBMODULES, *_HOMES})
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+        value = globals()[name] = getattr(home, name)
+        return value
+
+
+# The package of layer types would hide NetSpec's factory of the same name.
+importlib.import_module(f"{__name__}.layers")
+del globals()["layers"]

@@ -9,10 +9,31 @@ from datetime import datetime
 INFO, WARNING, ERROR = range(3)
 
 
-def log(message: str, source: str = "caffe.cpp", severity: int = INFO) -> None:
-    """Write to stderr, unless GLOG_minloglevel is above `severity`."""
+class _Settings:
+    least_severity: int | None = None
+
+
+_settings = _Settings()
+
+
+def init_log(level: int | None = None, stderr: bool = True) -> None:
+    """`level` replaces GLOG_minloglevel. Without `stderr`, only errors are written."""
+    if not stderr:
+        _settings.least_severity = max(level or INFO, ERROR)
+    elif level is not None:
+        _settings.least_severity = level
+
+
+def _least_severity() -> int:
+    if _settings.least_severity is not None:
+        return _settings.least_severity
     level = os.environ.get("GLOG_minloglevel", "0")  # noqa: SIM112
-    if sys.stderr is None or (level.isdecimal() and severity < int(level)):
+    return int(level) if level.isdecimal() else INFO
+
+
+def log(message: str, source: str = "caffe.cpp", severity: int = INFO) -> None:
+    """Write to stderr, unless `init_log` or GLOG_minloglevel asks for more than `severity`."""
+    if sys.stderr is None or severity < _least_severity():
         return
     # Parsers count these four fields, and some look for the name of Caffe's source file.
     prefix = f"{'IWE'[severity]}{datetime.now():%m%d %H:%M:%S.%f} {os.getpid():5} {source}:0]"

@@ -35,6 +35,10 @@ def set_device(device_id: int) -> None:
         set_mode_gpu()
 
 
-def current_backend() -> Backend:
+def chosen_device() -> Device:
     """An enclosing `device_scope` wins, then the mode, then DRAGONLITE_DEVICE."""
-    return backend_for(current_device() or _mode.chosen or Device.default())
+    return current_device() or _mode.chosen or Device.default()
+
+
+def current_backend() -> Backend:
+    return backend_for(chosen_device())

@@ -279,7 +279,8 @@ class Net:
             array = as_array(value, storage.dtype, f"the array for {name!r}")
             if array.shape[:1] != storage.shape[:1] or not _spreads(array.shape, storage.shape):
                 raise ShapeError(
-                    f"the array for {name!r} has shape {array.shape}, but the blob has {storage.shape}",
+                    f"the array for {name!r} has shape {array.shape}, "
+                    f"but the blob has {storage.shape}",
                     fix=f"call net.blobs[{name!r}].reshape(*array.shape) first, or use forward_all",
                 )
             storage.write(np.broadcast_to(array, storage.shape))

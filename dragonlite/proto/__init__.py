@@ -6,6 +6,7 @@ whole process shares. A private pool works with any protobuf, and beside another
 
 from __future__ import annotations
 
+import sys
 from importlib import resources
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -31,10 +32,12 @@ def _namespace(pool: descriptor_pool.DescriptorPool, stem: str) -> Any:
     """What protoc's `<stem>_pb2` module would hold."""
     schema = pool.FindFileByName(f"{stem}.proto")
     module = ModuleType(f"{__name__}.{stem}_pb2")
+    sys.modules[module.__name__] = module  # where pickle looks for the classes
     members = vars(module)
     members["DESCRIPTOR"] = schema
     for name, message in schema.message_types_by_name.items():
         members[name] = message_factory.GetMessageClass(message)
+        members[name].__module__ = module.__name__
     for name, enum in schema.enum_types_by_name.items():
         members[name] = EnumTypeWrapper(enum)
         members.update({value.name: value.number for value in enum.values})
