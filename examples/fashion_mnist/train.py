@@ -70,6 +70,8 @@ def prepare(data: Path, work: Path) -> int:
 
 def train(iterations: int, test_count: int) -> None:
     solver = caffe.get_solver("solver.prototxt")
+    # The loop below does the testing and the reporting, so the solver need not.
+    solver.param.test_interval = solver.param.display = 0
     test_net = solver.test_nets[0]
     test_net.share_with(solver.net)
     test_batches = math.ceil(test_count / test_net.blobs["data"].shape[0])
@@ -99,6 +101,7 @@ def main() -> None:
             train(arguments.iterations, test_count)
     if arguments.work:
         print(f"The weights are in {arguments.work / 'lenet.caffemodel'}")
+        print("In that folder, `dragonlite train --solver solver.prototxt` trains the same net.")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,52 @@
+"""Chooses the device from `--gpu`, or else from a solver's `solver_mode`."""
+
+from __future__ import annotations
+
+from dragonlite.backends.cuda.gpu import gpu_count, require_gpu
+from dragonlite.caffe import mode
+from dragonlite.caffe.solving.settings import SolverSettings
+from dragonlite.cli.flags import comma_list
+from dragonlite.cli.messages import note
+from dragonlite.errors import DeviceError, blaming
+
+
+def choose_device(gpu: str, solver: SolverSettings | None = None) -> None:
+    """`--gpu` is a demand; `solver_mode: GPU` is a habit, so it may fall back to the CPU."""
+    if gpu:
+        _use_gpu(_demanded_gpu(gpu))
+    # The schema's default is GPU, but Caffe's command heeds the field only where it is written.
+    elif solver is not None and solver.proto.HasField("solver_mode"):
+        if solver.proto.solver_mode == solver.proto.GPU:
+            with blaming(solver.source.child("solver_mode").origin()):
+                _use_gpu(solver.proto.device_id)
+        else:
+            mode.set_mode_cpu()
+    device = mode.chosen_device()
+    others = {"gpu": f"Using GPUs {device.index}", "reference": "Use the NumPy reference."}
+    note(others.get(device.kind, "Use CPU."))
+
+
+def _use_gpu(index: int) -> None:
+    mode.set_device(index)
+    mode.set_mode_gpu()
+
+
+def _demanded_gpu(flag: str) -> int:
+    ids = comma_list(flag)
+    if ids == ["all"]:
+        indices = list(range(max(gpu_count(), 1)))
+    elif ids and all(map(str.isdecimal, ids)):
+        indices = list(map(int, ids))
+    else:
+        raise DeviceError(f"--gpu is {flag!r}", fix="give a GPU's number, such as 0, or 'all'")
+    if len(indices) > 1:
+        raise DeviceError(
+            f"--gpu {flag} asks for {len(indices)} GPUs, and using several is not supported",
+            fix=f"choose one, as in --gpu {indices[0]}",
+        )
+    try:
+        require_gpu(indices[0])
+    except DeviceError as error:
+        error.fix = f"{error.fix}; or leave out --gpu"
+        raise
+    return indices[0]

@@ -1,0 +1,76 @@
+"""`dragonlite extract_features`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from enum import StrEnum
+from itertools import count
+from typing import Annotated
+
+import typer
+
+from dragonlite.caffe import TEST
+from dragonlite.caffe.data.writing import new_database
+from dragonlite.caffe.wire import delimited_field
+from dragonlite.cli import flags, messages
+from dragonlite.cli.device import choose_device
+from dragonlite.cli.model import load_net
+from dragonlite.errors import NetError, ShapeError
+from dragonlite.graph.memory import Array
+from dragonlite.proto import caffe_pb2
+
+
+class Mode(StrEnum):
+    CPU = "CPU"
+    GPU = "GPU"
+
+
+def extract_features(
+    weights: Annotated[str, typer.Argument(metavar="WEIGHTS", help="The .caffemodel.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A prototxt with a data layer.")],
+    blobs: Annotated[str, typer.Argument(metavar="BLOB,...", help="The blobs to store.")],
+    databases: Annotated[str, typer.Argument(metavar="DB,...", help="A new one for each blob.")],
+    batches: Annotated[int, typer.Argument(metavar="BATCHES", min=1)],
+    backend: Annotated[flags.Database, typer.Argument(case_sensitive=False)],
+    mode: Annotated[Mode, typer.Argument(case_sensitive=False)] = Mode.CPU,
+    device_id: Annotated[int, typer.Argument(metavar="[DEVICE_ID]", min=0)] = 0,
+) -> None:
+    """Run a trained net, and store each sample of the named blobs as a Datum."""
+    names, paths = flags.comma_list(blobs), flags.comma_list(databases)
+    if not names or not len(names) == len(paths) == len(set(map(os.path.realpath, paths))):
+        raise NetError(
+            f"the blobs are {names}, and the databases are {paths}",
+            fix="name a different database for each blob",
+        )
+    choose_device(str(device_id) if mode is Mode.GPU else "")
+    net = load_net(model, TEST, weights, None, "")
+    wanted = [net._blob(name).data_storage for name in names]
+    numbers = [count() for _ in names]
+    with ExitStack() as stack:
+        writers = [stack.enter_context(new_database(path, backend)) for path in paths]
+        for _ in range(batches):
+            net._runner.forward(0, len(net.layers) - 1, wanted)
+            for name, storage, put, number in zip(names, wanted, writers, numbers, strict=True):
+                for record in _datums(name, storage.read()):
+                    put(b"%010d" % next(number), record)
+    for name, number in zip(names, numbers, strict=True):
+        messages.result(
+            f"Extracted features of {next(number)} query images for feature blob {name}"
+        )
+
+
+def _datums(name: str, values: Array) -> Iterator[bytes]:
+    if values.ndim > 4:
+        raise ShapeError(
+            f"blob {name!r} has shape {values.shape}, but a Datum holds 3 axes for each sample",
+            fix="add a Flatten or Reshape layer, and extract its top",
+        )
+    samples = values.astype("<f4").reshape(values.shape + (1,) * (4 - values.ndim))
+    _, channels, height, width = samples.shape
+    sizes = caffe_pb2.Datum(channels=channels, height=height, width=width).SerializeToString()
+    for sample in samples:
+        # Packed, which every protobuf reads, and which spares making each value a Python float.
+        floats = delimited_field(caffe_pb2.Datum.FLOAT_DATA_FIELD_NUMBER, [sample.tobytes()])
+        yield b"".join([sizes, *floats])

@@ -1,0 +1,40 @@
+"""Caffe's way of writing flags, and the flags that are not one subcommand's own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+
+_ONE_DASH = re.compile(r"-[a-z][a-z_]+(=|$)")
+
+
+def _checked_level(level: int | None) -> int | None:
+    if level is not None and not -(2**31) <= level < 2**31:
+        raise typer.BadParameter(f"{level} does not fit 32 bits")
+    return level
+
+
+# As in Caffe, an empty value is the same as no flag.
+Gpu = Annotated[
+    str, typer.Option(metavar="ID|all", help="Run on this GPU. It is an error if there is none.")
+]
+Weights = Annotated[
+    str, typer.Option(metavar="A,B", help="Load these .caffemodel files, in order, by layer name.")
+]
+Level = Annotated[
+    int | None,
+    typer.Option(metavar="N", callback=_checked_level, help="The level for the layers' rules."),
+]
+Stages = Annotated[str, typer.Option(metavar="A,B", help="The stages for the layers' rules.")]
+
+
+def with_two_dashes(arguments: Iterable[str]) -> list[str]:
+    """Caffe's `-solver` becomes `--solver`. `-h` and negative numbers stay."""
+    return [f"-{word}" if _ONE_DASH.match(word) else word for word in arguments]
+
+
+def comma_list(value: str) -> list[str]:
+    return [item for part in value.split(",") if (item := part.strip())]

@@ -1,0 +1,48 @@
+"""`dragonlite test`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dragonlite.caffe import TEST
+from dragonlite.caffe.solving.progress import Output
+from dragonlite.cli import flags, messages
+from dragonlite.cli.device import choose_device
+from dragonlite.cli.model import Iterations, Model, load_net
+from dragonlite.errors import NetError, ShapeError
+
+
+def test(
+    model: Model,
+    weights: flags.Weights,
+    iterations: Iterations = 50,
+    gpu: flags.Gpu = "",
+    level: flags.Level = None,
+    stage: flags.Stages = "",
+) -> None:
+    """Score a trained net: each output's value for every batch, and then its mean."""
+    if not flags.comma_list(weights):
+        raise NetError("--weights is empty", fix="name the .caffemodel to score")
+    choose_device(gpu)
+    net = load_net(model, TEST, weights, level, stage)
+    messages.note(f"Running for {iterations} iterations.")
+    loss, sums = 0.0, {}
+    for batch in range(iterations):
+        loss += net._forward(0, len(net.layers) - 1)
+        for name in net.outputs:
+            values = net.blobs[name].data_storage.read().ravel()
+            if name not in sums:
+                sums[name] = np.zeros(values.size)
+            if sums[name].size != values.size:
+                raise ShapeError(
+                    f"output {name!r} has {values.size} values in batch {batch}, but had"
+                    f" {sums[name].size}, so it has no mean",
+                    fix="reduce it to a fixed size, or end it with a Silence layer",
+                )
+            sums[name] += values
+            for value in values.tolist():
+                messages.note(f"Batch {batch}, {name} = {value:g}")
+    messages.result(f"Loss: {loss / iterations:g}")
+    for name, totals in sums.items():
+        for total in totals.tolist():
+            messages.result(str(Output(name, total / iterations, net.blob_loss_weights[name])))
