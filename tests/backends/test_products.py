@@ -1,0 +1,181 @@
+"""Convolution, pooling and matmul at any geometry, on every kind of processor."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dragonlite as dg
+from dragonlite import ops
+from dragonlite.graph.scopes import Device
+from dragonlite.graph.sizes import symbol
+from dragonlite.runtime.devices import backend_for
+from tests.support import formulas
+from tests.support.graphs import (
+    MACHINES,
+    REFERENCE,
+    Graph,
+    assert_close,
+    cpu_backend,
+    leaf,
+    machine_id,
+    normal,
+    plan_of,
+)
+
+machines = st.sampled_from(MACHINES)
+every_machine = pytest.mark.parametrize("machine", MACHINES, ids=machine_id)
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+def check_all_passes(backend, build, inputs, shape_sets, tolerance=2e-5):
+    """Compare a result and its gradients with the reference. Returns the kernels' kinds."""
+    rng, y = np.random.default_rng(0), build(*inputs)
+    dy = leaf(*y.shape)
+    outputs = [y, *dg.grad(y * dy, inputs)]
+    forward, graph = Graph(inputs, [y]), Graph([*inputs, dy], outputs)
+    for shapes in shape_sets:
+        arrays = [normal(rng, *shape) for shape in shapes]
+        (shape,) = forward.executable.bind(tuple(map(tuple, shapes))).output_shapes
+        graph.check(backend, *arrays, normal(rng, *shape), tolerance=tolerance)
+    groups = plan_of([*inputs, dy], outputs, backend).groups
+    return {type(node.op).__name__ for group in groups for node in group.nodes}
+
+
+def images(channels, first, symbolic=True):
+    batch, height, width = (symbol("size", n) if symbolic else n for n in first)
+    return leaf(batch, channels, height, width)
+
+
+def check_convolution(backend, filters, sizes, symbolic=True, tolerance=2e-5, **options):
+    channels = filters[1] * options.get("group", 1)
+    return check_all_passes(
+        backend,
+        lambda x, w: ops.conv2d(x, w, **options),
+        [images(channels, sizes[0], symbolic), leaf(*filters)],
+        [[(n, channels, h, w), filters] for n, h, w in sizes[: None if symbolic else 1]],
+        tolerance,
+    )
+
+
+@st.composite
+def convolutions(draw, widths, reach):
+    kernel, pad, dilation = draw(pairs(1, 5)), draw(pairs(0, 3)), draw(pairs(1, 2))
+    group = draw(st.sampled_from([1, 1, 2, 3]))
+    least = [max((k - 1) * d + 1 - 2 * p, 1) for k, d, p in zip(kernel, dilation, pad, strict=True)]
+    extra = draw(pairs(0, reach))
+    return {
+        "filters": (group * draw(widths), draw(widths), *kernel),
+        "sizes": [(2, least[0] + extra[0], least[1] + extra[1]), (1, *least), (0, *least)],
+        "symbolic": draw(st.booleans()),
+        "stride": draw(pairs(1, 3)),
+        "pad": pad,
+        "dilation": dilation,
+        "group": group,
+    }
+
+
+@settings(max_examples=40)
+@given(machines, convolutions(st.sampled_from([1, 2, 3, 8, 17, 35]), 14))
+def test_any_convolution(machine, case):
+    check_convolution(cpu_backend(machine), **case)
+
+
+@pytest.mark.gpu
+@settings(max_examples=15)
+@given(convolutions(st.integers(1, 3), 4))
+def test_any_convolution_on_the_gpu(case):
+    check_convolution(backend_for(Device("gpu")), **case)
+
+
+@every_machine
+def test_direct_convolution(machine):
+    sizes = [(3, 21, 17), (1, 2, 1), (1, 150, 90), (0, 5, 5)]
+    kinds = check_convolution(cpu_backend(machine), (19, 5, 4, 3), sizes, stride=(2, 1), pad=1)
+    assert kinds >= {"DirectForward", "DirectDataGrad", "DirectFilterGrad"}
+
+
+@pytest.mark.parametrize(
+    ("machine", "filters", "pad"),
+    [
+        (MACHINES[0], (21, 18, 3, 3), 0),
+        (MACHINES[1], (17, 22, 5, 5), 2),
+        (MACHINES[2], (35, 70, 3, 3), (3, 1)),
+        (MACHINES[3], (50, 20, 5, 5), (0, 5)),
+        (MACHINES[4], (67, 65, 3, 3), 1),
+    ],
+)
+def test_winograd_convolution(machine, filters, pad):
+    sizes = [(16, 24, 24), (3, 13, 6), (1, 5, 5), (0, 5, 5)]
+    kinds = check_convolution(cpu_backend(machine), filters, sizes, tolerance=2e-4, pad=pad)
+    assert kinds >= {"WinogradForward", "WinogradFilterGrad"}
+    assert not any(kind.startswith("Direct") for kind in kinds)
+
+
+@pytest.mark.parametrize("machine", MACHINES[::2], ids=machine_id)
+@pytest.mark.parametrize("multiplier", [1, 2])
+def test_depthwise_convolution(machine, multiplier):
+    sizes, filters = [(2, 11, 9), (1, 1, 1)], (19 * multiplier, 1, 3, 3)
+    check_convolution(cpu_backend(machine), filters, sizes, stride=2, pad=1, group=19)
+
+
+@st.composite
+def poolings(draw):
+    kernel = draw(pairs(1, 4))
+    pad = tuple(draw(st.integers(0, k - 1)) for k in kernel)
+    options = {"kernel": kernel, "stride": draw(pairs(1, 4)), "pad": pad}
+    size = [max(k - 2 * p, 1) + draw(st.integers(0, 8)) for k, p in zip(kernel, pad, strict=True)]
+    kind = draw(st.sampled_from(["max", "avg"]))
+    return kind, size, options | {"ceil_mode": draw(st.booleans())}
+
+
+def check_pooling(backend, channels, symbolic, kind, size, options):
+    def build(x):
+        return getattr(ops, f"{kind}_pool")(x, **options)
+
+    x, shape = images(channels, (2, *size), symbolic), (2, channels, *size)
+    check_all_passes(backend, build, [x], [[shape]])
+    array = normal(np.random.default_rng(0), *shape)
+    assert_close(Graph([x], [build(x)])(REFERENCE, array)[0], formulas.pool(array, kind, **options))
+
+
+@settings(max_examples=30)
+@given(machines, st.sampled_from([1, 3, 16, 21]), st.booleans(), poolings())
+def test_any_pooling(machine, channels, symbolic, case):
+    check_pooling(cpu_backend(machine), channels, symbolic, *case)
+
+
+@pytest.mark.gpu
+@settings(max_examples=15)
+@given(st.booleans(), poolings())
+def test_any_pooling_on_the_gpu(symbolic, case):
+    check_pooling(backend_for(Device("gpu")), 2, symbolic, *case)
+
+
+def test_the_first_of_equal_maxima_gets_the_gradient(backend):
+    x = leaf(1, 1, 2, 3)
+    graph = Graph([x], [dg.grad(ops.max_pool(x, 2), x)])
+    assert graph(backend, np.ones(x.shape, "f4"))[0].ravel().tolist() == [1, 1, 0, 0, 0, 0]
+
+
+@settings(max_examples=25)
+@given(machines, st.tuples(*[st.sampled_from([0, 1, 2, 7, 16, 33, 130])] * 3), st.booleans())
+def test_matmul_of_known_sizes(machine, sizes, transposed):
+    m, k, n = sizes
+    shapes = [(m, k), (n, k) if transposed else (k, n)]
+    inputs = [leaf(*shape) for shape in shapes]
+    check_all_passes(
+        cpu_backend(machine), lambda a, b: a @ (b.T if transposed else b), inputs, [shapes]
+    )
+
+
+@every_machine
+def test_matmul_of_any_size(machine):
+    sizes = [(67, 130, 97), (1, 1, 1), (300, 3, 5), (0, 4, 4), (4, 0, 4), (4, 4, 0), (2, 999, 17)]
+    inputs, shapes = [leaf(None, None), leaf(None, None)], [[(m, k), (k, n)] for m, k, n in sizes]
+    assert "TiledMatMul" in check_all_passes(
+        cpu_backend(machine), lambda a, b: a @ b, inputs, shapes
+    )
