@@ -12,7 +12,7 @@ import dragonlite.caffe
 
 folder = Path(sys.argv[1]).resolve() / "python" / "caffe" / "test"
 names = sorted({path.stem for path in folder.glob("test_*.py")} - {"test_draw"})
-os.environ.setdefault("GLOG_minloglevel", "2")  # noqa: SIM112
+os.environ.setdefault("GLOG_minloglevel", "2")
 sys.dont_write_bytecode = True
 # Caffe's own package comes first on the path, as it does in most scripts, and must lose.
 sys.path[:0] = [str(folder), str(folder.parents[1])]

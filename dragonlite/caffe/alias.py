@@ -43,6 +43,10 @@ class _AliasFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None, /
     ) -> ModuleSpec | None:
+        if name == "caffe.layers":  # our package of that name would replace NetSpec's factory
+            raise ModuleNotFoundError(
+                "caffe.layers is not a module: write `from caffe import layers`", name=name
+            )
         if _is_alias(name) and importlib.util.find_spec(f"dragonlite.{name}"):
             return ModuleSpec(name, _AliasLoader())
         return None

@@ -33,7 +33,13 @@ def _least_severity() -> int:
 
 def log(message: str, source: str = "caffe.cpp", severity: int = INFO) -> None:
     """Write to stderr, unless `init_log` or GLOG_minloglevel asks for more than `severity`."""
-    if sys.stderr is None or severity < _least_severity():
+    if severity >= _least_severity():
+        write(message, source, severity)
+
+
+def write(message: str, source: str = "caffe.cpp", severity: int = INFO) -> None:
+    """`log`, whatever the level."""
+    if sys.stderr is None:
         return
     # Parsers count these four fields, and some look for the name of Caffe's source file.
     prefix = f"{'IWE'[severity]}{datetime.now():%m%d %H:%M:%S.%f} {os.getpid():5} {source}:0]"

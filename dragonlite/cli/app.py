@@ -8,10 +8,17 @@ from typing import Annotated
 import typer
 
 from dragonlite import __version__
+from dragonlite.cli.compute_image_mean import compute_image_mean
+from dragonlite.cli.convert_imageset import convert_imageset
+from dragonlite.cli.device_query import device_query
+from dragonlite.cli.extract_features import extract_features
 from dragonlite.cli.flags import with_two_dashes
 from dragonlite.cli.messages import reporting_problems
 from dragonlite.cli.run import run, starts_a_script
+from dragonlite.cli.test import test
+from dragonlite.cli.time import time
 from dragonlite.cli.train import train
+from dragonlite.cli.upgrade import upgrade
 
 app = typer.Typer(
     add_completion=False,
@@ -19,8 +26,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(train)
-app.command()(run)
+for command in (
+    train,
+    test,
+    time,
+    device_query,
+    convert_imageset,
+    compute_image_mean,
+    extract_features,
+    upgrade,
+    run,
+):
+    app.command(command.__name__)(command)  # Typer would turn Caffe's underscores into dashes
 
 
 def _print_version(wanted: bool) -> None:

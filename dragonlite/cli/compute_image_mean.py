@@ -40,7 +40,8 @@ def compute_image_mean(
 
 
 def _mean_image(reader: RecordReader) -> NDArray[np.float64]:
-    total, count = np.zeros(0), 0
+    total: NDArray[np.float64] = np.zeros(0)
+    count = 0
     for key, value in one_pass(reader):
         with naming_record(reader, key):
             image, _ = decode_datum(value)

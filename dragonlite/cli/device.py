@@ -31,14 +31,18 @@ def _use_gpu(index: int) -> None:
     mode.set_mode_gpu()
 
 
-def _demanded_gpu(flag: str) -> int:
+def gpu_indices(flag: str) -> list[int]:
+    """With no GPU, "all" is the first, so that using it says why there is none."""
     ids = comma_list(flag)
     if ids == ["all"]:
-        indices = list(range(max(gpu_count(), 1)))
-    elif ids and all(map(str.isdecimal, ids)):
-        indices = list(map(int, ids))
-    else:
-        raise DeviceError(f"--gpu is {flag!r}", fix="give a GPU's number, such as 0, or 'all'")
+        return list(range(max(gpu_count(), 1)))
+    if ids and all(map(str.isdecimal, ids)):
+        return list(map(int, ids))
+    raise DeviceError(f"--gpu is {flag!r}", fix="give a GPU's number, such as 0, or 'all'")
+
+
+def _demanded_gpu(flag: str) -> int:
+    indices = gpu_indices(flag)
     if len(indices) > 1:
         raise DeviceError(
             f"--gpu {flag} asks for {len(indices)} GPUs, and using several is not supported",

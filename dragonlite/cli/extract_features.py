@@ -68,7 +68,7 @@ def _datums(name: str, values: Array) -> Iterator[bytes]:
             fix="add a Flatten or Reshape layer, and extract its top",
         )
     samples = values.astype("<f4").reshape(values.shape + (1,) * (4 - values.ndim))
-    _, channels, height, width = samples.shape
+    channels, height, width = (samples.shape[axis] for axis in (1, 2, 3))
     sizes = caffe_pb2.Datum(channels=channels, height=height, width=width).SerializeToString()
     for sample in samples:
         # Packed, which every protobuf reads, and which spares making each value a Python float.

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from enum import StrEnum, auto
 from typing import Annotated
 
 import typer
 
 _ONE_DASH = re.compile(r"-[a-z][a-z_]+(=|$)")
+
+
+class Database(StrEnum):
+    LMDB = auto()
+    LEVELDB = auto()
 
 
 def _checked_level(level: int | None) -> int | None:
@@ -29,6 +35,7 @@ Level = Annotated[
     typer.Option(metavar="N", callback=_checked_level, help="The level for the layers' rules."),
 ]
 Stages = Annotated[str, typer.Option(metavar="A,B", help="The stages for the layers' rules.")]
+Backend = Annotated[Database, typer.Option(case_sensitive=False, help="The kind of database.")]
 
 
 def with_two_dashes(arguments: Iterable[str]) -> list[str]:

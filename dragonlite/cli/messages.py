@@ -45,6 +45,14 @@ def note(message: str) -> None:
         glog.log(message)
 
 
+def result(message: str) -> None:
+    """What a command was run for. In a pipe it is a log line, as in Caffe, but is never hidden."""
+    if on_terminal():
+        show(message)
+    else:
+        glog.write(message)
+
+
 def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
     if on_terminal():
         show(Text.assemble(("warning: ", "bold yellow"), str(message)))

@@ -19,6 +19,7 @@ from dragonlite.errors import FormatError
 from dragonlite.proto import Message, caffe_pb2
 
 _FIELD_OR_COMMENT = re.compile(r"#.*|(\w+)")
+_SNIFFED_BYTES = 4096
 
 
 def upgrade(
@@ -31,7 +32,7 @@ def upgrade(
             f"{old!r} is an HDF5 file, which has no old syntax", fix="use it as it is"
         )
     content = read_bytes(old, "file")
-    if is_text(content):
+    if is_text(decode_text(content[:_SNIFFED_BYTES])):
         kind, before, after = _upgrade_text(decode_text(content), old)
         content = text_format.MessageToString(after, as_utf8=True).encode()
     else:
@@ -45,7 +46,7 @@ def upgrade(
 
 
 def _upgrade_text(text: str, name: str) -> tuple[str, Message, Message]:
-    """The first field tells a solver from a net, so that a mistake is reported for the right one."""
+    """The first field tells a solver from a net, so a mistake is reported for the right one."""
     first = next(filter(None, _FIELD_OR_COMMENT.findall(text)), "")
     if first not in caffe_pb2.SolverParameter.DESCRIPTOR.fields_by_name or (
         first == "debug_info" and "base_lr" not in text  # the one field that both have

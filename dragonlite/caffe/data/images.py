@@ -11,7 +11,8 @@ from dragonlite.caffe.data.source import naming
 from dragonlite.caffe.files import read_bytes
 from dragonlite.errors import FormatError
 
-_JPEG_QUALITY = 95  # OpenCV's
+# OpenCV's defaults.
+_ENCODER_OPTIONS: dict[str, dict[str, int]] = {"JPEG": {"quality": 95}, "WEBP": {"lossless": True}}
 
 
 def read_image(path: str, color: bool) -> NDArray[np.uint8]:
@@ -33,10 +34,9 @@ def encode_image(image: NDArray[np.uint8], format_name: str) -> bytes:
     from PIL import Image
 
     pixels = image[0] if len(image) == 1 else image[::-1].transpose(1, 2, 0)
-    options = {"JPEG": {"quality": _JPEG_QUALITY}, "WEBP": {"lossless": True}}.get(format_name, {})
     file = io.BytesIO()
     try:
-        Image.fromarray(pixels).save(file, format_name, **options)
+        Image.fromarray(pixels).save(file, format_name, **_ENCODER_OPTIONS.get(format_name, {}))
     except (OSError, ValueError) as error:
         raise FormatError(
             f"the image cannot be encoded as {format_name}: {error}", fix="use png or jpg"

@@ -53,9 +53,9 @@ def _read_pixels(file: StrPath | BinaryIO) -> NDArray[np.float32]:
             mode = "RGBA" if image.mode in ("RGBA", "PA") else "RGB"
         return np.asarray(image.convert(mode), np.float32) / np.float32(255)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        unknown = isinstance(error, UnidentifiedImageError)
+        reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise _UnreadableImageError(
-            f"the image {name!r} cannot be decoded: {'its format is unknown' if unknown else error}",
+            f"the image {name!r} cannot be decoded: {reason}",
             fix="store it again as a complete JPEG or PNG file",
         ) from None
 
@@ -78,7 +78,7 @@ def as_size(dims: ArrayLike) -> tuple[int, int]:
     """A height and a width, rounded: scripts compute them by scaling."""
     sizes = np.rint(np.asarray(dims, np.float64)).ravel()
     if sizes.size < 2 or not np.isfinite(sizes).all() or sizes.min() < 1:
-        raise ShapeError(f"{dims} is not the size of an image", fix="give (height, width)")
+        raise ShapeError(f"{dims!r} is not the size of an image", fix="give (height, width)")
     return int(sizes[0]), int(sizes[1])
 
 

@@ -48,7 +48,7 @@ def _between_edges(values: _Values, length: int, order: int) -> _Values:
     step = len(values) / length
     if step > 1:
         values = _blur(values, (step - 1) / 2)
-    positions = (np.arange(length) + 0.5) * step - 0.5
+    positions = (np.arange(length, dtype=np.float64) + 0.5) * step - 0.5
     return _interpolate(_pad(values, _MARGIN), positions, order, _MARGIN)
 
 

@@ -54,8 +54,9 @@ class Transformer:
         self._shape(in_)
         given = np.asarray(data)
         image = given.astype(np.result_type(given, np.float32)).squeeze()
-        axes, channels, mean = (x.get(in_) for x in (self.transpose, self.channel_swap, self.mean))
-        needs_channels = axes is not None or channels is not None or np.ndim(mean) == 3
+        axes, channels = self.transpose.get(in_), self.channel_swap.get(in_)
+        mean = self.mean.get(in_)
+        needs_channels = axes is not None or channels is not None or getattr(mean, "ndim", 0) == 3
         if needs_channels and image.ndim < 3 <= given.ndim and given.shape[:-3] in ((), (1,)):
             image = image.reshape(given.shape[-3:])
         try:

@@ -15,10 +15,15 @@ from dragonlite.caffe.prototxt.source import Source
 from dragonlite.errors import FormatError
 from dragonlite.proto import Message
 
-__all__ = ["Source", "parse_prototxt", "read_prototxt"]
+__all__ = ["Source", "is_text", "parse_prototxt", "read_prototxt"]
 
 # All but white space, and the escape that starts a terminal's colour codes.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+
+
+def is_text(text: str) -> bool:
+    """Whether a decoded file starts as a prototxt may, and not as a binary message does."""
+    return not _CONTROL_CHARACTER.search(text, 0, 1024)
 
 
 def read_prototxt(path: StrPath, message_type: type[Message]) -> tuple[Message, Source]:
@@ -28,7 +33,7 @@ def read_prototxt(path: StrPath, message_type: type[Message]) -> tuple[Message, 
     try:
         return parse_prototxt(text, message_type, name)
     except FormatError:
-        if not _CONTROL_CHARACTER.search(text, 0, 1024):
+        if is_text(text):
             raise
     raise FormatError(
         f"{name!r} is a binary file, such as a caffemodel, not a text prototxt",
