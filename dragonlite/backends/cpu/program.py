@@ -62,7 +62,7 @@ class _Stage:
             ]
         self.repeats = repeats
         self.heads, self.arguments = (
-            np.array([(number(a), number(b), base) for a, b, base in words], np.intp).T
+            np.array([(number(a), number(b), c) for a, b, c in words], np.intp).reshape(-1, 3).T
             for words in (heads, arguments)
         )
 

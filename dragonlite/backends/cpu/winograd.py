@@ -280,7 +280,7 @@ def lower_forward(machine: Machine, op: Conv, x: Tensor, w: Tensor) -> Tensor | 
     result = op(x, w).shape
     if not _pays(machine, op, x, w.shape[1], result):
         return None
-    return _convolve(machine, x, w, op.window.pad, result[2:], flipped=False)
+    return _convolve(machine, x, w, constant_shape(op.window.pad), result[2:], flipped=False)
 
 
 def lower_data_grad(machine: Machine, op: ConvDataGrad, dy: Tensor, w: Tensor) -> Tensor | None:
@@ -295,6 +295,7 @@ def lower_filter_grad(machine: Machine, op: ConvFilterGrad, x: Tensor, dy: Tenso
         return None
     outputs, channels, kernel, _ = constant_shape(op(x, dy).shape)
     tile = Tile.choose(machine, outputs, min(channels, _BLOCK_CHANNELS))
-    parts = WinogradFilterGrad(tile, kernel, op.window.pad, machine.tasks)(images(x), images(dy))
+    pad = constant_shape(op.window.pad)
+    parts = WinogradFilterGrad(tile, kernel, pad, machine.tasks)(images(x), images(dy))
     dw = _filter_transform(kernel).T @ summed_parts(parts).reshape((-1, channels * outputs))
     return dw.reshape((kernel, kernel, channels, outputs)).transpose((3, 2, 0, 1))

@@ -67,7 +67,8 @@ def swish(ctx: LayerContext, x: Tensor) -> Tensor:
 
 @layer("Threshold", bottoms=1, tops=1)
 def threshold(ctx: LayerContext, x: Tensor) -> Tensor:
-    return (x > ctx.proto.threshold_param.threshold).astype(x.dtype)
+    limit: float = ctx.proto.threshold_param.threshold
+    return (x > limit).astype(x.dtype)
 
 
 @layer("Clip", bottoms=1, tops=1)

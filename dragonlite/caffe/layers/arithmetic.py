@@ -26,16 +26,9 @@ def eltwise(ctx: LayerContext, *xs: Tensor) -> Tensor:
             f"it has {len(p.coeff)} coeff for {len(xs)} bottoms", "eltwise_param.coeff", fix
         )
     for x in xs[1:]:
-        require_same_shape(
-            *(
-                xs[0].shape,
-                x.shape,
-                "its bottoms have different shapes, {} and {}",
-                xs[0].shape,
-                x.shape,
-            ),
-            fix="use an input size that every branch divides evenly, or crop the larger bottom",
-        )
+        message = "its bottoms have different shapes, {} and {}"
+        fix = "use an input size that every branch divides evenly, or crop the larger bottom"
+        require_same_shape(xs[0].shape, x.shape, message, xs[0].shape, x.shape, fix=fix)
     if p.operation == p.PROD:
         return functools.reduce(operator.mul, xs)
     if p.operation == p.SUM:

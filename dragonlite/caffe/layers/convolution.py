@@ -18,6 +18,9 @@ _BLOCK = "convolution_param"
 
 
 def _channel_axis(ctx: LayerContext, x: Tensor) -> int:
+    if x.ndim < 2 and not ctx.proto.convolution_param.HasField("axis"):
+        message = f"it needs a bottom with a batch and channels, but that has shape {x.shape}"
+        raise ctx.error(message, "bottom", "give it images, which have 4 axes")
     with blaming(ctx.origin(f"{_BLOCK}.axis")):
         return normalize_axis(ctx.proto.convolution_param.axis, x.ndim)
 

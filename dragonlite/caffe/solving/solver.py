@@ -244,9 +244,11 @@ class AdamSolver(SGDSolver):
     _rule = "Adam"
 
 
-_SOLVERS = {solver._rule: solver for solver in [SGDSolver, *SGDSolver.__subclasses__()]}
+_CLASSES: list[type[Solver]] = [SGDSolver, *SGDSolver.__subclasses__()]
+_SOLVERS = {solver._rule: solver for solver in _CLASSES}
 
 
 def get_solver(solver_file: StrPath) -> Solver:
     """The solver of the type that the file names."""
-    return _SOLVERS.get(SolverSettings(solver_file).type, Solver)(solver_file)
+    settings = SolverSettings(solver_file)
+    return _SOLVERS.get(settings.type, Solver)(settings)
