@@ -25,6 +25,8 @@ from dragonlite.proto import Message
 _LARGEST_LOSS = -math.log(np.finfo(np.float32).tiny)
 # InfogainLoss and MultinomialLogisticLoss have a higher floor.
 _LEAST_PROBABILITY = 1e-20
+# As in Caffe, ContrastiveLoss's gradient fades out below this distance, where direction is noise.
+_SOFTENING = 1e-4
 
 
 def _ignored(p: Message) -> int | None:
@@ -141,7 +143,10 @@ def contrastive_loss(ctx: LayerContext, a: Tensor, b: Tensor, similar: Tensor) -
     if p.legacy_version:
         too_near = ops.relu(p.margin - square)
     else:
-        too_near = ops.pow(ops.relu(p.margin - sqrt_flat_at_zero(square)), 2)
+        distance = sqrt_flat_at_zero(square)
+        # This has the slope distance / (distance + softening).
+        softened = distance - _SOFTENING * ops.log(distance + _SOFTENING)
+        too_near = ops.pow(ops.relu(p.margin - StraightThrough()(distance, softened)), 2)
     return ops.where(similar.reshape((pairs,)).astype(INT32), square, too_near).sum() / (2 * pairs)
 
 
