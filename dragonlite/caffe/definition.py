@@ -41,6 +41,7 @@ class NetDefinition:
     layers: list[LayerSpec]
     #: The layers that the state left out. They explain a missing bottom.
     excluded: list[LayerSpec]
+    debug_info: bool = False
 
 
 def define(net: Message, source: Source, state: Message) -> NetDefinition:
@@ -52,7 +53,7 @@ def define(net: Message, source: Source, state: Message) -> NetDefinition:
         (kept if _is_included(spec, state) else excluded).append(spec)
     if not specs:
         raise NetError("the net has no layers", origin=source.origin(), fix="check the file's name")
-    return NetDefinition(net.name, net.force_backward, state.phase, kept, excluded)
+    return NetDefinition(net.name, net.force_backward, state.phase, kept, excluded, net.debug_info)
 
 
 def _is_included(spec: LayerSpec, state: Message) -> bool:

@@ -98,6 +98,7 @@ class Net:
         self._assembly = net = Assembly(definition, self.workspace)
         load_embedded_weights(net.layers)
         self._runner = Runner(net)
+        self._runner.debug_info = definition.debug_info
         self.layers = [layer.public for layer in net.layers]
         self._layer_names = [layer.name for layer in net.layers]
         self.layer_dict = _Ordered(zip(self._layer_names, self.layers, strict=True))

@@ -146,10 +146,17 @@ def share_weights(layers: Sequence[Layer], others: Sequence[Layer]) -> None:
     targets = _by_name(layers)
     pairs = [(targets[name], other) for name, other in _by_name(others).items() if name in targets]
     for layer, other in pairs:
-        mine, theirs = ([blob.shape for blob in each.blobs] for each in (layer, other))
+        mine, theirs = ([blob.shape for blob in each.public.blobs] for each in (layer, other))
         if mine != theirs:
             raise _mismatch(
                 layer, f"its parameters have shapes {mine}, but {theirs}", "the other net"
+            )
+        if [blob.shape for blob in layer.blobs] != [blob.shape for blob in other.blobs]:
+            raise layer.spec.error(
+                "one net holds its PERMISSIVE parameter in another layer's shape, and the other "
+                "does not",
+                "param",
+                fix="keep the parameter's first user in both nets, or use save and copy_from",
             )
     for layer, other in pairs:
         for parameter, blob in zip(layer.parameters, other.blobs, strict=True):
