@@ -1,126 +1,21 @@
-"""Every layer's gradient, by finite differences, and its kernels in both ways of running."""
+"""The values of layers that finite differences and the conformance suite do not settle."""
+
+import itertools
 
 import numpy as np
 import pytest
 
-import dragonlite as dg
 import dragonlite.caffe as caffe
 from dragonlite.caffe.layers import registry
 from tests.support import formulas
-from tests.support.graphs import assert_close, finite_differences
-from tests.support.nets import conv, dense, feed, inputs, layer, make_net, make_solver, pool
+from tests.support.graphs import assert_close, normal
+from tests.support.nets import dense, feed, inputs, layer, make_net, make_solver, pool
 
 SHAPE = (2, 4, 3, 3)
-SCALE = 'scale_param { bias_term: true filler { type: "gaussian" } }'
 
 
 def single(kind, settings="", bottoms="x"):
     return layer(kind, bottoms, "y", settings)
-
-
-def eltwise(settings):
-    return single("Eltwise", f"eltwise_param {{ {settings} }}", "x z")
-
-
-def in_place(*kinds):
-    settings = {"Scale": SCALE, "ReLU": "relu_param { negative_slope: -0.5 }"}
-    steps = (layer(k, "y", "y", settings.get(k, ""), f"step{i}") for i, k in enumerate(kinds))
-    return conv("x", "y", 4, 1) + "".join(steps)
-
-
-#: From the inputs x, z and label to the top y.
-CASES = {
-    "Convolution": conv("x", "y", 2, 2, "pad: 1 stride: 2"),
-    "Convolution grouped": conv("x", "y", 4, 2, "group: 2 dilation: 2 bias_term: false"),
-    "Pooling max": pool("x", "y"),
-    "Pooling average": pool("x", "y", "pool: AVE kernel_h: 3 kernel_w: 2 stride: 2 pad: 1"),
-    "Pooling global": pool("x", "y", "pool: AVE global_pooling: true"),
-    "InnerProduct": dense("x", "y", 2),
-    "InnerProduct transposed": dense("x", "y", 2, "axis: 2 transpose: true"),
-    "ReLU": single("ReLU", "relu_param { negative_slope: 0.1 }"),
-    "ELU": single("ELU", "elu_param { alpha: 0.5 }"),
-    "Sigmoid": single("Sigmoid"),
-    "TanH": single("TanH"),
-    "Softmax": single("Softmax"),
-    "Dropout": single("Dropout"),
-    "BatchNorm": single("BatchNorm"),
-    "Scale": single("Scale", SCALE),
-    "Scale by a bottom": single("Scale", "scale_param { axis: 0 }", "x z"),
-    "Eltwise sum": eltwise("coeff: [2, -1]"),
-    "Eltwise product": eltwise("operation: PROD"),
-    "Eltwise max": eltwise("operation: MAX"),
-    "Concat": single("Concat", "concat_param { axis: 2 }", "x z"),
-    "Flatten": single("Flatten"),
-    "Split": single("Eltwise", "eltwise_param { operation: PROD }", "x x z"),
-    "SoftmaxWithLoss": single("SoftmaxWithLoss", "loss_param { ignore_label: 1 }", "x label"),
-    "EuclideanLoss": single("EuclideanLoss", "", "x z"),
-    "shared weights": dense("x", "h", 3, "axis: 3", 'param { name: "w" }')
-    + dense("h", "y", 3, "axis: 3", 'param { name: "w" }'),
-    "in place: TanH, Dropout": in_place("TanH", "Dropout"),
-    "in place: Sigmoid, Sigmoid": in_place("Sigmoid", "Sigmoid"),
-    "in place: ReLU, Scale": in_place("ReLU", "Scale"),
-    "in place: Softmax, ELU": in_place("Softmax", "ELU"),
-    "in place: BatchNorm, Scale, TanH": in_place("BatchNorm", "Scale", "TanH"),
-    "in place: Convolution": in_place("TanH") + conv("y", "y", 4, 3, "pad: 1", "again"),
-    "in place: Eltwise": in_place("TanH")
-    + layer("Eltwise", "y z", "y", "eltwise_param { operation: PROD }"),
-}
-
-every_case = pytest.mark.parametrize("name", CASES)
-
-
-def text_of(name):
-    return "force_backward: true\n" + inputs(x=SHAPE, z=SHAPE, label=(2, 3, 3)) + CASES[name]
-
-
-def differentiable(net):
-    learned = [p.blob for p in net._assembly.parameters if p.differentiable]
-    return [net.blobs["x"], net.blobs["z"], *learned]
-
-
-def test_every_layer_with_a_gradient_has_a_case():
-    in_graph = {name for name, entry in registry._TYPES.items() if entry.kind == "graph"}
-    assert in_graph - {name.split()[0] for name in CASES} == {"Accuracy"}
-
-
-@every_case
-def test_gradient(name, tmp_path, reference, rng):
-    net = make_net(tmp_path, text_of(name))
-    feed(net)
-    for blob in ("x", "z"):  # away from ties and kinks
-        steps = rng.permutation(72) - 35.5 + 0.3 * (blob == "z")
-        net.blobs[blob].data[...] = steps.reshape(SHAPE) / 20
-    direction = rng.normal(size=net.blobs["y"].shape)
-
-    def cost():
-        dg.set_random_seed(1)
-        return np.sum(net.forward()["y"] * direction)
-
-    cost()
-    net.blobs["y"].diff[...] = direction
-    net.backward()
-    for blob in differentiable(net):
-        numeric = finite_differences(cost, blob.data, 2e-3)
-        np.testing.assert_allclose(blob.diff, numeric, 5e-3, 5e-3, err_msg=blob.name)
-
-
-@every_case
-def test_a_compiled_step_matches_the_reference(name, tmp_path, compiled):
-    text = text_of(name) + layer("TanH", "y", "cost", "loss_weight: 0.5")
-
-    def step():
-        solver = make_solver(tmp_path, text)
-        solver.step(1)
-        net = solver.net
-        blobs = [*net.blobs.values(), *(blob for each in net.layers for blob in each.blobs)]
-        return [(blob.name, blob.data.copy(), blob.diff.copy()) for blob in blobs]
-
-    actual = step()
-    with dg.device_scope("reference"):
-        expected = step()
-    for (label, data, diff), (_, right_data, right_diff) in zip(actual, expected, strict=True):
-        assert_close(data, right_data, 1e-4, label)
-        assert_close(diff, right_diff, 1e-4, label)
 
 
 def test_batch_norm_tests_with_the_statistics_it_gathered(tmp_path, backend):
@@ -159,3 +54,136 @@ def test_add_blob_names_parameters_in_the_workspace(tmp_path, monkeypatch, works
     assert net.workspace["y/param:0_grad"].get_value().tolist() == [10, 20]
     net.workspace["y/param:1"].set_value([0])
     assert net.forward()["y"].tolist() == [[20, 60]]
+
+
+def test_stochastic_pooling_draws_in_proportion_and_tests_with_the_mean(tmp_path, backend):
+    window = np.array([[1, 0], [3, 4]], "f4")
+    x = np.tile(window, (10, 10, 5, 5))
+    text = "force_backward: true\n" + inputs(x=x.shape)
+    text += pool("x", "y", "pool: STOCHASTIC kernel_size: 2 stride: 2")
+    net = make_net(tmp_path, text)
+    first, second = (net.forward(x=x)["y"].copy() for _ in range(2))
+    assert (first != second).any()
+    shares = [np.mean(second == value) for value in (0, 1, 3, 4)]
+    assert shares[0] == 0
+    np.testing.assert_allclose(shares[1:], [1 / 8, 3 / 8, 4 / 8], atol=0.04)  # 4 deviations
+
+    drawn = x == second.repeat(2, 2).repeat(2, 3)
+    np.testing.assert_array_equal(net.backward(y=np.ones_like(second))["x"], drawn)
+    assert not net.forward(x=0 * x)["y"].any()
+
+    net = make_net(tmp_path, text, caffe.TEST)
+    assert_close(net.forward(x=x)["y"], np.full(first.shape, 26 / 8))
+    assert not net.forward(x=0 * x)["y"].any()
+
+
+@pytest.mark.parametrize("kind", ["MAX", "AVE"])
+@pytest.mark.parametrize("size", [(7,), (4, 5, 6)], ids=["1-d", "3-d"])
+def test_pooling_in_any_number_of_axes(size, kind, tmp_path, backend, rng):
+    x = normal(rng, 2, 3, *size)
+    text = inputs(x=x.shape) + pool("x", "y", f"pool: {kind} kernel_size: 3 stride: 2")
+    y = make_net(tmp_path, text).forward(x=x)["y"]
+    assert y.shape == (2, 3, *(n // 2 for n in size))
+    reduce = np.max if kind == "MAX" else np.mean
+    for index in itertools.product(*map(range, y.shape[2:])):
+        seen = x[(..., *(slice(2 * i, 2 * i + 3) for i in index))]
+        assert_close(y[(..., *index)], reduce(seen.reshape(2, 3, -1), 2))
+
+
+# In the cases below, Caffe gives a wrong result or aborts.
+
+
+@pytest.mark.parametrize("kind", ["MAX", "AVE"])
+def test_a_pooling_window_beyond_the_input_is_left_out(kind, tmp_path, backend, rng):
+    x = normal(rng, 1, 2, 4, 4)
+    text = inputs(x=x.shape) + pool("x", "y", f"pool: {kind} kernel_size: 1 stride: 2")
+    y = make_net(tmp_path, text).forward(x=x)["y"]
+    assert_close(y, x[:, :, ::2, ::2])
+
+
+def test_accuracy_with_every_label_ignored_or_with_ties(tmp_path, backend):
+    text = inputs(x=(2, 3), label=(2,))
+    net = make_net(
+        tmp_path, text + single("Accuracy", "accuracy_param { ignore_label: 9 }", "x label")
+    )
+    assert net.forward(x=[[3, 2, 1]] * 2, label=[9, 9])["y"] == 0
+    assert net.forward(x=[[3, 3, 1], [3, 2, 1]], label=[0, 0])["y"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("text", "slope"),
+    [
+        (single("Power", "power_param { power: 3 }"), [0, 12]),
+        (single("Power", "power_param { power: 1.5 }"), [0, 1.5 * 2**0.5]),
+        (
+            single("Eltwise", "eltwise_param { operation: PROD stable_prod_grad: false }", "x z"),
+            [5, 0],
+        ),
+    ],
+    ids=["cube", "root", "product"],
+)
+def test_gradients_at_zero_are_finite(text, slope, tmp_path, backend):
+    net = make_net(tmp_path, "force_backward: true\n" + inputs(x=(2,), z=(2,)) + text)
+    net.forward(x=[0, 2], z=[5, 0])
+    net.blobs["y"].diff[...] = 1
+    assert_close(net.backward()["x"], np.array(slope, float))
+
+
+@pytest.mark.parametrize(
+    ("shape", "text"),
+    [
+        ((1, 3), single("Scale", "loss_weight: 1")),
+        ((2, 3), single("Scale", "loss_weight: 1 scale_param { axis: 0 num_axes: -1 }")),
+        (
+            (2, 3),
+            layer("Parameter", "", "w", "parameter_param { shape { dim: [2, 3] } }")
+            + single("Eltwise", "loss_weight: 1 eltwise_param { operation: PROD }", "x w"),
+        ),
+    ],
+    ids=["Scale of one sample", "Scale of the whole shape", "Parameter"],
+)
+def test_iter_size_adds_up_the_gradients_of_a_gain(shape, text, tmp_path, backend):
+    solver = make_solver(
+        tmp_path, inputs(x=shape) + text, 'base_lr: 1 lr_policy: "fixed" iter_size: 3'
+    )
+    ((gain,),) = solver.net.params.values()
+    before = gain.data.copy()
+    solver.step(1)
+    assert_close(before - gain.data, solver.net.blobs["x"].data.reshape(gain.shape))
+
+
+def test_hinge_loss_gives_the_same_gradient_twice(tmp_path, backend):
+    text = "force_backward: true\n" + inputs(x=(1, 3), label=(1,))
+    net = make_net(tmp_path, text + single("HingeLoss", "", "x label"))
+    net.forward(x=[[0.5, -2, 0]], label=[0])
+    for _ in range(2):
+        assert net.backward()["x"].tolist() == [[-1, 0, 1]]
+
+
+def test_a_sum_in_place_keeps_its_first_operand(tmp_path, backend):
+    text = inputs(x=(2,), z=(2,)) + layer("AbsVal", "x", "y") + layer("Eltwise", "y z", "y")
+    assert make_net(tmp_path, text).forward(x=[1, 2], z=[10, 20])["y"].tolist() == [11, 22]
+
+
+@pytest.mark.parametrize(
+    "text", [single("Flatten"), single("Reshape", "reshape_param { shape { dim: [1, 2] } }")]
+)
+def test_a_layer_in_place_on_a_reshaped_top_leaves_the_bottom(text, tmp_path, backend):
+    net = make_net(tmp_path, inputs(x=(1, 1, 2)) + text + layer("ReLU", "y", "y"))
+    for start in (None, "y"):
+        assert net.forward(start=start, x=[[[-1, 2]]])["y"].tolist() == [[0, 2]]
+        assert net.blobs["x"].data.tolist() == [[[-1, 2]]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [single("Threshold"), single("ArgMax"), single("Accuracy", "", "x label")],
+    ids=["Threshold", "ArgMax", "Accuracy"],
+)
+def test_force_backward_passes_over_a_layer_with_no_gradient(text, tmp_path, backend):
+    loss = dense("x", "cost", 1, outside="loss_weight: 1")
+    net = make_net(tmp_path, "force_backward: true\n" + inputs(x=(2, 3), label=(2,)) + text + loss)
+    feed(net)
+    net.forward()
+    net.blobs["y"].diff[...] = 1
+    assert_close(net.backward()["x"], np.tile(net.params["cost"][0].data, (2, 1)))
