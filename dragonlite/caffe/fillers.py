@@ -44,7 +44,8 @@ def filled(filler: Message, shape: tuple[int, ...]) -> Array:
 
 def _bilinear(shape: tuple[int, ...]) -> Array:
     if len(shape) != 4 or shape[2] != shape[3]:
-        raise NetError(f"a bilinear filler needs square 2-d filters, not shape {shape}")
+        message = f"a bilinear filler needs square 2-d filters, not shape {shape}"
+        raise NetError(message, fix="give the layer one kernel_size, or use another filler")
     factor = math.ceil(shape[3] / 2)
     tent = 1 - np.abs(np.arange(shape[3]) - (shape[3] - 1) / 2) / factor
     return np.broadcast_to(np.outer(tent, tent), shape)
