@@ -15,7 +15,7 @@ from dragonlite.graph.memory import Array
 from dragonlite.graph.op import BOOL, FLOAT32, INT64, DType, Gradients, Op, Spec, is_tensor
 from dragonlite.graph.requirements import require_same_shape
 from dragonlite.graph.sizes import Dim, Shape, Size
-from dragonlite.graph.views import Full
+from dragonlite.graph.views import Full, at_most_one
 
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
@@ -33,6 +33,8 @@ class Elementwise(Op):
     conditions: ClassVar[int] = 0
     #: Whether integer operands become float32.
     floating: ClassVar[bool] = False
+    #: Whether boolean operands become int64.
+    counting: ClassVar[bool] = False
 
     def __call__(self, *operands: Operand) -> Tensor:
         return _apply(self, operands)
@@ -55,8 +57,9 @@ def _apply(op: Elementwise, operands: Sequence[Operand]) -> Tensor:
             f"{type(op).__name__} needs a tensor", fix="wrap the value in dragonlite.constant()"
         )
     values = [_operand(x, like) for x in operands]
-    shape = _common_shape([x.shape for x in values if is_tensor(x)])
+    shape = common_shape([x.shape for x in values if is_tensor(x)])
     common = common_dtype(values[op.conditions :], op.floating)
+    common = INT64 if op.counting and common == BOOL else common
     inputs = []
     for index, x in enumerate(values):
         dtype = BOOL if index < op.conditions else common
@@ -71,19 +74,24 @@ def _apply(op: Elementwise, operands: Sequence[Operand]) -> Tensor:
 def _operand(value: object, like: Tensor) -> Tensor | float | Size:
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        value = float(value)
     if is_tensor(value) or isinstance(value, int | float | Size):
         return value
     return like.of(value)
 
 
-def _common_shape(shapes: Sequence[Shape]) -> Shape:
+def common_shape(shapes: Sequence[Shape]) -> Shape:
     result: Shape = ()
     for shape in shapes:
         dims: list[Dim] = []
         for a, b in itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1):
             if isinstance(a, int) and isinstance(b, int) and 1 not in (a, b):
                 require_same_shape((a,), (b,), _MISMATCH, result, shape)
-            dims.append(b if a == 1 or (isinstance(b, int) and b != 1) else a)
+            if at_most_one(a) or at_most_one(b):
+                dims.append(a if b == 1 or not at_most_one(a) else b)
+            else:
+                dims.append(b if isinstance(b, int) else a)
         result = tuple(reversed(dims))
     return result
 

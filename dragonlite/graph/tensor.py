@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from dragonlite.errors import DTypeError, GraphError, ShapeError, blaming
-from dragonlite.graph import elementwise, fillers, reduce, views
+from dragonlite.graph import arithmetic, elementwise, fillers, indexing, reduce, views
+from dragonlite.graph.arrays import DLPACK_HOST, as_array
 from dragonlite.graph.deferred import Reference, deferrable
 from dragonlite.graph.elementwise import Bitwise, Compare, Operand
-from dragonlite.graph.matmul import MatMul
+from dragonlite.graph.matmul import matmul
 from dragonlite.graph.memory import Array
 from dragonlite.graph.node import Node
 from dragonlite.graph.op import (
@@ -31,26 +32,6 @@ from dragonlite.graph.storage import Storage
 from dragonlite.graph.workspace import get_default_workspace
 
 Axes = int | Sequence[int] | None
-
-
-def as_array(value: object, dtype: DType | None, what: str) -> Array:
-    """`value` as an array. Without `dtype`, arrays keep theirs and Python floats are float32."""
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ShapeError(f"{what} is not a rectangular array: {error}") from None
-    if array.dtype.kind not in "biuf":
-        raise DTypeError(f"{what} must be an array of numbers, not {type(value).__name__}")
-    if dtype is None:
-        plain_floats = array.dtype.kind == "f" and not isinstance(value, np.ndarray | np.generic)
-        dtype = FLOAT32 if plain_floats else as_dtype(array.dtype)
-    with np.errstate(invalid="ignore"):
-        converted = array.astype(dtype, copy=False)
-    if dtype.kind != "f" and converted is not array and not np.array_equal(converted, array):
-        raise DTypeError(
-            f"{what} holds values that {dtype} cannot", fix="round them, or declare another dtype"
-        )
-    return converted
 
 
 class Tensor(Node):
@@ -112,19 +93,37 @@ class Tensor(Node):
         with blaming(self.origin):
             return self.workspace[self.name]
 
-    def get_value(self) -> Array:
-        """A copy of the value."""
+    def _held(self) -> Storage:
         storage = self.resolved().storage
         if storage is None:
             raise GraphError(
                 f"{self.label} has no value",
                 fix="give it a filler or a value, or compute it with dragonlite.function",
             )
-        return storage.read().copy()
+        return storage
+
+    def get_value(self) -> Array:
+        """A copy of the value."""
+        return self._held().read().copy()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """The value in host memory, shared and not copied: each side sees the other's writes."""
+        return self._held().view().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_HOST
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Without this, NumPy would take a tensor for a sequence, and index every element."""
+        raise DTypeError(
+            f"{self.label} is symbolic, so NumPy cannot read it",
+            origin=current_origin(),
+            fix="use dragonlite.ops on it, compute it with dragonlite.function, or get_value()",
+        )
 
     def set_value(self, value: ArrayLike) -> Self:
         tensor = self.resolved()
-        if tensor.op is not None:
+        if tensor.op is not None and tensor.storage is None:
             raise GraphError(f"{self.label} is computed, so it cannot be given a value")
         dtype = tensor.spec.dtype if tensor.spec else tensor.declared_dtype
         array = as_array(value, dtype, f"the value of {self.label}")
@@ -136,6 +135,10 @@ class Tensor(Node):
 
     def Variable(self) -> Self:
         """Declare that a function's argument, or `set_value`, supplies the value."""
+        return self
+
+    def Placeholder(self) -> Self:
+        """`Variable`, under the name that suits an input."""
         return self
 
     def Fill(self, type: str, **options: Any) -> Self:
@@ -172,6 +175,10 @@ class Tensor(Node):
     def GlorotNormal(self, scale: float = 2) -> Self:
         return self.Fill("glorot_normal", scale=scale)
 
+    def copy(self) -> Tensor:
+        """An equal tensor that is a node of its own, for `grad` or a function to refer to."""
+        return elementwise.Identity()(self)
+
     @deferrable
     def astype(self, dtype: DTypeLike) -> Tensor:
         wanted = as_dtype(dtype)
@@ -199,6 +206,18 @@ class Tensor(Node):
         order = tuple(normalize_axis(axis, self.ndim) for axis in listed)
         return self if order == tuple(range(self.ndim)) else views.Transpose(order)(self)
 
+    @deferrable
+    def dimshuffle(self, *pattern: int | str | Sequence[int | str]) -> Tensor:
+        """The axes in this order. "x" inserts an axis of size 1, and one left out is dropped."""
+        (first, *_), order = pattern or ((),), list[Any](pattern)
+        if len(pattern) == 1 and isinstance(first, list | tuple):
+            order = list(first)
+        with blaming(current_origin()):
+            kept = [normalize_axis(axis, self.ndim) for axis in order if axis != "x"]
+        dropped = [axis for axis in range(self.ndim) if axis not in kept]
+        shape = [1 if axis == "x" else self.shape[axis] for axis in order]
+        return self.transpose(kept + dropped).reshape(shape)
+
     @property
     def T(self) -> Tensor:
         return self.transpose()
@@ -206,7 +225,11 @@ class Tensor(Node):
     @deferrable
     def broadcast_to(self, shape: Sequence[Dim]) -> Tensor:
         dims = as_dims(shape, "a shape")
-        x = self.reshape((1,) * (len(dims) - self.ndim) + self.shape)
+        own = (1,) * (len(dims) - self.ndim) + self.shape
+        if len(own) == len(dims):
+            pairs = zip(own, dims, strict=True)
+            own = tuple(1 if old != new and views.at_most_one(old) else old for old, new in pairs)
+        x = self.reshape(own)
         return x if x.shape == dims else views.Broadcast(dims)(x)
 
     @deferrable
@@ -217,6 +240,10 @@ class Tensor(Node):
     @deferrable
     def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return self._reduced(reduce.Max, axis, keepdims)
+
+    @deferrable
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return arithmetic.mirrored(arithmetic.mirrored(self).max(axis, keepdims))
 
     @deferrable
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -230,10 +257,10 @@ class Tensor(Node):
         return y if keepdims else y.reshape([d for i, d in enumerate(y.shape) if i not in axes])
 
     def __matmul__(self, other: Tensor | Array) -> Tensor:
-        return _matmul(self, other if isinstance(other, Tensor) else self.of(other))
+        return matmul(self, other if isinstance(other, Tensor) else self.of(other))
 
     def __rmatmul__(self, other: Array) -> Tensor:
-        return _matmul(self.of(other), self)
+        return matmul(self.of(other), self)
 
     def __add__(self, other: Operand) -> Tensor:
         return elementwise.Add()(self, other)
@@ -259,6 +286,33 @@ class Tensor(Node):
     def __rtruediv__(self, other: Operand) -> Tensor:
         return elementwise.Divide()(other, self)
 
+    def __floordiv__(self, other: Operand) -> Tensor:
+        return arithmetic.FloorDivide()(self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Tensor:
+        return arithmetic.FloorDivide()(other, self)
+
+    def __mod__(self, other: Operand) -> Tensor:
+        return arithmetic.Remainder()(self, other)
+
+    def __rmod__(self, other: Operand) -> Tensor:
+        return arithmetic.Remainder()(other, self)
+
+    def __pow__(self, other: Operand) -> Tensor:
+        return arithmetic.power(self, other)
+
+    def __rpow__(self, other: Operand) -> Tensor:
+        return arithmetic.power(other, self)
+
+    def __abs__(self) -> Tensor:
+        return arithmetic.Abs()(self)
+
+    def __invert__(self) -> Tensor:
+        return arithmetic.invert(self)
+
+    def __pos__(self) -> Tensor:
+        return self
+
     def __neg__(self) -> Tensor:
         return elementwise.Negate()(self)
 
@@ -280,6 +334,34 @@ class Tensor(Node):
     def __or__(self, other: Operand) -> Tensor:
         return Bitwise("or")(self, other)
 
+    def __xor__(self, other: Operand) -> Tensor:
+        return Bitwise("xor")(self, other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return indexing.indexed(self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise DTypeError(
+            f"{self.label} cannot be changed in place",
+            origin=current_origin(),
+            fix="ops.assign(x, index, value) and ops.masked_assign(x, mask, value) give a new one",
+        )
+
+    def __len__(self) -> int:
+        length = self.spec.shape[0] if self.spec and self.spec.shape else None
+        if not isinstance(length, int):
+            raise DTypeError(
+                f"{self.label} has no first axis of fixed size, so it has no len() and no items",
+                origin=current_origin(),
+                fix="index it, use shape[0] or ops.shape, or declare that size",
+            )
+        return length
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
     def __bool__(self) -> NoReturn:
         raise DTypeError(
             f"{self.label} is symbolic, so it is neither true nor false",
@@ -295,18 +377,6 @@ def _fits(declared: Sequence[Dim], shape: tuple[int, ...]) -> bool:
     return len(declared) == len(shape) and all(
         isinstance(dim, Size) or dim == size for dim, size in zip(declared, shape, strict=True)
     )
-
-
-@deferrable
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    dtype = elementwise.common_dtype([a, b], floating=False)
-    if dtype.kind == "b":
-        return _matmul(a.astype(INT64), b) > 0
-    a, b = a.astype(dtype), b.astype(dtype)
-    if a.ndim > 2 and b.ndim == 2:
-        rows = a.shape[:-1]
-        return MatMul()(a.reshape((product(rows), a.shape[-1])), b).reshape((*rows, b.shape[1]))
-    return MatMul()(a, b)
 
 
 def constant(

@@ -153,3 +153,11 @@ class Pad(Op):
 
     def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         return [Slice(self.starts, x.shape)(dy)]
+
+
+def at_most_one(dim: Dim) -> bool:
+    """Whether it broadcasts: it is 1, or the length of x[:1], which is 1 unless x is empty."""
+    if isinstance(dim, int):
+        return dim == 1
+    atom, shift = dim.as_shifted_atom() or (None, 0)
+    return atom is not None and not shift and atom.kind == "min" and 1 in atom.operands

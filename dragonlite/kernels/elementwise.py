@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dragonlite.compiler.lowered import Arrange, Copy, Write
+from dragonlite.graph import arithmetic as operators
 from dragonlite.graph import elementwise as primitive
 from dragonlite.graph.op import BOOL, FLOAT32, INT32, Op
 from dragonlite.kernels import functions
@@ -57,11 +58,16 @@ FORMULAS: dict[type[Op], Callable[..., Any]] = {
     primitive.Bitwise: lambda k, op, a, b: _BITWISE[op.operation](a, b),
     primitive.Where: lambda k, op, condition, a, b: select(condition, a, b),
     arithmetic.Exp: lambda k, op, x: functions.exp(k, x),
-    arithmetic.Log: lambda k, op, x: functions.log(k, x),
+    operators.Log: lambda k, op, x: functions.log(k, x),
     arithmetic.Sqrt: lambda k, op, x: x.call("sqrt"),
-    arithmetic.Abs: lambda k, op, x: functions.absolute(x),
-    arithmetic.FixedPower: lambda k, op, x: functions.fixed_power(k, x, op.exponent),
-    arithmetic.Power: lambda k, op, a, b: functions.power(k, a, b),
+    operators.Abs: lambda k, op, x: functions.absolute(x),
+    operators.FixedPower: lambda k, op, x: functions.fixed_power(k, x, op.exponent),
+    operators.Power: lambda k, op, a, b: functions.power(k, a, b),
+    operators.FloorDivide: lambda k, op, a, b: functions.floor_divmod(a, b)[0],
+    operators.Remainder: lambda k, op, a, b: functions.floor_divmod(a, b)[1],
+    arithmetic.Floor: lambda k, op, x: x.call("floor") if x.dtype.kind == "f" else x,
+    arithmetic.Sin: lambda k, op, x: x.call("sin"),
+    arithmetic.Cos: lambda k, op, x: x.call("cos"),
     arithmetic.Maximum: lambda k, op, a, b: maximum(a, b),
     arithmetic.Minimum: lambda k, op, a, b: select(_or_nan(a < b, a), a, b),
     activation.Relu: lambda k, op, x: select(x < 0.0, x * op.slope if op.slope else 0.0, x),

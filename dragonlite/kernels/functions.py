@@ -86,7 +86,56 @@ def softplus(k: Kernel, x: Value) -> Value:
     return select(x > 0.0, x, 0.0) + log1p
 
 
+def floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """The quotient rounded down, and what remains, which has the sign of `b`."""
+    if a.dtype.kind == "f":
+        return _float_divmod(a, b)
+    # A processor traps on a divisor of 0, and on the least integer divided by -1.
+    zero, signed = b.equal(0), a.dtype.kind == "i"
+    safe = select(zero | b.equal(-1) if signed else zero, 1, b)
+    quotient = a.truncating_divide(safe)
+    rest = a - quotient * safe
+    if signed:
+        overshot = rest.not_equal(0) & ((rest < 0) ^ (b < 0))
+        quotient = select(b.equal(-1), -a, select(overshot, quotient - 1, quotient))
+        rest = select(overshot, rest + b, rest)
+    return select(zero, 0, quotient), rest
+
+
+def _float_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """The remainder is exact, so it decides: 1 // 0.1 is 9, though 1 / 0.1 rounds to 10."""
+    rest = a.fmod(b)
+    overshot = rest.not_equal(0.0) & ((rest < 0.0) ^ (b < 0.0))
+    nearly = (a - rest) / b - select(overshot, a.tracer.value(1, a.dtype), 0.0)
+    below = nearly.call("floor")
+    quotient = select(nearly - below > 0.5, below + 1.0, below)
+    return select(b.equal(0.0), a / b, quotient), select(overshot, rest + b, rest)
+
+
+def _integer_power(k: Kernel, base: Value, exponent: Value) -> Value:
+    base, exponent, one = k.aligned(base, exponent, 1)
+    left = exponent
+    if signed := base.dtype.kind == "i":
+        left = select(exponent < 0, exponent & 1, exponent)
+    result, square, bits = k.variable(one), k.variable(base), k.variable(left)
+    known = _constant(exponent)
+    for _ in k.loop(8 * base.dtype.itemsize if known is None else max(known.bit_length(), 1)):
+        result.set(select((bits.get() & 1).equal(1), result.get() * square.get(), result.get()))
+        square.set(square.get() * square.get())
+        bits.set(bits.get() >> 1)
+    if not signed:
+        return result.get()
+    return select((exponent < 0) & absolute(base).not_equal(1), 0, result.get())
+
+
+def _constant(x: Value) -> int | None:
+    scalar = x.instruction.args[0] if x.instruction.op == "splat" else x.instruction
+    return int(scalar.detail) if scalar.op == "constant" else None
+
+
 def power(k: Kernel, base: Value, exponent: Value) -> Value:
+    if base.dtype.kind != "f":
+        return _integer_power(k, base, exponent)
     size = absolute(base)
     result = select(exponent.equal(0.0) | size.equal(1.0), 1.0, exp(k, exponent * log(k, size)))
     # From here up every float is even, and below it a cast to int64 is exact.

@@ -13,8 +13,8 @@ from dragonlite.graph.op import DType
 class Instruction:
     """One operation. A pointer has the dtype of its elements; a statement has any.
 
-    Values: constant, parameter, task, scratch, index (of a loop); add, sub, mul, div, rem, neg,
-    and, or, xor, shl, shr, lt, le, eq, ne, select, fma, call, cast, bitcast; offset, load;
+    Values: constant, parameter, task, scratch, index (of a loop); add, sub, mul, div, quot, rem,
+    neg, and, or, xor, shl, shr, lt, le, eq, ne, select, fma, call, cast, bitcast; offset, load;
     variable, get. For vectors: splat, ramp, mask, pack, lane, shuffle, gather.
     Statements: store, scatter, set, loop, when.
     """

@@ -6,16 +6,19 @@ from dataclasses import replace
 
 from dragonlite.compiler.lowered import Arrange, Fold, arranged, channels_last
 from dragonlite.compiler.rewrite import Rule
+from dragonlite.graph.gather import ScatterAdd
+from dragonlite.graph.matmul import BatchMatMul
 from dragonlite.graph.op import Op
 from dragonlite.graph.reduce import Reduce
 from dragonlite.graph.sizes import ceil_div, clamp, larger, product
 from dragonlite.graph.tensor import Tensor
+from dragonlite.kernels.bins import FindBinMaxima, SpreadBins, SumBins
 from dragonlite.kernels.language import Processor
 from dragonlite.kernels.rows import BandedScatter, InsertionTop
 from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad
-from dragonlite.ops.indexing import ScatterAdd
 from dragonlite.ops.pool import PoolPass
 from dragonlite.ops.ranking import TopIndices
+from dragonlite.ops.roi import BinMaxIndex, BinSum, BinSumGrad
 
 # A share of a reduction has at least this many terms, or combining the shares would cost more.
 _LEAST_TERMS = 64
@@ -50,6 +53,10 @@ def _on_images_and_filters(op: Op, x: Tensor, w: Tensor) -> Tensor | None:
     return op(images(x), arranged(w, (*range(2, w.ndim), *((1, 0) if by_output else (0, 1)))))
 
 
+def _row_major(op: Op, *inputs: Tensor) -> Tensor | None:
+    return None if isinstance(inputs[0].op, Arrange) else op(*map(arranged, inputs))
+
+
 def shared_lowerings(processor: Processor) -> list[Rule]:
     return [
         Rule(Reduce, lambda op, x: fold(op, x, processor)),
@@ -57,6 +64,10 @@ def shared_lowerings(processor: Processor) -> list[Rule]:
         Rule(Conv, _on_images_and_filters),
         Rule(ConvDataGrad, _on_images_and_filters),
         Rule(ConvFilterGrad, _on_images),
+        Rule(BatchMatMul, _row_major),
+        Rule(BinMaxIndex, lambda op, x, *bins: FindBinMaxima(op)(images(x), *bins)),
+        Rule(BinSum, lambda op, x, *bins: SumBins(op)(images(x), *bins)),
+        Rule(BinSumGrad, lambda op, dy, *bins: SpreadBins(op).stored(images(dy), *bins)),
         Rule(ScatterAdd, lambda op, values, index: BandedScatter(op).stored(values, index)),
         Rule(TopIndices, lambda op, x: InsertionTop(op).stored(x)),
     ]

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from dragonlite.graph.gather import ScatterAdd
 from dragonlite.graph.op import Spec
 from dragonlite.graph.sizes import Dim, ceil_div, clamp, larger, product
 from dragonlite.graph.tensor import Tensor
@@ -18,7 +19,6 @@ from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.sources.parts import clamped
 from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.values import Index, Value, least, select
-from dragonlite.ops.indexing import ScatterAdd
 from dragonlite.ops.ranking import TopIndices
 
 # Threads that keep a GPU busy, for each share of a reduction.
@@ -35,7 +35,7 @@ class RowKernel(Tiled):
         return Reshape(y.shape)(y)
 
 
-def _result(body: Body) -> Operand:
+def result_of(body: Body) -> Operand:
     assert body.group.anchor is not None
     return body.operand(body.group.anchor)
 
@@ -62,7 +62,7 @@ class BandedScatter(RowKernel):
         return self.op.infer(values, index)
 
     def emit(self, body: Body, values: Operand, index: Operand) -> None:
-        k, y, axis, size = body.k, _result(body), self.op.axis, self.op.size
+        k, y, axis, size = body.k, result_of(body), self.op.axis, self.op.size
         others = [other for other in range(len(y.shape)) if other != axis]
         wanted, last = k.processor.shares, len(y.shape) - 1
         in_vectors = k.processor.lanes > 1 and axis != last and index.shape[last] == 1
@@ -110,7 +110,7 @@ class InsertionTop(RowKernel):
         return (later > earlier) | (later.not_equal(later) & earlier.equal(earlier))
 
     def emit(self, body: Body, x: Operand) -> None:
-        k, best, axis, count = body.k, _result(body), self.op.axis, self.op.count
+        k, best, axis, count = body.k, result_of(body), self.op.axis, self.op.count
         others = [other for other in range(len(x.shape)) if other != axis]
         for _, place in _rows(body, others, x.shape[axis]):
 

@@ -191,6 +191,13 @@ class Value:
     def __mod__(self, other: Index) -> Value:
         return self * 0 if self._is(other, 1) else self._binary("rem", self, _nonzero(other))
 
+    def truncating_divide(self, divisor: Value) -> Value:
+        """For integers of either sign. The caller rules out a divisor of 0, and overflow."""
+        return self._binary("quot", self, divisor)
+
+    def fmod(self, divisor: Value) -> Value:
+        return self._binary("rem", self, divisor)
+
     def __and__(self, other: Number) -> Value:
         return self if other is True else self._binary("and", self, other)
 

@@ -27,14 +27,16 @@ from dragonlite.ops.arithmetic import (
     stop_gradient,
     where,
 )
-from dragonlite.ops.array import concat, flatten, split, tile
+from dragonlite.ops.array import channel_shuffle, concat, flatten, split, tile
 from dragonlite.ops.convolution import conv, conv2d, conv_transpose, im2col
-from dragonlite.ops.indexing import index_add, strided_slice, take, take_along_axis
+from dragonlite.ops.indexing import index_add, take, take_along_axis
 from dragonlite.ops.loss import sigmoid_cross_entropy, softmax_cross_entropy
 from dragonlite.ops.norm import lrn, mvn
 from dragonlite.ops.pool import avg_pool, max_pool
 from dragonlite.ops.random import dropout
 from dragonlite.ops.ranking import argmax, top_k
+from dragonlite.ops.resize import resize_bilinear, resize_nearest
+from dragonlite.ops.roi import roi_align, roi_pool
 
 sum = Tensor.sum
 mean = Tensor.mean
@@ -46,6 +48,7 @@ __all__ = [
     "abs",
     "argmax",
     "avg_pool",
+    "channel_shuffle",
     "clip",
     "concat",
     "conv",
@@ -72,6 +75,10 @@ __all__ = [
     "prelu",
     "relu",
     "reshape",
+    "resize_bilinear",
+    "resize_nearest",
+    "roi_align",
+    "roi_pool",
     "sigmoid",
     "sigmoid_cross_entropy",
     "sign",
@@ -81,7 +88,6 @@ __all__ = [
     "split",
     "sqrt",
     "stop_gradient",
-    "strided_slice",
     "sum",
     "swish",
     "take",

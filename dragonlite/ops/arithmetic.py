@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from dragonlite.graph.arithmetic import Abs, Log, power, zeros_like
+from dragonlite.graph.checks import graph_function
 from dragonlite.graph.elementwise import Compare, Elementwise, Identity, Operand, Where
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import Gradients
@@ -25,17 +26,6 @@ class Exp(Elementwise):
 
 
 @dataclass(frozen=True)
-class Log(Elementwise):
-    floating = True
-
-    def reference(self, x: Array) -> Array:
-        return np.log(x)
-
-    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        return [dy / x]
-
-
-@dataclass(frozen=True)
 class Sqrt(Elementwise):
     floating = True
 
@@ -47,40 +37,34 @@ class Sqrt(Elementwise):
 
 
 @dataclass(frozen=True)
-class Abs(Elementwise):
+class Floor(Elementwise):
     def reference(self, x: Array) -> Array:
-        return np.abs(x)
+        return np.floor(x) if x.dtype.kind == "f" else x
 
     def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        return [where(x > 0, dy, where(x < 0, -dy, 0))]
+        return [zeros_like(x)]
 
 
 @dataclass(frozen=True)
-class FixedPower(Elementwise):
-    """Knowing the exponent lets a kernel use products and square roots."""
-
-    exponent: float
+class Sin(Elementwise):
     floating = True
 
     def reference(self, x: Array) -> Array:
-        return np.power(x, self.exponent)
+        return np.sin(x)
 
     def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        slope = self.exponent * pow(x, self.exponent - 1) if self.exponent else 0
-        return [dy * slope]
+        return [dy * cos(x)]
 
 
 @dataclass(frozen=True)
-class Power(Elementwise):
+class Cos(Elementwise):
     floating = True
 
-    def reference(self, a: Array, b: Array) -> Array:
-        return np.power(a, b)
+    def reference(self, x: Array) -> Array:
+        return np.cos(x)
 
-    def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
-        # a ** 0 is flat in a, and 0 ** b in b, though the formulas give 0 times infinity at 0.
-        base = where(equal(a, 0) & equal(b, 0), 1, a)
-        return dy * b * self(base, b - 1), dy * y * log(where(equal(a, 0), 1, a))
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [-dy * sin(x)]
 
 
 @dataclass(frozen=True)
@@ -146,10 +130,29 @@ def abs(x: Tensor) -> Tensor:
 
 
 def pow(base: Operand, exponent: Operand) -> Tensor:
-    """Always floating. A negative base gives NaN unless the exponent is a whole number."""
-    if isinstance(exponent, int | float) and math.isfinite(exponent):
-        return FixedPower(float(exponent))(base)
-    return Power()(base, exponent)
+    """`base ** exponent`. A negative base gives NaN unless the exponent is a whole number."""
+    return power(base, exponent)
+
+
+def square(x: Tensor) -> Tensor:
+    return power(x, 2)
+
+
+def sin(x: Tensor) -> Tensor:
+    return Sin()(x)
+
+
+def cos(x: Tensor) -> Tensor:
+    return Cos()(x)
+
+
+def floor(x: Tensor) -> Tensor:
+    return Floor()(x)
+
+
+@graph_function
+def ceil(x: Tensor) -> Tensor:
+    return -floor(-x) if x.dtype.kind == "f" else x
 
 
 def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:

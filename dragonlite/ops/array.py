@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dragonlite.errors import ShapeError
+from dragonlite.graph.checks import graph_function, with_requirements
 from dragonlite.graph.deferred import deferrable
 from dragonlite.graph.elementwise import common_dtype
 from dragonlite.graph.memory import Array
@@ -17,7 +18,7 @@ from dragonlite.graph.requirements import require_at_least, require_equal, requi
 from dragonlite.graph.sizes import Dim, Shape, product, replaced
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.views import Arange, Full, Slice
-from dragonlite.ops.check import with_requirements
+from dragonlite.ops.window import per_axis
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,19 @@ def tile(x: Tensor, repeats: int | Sequence[int]) -> Tensor:
     spaced = x.reshape([size for dim in shape for size in (1, dim)])
     copies = spaced.broadcast_to([size for pair in axes for size in pair])
     return copies.reshape([count * dim for count, dim in axes])
+
+
+@graph_function
+def channel_shuffle(x: Tensor, group: int, axis: int = 1) -> Tensor:
+    """The channels dealt out anew: first the first of each of `group` groups, then the second."""
+    axis, (groups,) = normalize_axis(axis, x.ndim), per_axis(group, 1, "group", 1)
+    each = x.shape[axis] // groups
+    message = f"{{}} channels cannot be split into {groups} groups"
+    fix = "use a number of groups that divides them"
+    require_equal(each * groups, x.shape[axis], message, x.shape[axis], fix=fix)
+    grid = x.reshape((*x.shape[:axis], groups, each, *x.shape[axis + 1 :]))
+    swapped = (*range(axis), axis + 1, axis, *range(axis + 2, grid.ndim))
+    return grid.transpose(swapped).reshape(x.shape)
 
 
 def narrow(x: Tensor, axis: int, start: Dim, count: Dim) -> Tensor:

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dragonlite.errors import ShapeError
+from dragonlite.graph.checks import with_requirements
 from dragonlite.graph.deferred import deferrable
 from dragonlite.graph.elementwise import common_dtype
+from dragonlite.graph.gather import take_unchecked
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import Gradients, Op, Spec
 from dragonlite.graph.requirements import require_at_least, require_equal
@@ -16,8 +18,6 @@ from dragonlite.graph.sizes import Dim, Shape, Size, constant_shape, product
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.views import Pad
 from dragonlite.ops.array import along, arange
-from dragonlite.ops.check import with_requirements
-from dragonlite.ops.indexing import take_unchecked
 from dragonlite.ops.window import Ints, Window, per_axis
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dragonlite.graph.checks import CheckedIndices
 from dragonlite.graph.deferred import deferrable
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import BOOL, Composite, Spec, normalize_axis
@@ -14,7 +15,6 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import floating, log_softmax, softplus
 from dragonlite.ops.arithmetic import equal, maximum, not_equal, where
 from dragonlite.ops.array import along, arange, full
-from dragonlite.ops.check import CheckedIndices
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from dragonlite.errors import ShapeError
 from dragonlite.graph.deferred import deferrable
+from dragonlite.graph.gather import Gather
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import INT32, INT64, Composite, Gradients, Op, Spec
 from dragonlite.graph.requirements import require_at_least
@@ -18,7 +19,6 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import floating
 from dragonlite.ops.arithmetic import where
 from dragonlite.ops.array import flatten
-from dragonlite.ops.indexing import Gather
 from dragonlite.ops.random import uniform
 from dragonlite.ops.window import Ints, Window, per_axis
 

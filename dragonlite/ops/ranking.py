@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dragonlite.errors import ShapeError
+from dragonlite.graph.checks import with_requirements
 from dragonlite.graph.deferred import deferrable
+from dragonlite.graph.gather import Gather
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import INT64, Op, Spec, normalize_axis
 from dragonlite.graph.requirements import require_at_least
@@ -15,8 +17,6 @@ from dragonlite.graph.sizes import replaced
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import equal, not_equal, where
 from dragonlite.ops.array import along, arange
-from dragonlite.ops.check import with_requirements
-from dragonlite.ops.indexing import Gather
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ _BINARY = {
     "sub": ("fsub", "sub", "sub"),
     "mul": ("fmul", "mul", "mul"),
     "div": ("fdiv", "udiv", "udiv"),
+    "quot": ("", "sdiv", "udiv"),
     "rem": ("frem", "urem", "urem"),
     "and": ("and",) * 3,
     "or": ("or",) * 3,

@@ -22,7 +22,7 @@ _TYPES = {
 }
 _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^",
-    "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
+    "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "quot": "/",
 }  # fmt: skip
 _WRAPPING = ("add", "sub", "mul", "shl")
 
@@ -118,6 +118,8 @@ def _expression(value: Instruction, args: list[str]) -> str:
         case op if op in _WRAPPING and value.dtype.kind == "i":
             unsigned = f"(unsigned {_type(value)})"  # signed overflow is undefined in C
             return f"({_type(value)})({unsigned}{args[0]} {_OPERATORS[op]} {unsigned}{args[1]})"
+        case "rem" if value.dtype.kind == "f":
+            return f"fmod{suffix}({args[0]}, {args[1]})"
         case op if op in _OPERATORS:
             return f"{args[0]} {_OPERATORS[op]} {args[1]}"
         case "neg":

@@ -8,16 +8,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from dragonlite.graph.matmul import MatMul
+from dragonlite.graph.gather import Gather
+from dragonlite.graph.matmul import BatchMatMul, MatMul
 from dragonlite.graph.op import Op
 from dragonlite.graph.views import Pad
 from dragonlite.kernels.sources import array, pooling, products
-from dragonlite.ops import convolution, indexing, pool
+from dragonlite.ops import convolution, pool
 
 SOURCES: dict[type[Op], Callable[..., Any]] = {
     Pad: array.pad,
-    indexing.Gather: array.gather,
+    Gather: array.gather,
     MatMul: products.matmul,
+    BatchMatMul: products.matmul,
     convolution.Conv: products.convolve,
     convolution.ConvDataGrad: products.conv_data_grad,
     convolution.ConvFilterGrad: products.conv_filter_grad,

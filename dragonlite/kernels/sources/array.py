@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from dragonlite.graph.gather import Gather
 from dragonlite.graph.op import UINT32
 from dragonlite.graph.sizes import Dim, replaced
 from dragonlite.graph.views import Pad
@@ -11,7 +12,6 @@ from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.sources.parts import accumulator, both, clamped, masked
 from dragonlite.kernels.values import Value
-from dragonlite.ops.indexing import Gather
 
 
 def _lanes_within(k: Kernel, i: Value, size: Dim) -> Value:

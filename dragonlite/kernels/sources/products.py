@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from dragonlite.graph.matmul import MatMul
+from dragonlite.graph.op import Op
 from dragonlite.graph.sizes import Dim, ceil_div
 from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.operand import Operand
@@ -14,10 +14,11 @@ from dragonlite.ops import convolution
 from dragonlite.ops.window import Window
 
 
-def matmul(k: Kernel, op: MatMul, index: Sequence[Value], a: Operand, b: Operand) -> Value:
+def matmul(k: Kernel, op: Op, index: Sequence[Value], a: Operand, b: Operand) -> Value:
+    *batch, row, column = index
     total = accumulator(k, index, 0, a.dtype)
-    for i in k.loop(a.shape[1]):
-        total.set(fma(a[index[0], i], b[i, index[1]], total.get()))
+    for i in k.loop(a.shape[-1]):
+        total.set(fma(a[[*batch, row, i]], b[[*batch, i, column]], total.get()))
     return total.get()
 
 

@@ -1,0 +1,128 @@
+"""Conditions that a shape rule cannot state: on values, and on the arguments of a composition."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ParamSpec
+
+from dragonlite.errors import BadIndexError, DTypeError, Error, Origin
+from dragonlite.graph.deferred import deferrable
+from dragonlite.graph.elementwise import Compare, Elementwise, Identity, Where
+from dragonlite.graph.memory import Array
+from dragonlite.graph.op import INT64, Gradients, is_tensor
+from dragonlite.graph.requirements import collect_requirements
+from dragonlite.graph.scopes import current_origin
+from dragonlite.graph.sizes import Dim, Sizes
+
+if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
+
+_P = ParamSpec("_P")
+
+NO_FAULT = float("-inf")
+
+
+@dataclass(frozen=True)
+class CheckedIndices(Elementwise):
+    """Passes indices on. Whatever runs the graph also computes `fault`, and raises `error`."""
+
+    #: Good indices are below this, or are `ignored`.
+    count: Dim
+    ignored: int | None = None
+    #: The words of the error: what an index is called, what it counts, and the remedy.
+    noun: str = "index"
+    counted: str = "entries"
+    fix: str = "number the indices from 0"
+    #: Whether -count to -1 are good too.
+    from_end: bool = False
+
+    def reference(self, indices: Array) -> Array:
+        return indices
+
+    def grad(self, dy: Tensor, y: Tensor, indices: Tensor) -> Gradients:
+        return [None]
+
+    def whole_numbers(self, indices: Tensor) -> Tensor:
+        """`indices`, checked, as int64. Caffe keeps them in floats."""
+        return self(indices if indices.dtype.kind == "f" else indices.astype(INT64)).astype(INT64)
+
+    def good(self, indices: Tensor) -> Tensor:
+        good = (indices > -1 - self.count * self.from_end) & (indices < self.count)
+        return good if self.ignored is None else good | Compare("equal")(indices, self.ignored)
+
+    def fault(self, indices: Tensor) -> Tensor:
+        """The largest bad index, or NO_FAULT. NaN counts as infinity."""
+        value, where = indices.astype("float32"), Where()
+        bad = where(value > NO_FAULT, value, float("inf"))
+        return where(self.good(indices), NO_FAULT, bad).max()
+
+    def error(self, index: float, sizes: Sizes, origin: Origin | None) -> BadIndexError:
+        count = sizes(self.count)
+        article = "an" if self.noun[0] in "aeiou" else "a"
+        found = (
+            f"{article} {self.noun} is not a finite number"
+            if index == float("inf")
+            else f"{self.noun} {index:.8g} is out of range"
+        )
+        return BadIndexError(
+            f"{found}: there are {count} {self.counted}, numbered 0 to {count - 1}",
+            origin=origin,
+            fix=self.fix,
+        )
+
+
+def with_requirements(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
+    """Lets `function` call `require_equal` and its kin. Its result carries what must wait."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+        try:
+            with collect_requirements() as postponed:
+                y = function(*args, **kwargs)
+        except Error as error:
+            error.origin = error.origin or current_origin()
+            raise
+        if postponed:
+            y = Identity()(y)
+            y.requirements = tuple(postponed)
+        return y
+
+    return call
+
+
+def require_tensor(value: object, what: str) -> None:
+    if not is_tensor(value):
+        listed = isinstance(value, list | tuple) and any(map(is_tensor, value))
+        raise DTypeError(
+            f"{what} must be a tensor, not {type(value).__name__}",
+            origin=current_origin(),
+            fix="give each tensor as an argument of its own"
+            if listed
+            else "wrap the value in dragonlite.constant()",
+        )
+
+
+def graph_function(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
+    """For operators made of others: `deferrable` and `with_requirements` in one.
+
+    It also refuses anything but a tensor for a parameter that is annotated as one.
+    """
+    body = deferrable(with_requirements(function))
+    parameters = inspect.signature(function).parameters
+    optional = {
+        name: parameter.annotation != "Tensor"
+        for name, parameter in parameters.items()
+        if parameter.annotation in ("Tensor", "Tensor | None")
+    }
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+        for name, value in (*zip(parameters, args, strict=False), *kwargs.items()):
+            if name in optional and not (value is None and optional[name]):
+                require_tensor(value, f"argument {name!r} of {function.__name__.lstrip('_')}")
+        return body(*args, **kwargs)
+
+    return call

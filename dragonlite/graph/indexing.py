@@ -1,0 +1,238 @@
+"""`x[...]`, by NumPy's rules. Integers and slices with a step of 1 are views; the rest gather."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from dragonlite.errors import ArgumentError, BadIndexError, DTypeError
+from dragonlite.graph.arrays import as_array
+from dragonlite.graph.checks import CheckedIndices, graph_function
+from dragonlite.graph.elementwise import Where
+from dragonlite.graph.gather import take_unchecked
+from dragonlite.graph.memory import Array
+from dragonlite.graph.op import BOOL, INT64, is_tensor
+from dragonlite.graph.requirements import require_at_least, require_same_shape
+from dragonlite.graph.sizes import Dim, Shape, Size, ceil_div, clamp, larger, product, smaller
+from dragonlite.graph.views import Arange, Slice
+
+if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
+
+
+class Run(NamedTuple):
+    """`length` places from `first`, `step` apart."""
+
+    first: Dim
+    length: Dim
+    step: int = 1
+
+
+class Selection(NamedTuple):
+    """An index, worked out for one tensor."""
+
+    #: That tensor's shape, with an axis for each None, and each mask's axes merged.
+    shape: Shape
+    #: For each axis of `shape`: the places that are taken.
+    runs: list[Run]
+    #: The axes that an integer or an array indexes, and for an array its checked int64 places.
+    indexed: dict[int, Tensor | None]
+    #: Whether anything stands between those in the index.
+    apart: bool
+
+    @property
+    def box(self) -> Slice:
+        """All that is selected lies in it."""
+        sides = [
+            run if run.step == 1 else Run(0, size)
+            for run, size in zip(self.runs, self.shape, strict=True)
+        ]
+        return Slice(tuple(run.first for run in sides), tuple(run.length for run in sides))
+
+    @property
+    def is_view(self) -> bool:
+        plain = all(places is None for places in self.indexed.values())
+        return plain and all(run.step == 1 for run in self.runs)
+
+
+def _whole(value: Any) -> Dim | None:
+    if isinstance(value, Size):
+        return value
+    try:
+        return None if isinstance(value, bool | np.bool_) else operator.index(value)
+    except TypeError:
+        return None
+
+
+def _entry(item: Any) -> Any:
+    """None, an ellipsis, a slice, a whole number, or an array or tensor of integers or booleans."""
+    if item is None or item is Ellipsis or isinstance(item, slice):
+        return item
+    if (number := _whole(item)) is not None:
+        return number
+    fix = "use integers, slices, None, ..., or arrays of integers or booleans"
+    if not is_tensor(item):
+        if isinstance(item, list | tuple) and any(map(is_tensor, item)):
+            raise BadIndexError("an index is a list of tensors", fix="join them with ops.stack")
+        try:
+            array = as_array(item, None, "an index")
+        except DTypeError:
+            raise BadIndexError(f"{type(item).__name__} is not an index", fix=fix) from None
+        item = array if array.size or isinstance(item, np.ndarray) else array.astype(INT64)
+    if item.dtype.kind == "f":
+        raise BadIndexError(f"an index has dtype {item.dtype}", fix=fix)
+    return item
+
+
+def _is_mask(entry: Any) -> bool:
+    return getattr(entry, "dtype", None) == BOOL
+
+
+def _axes_taken(entry: Any) -> int:
+    return 0 if entry is None or entry is Ellipsis else entry.ndim if _is_mask(entry) else 1
+
+
+def _from_start(place: Dim, size: Dim) -> Dim:
+    """A negative place counts from the end."""
+    if isinstance(place, int):
+        return place + size if place < 0 else place
+    return place + size * clamp(-place, 0, 1)
+
+
+def _held(place: Dim, size: Dim, shift: int) -> Dim:
+    """A slice's start or stop, plus `shift`, between 0 and `size`."""
+    moved = _from_start(place, size) + shift
+    if isinstance(place, Size):
+        return clamp(moved, 0, size)
+    return larger(moved, 0) if place < 0 else smaller(moved, size) if moved else 0
+
+
+def _run(cut: slice, size: Dim) -> Run:
+    given = cut.start, cut.stop, cut.step
+    start, stop, step = parts = [None if part is None else _whole(part) for part in given]
+    if any(a is None and b is not None for a, b in zip(parts, given, strict=True)):
+        raise DTypeError(
+            f"a slice needs whole numbers, not {cut}",
+            fix="for places that are computed, index with a tensor of integers",
+        )
+    step = 1 if step is None else step
+    if isinstance(step, Size) or step == 0:
+        raise ArgumentError(f"a slice's step is {step}", fix="use a fixed number other than 0")
+    if step < 0:
+        start, stop = stop, start
+    low = 0 if start is None else _held(start, size, step < 0)
+    high = size if stop is None else _held(stop, size, step < 0)
+    length = high if low == 0 else larger(high - low, 0)
+    # The same length in a form that shows its limit, so that x[i : i + 1] can broadcast.
+    if step > 0 and isinstance(start, int):
+        if isinstance(stop, int) and (start < 0) == (stop < 0) and start < stop:
+            length = smaller(high if start < 0 else size - low, stop - start)
+        elif stop is None and start < 0:
+            length = smaller(size, -start)
+    return Run(low if step > 0 else high - 1, ceil_div(length, abs(step)), step)
+
+
+def _require_within(place: Dim, size: Dim, axis: int) -> None:
+    message = f"index {{}} is out of range for axis {axis}, which has size {{}}"
+    if isinstance(place, int) and isinstance(size, int) and not -size <= place < size:
+        raise BadIndexError(message.format(place, size))
+    require_at_least(size, larger(place + 1, -place), message, place, size)
+
+
+def _places(x: Tensor, indices: Tensor | Array, size: Dim, axis: int) -> Tensor:
+    if isinstance(indices, np.ndarray):
+        for place in (indices.min(), indices.max()) if indices.size else ():
+            _require_within(int(place), size, axis)
+        places = x.of(indices.astype(INT64))
+        if not (indices < 0).any():
+            return places
+    else:
+        fix = "number the indices from 0, or from -1 at the end"
+        check = CheckedIndices(size, counted=f"entries on axis {axis}", fix=fix, from_end=True)
+        places = check.whole_numbers(indices)
+    return Where()(places < 0, places + size, places)
+
+
+def _true_places(x: Tensor, mask: Tensor | Array, sizes: Shape) -> Tensor:
+    message = "a mask of shape {} does not fit axes of sizes {}"
+    if all(isinstance(dim, int) for dim in mask.shape + sizes) and mask.shape != sizes:
+        raise BadIndexError(message.format(mask.shape, sizes))
+    require_same_shape(mask.shape, sizes, message, mask.shape, sizes)
+    return x.of(np.flatnonzero(mask))
+
+
+def select(x: Tensor, index: Any) -> Selection:
+    """It states requirements, so call it from a `graph_function`."""
+    entries = [_entry(item) for item in (index if isinstance(index, tuple) else (index,))]
+    ellipses = sum(entry is Ellipsis for entry in entries)
+    spare = x.ndim - sum(map(_axes_taken, entries))
+    if ellipses > 1:
+        raise BadIndexError("an index can have only one ellipsis")
+    if spare < 0:
+        raise BadIndexError(f"{x.ndim - spare} indices are too many for shape {x.shape}")
+
+    shape: list[Dim] = []
+    runs: list[Run] = []
+    indexed: dict[int, Tensor | None] = {}
+    positions, axis = [], 0
+    for position, entry in enumerate(entries if ellipses else [*entries, Ellipsis]):
+        sizes = x.shape[axis : axis + (spare if entry is Ellipsis else _axes_taken(entry))]
+        size = product(sizes)
+        if entry is Ellipsis or entry is None:
+            kept = (1,) if entry is None else sizes
+            shape += kept
+            runs += [Run(0, dim) for dim in kept]
+        elif isinstance(entry, slice):
+            shape.append(size)
+            runs.append(_run(entry, size))
+        else:
+            run, places = Run(0, size), None
+            if isinstance(entry, int | Size):
+                _require_within(entry, size, axis)
+                run = Run(_from_start(entry, size), 1)
+            elif _is_mask(entry):
+                places = _true_places(x, entry, sizes)
+            else:
+                places = _places(x, entry, size, axis)
+            indexed[len(shape)] = places
+            positions.append(position)
+            shape.append(size)
+            runs.append(run)
+        axis += len(sizes)
+    apart = bool(positions) and positions[-1] - positions[0] >= len(positions)
+    return Selection(tuple(shape), runs, indexed, apart)
+
+
+def _flat_places(arrays: Sequence[tuple[Tensor, Dim]]) -> Tensor:
+    """Row-major places, from the places along each axis and that axis's size."""
+    flat = arrays[0][0]
+    for places, size in arrays[1:]:
+        flat = flat * size + places
+    return flat
+
+
+def selected(x: Tensor, selection: Selection) -> Tensor:
+    y, box, indexed = x.reshape(selection.shape), selection.box, selection.indexed
+    if box.shape != y.shape:
+        y = box(y)
+    for axis, run in enumerate(selection.runs):
+        if run.step != 1:
+            y = take_unchecked(y, y.apply(Arange(run.length)) * run.step + run.first, axis)
+    others = [axis for axis in range(y.ndim) if axis not in indexed]
+    sizes = [y.shape[axis] for axis in others]
+    arrays = [(places, y.shape[axis]) for axis, places in indexed.items() if places is not None]
+    if not arrays:
+        return y.reshape(sizes)
+    # The indexed axes become one: where they were, or first if they were apart.
+    at = 0 if selection.apart else min(indexed)
+    merged = product(size for _, size in arrays)
+    y = y.transpose((*others[:at], *indexed, *others[at:]))
+    return take_unchecked(y.reshape((*sizes[:at], merged, *sizes[at:])), _flat_places(arrays), at)
+
+
+@graph_function
+def indexed(x: Tensor, index: Any) -> Tensor:
+    return selected(x, select(x, index))

@@ -1,0 +1,185 @@
+"""Pooling regions of interest to a fixed size.
+
+Ordinary operators work out which pixels each bin covers. The primitives only walk those pixels,
+since the length of that walk depends on the data.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dragonlite.errors import ArgumentError, ShapeError
+from dragonlite.graph.checks import CheckedIndices, graph_function
+from dragonlite.graph.gather import Gather
+from dragonlite.graph.memory import Array
+from dragonlite.graph.op import INT32, INT64, Gradients, Op, Spec
+from dragonlite.graph.requirements import require_at_least, require_equal
+from dragonlite.graph.sizes import Dim, Shape, constant_shape, product, smaller
+from dragonlite.graph.tensor import Tensor
+from dragonlite.ops.activation import floating, relu
+from dragonlite.ops.arithmetic import ceil, clip, floor, maximum, stop_gradient, where
+from dragonlite.ops.array import along, arange
+from dragonlite.ops.window import Ints, per_axis
+
+# Adaptive samples are more than half a pixel apart, so four at most touch one pixel. One more
+# on each side allows for rounding.
+_SAMPLES_NEAR_A_PIXEL = 6
+
+
+@dataclass(frozen=True)
+class BinPass(Op):
+    """After the data come `images`, (regions,), and `rows` and `columns`, (regions, bins, 2).
+
+    Those are int64 and in range: each region's image, and where each bin starts and stops.
+    """
+
+    def _pooled_shape(self, x: Tensor, rows: Tensor, columns: Tensor) -> Shape:
+        return rows.shape[0], x.shape[1], rows.shape[1], columns.shape[1]
+
+
+@dataclass(frozen=True)
+class BinMaxIndex(BinPass):
+    """The place of each bin's first maximum among all pixels of the batch, or -1."""
+
+    def infer(self, x: Tensor, images: Tensor, rows: Tensor, columns: Tensor) -> Spec:
+        return Spec(self._pooled_shape(x, rows, columns), INT32)
+
+    def reference(self, x: Array, images: Array, rows: Array, columns: Array) -> Array:
+        batch, channels, height, width = x.shape
+        places = np.arange(batch * height * width).reshape(batch, height, width)
+        index = np.full((len(images), channels, rows.shape[1], columns.shape[1]), -1, INT32)
+        for region, i, j in np.ndindex(len(images), rows.shape[1], columns.shape[1]):
+            box = slice(*rows[region, i]), slice(*columns[region, j])
+            if (seen := places[images[region]][box].ravel()).size:
+                values = np.fmax(x[images[region], :, *box].reshape(channels, seen.size), -np.inf)
+                found = values.max(1) > -np.inf
+                index[region, :, i, j] = np.where(found, seen[values.argmax(1)], -1)
+        return index
+
+
+@dataclass(frozen=True)
+class BinSum(BinPass):
+    """A weighted sum over each bin. The last two inputs weigh its rows and its columns.
+
+    They are (regions, bins, height) and (regions, bins, width), and are 0 outside the bin.
+    """
+
+    def infer(self, x: Tensor, images: Tensor, rows: Tensor, columns: Tensor, *_: Tensor) -> Spec:
+        return Spec(self._pooled_shape(x, rows, columns), x.dtype)
+
+    def reference(
+        self, x: Array, images: Array, rows: Array, columns: Array, down: Array, across: Array
+    ) -> Array:
+        y = np.zeros((len(images), x.shape[1], down.shape[1], across.shape[1]), x.dtype)
+        for region, image in enumerate(images):
+            y[region] = down[region] @ x[image] @ across[region].T
+        return y
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor, *bins: Tensor) -> Gradients:
+        return BinSumGrad(x.shape)(dy, *bins), *[None] * len(bins)
+
+
+@dataclass(frozen=True)
+class BinSumGrad(BinPass):
+    """`BinSum` transposed, to images of `shape`."""
+
+    shape: Shape
+
+    def infer(self, dy: Tensor, *bins: Tensor) -> Spec:
+        return Spec(self.shape, dy.dtype)
+
+    def reference(
+        self, dy: Array, images: Array, rows: Array, columns: Array, down: Array, across: Array
+    ) -> Array:
+        dx = np.zeros(constant_shape(self.shape), dy.dtype)
+        for region, image in enumerate(images):
+            dx[image] += down[region].T @ dy[region] @ across[region]
+        return dx
+
+    def grad(self, ddx: Tensor, dx: Tensor, dy: Tensor, *bins: Tensor) -> Gradients:
+        return BinSum()(ddx, *bins), *[None] * len(bins)
+
+
+def _regions(x: Tensor, rois: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Each region's image, and its corners in pixels of `x`, as (regions, 4)."""
+    if x.ndim != 4:
+        raise ShapeError(f"the images must be (batch, channels, height, width), not {x.shape}")
+    if not 0 < scale < math.inf:
+        raise ArgumentError(f"spatial_scale is {scale}", fix="make it greater than 0")
+    message = "the regions have shape {}, not (regions, 5)"
+    fix = "give each as (image, x1, y1, x2, y2)"
+    require_equal(product(rois.shape[1:]), 5, message, rois.shape, fix=fix)
+    count, pixels = rois.shape[0], x.shape[0] * x.shape[2] * x.shape[3]
+    require_at_least(pixels, smaller(count, 1), "images of shape {} hold no region", x.shape)
+    require_at_least(2**31, pixels, "images of shape {} are too large", x.shape)
+    rois = stop_gradient(floating(rois)).reshape((count, 5))
+    check = CheckedIndices(x.shape[0], noun="image index", counted="images", fix=fix)
+    return clip(check.whole_numbers(rois[:, 0]), 0, x.shape[0] - 1), rois[:, 1:] * scale
+
+
+def _extents(first: Tensor, stop: Tensor, size: Dim) -> Tensor:
+    """Two (regions, bins) of whole floats as one (regions, bins, 2) of places in the image."""
+    return clip(where(arange(2) < 1, first[..., None], stop[..., None]).astype(INT64), 0, size)
+
+
+@graph_function
+def roi_pool(x: Tensor, rois: Tensor, size: Ints, spatial_scale: float = 1.0) -> Tensor:
+    """Fast R-CNN's pooling: the maximum in each of `size` bins of each region, or 0 if empty.
+
+    `rois` has rows of (image, x1, y1, x2, y2). Corners are scaled and rounded, and lie inside.
+    """
+    x, bins = floating(x), per_axis(size, 2, "the pooled size", 1)
+    images, corners = _regions(x, rois, spatial_scale)
+    rounded = floor(abs(corners) + 0.5)
+    corners = where(corners < 0, -rounded, rounded)
+
+    def extents(side: int, count: int, length: Dim) -> Tensor:
+        start, end = corners[:, side, None], corners[:, side + 2, None]
+        each, i = maximum(end - start + 1, 1) / count, arange(count)
+        return _extents(floor(i * each) + start, ceil((i + 1) * each) + start, length)
+
+    batch, channels, height, width = x.shape
+    rows, columns = extents(1, bins[0], height), extents(0, bins[1], width)
+    index = BinMaxIndex()(x, images, rows, columns).transpose((0, 2, 3, 1))
+    pixels = x.transpose((0, 2, 3, 1)).reshape((batch * height * width, channels))
+    picked = Gather(0)(pixels, index.reshape((product(index.shape[:3]), channels)).astype(INT64))
+    return where(index < 0, 0, picked.reshape(index.shape)).transpose((0, 3, 1, 2))
+
+
+def _interpolation(
+    start: Tensor, end: Tensor, bins: int, size: Dim, sampling_ratio: int
+) -> tuple[Tensor, Tensor]:
+    """Along one axis: the extent of each bin, and each pixel's weight in its samples' mean."""
+    each = (maximum(end - start, 1) / bins)[:, None]
+    origin = start[:, None] + arange(bins) * each
+    extents = _extents(clip(floor(origin), None, size - 1), floor(origin + each) + 2, size)
+
+    origin, each, pixel = origin[..., None], each[..., None], arange(size)
+    count = sampling_ratio or ceil(each)
+    step = each / count
+    sample = along(arange(sampling_ratio or _SAMPLES_NEAR_A_PIXEL), 0, 4).astype(start.dtype)
+    if not sampling_ratio:
+        sample = sample + maximum(floor((pixel - 1 - origin) / step - 0.5), 0)
+    place = origin + (sample + 0.5) * step
+    weight = relu(1 - abs(clip(place, 0, size - 1) - pixel)) / count
+    return extents, where((sample < count) & (place >= -1) & (place <= size), weight, 0).sum(0)
+
+
+@graph_function
+def roi_align(
+    x: Tensor, rois: Tensor, size: Ints, spatial_scale: float = 1.0, sampling_ratio: int = 0
+) -> Tensor:
+    """Mask R-CNN's pooling, as in Caffe2: the mean of a grid of bilinear samples in each bin.
+
+    The grid has `sampling_ratio` samples a side; with 0, as many as the bin has pixels.
+    """
+    x, bins = floating(x), per_axis(size, 2, "the pooled size", 1)
+    (ratio,) = per_axis(sampling_ratio, 1, "sampling_ratio", 0)
+    images, corners = _regions(x, rois, spatial_scale)
+    x1, y1, x2, y2 = corners.astype(x.dtype).T
+    rows, down = _interpolation(y1, y2, bins[0], x.shape[2], ratio)
+    columns, across = _interpolation(x1, x2, bins[1], x.shape[3], ratio)
+    return BinSum()(x, images, rows, columns, down, across)
