@@ -55,7 +55,7 @@ def _between_edges(values: _Values, length: int, order: int) -> _Values:
 def _between_corners(values: _Values, length: int, order: int) -> _Values:
     """The centres of the first and last pixels stay in place."""
     step = (len(values) - 1) / max(length - 1, 1)
-    return _interpolate(values, np.arange(length) * step, order, 0)
+    return _interpolate(values, np.arange(length, dtype=np.float64) * step, order, 0)
 
 
 def _pad(values: _Values, count: int) -> _Values:
