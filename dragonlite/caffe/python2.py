@@ -55,6 +55,7 @@ _MODULES = {
 
 # A pattern for the message of any other error, and what Python 3 wants.
 _MESSAGES = {
+    r"for >>: 'builtin_function_or_method'": "write print(..., file=...)",
     r"(?:Dict|dict|Counter)' object has no attribute 'iter(items|keys|values)'": r"use \1()",
     r"(?:Dict|dict|Counter)' object has no attribute 'has_key'": "write `key in mapping`",
     r"'o?dict_(keys|values|items)' object (?:is not subscriptable|has no attribute)": (

@@ -12,7 +12,7 @@ from dragonlite.cli.compute_image_mean import compute_image_mean
 from dragonlite.cli.convert_imageset import convert_imageset
 from dragonlite.cli.device_query import device_query
 from dragonlite.cli.extract_features import extract_features
-from dragonlite.cli.flags import with_two_dashes
+from dragonlite.cli.flags import with_plain_switches, with_two_dashes
 from dragonlite.cli.messages import reporting_problems
 from dragonlite.cli.run import run, starts_a_script
 from dragonlite.cli.test import test
@@ -61,4 +61,4 @@ def main() -> None:
         run(sys.argv[2:])
         return
     with reporting_problems():
-        app(with_two_dashes(sys.argv[1:]), prog_name="dragonlite")
+        app(with_plain_switches(with_two_dashes(sys.argv[1:])), prog_name="dragonlite")

@@ -17,7 +17,7 @@ from dragonlite.caffe.wire import delimited_field
 from dragonlite.cli import flags, messages
 from dragonlite.cli.device import choose_device
 from dragonlite.cli.model import load_net
-from dragonlite.errors import NetError, ShapeError
+from dragonlite.errors import NetError, Origin, ShapeError, UnknownNameError, did_you_mean
 from dragonlite.graph.memory import Array
 from dragonlite.proto import caffe_pb2
 
@@ -46,7 +46,13 @@ def extract_features(
         )
     choose_device(str(device_id) if mode is Mode.GPU else "")
     net = load_net(model, TEST, weights, None, "")
-    wanted = [net._blob(name).data_storage for name in names]
+    if unknown := next((name for name in names if name not in net.blobs), None):
+        raise UnknownNameError(
+            f"the net has no blob named {unknown!r} in the TEST phase",
+            origin=Origin(model),
+            fix=did_you_mean(unknown, net.blobs) or f"choose from {', '.join(net.blobs)}",
+        )
+    wanted = [net.blobs[name].data_storage for name in names]
     numbers = [count() for _ in names]
     with ExitStack() as stack:
         writers = [stack.enter_context(new_database(path, backend)) for path in paths]
@@ -67,7 +73,7 @@ def _datums(name: str, values: Array) -> Iterator[bytes]:
             f"blob {name!r} has shape {values.shape}, but a Datum holds 3 axes for each sample",
             fix="add a Flatten or Reshape layer, and extract its top",
         )
-    samples = values.astype("<f4").reshape(values.shape + (1,) * (4 - values.ndim))
+    samples: Array = values.astype("<f4").reshape(values.shape + (1,) * (4 - values.ndim))
     channels, height, width = (samples.shape[axis] for axis in (1, 2, 3))
     sizes = caffe_pb2.Datum(channels=channels, height=height, width=width).SerializeToString()
     for sample in samples:

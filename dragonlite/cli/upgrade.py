@@ -18,7 +18,7 @@ from dragonlite.cli import messages
 from dragonlite.errors import FormatError
 from dragonlite.proto import Message, caffe_pb2
 
-_FIELD_OR_COMMENT = re.compile(r"#.*|(\w+)")
+_WORD_OR_COMMENT = re.compile(r"#.*|(\w+)")
 _SNIFFED_BYTES = 4096
 
 
@@ -45,12 +45,18 @@ def upgrade(
     messages.result(f"Wrote the upgraded {kind} to {new}")
 
 
+def _is_solver(text: str) -> bool:
+    """Told by the first field that only one of the two has, so a mistake gets its own error."""
+    solver, net = (
+        message.DESCRIPTOR.fields_by_name
+        for message in (caffe_pb2.SolverParameter, caffe_pb2.NetParameter)
+    )
+    words = (match[1] for match in _WORD_OR_COMMENT.finditer(text) if match[1])
+    return next((word in solver for word in words if (word in solver) != (word in net)), False)
+
+
 def _upgrade_text(text: str, name: str) -> tuple[str, Message, Message]:
-    """The first field tells a solver from a net, so a mistake is reported for the right one."""
-    first = next(filter(None, _FIELD_OR_COMMENT.findall(text)), "")
-    if first not in caffe_pb2.SolverParameter.DESCRIPTOR.fields_by_name or (
-        first == "debug_info" and "base_lr" not in text  # the one field that both have
-    ):
+    if not _is_solver(text):
         net, source = parse_prototxt(text, caffe_pb2.NetParameter, name)
         return "net", net, upgrade_net(net, source)[0]
     solver, source = parse_prototxt(text, caffe_pb2.SolverParameter, name)

@@ -38,7 +38,10 @@ def _read_pixels(file: StrPath | BinaryIO) -> NDArray[np.float32]:
     if isinstance(file, str) and file.startswith(("http://", "https://", "ftp://")):
         raise FileError(f"the image {file!r} is a URL", fix="download it, and give the file's path")
     if isinstance(file, str | os.PathLike):
-        name, content = os.fspath(file), read_bytes(file, "image")
+        try:
+            name, content = os.fspath(file), read_bytes(file, "image")
+        except FormatError as error:
+            raise _UnreadableImageError(error.message, fix=error.fix) from None
     else:
         name, content = getattr(file, "name", "<stream>"), file.read()
     try:
