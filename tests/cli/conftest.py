@@ -1,4 +1,4 @@
-"""A small net to train, and ways to run the command on it, each in a process of its own."""
+"""A small net to train, and ways to run the command on it, in this process or in another."""
 
 import os
 import re
@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from dragonlite.caffe.data import write_lmdb
+from dragonlite.cli import main
 
 ROOT = Path(__file__).resolve().parents[2]
 # Only a guard against a hang.
@@ -108,3 +109,21 @@ def project(tmp_path):
     for process in project.processes:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def command(project, monkeypatch, capsys):
+    """Runs a line in this process, in the project's folder. Gives stderr with no log prefixes."""
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setenv("GLOG_minloglevel", "0")
+
+    def run(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["dragonlite", *line.split()])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main()
+        written = capsys.readouterr()
+        assert (ending.value.code, written.out) == (status, ""), written.err
+        return re.sub(r"(?m)^[IW]\d{4} \S+ +\d+ \S+\] ", "", written.err)
+
+    return run

@@ -8,6 +8,7 @@ import dragonlite
 from dragonlite.cli.flags import comma_list, with_two_dashes
 
 PREFIX = re.compile(r"[IW]\d{4} \d\d:\d\d:\d\d\.\d{6} +\d+ \w+\.cpp:\d+\] ")
+TRAIN = "train --solver solver.prototxt"
 NUMBER = r"[\d.e+-]+"
 
 
@@ -50,26 +51,26 @@ def test_the_log_is_caffes(project):
     assert project.snapshots() == ["tiny_iter_10.caffemodel", "tiny_iter_10.solverstate"]
 
 
-def test_a_resumed_run_ends_on_the_same_weights(project):
+def test_a_resumed_run_ends_on_the_same_weights(project, command):
     project.write_solver(snapshot=10)
-    project.train()
+    command(TRAIN)
     weights = project.folder / "tiny_iter_20.caffemodel"
     unbroken = weights.read_bytes()
     weights.unlink()
 
     project.write_solver(weights='"ignored.caffemodel"')
-    log = project.train("-snapshot=tiny_iter_10.solverstate")
+    log = command(f"{TRAIN} -snapshot=tiny_iter_10.solverstate")
     assert "Resuming from tiny_iter_10.solverstate" in log
     assert "Iteration 0" not in log
     assert weights.read_bytes() == unbroken
 
 
-def test_the_last_of_the_weights_wins(project):
+def test_the_last_of_the_weights_wins(project, command):
     project.write_solver(snapshot=1)
-    log = project.train()
+    log = command(TRAIN)
     final = float(re.search(rf"Iteration 20, loss = ({NUMBER})", log)[1])
     project.write_solver(weights='"ignored.caffemodel"')
-    tuned = project.train("-weights", "tiny_iter_1.caffemodel,tiny_iter_20.caffemodel")
+    tuned = command(f"{TRAIN} -weights tiny_iter_1.caffemodel,tiny_iter_20.caffemodel")
     assert first_loss(tuned) == pytest.approx(final, rel=1e-3)
 
 
@@ -82,9 +83,9 @@ def test_the_last_of_the_weights_wins(project):
         (["--stage", "b", "--level", "-1"], '{ stage: "a" level: 2 }', False),
     ],
 )
-def test_level_and_stages_choose_the_layers(project, flags, state, included):
+def test_level_and_stages_choose_the_layers(project, command, flags, state, included):
     project.write_solver(train_state=state, max_iter=1)
-    assert ("Train net output #1: right" in project.train(*flags)) == included
+    assert ("Train net output #1: right" in command(" ".join([TRAIN, *flags]))) == included
 
 
 def test_flags_take_one_dash_or_two():
@@ -98,19 +99,18 @@ def test_a_comma_list_has_no_empty_items():
     assert comma_list("a, b,") == ["a", "b"]
 
 
-@pytest.mark.parametrize("flag", ["--version", "-version"])
-def test_version(project, flag):
-    result = project.run(flag)
+def test_version(project):
+    result = project.run("-version")
     assert (result.returncode, result.stdout) == (
         0,
         f"dragonlite version {dragonlite.__version__}\n",
     )
 
 
-def test_a_bad_net_is_reported_with_its_line_and_remedy(project):
+def test_a_bad_net_is_reported_with_its_line_and_remedy(project, command):
     net = project.folder / "net.prototxt"
     net.write_text(net.read_text().replace('bottom: "data"', 'bottom: "[data]"'))
-    problem, fix = project.train(status=1).splitlines()[-2:]
+    problem, fix = command(TRAIN, 1).splitlines()[-2:]
     assert problem.startswith("NetError: net.prototxt:7: layer 'ip' (InnerProduct): ")
     assert "'[data]'" in problem
     assert fix == "  fix: did you mean 'data'?"
@@ -128,6 +128,6 @@ def test_a_bad_net_is_reported_with_its_line_and_remedy(project):
         (["-solvr", "a"], 2, "solvr"),
     ],
 )
-def test_bad_flags(project, flags, status, complaint):
-    assert complaint in project.train(*flags, status=status)
+def test_bad_flags(project, command, flags, status, complaint):
+    assert complaint in command(" ".join([TRAIN, *flags]), status)
     assert project.snapshots() == []
