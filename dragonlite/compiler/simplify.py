@@ -10,6 +10,7 @@ from dragonlite.graph.matmul import MatMul
 from dragonlite.graph.op import Composite, Op
 from dragonlite.graph.reduce import Sum
 from dragonlite.graph.sizes import product, replaced
+from dragonlite.graph.state import WithUpdate
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.views import Full, Pad, Reshape, Transpose, ViewOp
 from dragonlite.ops.arithmetic import StraightThrough
@@ -27,6 +28,7 @@ EXPANSIONS = (
     Rule(Identity, _first_input),
     Rule(StraightThrough, _first_input),
     Rule(CheckedIndices, _first_input),
+    Rule(WithUpdate, _first_input),
 )
 
 

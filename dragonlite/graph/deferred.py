@@ -7,13 +7,13 @@ given any other tensor records the call, and runs when the graph is specialised 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from dragonlite.errors import Error
 from dragonlite.graph.op import Op, is_tensor
-from dragonlite.graph.scopes import current_phase, phase_scope
+from dragonlite.graph.scopes import Mode, current_mode, mode_scope
 
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
@@ -26,11 +26,12 @@ class _Input:
     index: int
 
 
-def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Nested lists, tuples and dicts, with `change` applied to whatever else they hold."""
     if type(value) in (list, tuple):
-        return type(value)(_mapped(item, change) for item in value)
+        return type(value)(mapped(item, change) for item in value)
     if isinstance(value, dict):
-        return {key: _mapped(item, change) for key, item in value.items()}
+        return {key: mapped(item, change) for key, item in value.items()}
     return change(value)
 
 
@@ -40,16 +41,16 @@ class Deferred(Op):
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def __init__(self, function: Callable[..., Any], arguments: Any, phase: str):
+    def __init__(self, function: Callable[..., Any], arguments: Any, mode: Mode):
         self.function = function
         self.arguments = arguments
-        self.phase = phase
+        self.mode = mode
 
     def call(self, inputs: Sequence[Tensor]) -> Any:
-        args, kwargs = _mapped(
+        args, kwargs = mapped(
             self.arguments, lambda item: inputs[item.index] if isinstance(item, _Input) else item
         )
-        with phase_scope(self.phase):
+        with mode_scope(self.mode):
             return self.function(*args, **kwargs)
 
 
@@ -81,14 +82,36 @@ def defer(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
         inputs.append(item)
         return _Input(len(inputs) - 1)
 
-    arguments = _mapped((args, kwargs), hold)
-    return inputs[0].node(Deferred(function, arguments, current_phase()), tuple(inputs), None)
+    arguments = mapped((args, kwargs), hold)
+    return inputs[0].node(Deferred(function, arguments, current_mode()), tuple(inputs), None)
 
 
 def _unknown(value: Any) -> bool:
     if type(value) in (list, tuple):
         return any(map(_unknown, value))
     return is_tensor(value) and value.spec is None
+
+
+def call_for_several(
+    count: int, function: Callable[..., Sequence[Tensor]], *args: Any
+) -> list[Tensor]:
+    """Call a function that gives `count` tensors, as soon as its arguments' shapes are known."""
+    if not _unknown(args):
+        return list(function(*args))
+    call = defer(function, *args)
+    return [call.node(Pick(index), (call,), None) for index in range(count)]
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Any] = []
+    mapped(value, found.append)
+    return [item for item in found if is_tensor(item)]
+
+
+def with_tensors(value: Any, tensors: Iterable[Tensor]) -> Any:
+    """`value`, with `tensors` in the places of its own."""
+    supply = iter(tensors)
+    return mapped(value, lambda item: next(supply) if is_tensor(item) else item)
 
 
 def deferrable(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:

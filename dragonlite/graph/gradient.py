@@ -59,34 +59,41 @@ def _gradients(cost: Tensor, wrt: Sequence[Tensor], labels: Sequence[str]) -> li
 
 
 @overload
-def grad(cost: Tensor, wrt: Tensor) -> Tensor: ...
+def grad(cost: Tensor | Sequence[Tensor], wrt: Tensor) -> Tensor: ...
 @overload
-def grad(cost: Tensor, wrt: list[Tensor]) -> list[Tensor]: ...
+def grad(cost: Tensor | Sequence[Tensor], wrt: list[Tensor]) -> list[Tensor]: ...
 @overload
-def grad(cost: Tensor, wrt: tuple[Tensor, ...]) -> tuple[Tensor, ...]: ...
+def grad(cost: Tensor | Sequence[Tensor], wrt: tuple[Tensor, ...]) -> tuple[Tensor, ...]: ...
 
 
-def grad(cost: Tensor, wrt: Tensor | Sequence[Tensor]) -> Any:
-    """The gradient of the sum of `cost` with respect to a tensor, or to each of several.
+def grad(cost: Tensor | Sequence[Tensor], wrt: Tensor | Sequence[Tensor]) -> Any:
+    """The gradient of the sum of one cost or several, for a tensor or for each of several.
 
     The gradient of `w` is named `w_grad`. It is an ordinary tensor, and after a call of a
-    function that returns `cost`, it also holds its value.
+    function that returns a cost, it also holds its value.
     """
+    costs = list(cost) if isinstance(cost, Sequence) else [cost]
     targets = list(wrt) if isinstance(wrt, Sequence) else [wrt]
-    if not all(isinstance(x, Tensor) for x in [cost, *targets]):
-        raise DTypeError("grad takes a cost tensor, and a tensor or a list of tensors")
+    if not costs or not all(isinstance(x, Tensor) for x in [*costs, *targets]):
+        raise DTypeError(
+            "grad takes costs and variables, each as a tensor or a list of tensors",
+            origin=current_origin(),
+        )
+    cost = costs[0] if len(costs) == 1 else sum((y.sum() for y in costs[1:]), costs[0].sum())
     labels = [x.label for x in targets]
+    call = defer(_gradients, cost, targets, labels)
+    results = [Tensor.node(Pick(index), (call,), None) for index in range(len(targets))]
     if all(x.spec for x in [cost, *targets]):
         found = _gradients(cost, targets, labels)
-        results = [Pick(index).take(found) for index in range(len(targets))]
-    else:
-        call = defer(_gradients, cost, targets, labels)
-        results = [Tensor.node(Pick(index), (call,), None) for index in range(len(targets))]
+        for index, later in enumerate(results):
+            results[index] = Pick(index).take(found)
+            results[index].deferred_form = later
     for x, gradient in zip(targets, results, strict=True):
         gradient.gradient_of = cost, x
         if x.name and x.workspace:
             gradient.name = x.workspace.add(gradient, f"{x.name}_grad")
-            cost.gradients += (gradient,)
+    for y in costs:
+        y.gradients += tuple(gradient for gradient in results if gradient.name)
     if isinstance(wrt, Tensor):
         return results[0]
     return tuple(results) if isinstance(wrt, tuple) else results

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any, Self
 
 from dragonlite.errors import Error, GraphError, Origin
 from dragonlite.graph.op import DType, Op, Spec, Symbolic
 from dragonlite.graph.requirements import Requirement, collect_requirements
-from dragonlite.graph.scopes import Device, current_device, current_origin
+from dragonlite.graph.revisions import revisions
+from dragonlite.graph.scopes import Device, Mode, current_device, current_origin
 from dragonlite.graph.sizes import Dim, Shape, product
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.workspace import Workspace
@@ -31,8 +33,13 @@ class Node(Symbolic):
     name: str = ""
     storage: Storage | None = None
     requirements: tuple[Requirement, ...] = ()
-    #: A leaf's next value, stored after each call of a function that reads the leaf.
-    next_value: Self | None = None
+    #: For a result of a `Call`: what stands for it in a mode now, or None if it still does.
+    remake: Callable[[Mode], Self | None] | None = None
+    #: For a result of `grad`: a tensor that differentiates afresh, if the cost's graph changes.
+    deferred_form: Self | None = None
+    #: False for a variable that no gradient should change, such as a running statistic.
+    trainable: bool = True
+    _lr_mult: float | None = None
     #: The named gradients of this cost, computed whenever a function returns it.
     gradients: tuple[Self, ...] = ()
     #: For a result of `grad`: the cost, and the tensor that it is the gradient for.
@@ -97,6 +104,16 @@ class Node(Symbolic):
     @property
     def size(self) -> Dim:
         return product(self.shape)
+
+    @property
+    def lr_mult(self) -> float | None:
+        """If set, it replaces the multiplier that an updater or a prototxt gave this variable."""
+        return self._lr_mult
+
+    @lr_mult.setter
+    def lr_mult(self, value: float | None) -> None:
+        self._lr_mult = None if value is None else float(value)
+        revisions.advance()
 
     @property
     def label(self) -> str:

@@ -9,7 +9,16 @@ from dataclasses import dataclass
 
 from dragonlite.errors import Origin, ShapeError
 from dragonlite.graph.scopes import current_origin
-from dragonlite.graph.sizes import Atom, Dim, Shape, Size, Sizes, UnboundSymbol
+from dragonlite.graph.sizes import (
+    Atom,
+    Dim,
+    Shape,
+    Size,
+    Sizes,
+    UnboundSymbol,
+    solved_for,
+    symbols_in,
+)
 
 
 @dataclass(frozen=True)
@@ -89,7 +98,10 @@ def require_same_shape(
 
 
 class Binder:
-    """Finds the symbols' values in the shapes of a graph's inputs, and checks its requirements."""
+    """Finds the symbols' values in the shapes of a graph's inputs, and checks its requirements.
+
+    A symbol that no input has takes its value from an equation that it must meet.
+    """
 
     def __init__(self, shapes: Sequence[Shape], requirements: Iterable[Requirement]):
         self._shapes = list(shapes)
@@ -101,7 +113,23 @@ class Binder:
         distinct: dict[tuple[Dim, bool], Requirement] = {}
         for requirement in requirements:
             distinct.setdefault((requirement.slack, requirement.exact), requirement)
-        self._requirements = list(distinct.values())
+        self.requirements = list(distinct.values())
+        self._known = set(self._sources)
+        self._solved: list[tuple[Atom, Dim]] = []
+        while any([self._solve(r.slack) for r in self.requirements if r.exact]):  # noqa: C419
+            pass
+
+    def _solve(self, slack: Dim) -> bool:
+        unknown = symbols_in(slack, self._known)
+        if len(unknown) != 1 or (value := solved_for(slack, *unknown)) is None:
+            return False
+        self._solved.append((*unknown, value))
+        self._known |= unknown
+        return True
+
+    def forget_the_undetermined(self) -> None:
+        """Leave out the requirements on sizes that only a run will give."""
+        self.requirements = [r for r in self.requirements if not symbols_in(r.slack, self._known)]
 
     def bind(self, shapes: Sequence[tuple[int, ...]], names: Sequence[str]) -> Sizes:
         """The sizes for these input shapes. `names` are the inputs' names, for errors."""
@@ -111,10 +139,12 @@ class Binder:
         sizes = Sizes(
             {atom: shapes[i][axis] - shift for atom, (i, axis, shift) in self._sources.items()}
         )
+        for atom, formula in self._solved:
+            sizes.define(atom, sizes(formula))
         for name, declared, shape in zip(names, self._shapes, shapes, strict=True):
             if declared != shape and sizes.shape(declared) != shape:
                 raise _misfit(name, declared, shape)
-        for requirement in self._requirements:
+        for requirement in self.requirements:
             requirement.check(sizes)
         return sizes
 

@@ -43,9 +43,22 @@ class Device:
         return cls.named(kind, int(index or 0))
 
 
+@dataclass(frozen=True)
+class Mode:
+    """What makes one call build different graphs. None is a choice that is left open."""
+
+    phase: str | None = None
+    #: Whether batch normalisation uses its stored statistics, whatever the phase.
+    frozen_statistics: bool | None = None
+
+    def over(self, other: Mode) -> Mode:
+        """This mode, with its open choices taken from `other`."""
+        return Mode(self.phase or other.phase, self.frozen_statistics or other.frozen_statistics)
+
+
 _prefix: ContextVar[str] = ContextVar("name scope", default="")
 _device: ContextVar[Device | None] = ContextVar("device scope", default=None)
-_phase: ContextVar[str] = ContextVar("phase scope", default="TRAIN")
+_mode: ContextVar[Mode] = ContextVar("mode", default=Mode())  # noqa: B039
 _origin: ContextVar[Origin | None] = ContextVar("origin scope", default=None)
 
 
@@ -69,11 +82,18 @@ def device_scope(kind: str, index: int = 0) -> AbstractContextManager[Device | N
     return setting(_device, Device.named(kind, index))
 
 
-def phase_scope(phase: str) -> AbstractContextManager[str]:
-    """Build the block's operators for "TRAIN" (the default) or "TEST"."""
+def phase_scope(phase: str) -> AbstractContextManager[Mode]:
+    """Build the block's operators for "TRAIN" (the default) or "TEST".
+
+    A function made in the block gives this phase to the operators that were built without one.
+    """
     if str(phase).upper() not in ("TRAIN", "TEST"):
         raise GraphError(f"unknown phase {phase!r}", fix="use 'TRAIN' or 'TEST'")
-    return setting(_phase, phase.upper())
+    return mode_scope(Mode(phase.upper()))
+
+
+def mode_scope(mode: Mode) -> AbstractContextManager[Mode]:
+    return setting(_mode, mode.over(_mode.get()))
 
 
 def origin_scope(origin: Origin | None) -> AbstractContextManager[Origin | None]:
@@ -89,8 +109,12 @@ def current_device() -> Device | None:
     return _device.get()
 
 
+def current_mode() -> Mode:
+    return _mode.get()
+
+
 def current_phase() -> str:
-    return _phase.get()
+    return _mode.get().phase or "TRAIN"
 
 
 def current_origin() -> Origin | None:

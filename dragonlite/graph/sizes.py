@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
@@ -192,6 +192,26 @@ def linear_in(dim: Dim, variable: Dim) -> tuple[Dim, Dim]:
     return dim - slope * variable, slope
 
 
+def symbols_in(dim: Dim, known: Container[Atom] = ()) -> set[Atom]:
+    """The symbols that `dim` depends on, but for what is `known`."""
+    found: set[Atom] = set()
+    stack, seen = [dim], set()
+    while stack:
+        for atom in itertools.chain.from_iterable(_terms_of(stack.pop())):
+            if atom not in seen and atom not in known:
+                seen.add(atom)
+                stack += atom.operands
+                found.update(() if atom.operands else [atom])
+    return found
+
+
+def solved_for(zero: Dim, atom: Atom) -> Dim | None:
+    """The value of `atom` that makes `zero` 0, if it occurs just once, and as a plain term."""
+    sign = _terms_of(zero).get((atom,), 0)
+    rest = zero - _polynomial({(atom,): sign})
+    return rest * -sign if abs(sign) == 1 and atom not in symbols_in(rest) else None
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     total: Dim = 1
     for dim in dims:
@@ -241,6 +261,9 @@ class Sizes:
                 total += term
             self._known[dim] = total
         return total
+
+    def define(self, atom: Atom, value: int) -> None:
+        self._atoms[atom] = value
 
     def shape(self, shape: Shape) -> tuple[int, ...]:
         return tuple([self(dim) for dim in shape])

@@ -1,13 +1,9 @@
-"""Walking a graph, and rebuilding it for inputs of known shape. Nothing here recurses by depth."""
+"""Walking a graph, and copying it. Nothing here recurses by depth."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any
 
-from dragonlite.errors import blaming
-from dragonlite.graph.deferred import Deferred, Pick, Reference
-from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.tensor import Tensor
 
 
@@ -26,44 +22,33 @@ def ancestors(roots: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[Ten
 
 
 def leaves(roots: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[Tensor]:
-    """The declared tensors that `roots` read, with references resolved."""
-    found: dict[Tensor, None] = {}
-    for node in ancestors(roots, stop):
-        if node in stop:
-            continue
-        if isinstance(node.op, Reference):
-            found.update(dict.fromkeys(leaves([node.resolved()], stop)))
-        elif node.op is None:
-            found[node] = None
-    return list(found)
+    """The declared tensors that `roots` read."""
+    return [node for node in ancestors(roots, stop) if node.op is None and node not in stop]
 
 
-def specialize(roots: Sequence[Tensor], known: Mapping[Tensor, Tensor]) -> list[Tensor]:
-    """`roots` with every deferred call made.
-
-    `known` gives a stand-in for each tensor of unknown shape that is not computed.
-    """
-    done: dict[Tensor, Any] = dict(known)
-
-    def visit(wanted: Sequence[Tensor]) -> None:
-        for node in ancestors(wanted, done):
-            if node in done:
-                continue
-            if isinstance(node.op, Reference):
-                visit([node.resolved()])
-                done[node] = done[node.resolved()]
-            else:
-                done[node] = _specialized(node, [done[x] for x in node.inputs])
-
-    visit(roots)
-    return [done[root] for root in roots]
+def on_inputs(node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """A copy of `node` that reads other tensors of the same shapes."""
+    copy = Tensor.node(node.op, tuple(inputs), node.spec)
+    copy.origin, copy.requirements = node.origin, node.requirements
+    return copy
 
 
-def _specialized(node: Tensor, inputs: list[Any]) -> Any:
-    if node.spec is not None:
-        return node
-    with origin_scope(node.origin), blaming(node.origin):
-        if isinstance(node.op, Pick):
-            return node.op.take(inputs[0])
-        assert isinstance(node.op, Deferred), node
-        return node.op.call(inputs)
+def substitute(
+    roots: Sequence[Tensor], new: Mapping[Tensor, Tensor], stop: Container[Tensor] = ()
+) -> list[Tensor]:
+    """`roots`, computed from the values of `new` in place of its keys."""
+    done = dict(new)
+    for node in ancestors(roots, Either(new, stop)):
+        if node not in done and node not in stop and any(x in done for x in node.inputs):
+            done[node] = on_inputs(node, [done.get(x, x) for x in node.inputs])
+    return [done.get(root, root) for root in roots]
+
+
+class Either:
+    """The union of two containers."""
+
+    def __init__(self, first: Container[Tensor], second: Container[Tensor]):
+        self._first, self._second = first, second
+
+    def __contains__(self, x: object) -> bool:
+        return x in self._first or x in self._second

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypedDict, Unpack
 
 import numpy as np
 
 from dragonlite.errors import GraphError
+from dragonlite.graph.revisions import revisions
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import sign, sqrt, where
-from dragonlite.ops.array import element
+from dragonlite.ops.array import element, full
 from dragonlite.runtime.update import Steps
 
 __all__ = ["SGD", "AdaDelta", "AdaGrad", "Adam", "AdamW", "Nesterov", "RMSProp", "Updater"]
@@ -30,8 +32,13 @@ class _Options(TypedDict, total=False):
 class _Entry:
     weight: Tensor
     gradient: Tensor
-    lr_mult: float
+    stated_lr_mult: float
     decay_mult: float
+
+    @property
+    def lr_mult(self) -> float:
+        assigned = self.weight.resolved().lr_mult
+        return self.stated_lr_mult if assigned is None else assigned
 
 
 class Updater:
@@ -64,7 +71,10 @@ class Updater:
         self.scale_gradient = scale_gradient
         #: How many updates have been made.
         self.iteration = 0
-        self._entries: list[_Entry] = []
+        #: Weights whose gradients count in the clipped norm even while `lr_mult` is 0.
+        self.always_counted: Container[Tensor] = ()
+        self._appended: dict[Tensor, _Entry] = {}
+        self._active: tuple[int, list[_Entry], list[float]] = -1, [], []
         self._history: dict[Tensor, list[Storage]] = {}
         self._numbers = Storage()
         self._stored: list[float] = []
@@ -75,17 +85,34 @@ class Updater:
         """Train a weight, given as (weight, gradient), with multiples of the rate and the decay."""
         if not isinstance(pair, Sequence) or [isinstance(x, Tensor) for x in pair] != [True, True]:
             raise GraphError("append takes one pair of tensors", fix="write append((w, dw))")
-        if any(entry.weight is pair[0] for entry in self._entries):
+        if pair[0] in self._appended:
             raise GraphError(f"{pair[0].label} is in the updater already", fix="add its gradients")
-        self._entries.append(_Entry(*pair, lr_mult, decay_mult))
+        self._appended[pair[0]] = _Entry(*pair, lr_mult, decay_mult)
+        revisions.advance()
+
+    def _entries(self) -> Iterator[tuple[_Entry, float]]:
+        """Those in use, each with its `lr_mult`."""
+        if self._active[0] != (revision := revisions.latest):
+            entries = self._appended.values()
+            used = [x for x in entries if x.lr_mult or x.weight in self.always_counted]
+            self._active = revision, used, [entry.lr_mult for entry in used]
+        return zip(*self._active[1:], strict=True)
 
     @property
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
-        return [(entry.weight, entry.gradient) for entry in self._entries]
+        """Each weight and its gradient, but for those whose `lr_mult` is 0."""
+        return [(entry.weight, entry.gradient) for entry, _ in self._entries()]
 
     @property
-    def form(self) -> tuple[bool, str]:
-        return self.clip_gradient is None, self.regularization
+    def form(self) -> Hashable:
+        frozen = tuple([not lr_mult for _, lr_mult in self._entries()])
+        return self.clip_gradient is None, self.regularization, frozen
+
+    def reset(self) -> None:
+        """Forget the momentum and all other history."""
+        self.iteration = 0
+        for storage in itertools.chain.from_iterable(self._history.values()):
+            storage.clear()
 
     def history(self, weight: Tensor) -> list[Storage]:
         weight = weight.resolved()
@@ -98,8 +125,8 @@ class Updater:
     def prepare(self) -> None:
         limit = np.inf if self.clip_gradient is None else self.clip_gradient
         numbers = [limit, self.scale_gradient, *self._settings()]
-        for entry in self._entries:
-            numbers += [self.base_lr * entry.lr_mult, self.weight_decay * entry.decay_mult]
+        for entry, lr_mult in self._entries():
+            numbers += [self.base_lr * lr_mult, self.weight_decay * entry.decay_mult]
         self.iteration += 1
         if numbers != self._stored:
             self._numbers.write(np.array(numbers))
@@ -120,13 +147,15 @@ class Updater:
             scale = scale * where(norm > limit, limit / norm, 1)
 
         steps = Steps([], {})
-        for index, (w, g) in enumerate(zip(weights, gradients, strict=True)):
+        for index, (entry, lr_mult) in enumerate(self._entries()):
+            w, g = weights[index], gradients[index]
+            if not lr_mult:  # stored momentum must not move it
+                steps.amounts.append(full(0, w.shape, w.dtype))
+                continue
             rate, decay = (element(vector, count + 2 * index + i) for i in range(2))
             pull = decay * (w if self.regularization == "L2" else sign(w))
             g = g * scale if self.decoupled else g * scale + pull
-            old = [
-                Tensor.leaf(w.shape, w.dtype, s) for s in self.history(self._entries[index].weight)
-            ]
+            old = [Tensor.leaf(w.shape, w.dtype, s) for s in self.history(entry.weight)]
             amount, *new = (x.astype(w.dtype) for x in self._rule(g, rate, old, settings))
             steps.amounts.append(
                 amount + (rate * pull).astype(w.dtype) if self.decoupled else amount

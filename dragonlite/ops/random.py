@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dragonlite.errors import GraphError
+from dragonlite.graph.calls import modal
 from dragonlite.graph.deferred import defer
 from dragonlite.graph.elementwise import Elementwise
 from dragonlite.graph.memory import Array
@@ -14,6 +15,7 @@ from dragonlite.graph.op import FLOAT32, UINT32, DType
 from dragonlite.graph.scopes import current_phase
 from dragonlite.graph.seeds import new_stream
 from dragonlite.graph.sizes import Shape, product
+from dragonlite.graph.state import with_update
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import where
 from dragonlite.ops.array import arange, element
@@ -47,6 +49,12 @@ def advanced(stream: Tensor) -> Tensor:
     return stream + arange(2).astype(UINT32)
 
 
+def new_random_stream() -> Tensor:
+    """A stream for a scripted operator. Each call of a function that draws from it advances it."""
+    stream = Tensor.leaf((2,), UINT32, new_stream())
+    return with_update(stream, stream, advanced(stream))
+
+
 def uniform(stream: Tensor, shape: Shape) -> Tensor:
     positions = arange(product(shape)).reshape(shape).astype(UINT32)
     return RandomUniform()(element(stream, 0), element(stream, 1), positions)
@@ -56,12 +64,12 @@ def drop(x: Tensor, ratio: float, stream: Tensor) -> Tensor:
     return where(uniform(stream, x.shape) >= ratio, x * (1 / (1 - ratio)), 0)
 
 
+@modal
 def dropout(x: Tensor, ratio: float = 0.5) -> Tensor:
     """Zero a share `ratio` of the elements and scale up the rest. It does nothing in TEST."""
     if not 0 <= ratio < 1:
         raise GraphError(f"the dropout ratio is {ratio}", fix="make it at least 0 and below 1")
     if current_phase() == "TEST" or ratio == 0:
         return x
-    stream = Tensor.leaf((2,), UINT32, new_stream())
-    stream.next_value = advanced(stream)
+    stream = new_random_stream()
     return drop(x, ratio, stream) if x.spec else defer(drop, x, ratio, stream)

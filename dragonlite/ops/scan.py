@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -15,10 +17,11 @@ from dragonlite.graph.memory import Array
 from dragonlite.graph.multiple import Item, ItemGradients, MultipleResults
 from dragonlite.graph.op import Gradients, Spec
 from dragonlite.graph.requirements import require_equal, restate
+from dragonlite.graph.scopes import setting
 from dragonlite.graph.sizes import Dim, Sizes
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.views import Transpose, ViewOp
-from dragonlite.graph.walk import ancestors
+from dragonlite.graph.walk import Either, ancestors, substitute
 from dragonlite.ops.array import full, narrow
 
 
@@ -124,6 +127,7 @@ class Scan(MultipleResults):
             wanted,
             set(self.captured),
             not self.reverse,
+            dict(zip(self.captured, inputs[len(self.steps + self.states) :], strict=True)),
         )
 
         results: list[Tensor | None] = [
@@ -190,12 +194,16 @@ def _close(
     wanted: Sequence[Tensor],
     outside: Container[Tensor],
     reverse: bool,
+    actual: Mapping[Tensor, Tensor],
 ) -> Scanned:
-    """The scan whose body leads from the keys of `sequences` and `initial` to the results."""
+    """The scan whose body leads from the keys of `sequences` and `initial` to the results.
+
+    `actual` has the tensor that each one from `outside` stands for, where a graph was copied.
+    """
     given = {*sequences, *initial}
     captured: dict[Tensor, None] = {}
     varying, recorded = set(given), dict.fromkeys(x for x in wanted if x not in given)
-    for node in ancestors([*next_states, *wanted], _Either(given, outside)):
+    for node in ancestors([*next_states, *wanted], Either(given, outside)):
         if node not in given and any(x in varying for x in node.inputs):
             varying.add(node)
             captured.update({x: None for x in node.inputs if x not in varying})
@@ -210,16 +218,9 @@ def _close(
         tuple(recorded),
         reverse,
     )
-    return Scanned(op, op(*sequences.values(), *initial.values(), *captured))
-
-
-@dataclass(frozen=True)
-class _Either:
-    first: Container[Tensor]
-    second: Container[Tensor]
-
-    def __contains__(self, x: object) -> bool:
-        return x in self.first or x in self.second
+    moved = {x: y for x, y in actual.items() if x is not y}
+    read = substitute(list(captured), moved, actual) if moved else captured
+    return Scanned(op, op(*sequences.values(), *initial.values(), *read))
 
 
 @dataclass(frozen=True)
@@ -230,6 +231,17 @@ class _OlderThan:
         return isinstance(x, Tensor) and x.serial < self.serial
 
 
+_probes: ContextVar[list[Tensor] | None] = ContextVar("probes", default=None)
+
+
+def probing_scans(probes: list[Tensor]) -> AbstractContextManager[object]:
+    """Each scan in the block adds a sequence of zeros to its first state, and lists it in `probes`.
+
+    The gradient of those zeros is the state's whole gradient at each step.
+    """
+    return setting(_probes, probes)
+
+
 def scan(
     step: Callable[..., Sequence[Tensor]],
     sequences: Sequence[Tensor],
@@ -237,7 +249,13 @@ def scan(
     reverse: bool = False,
 ) -> Scanned:
     """`step(*one step of each sequence, *states)` gives the next states, of the same shapes."""
+    count = len(sequences)
+    if (probes := _probes.get()) is not None:
+        probes.append(full(0, (sequences[0].shape[0], *initial[0].shape), initial[0].dtype))
+        sequences = [*sequences, probes[-1]]
     steps = {Tensor.leaf(x.shape[1:], x.dtype): x for x in sequences}
     states = {Tensor.leaf(x.shape, x.dtype): x for x in initial}
-    outside = _OlderThan(next(iter(steps)).serial)
-    return _close(steps, states, step(*steps, *states), [], outside, reverse)
+    present = list(steps)
+    first, *others = step(*present[:count], *states)
+    first = sum(present[count:], first)
+    return _close(steps, states, [first, *others], [], _OlderThan(present[0].serial), reverse, {})

@@ -25,7 +25,7 @@ class UpdateRule(Protocol):
 
     @property
     def pairs(self) -> Sequence[tuple[Tensor, Tensor]]:
-        """Each weight and its gradient."""
+        """Each weight to update, and its gradient. A change advances `revisions`."""
 
     @property
     def form(self) -> Hashable:
@@ -49,11 +49,11 @@ class UpdatePlan:
         leave_steps: bool,
     ):
         self._rule = rule
-        self._weights, self._gradients, self._leave_steps = weights, gradients, leave_steps
+        self.weights, self._gradients, self._leave_steps = weights, gradients, leave_steps
         self._build()
 
     def _build(self) -> None:
-        rule, weights, gradients = self._rule, self._weights, self._gradients
+        rule, weights, gradients = self._rule, self.weights, self._gradients
         self._form = rule.form
         # With symbols for all sizes, weights of every shape share one compiled kernel.
         shapes = [tuple(symbol("size", max(n, 1)) for n in weight.shape) for weight in weights]

@@ -1,0 +1,69 @@
+"""Calls that are made again when what they depend on changes: the phase, a hook, a frozen layer.
+
+The results are ordinary nodes. Each also knows its `Call`, which a function asks for the node's
+present form before it compiles.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from dragonlite.graph.deferred import tensors_in, with_tensors
+from dragonlite.graph.elementwise import Identity
+from dragonlite.graph.scopes import Mode, current_mode, current_origin, mode_scope, origin_scope
+from dragonlite.graph.tensor import Tensor
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class Call:
+    """`build` gives tensors, maybe nested in lists. It is out of date once `revision()` changes."""
+
+    def __init__(self, build: Callable[[], Any], revision: Callable[[], int] = int):
+        self._build, self._revision = build, revision
+        self._mode, self._scopes = current_mode(), contextvars.copy_context()
+        self._first = revision(), self._mode
+        self._remade: dict[tuple[int, Mode], list[Tensor]] = {}
+
+    def results(self) -> Any:
+        built = self._build()
+        marked = [Identity()(y) for y in tensors_in(built)]
+        for index, y in enumerate(marked):
+            y.remake = functools.partial(self.present_form, index)
+        return with_tensors(built, marked)
+
+    def present_form(self, index: int, mode: Mode) -> Tensor | None:
+        key = self._revision(), self._mode.over(mode)
+        if key == self._first:
+            return None
+        if key not in self._remade:
+            self._remade = {old: ys for old, ys in self._remade.items() if old[0] == key[0]}
+            self._remade[key] = self._scopes.copy().run(self._built_for, key[1])
+        return self._remade[key][index]
+
+    def _built_for(self, mode: Mode) -> list[Tensor]:
+        with mode_scope(mode):
+            return tensors_in(self._build())
+
+
+def modal(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Marks an operator that reads the mode, so that a function's phase can still decide it."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        if current_mode().phase == "TEST":  # nothing is left open
+            return function(*args, **kwargs)
+        origin = current_origin()
+
+        def build() -> _T:
+            with origin_scope(origin):
+                return function(*args, **kwargs)
+
+        results: _T = Call(build).results()
+        return results
+
+    return call

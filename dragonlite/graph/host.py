@@ -1,0 +1,21 @@
+"""Operators that run in Python. Each splits a function into compiled stretches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Self
+
+from dragonlite.graph.op import Op
+from dragonlite.graph.sizes import Sizes
+
+
+@dataclass(frozen=True)
+class HostOp(Op):
+    """Its `reference` is what runs, once in each call, on arrays of its own.
+
+    For a size that depends on values, `infer` gives a new `symbol`, which the result then binds.
+    It may be a `MultipleResults` too.
+    """
+
+    def with_sizes(self, sizes: Sizes) -> Self:
+        return self

@@ -1,0 +1,155 @@
+"""From a graph as it was scripted to one of primitives: references, swaps and deferred calls."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dragonlite.errors import GraphError, blaming
+from dragonlite.graph.deferred import Deferred, Pick, Reference
+from dragonlite.graph.memory import Array
+from dragonlite.graph.op import Composite, Gradients, Spec
+from dragonlite.graph.requirements import require_same_shape
+from dragonlite.graph.scopes import Mode, mode_scope, origin_scope
+from dragonlite.graph.sizes import Shape
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.views import Reshape
+from dragonlite.graph.walk import Either, on_inputs
+
+
+@dataclass(frozen=True)
+class StandIn(Composite):
+    """Its input, under the shape of the tensor that it replaces, whose symbols it thus binds."""
+
+    shape: Shape
+    differentiable: bool
+
+    def infer(self, x: Tensor) -> Spec:
+        message = "a tensor of shape {} cannot stand for one of shape {}"
+        require_same_shape(x.shape, self.shape, message, x.shape, self.shape)
+        return Spec(self.shape, x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        return x
+
+    def expand(self, x: Tensor) -> Tensor:
+        return Reshape(self.shape)(x)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [StandIn(x.shape, True)(dy) if self.differentiable else None]
+
+
+class Resolution:
+    """Which tensor stands for which, among those that `roots` need, in this mode and at this time.
+
+    The walk ends at `inputs`. A value of `givens` replaces its key after differentiation, unless
+    `through_givens`.
+    """
+
+    def __init__(
+        self,
+        roots: Sequence[Tensor],
+        inputs: Container[Tensor] = (),
+        givens: Mapping[Tensor, Tensor] | None = None,
+        mode: Mode | None = None,
+        through_givens: bool = False,
+    ):
+        self._inputs, self._givens, self._mode = inputs, givens or {}, mode or Mode()
+        self._through_givens = through_givens
+        self._changed = False
+        self.nodes = self._in_order(roots, ())
+        # Gradients that were built from a part that has changed are built again.
+        self._changed = any(x.spec and self._stand_in(x) is not None for x in self.nodes)
+        if self._changed:
+            self.nodes = self._in_order(roots, ())
+
+    def _stand_in(self, node: Tensor) -> Tensor | None:
+        if node in self._inputs:
+            return None
+        if node in self._givens:
+            return self._givens[node]
+        if isinstance(node.op, Reference):
+            return node.resolved()
+        if node.remake and (remade := node.remake(self._mode)) is not None:
+            return remade
+        return node.deferred_form if self._changed else None
+
+    def _parents(self, node: Tensor) -> Sequence[Tensor]:
+        stand_in = self._stand_in(node)
+        return [stand_in] if stand_in is not None else () if node in self._inputs else node.inputs
+
+    def _in_order(self, roots: Iterable[Tensor], done: Container[Tensor]) -> list[Tensor]:
+        """Parents first, and otherwise oldest first, which is the order that kernels run in."""
+        parents: dict[Tensor, Sequence[Tensor]] = {}
+        stack = list(roots)
+        while stack:
+            if (node := stack.pop()) not in parents and node not in done:
+                parents[node] = self._parents(node)
+                stack += parents[node]
+        ordered: dict[Tensor, None] = {}
+        finished, entered = Either(ordered, done), set()
+        stack = sorted(parents, key=lambda node: -node.serial)
+        while stack:
+            waiting = [x for x in parents[stack[-1]] if x not in finished]
+            if not waiting:
+                ordered[stack.pop()] = None
+            elif stack[-1] in entered:
+                raise GraphError(
+                    f"{stack[-1].label} is computed from itself",
+                    origin=stack[-1].origin,
+                    fix="look at the givens, and at each Tensor.Ref on the way",
+                )
+            else:
+                entered.add(stack[-1])
+                stack += reversed(waiting)
+        return list(ordered)
+
+    def specialize(self, roots: Sequence[Tensor], done: dict[Tensor, Any]) -> list[Tensor]:
+        """`roots`, made of primitives. `done` starts with a tensor of known shape for each input.
+
+        It gains every node's result, so a later call shares them.
+        """
+        for node in self._in_order(roots, done):
+            with origin_scope(node.origin), blaming(node.origin):
+                done[node] = self._specialized(node, [done[x] for x in self._parents(node)])
+        return [done[root] for root in roots]
+
+    def _specialized(self, node: Tensor, parents: list[Any]) -> Any:
+        if self._stand_in(node) is not None:
+            return self._conformed(node, parents[0])
+        if isinstance(node.op, Pick):
+            return node.op.take(parents[0])
+        if isinstance(node.op, Deferred):
+            with mode_scope(self._mode):
+                return node.op.call(parents)
+        if node.op is None:
+            return _with_known_shape(node)
+        same = all(new is old for new, old in zip(parents, node.inputs, strict=True))
+        return node if same else on_inputs(node, parents)
+
+    def _conformed(self, node: Tensor, new: Tensor) -> Tensor:
+        spec = node.spec or new.spec
+        assert spec is not None
+        if node not in self._givens and spec == new.spec:
+            return new
+        differentiable = self._through_givens or node not in self._givens
+        return StandIn(spec.shape, differentiable)(new.astype(spec.dtype))
+
+
+def _with_known_shape(leaf: Tensor) -> Tensor:
+    if leaf.spec is not None:
+        return leaf
+    if leaf.storage is None:
+        raise missing_value(leaf)
+    known = Tensor.leaf(leaf.storage.shape, leaf.storage.dtype, leaf.storage)
+    known.name = leaf.name
+    return known
+
+
+def missing_value(leaf: Tensor) -> GraphError:
+    return GraphError(
+        f"{leaf.label} has no value",
+        origin=leaf.origin,
+        fix="give it a filler or a value, or make it an input of the function",
+    )

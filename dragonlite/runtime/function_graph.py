@@ -1,0 +1,185 @@
+"""A function's graph as it stands now, and its compiled forms for inputs of each rank."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dragonlite.errors import GraphError, ShapeError
+from dragonlite.graph.scopes import Mode
+from dragonlite.graph.specialization import Resolution, missing_value
+from dragonlite.graph.state import carried_updates, with_update
+from dragonlite.graph.storage import Storage
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.walk import ancestors, leaves
+from dragonlite.runtime.executable import Executable, Shapes
+from dragonlite.runtime.pipeline import Pipeline, has_host_operators
+from dragonlite.runtime.signature import Pattern, Signatures, symbolic_shape
+
+# Forms kept for one function. Only shapes that cannot be symbols make more than a few.
+_KEPT_FORMS = 64
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What `function` was told."""
+
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    givens: Mapping[Tensor, Tensor]
+    updates: Mapping[Tensor, Tensor]
+    mode: Mode
+
+
+@dataclass
+class Form:
+    """The graph in primitives. The executables take `inputs` and then `held`."""
+
+    inputs: list[Tensor]
+    held: list[Tensor]
+    #: The function's outputs, its other costs, and then the gradients that `stored` takes.
+    outputs: list[Tensor]
+    updates: dict[Tensor, Tensor]
+    main: Executable | Pipeline
+    stored: list[Storage]
+    #: Computes the named gradients that no updater needs into `promised`, if one is asked for.
+    on_demand: Executable | None
+    promised: list[Storage]
+
+    def sources(self, arguments: Sequence[Storage]) -> list[Storage]:
+        return [*arguments, *(x.storage for x in self.held if x.storage)]
+
+
+class FunctionGraph:
+    """References resolve now, and not sooner: their tensors may be declared late."""
+
+    def __init__(self, definition: Definition, pairs: Sequence[tuple[Tensor, Tensor]]):
+        self._definition = definition
+        self.pairs = pairs
+        self.inputs = [x.resolved() for x in definition.inputs]
+        self.weights = [weight.resolved() for weight, _ in pairs]
+        self.applied = [gradient.resolved() for _, gradient in pairs]
+        self._updates = {x.resolved(): new for x, new in definition.updates.items()}
+        for x in [*self.weights, *self._updates]:
+            if x.op is not None or x in self.inputs:
+                raise GraphError(f"{x.label} is not a variable, so it cannot be updated")
+            if x.storage is None:
+                raise missing_value(x)
+        given = set(self.inputs)
+        upstream = [x.resolved() for x in ancestors(self.applied, given) if x not in given]
+        self.costs = list(dict.fromkeys(x.gradient_of[0] for x in upstream if x.gradient_of))
+        outputs = definition.outputs
+        self.fetched = [*outputs, *(y for y in self.costs if y not in outputs)]
+        named = dict.fromkeys(g for y in outputs for g in y.resolved().gradients)
+        applied = set(self.applied)
+        self._optional = [gradient for gradient in named if gradient not in applied]
+        self._resolution = self._resolve()
+        self._shapeless = [
+            x.storage
+            for x in self._resolution.nodes
+            if x.op is None and x.spec is None and x.storage and x not in given
+        ]
+        self._signatures = Signatures()
+        self._forms: dict[tuple[Pattern, ...], Form | None] = {}
+
+    def _resolve(self) -> Resolution:
+        roots = [*self.fetched, *self.applied, *self._optional, *self._updates]
+        givens = {x.resolved(): new for x, new in self._definition.givens.items()}
+        roots += self._updates.values()
+        return Resolution(roots, set(self.inputs), givens, self._definition.mode)
+
+    def is_current(self) -> bool:
+        """Whether every model that it calls would still build the same graph."""
+        forms = [form for form in self._forms.values() if form]
+        nodes = (x for form in forms for x in ancestors(form.outputs, set(form.inputs)))
+        return self._resolve().nodes == self._resolution.nodes and all(
+            x.remake is None or x.remake(self._definition.mode) is None for x in nodes
+        )
+
+    def form_for(self, arguments: Sequence[Storage]) -> Form:
+        shapes = tuple(storage.shape for storage in arguments)
+        free = [shape for x, shape in zip(self.inputs, shapes, strict=True) if x.spec is None]
+        held = [storage.shape for storage in self._shapeless]
+        general = (*self._signatures.patterns(free), *held)
+        try:
+            if general not in self._forms:
+                self._forms[general] = None
+                self._forms[general] = self.specialize(general, shapes)
+            if form := self._forms[general]:
+                form.main.bind(tuple([source.shape for source in form.sources(arguments)]))
+                return form
+        except ShapeError:
+            pass
+        # Symbols cannot broadcast as 1 does, nor size a filter. With constants, either the graph
+        # works or the error has real numbers in it.
+        exact: tuple[Pattern, ...] = (*free, *held)
+        form = self._forms[exact] = self._forms.get(exact) or self.specialize(exact, shapes)
+        return form
+
+    def specialize(self, patterns: Sequence[Pattern], shapes: Shapes) -> Form:
+        """`patterns` are for the inputs that were declared with no shape; `shapes` are for all."""
+        if len(self._forms) > _KEPT_FORMS:
+            del self._forms[next(iter(self._forms))]
+        remaining = iter(patterns)
+        done: dict[Tensor, Any] = {}
+        for x, shape in zip(self.inputs, shapes, strict=True):
+            done[x] = x
+            if x.spec is None:
+                dims = symbolic_shape(x.name, next(remaining), shape)
+                done[x] = Tensor.leaf(dims, x.declared_dtype)
+                done[x].name = x.name
+        inputs = list(done.values())
+        given = set(inputs)
+
+        outputs = self._resolution.specialize(self.fetched + self.applied, done)
+        stated = []
+        for x, new in self._updates.items():
+            leaf, value = self._resolution.specialize([x, new], done)
+            stated.append(with_update(value, leaf, value))
+        updates = carried_updates([*outputs, *stated], given)
+        for x in leaves([*outputs, *updates.values()], given):
+            if x.storage is None:
+                raise missing_value(x)
+        optional = self._possible_gradients(done, given)
+        stored = _storages_for(self.applied, outputs[len(self.fetched) :])
+        later = list(optional.values())
+        promised = _storages_for(list(optional), later)
+        on_host = has_host_operators(inputs, [*outputs, *later, *updates.values()])
+        if on_host:  # a look at a gradient must not run Python code again
+            outputs, stored, later, promised = outputs + later, stored + promised, [], []
+
+        held = leaves([*outputs, *later, *updates, *updates.values()], given)
+        if on_host:
+            main: Executable | Pipeline = Pipeline(inputs + held, outputs, updates)
+        else:
+            requirements = [r for node in stated for r in node.requirements]
+            main = Executable(inputs + held, outputs, updates, requirements=requirements)
+        on_demand = Executable(inputs + held, later) if later else None
+        return Form(inputs, held, outputs, updates, main, stored, on_demand, promised)
+
+    def _possible_gradients(
+        self, done: dict[Tensor, Any], given: set[Tensor]
+    ) -> dict[Tensor, Tensor]:
+        """The named gradients, but for those of what lies behind an input or has no value."""
+        found = {}
+        for gradient in self._optional:
+            try:
+                (found[gradient],) = self._resolution.specialize([gradient], done)
+            except GraphError:
+                continue
+        unknown: set[Tensor] = set()
+        for node in ancestors(found.values(), given):
+            valueless = node.op is None and node.storage is None
+            if node not in given and (valueless or not unknown.isdisjoint(node.inputs)):
+                unknown.add(node)
+        return {gradient: y for gradient, y in found.items() if y not in unknown}
+
+
+def _storages_for(gradients: Sequence[Tensor], values: Sequence[Tensor]) -> list[Storage]:
+    """Where each declared gradient keeps the value of its specialised one."""
+    storages = []
+    for declared, specialized in zip(gradients, values, strict=True):
+        declared.storage = declared.storage or Storage((), specialized.dtype)
+        storages.append(declared.storage)
+    return storages
