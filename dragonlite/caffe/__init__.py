@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dragonlite.caffe.classifier import Classifier
     from dragonlite.caffe.detector import Detector
     from dragonlite.caffe.glog import init_log, log
+    from dragonlite.caffe.layers.custom import register_layer
     from dragonlite.caffe.layers.registry import layer_type_list
     from dragonlite.caffe.mode import set_device, set_mode_cpu, set_mode_gpu
     from dragonlite.caffe.net import Net
@@ -77,6 +78,7 @@ __all__ = [
     "params",
     "proto",
     "pycaffe",
+    "register_layer",
     "set_device",
     "set_mode_cpu",
     "set_mode_gpu",
@@ -106,6 +108,7 @@ _MEMBERS = {
     "classifier": "Classifier",
     "detector": "Detector",
     "glog": "init_log log",
+    "layers.custom": "register_layer",
     "layers.registry": "layer_type_list",
     "mode": "set_device set_mode_cpu set_mode_gpu",
     "net": "Net",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dragonlite.caffe.message_fields import assign_proto, unknown_field
+from dragonlite.caffe.prototxt.user_blocks import block_of
 from dragonlite.errors import (
     DTypeError,
     Origin,
@@ -41,10 +42,13 @@ def param_name_dict() -> dict[str, str]:
 
 
 _STEMS = param_name_dict() | {
+    "ConvolutionDepthwise": "convolution",
     "Deconvolution": "convolution",
+    "DepthwiseConvolution": "convolution",
     "Im2col": "convolution",
     "LSTM": "recurrent",
     "RNN": "recurrent",
+    "ROIAlign": "roi_pooling",
 }
 
 
@@ -171,7 +175,11 @@ def _write_fields(layer: Message, fn: Function) -> None:
     """A keyword is a field of the type's own parameters if they have it, or else of the layer."""
     stem = _STEMS.get(fn.type_name)
     owners = [getattr(layer, f"{stem}_param"), layer] if stem else [layer]
-    for key, value in fn.params.items():
+    fields = dict(fn.params)
+    if (block := block_of(fn.type_name)) is not None:
+        owners = [layer.Extensions[block], layer]
+        fields |= fields.pop(block.name, {})
+    for key, value in fields.items():
         owner = next((x for x in owners if key in x.DESCRIPTOR.fields_by_name), None)
         if owner is None:
             raise unknown_field(key, owners)

@@ -27,8 +27,9 @@ _DIFF = caffe_pb2.BlobProto.DIFF_FIELD_NUMBER
 _DOUBLE_DATA = caffe_pb2.BlobProto.DOUBLE_DATA_FIELD_NUMBER
 _SHAPE = caffe_pb2.BlobProto.SHAPE_FIELD_NUMBER
 # NVIDIA's fork and OpenCV store values as raw bytes, with a code for their type.
-_RAW_DATA_TYPE, _RAW_DATA = 10, 12
-_RAW_DTYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
+_RAW_DATA_TYPE = caffe_pb2.BlobProto.RAW_DATA_TYPE_FIELD_NUMBER
+_RAW_DATA = caffe_pb2.BlobProto.RAW_DATA_FIELD_NUMBER
+_RAW_DTYPES = {caffe_pb2.DOUBLE: "<f8", caffe_pb2.FLOAT: "<f4", caffe_pb2.FLOAT16: "<f2"}
 _MAX_AXES = 32  # Caffe's limit, and NumPy 1's
 
 

@@ -96,7 +96,16 @@ def _decode_layer(encoded: memoryview, syntax: Message) -> LayerWeights:
                 raise WireError(f"in layer {layer.name!r}, {error}") from None
         elif syntax is _V1Layer and part.number == _V1Layer.LAYER_FIELD_NUMBER:
             return _decode_layer(part.content(), _V0Layer)
+    if layer.type == "BatchNorm" and len(layer.blobs) == 5:
+        layer.blobs = _nvidia_batch_norm(layer.blobs)
     return layer
+
+
+def _nvidia_batch_norm(blobs: list[StoredBlob]) -> list[StoredBlob]:
+    """Older files from NVIDIA's fork have the scale and the shift first, and 4 axes for all."""
+    if blobs[4].data.size == 1 < blobs[2].data.size:
+        blobs = blobs[2:] + blobs[:2]
+    return [blob if blob.data.ndim == 1 else StoredBlob(blob.data.ravel()) for blob in blobs]
 
 
 def write_caffemodel(

@@ -50,6 +50,8 @@ class ScatterAdd(Indexed):
     """Zeros with `size` places along `axis`, to which the values are added in their order."""
 
     size: Dim
+    #: Whether a value replaces the earlier ones at its place. They get the gradient all the same.
+    overwrite: bool = False
 
     def infer(self, values: Tensor, index: Tensor) -> Spec:
         self._require_fit(values, index, self.size)
@@ -62,7 +64,11 @@ class ScatterAdd(Indexed):
         (size,) = constant_shape((self.size,))
         y = np.zeros(replaced(values.shape, self.axis, size), values.dtype)
         grid = np.indices(values.shape, sparse=True)
-        np.add.at(y, replaced(tuple(grid), self.axis, index.clip(0, size - 1)), values)
+        places = replaced(tuple(grid), self.axis, index.clip(0, size - 1))
+        if self.overwrite:
+            y[places] = values
+        else:
+            np.add.at(y, places, values)
         return y
 
     def grad(self, dy: Tensor, y: Tensor, values: Tensor, index: Tensor) -> Gradients:

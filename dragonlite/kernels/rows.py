@@ -92,7 +92,8 @@ class BandedScatter(RowKernel):
                 chosen = clamped(index[body.index({**place, axis: i})], size)
                 with k.when((chosen >= first) & (chosen < stop)):
                     for target in columns(place, chosen):
-                        y[target] = y[target] + values[[*target[:axis], i, *target[axis + 1 :]]]
+                        value = values[[*target[:axis], i, *target[axis + 1 :]]]
+                        y[target] = value if self.op.overwrite else y[target] + value
 
 
 @dataclass(frozen=True)

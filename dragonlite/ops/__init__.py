@@ -1,4 +1,4 @@
-"""Operators for scripted graphs. Arithmetic and `@` are on `Tensor` itself."""
+"""Operators for scripted graphs. Arithmetic, `@`, `<` and indexing are on `Tensor` itself."""
 
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import (
@@ -6,6 +6,7 @@ from dragonlite.ops.activation import (
     log_softmax,
     prelu,
     relu,
+    selu,
     sigmoid,
     softmax,
     softplus,
@@ -14,79 +15,192 @@ from dragonlite.ops.activation import (
 )
 from dragonlite.ops.arithmetic import (
     abs,
+    ceil,
     clip,
+    cos,
     equal,
     exp,
+    floor,
     log,
     maximum,
     minimum,
     not_equal,
     pow,
     sign,
+    sin,
     sqrt,
+    square,
     stop_gradient,
     where,
 )
-from dragonlite.ops.array import channel_shuffle, concat, flatten, split, tile
+from dragonlite.ops.array import (
+    arange,
+    channel_shuffle,
+    concat,
+    expand_dims,
+    flatten,
+    repeat,
+    shape,
+    split,
+    squeeze,
+    stack,
+    tile,
+)
 from dragonlite.ops.convolution import conv, conv2d, conv_transpose, im2col
-from dragonlite.ops.indexing import index_add, take, take_along_axis
-from dragonlite.ops.loss import sigmoid_cross_entropy, softmax_cross_entropy
-from dragonlite.ops.norm import lrn, mvn
+from dragonlite.ops.ctc import ctc_loss
+from dragonlite.ops.detection import proposal
+from dragonlite.ops.drop import drop_block, drop_path
+from dragonlite.ops.fills import (
+    fill,
+    glorot_normal,
+    glorot_uniform,
+    multinomial,
+    random_normal,
+    random_uniform,
+    truncated_normal,
+)
+from dragonlite.ops.indexing import (
+    assign,
+    index_add,
+    masked_assign,
+    masked_select,
+    nonzero,
+    one_hot,
+    take,
+    take_along_axis,
+)
+from dragonlite.ops.linear import affine, bias_add, fully_connected, gram_matrix
+from dragonlite.ops.loss import (
+    accuracy,
+    dense_softmax_cross_entropy,
+    l1_loss,
+    l2_loss,
+    nll_loss,
+    sigmoid_cross_entropy,
+    sigmoid_focal_loss,
+    smooth_l1_loss,
+    softmax_cross_entropy,
+    softmax_focal_loss,
+)
+from dragonlite.ops.norm import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    l2_norm,
+    layer_norm,
+    lrn,
+    moments,
+    mvn,
+)
+from dragonlite.ops.padding import pad
 from dragonlite.ops.pool import avg_pool, max_pool
 from dragonlite.ops.random import dropout
-from dragonlite.ops.ranking import argmax, top_k
+from dragonlite.ops.ranking import argmax, argmin, top_k
 from dragonlite.ops.resize import resize_bilinear, resize_nearest
-from dragonlite.ops.roi import roi_align, roi_pool
+from dragonlite.ops.roi import psroi_pool, roi_align, roi_pool
+from dragonlite.ops.running import accumulate, moving_average
 
 sum = Tensor.sum
 mean = Tensor.mean
 max = Tensor.max
+min = Tensor.min
 reshape = Tensor.reshape
 transpose = Tensor.transpose
 
 __all__ = [
     "abs",
+    "accumulate",
+    "accuracy",
+    "affine",
+    "arange",
     "argmax",
+    "argmin",
+    "assign",
     "avg_pool",
+    "batch_norm",
+    "bias_add",
+    "ceil",
     "channel_shuffle",
     "clip",
     "concat",
     "conv",
     "conv2d",
     "conv_transpose",
+    "cos",
+    "ctc_loss",
+    "dense_softmax_cross_entropy",
+    "drop_block",
+    "drop_path",
     "dropout",
     "elu",
     "equal",
     "exp",
+    "expand_dims",
+    "fill",
     "flatten",
+    "floor",
+    "fully_connected",
+    "glorot_normal",
+    "glorot_uniform",
+    "gram_matrix",
+    "group_norm",
     "im2col",
     "index_add",
+    "instance_norm",
+    "l1_loss",
+    "l2_loss",
+    "l2_norm",
+    "layer_norm",
     "log",
     "log_softmax",
     "lrn",
+    "masked_assign",
+    "masked_select",
     "max",
     "max_pool",
     "maximum",
     "mean",
+    "min",
     "minimum",
+    "moments",
+    "moving_average",
+    "multinomial",
     "mvn",
+    "nll_loss",
+    "nonzero",
     "not_equal",
+    "one_hot",
+    "pad",
     "pow",
     "prelu",
+    "proposal",
+    "psroi_pool",
+    "random_normal",
+    "random_uniform",
     "relu",
+    "repeat",
     "reshape",
     "resize_bilinear",
     "resize_nearest",
     "roi_align",
     "roi_pool",
+    "selu",
+    "shape",
     "sigmoid",
     "sigmoid_cross_entropy",
+    "sigmoid_focal_loss",
     "sign",
+    "sin",
+    "smooth_l1_loss",
     "softmax",
     "softmax_cross_entropy",
+    "softmax_focal_loss",
     "softplus",
     "split",
     "sqrt",
+    "square",
+    "squeeze",
+    "stack",
     "stop_gradient",
     "sum",
     "swish",
@@ -96,5 +210,6 @@ __all__ = [
     "tile",
     "top_k",
     "transpose",
+    "truncated_normal",
     "where",
 ]

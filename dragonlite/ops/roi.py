@@ -22,6 +22,7 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import floating, relu
 from dragonlite.ops.arithmetic import ceil, clip, floor, maximum, stop_gradient, where
 from dragonlite.ops.array import along, arange
+from dragonlite.ops.settings import whole_number
 from dragonlite.ops.window import Ints, per_axis
 
 # Adaptive samples are more than half a pixel apart, so four at most touch one pixel. One more
@@ -177,9 +178,44 @@ def roi_align(
     The grid has `sampling_ratio` samples a side; with 0, as many as the bin has pixels.
     """
     x, bins = floating(x), per_axis(size, 2, "the pooled size", 1)
-    (ratio,) = per_axis(sampling_ratio, 1, "sampling_ratio", 0)
+    ratio = whole_number(sampling_ratio, "sampling_ratio", 0)
     images, corners = _regions(x, rois, spatial_scale)
     x1, y1, x2, y2 = corners.astype(x.dtype).T
     rows, down = _interpolation(y1, y2, bins[0], x.shape[2], ratio)
     columns, across = _interpolation(x1, x2, bins[1], x.shape[3], ratio)
     return BinSum()(x, images, rows, columns, down, across)
+
+
+@graph_function
+def psroi_pool(x: Tensor, rois: Tensor, size: int, spatial_scale: float = 1.0) -> Tensor:
+    """R-FCN's pooling: the mean in each of `size` by `size` bins, each from channels of its own.
+
+    Output d of bin (i, j) reads channel (d * size + i) * size + j. An empty bin gives 0.
+    """
+    x, (size,) = floating(x), per_axis(size, 1, "the pooled size", 1)
+    images, corners = _regions(x, rois, 1)
+    batch, channels, height, width = x.shape
+    outputs, count, bins = channels // size**2, images.size, size**2
+    message = f"{{}} channels cannot be shared among {size}x{size} bins"
+    require_equal(outputs * bins, channels, message, channels, fix="use a multiple of size ** 2")
+    rounded = floor(abs(corners) + 0.5)
+    corners = (where(corners < 0, -rounded, rounded) + (arange(4) > 1)) * spatial_scale
+
+    def bands(side: int, length: Dim) -> tuple[Tensor, Tensor]:
+        """Along one axis: the extent of each bin, and each pixel's weight in its mean."""
+        start, end = corners[:, side, None], corners[:, side + 2, None]
+        each, i = maximum(end - start, 0.1) / size, arange(size)
+        extents = _extents(floor(i * each + start), ceil((i + 1) * each + start), length)
+        extents = extents[:, :, None] if side else extents[:, None]
+        extents = extents.broadcast_to((count, size, size, 2)).reshape((count * bins, 1, 2))
+        first, stop, pixel = extents[..., :1], extents[..., 1:], arange(length)
+        inside = (pixel >= first) & (pixel < stop)
+        return extents, where(inside, 1 / maximum(stop - first, 1).astype(x.dtype), 0)
+
+    # Each bin's channels become an image, and each bin a region of that image.
+    planes = x.reshape((batch, outputs, bins, height, width)).transpose((0, 2, 1, 3, 4))
+    planes = planes.reshape((batch * bins, outputs, height, width))
+    sources = (images[:, None] * bins + arange(bins)).reshape((count * bins,))
+    (rows, down), (columns, across) = bands(1, height), bands(0, width)
+    means = BinSum()(planes, sources, rows, columns, down, across)
+    return means.reshape((count, size, size, outputs)).transpose((0, 3, 1, 2))

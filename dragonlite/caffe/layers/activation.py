@@ -36,8 +36,11 @@ def softmax(ctx: LayerContext, x: Tensor) -> Tensor:
 
 @layer("Dropout", bottoms=1, tops=1)
 def dropout(ctx: LayerContext, x: Tensor) -> Tensor:
-    ratio = ctx.proto.dropout_param.dropout_ratio
-    if not ctx.training or ratio == 0:
+    p = ctx.proto.dropout_param
+    ratio = p.dropout_ratio
+    if not p.scale_train:  # Faster R-CNN scales down in TEST, in place of up in TRAIN
+        x = x * (1 - ratio)
+    if not (ctx.training or p.sample_weights_test) or ratio == 0:
         return x
     if not 0 < ratio < 1:
         fix = "make it at least 0 and below 1"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from dragonlite.caffe.alias import install_for_this_process
 from dragonlite.caffe.blob import Blob
 from dragonlite.caffe.layers.context import LayerContext
+from dragonlite.caffe.layers.forks.proposal import STAND_INS
 from dragonlite.caffe.layers.registry import layer
 from dragonlite.caffe.python2 import note_python2, python2_remedy
 from dragonlite.caffe.python_layer import Layer
@@ -20,12 +22,17 @@ from dragonlite.errors import ShapeError, did_you_mean
 @layer("Python", bottoms=(0, None), tops=(0, None), kind="host")
 def python(ctx: LayerContext) -> Layer:
     p = ctx.proto.python_param
+    stand_in = STAND_INS.get((p.module, p.layer))
     if os.environ.get("DRAGONLITE_PYTHON_LAYERS") == "0":
+        if stand_in:
+            return stand_in(ctx)
         message = f"it would run code from module {p.module!r}, and DRAGONLITE_PYTHON_LAYERS is 0"
         raise ctx.error(message, "type", "unset that variable, if you trust this net")
     if not all(part for part in p.module.split(".")) or not p.layer:
         raise ctx.error("it names no class", "python_param", "set module and layer in python_param")
     install_for_this_process()
+    if stand_in and not _importable(ctx, p.module):
+        return stand_in(ctx)
     try:
         module = importlib.import_module(p.module)
     except ModuleNotFoundError as error:
@@ -46,6 +53,19 @@ def python(ctx: LayerContext) -> Layer:
     instance.param_str = instance.param_str_ = p.param_str
     instance.phase = ctx.phase
     return instance
+
+
+def _importable(ctx: LayerContext, module: str) -> bool:
+    try:
+        importlib.import_module(module)
+    except (ImportError, SyntaxError) as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if not f"{module}.".startswith(f"{missing}."):  # it is there, and may have other settings
+            problem = f"module {module!r} cannot be imported ({error})"
+            message = f"{ctx.origin('type')}: {problem}; the built-in layer runs in its place"
+            warnings.warn(message, stacklevel=2)
+        return False
+    return True
 
 
 class Filter(Layer):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dragonlite import ops
 from dragonlite.caffe.layers.context import LayerContext
+from dragonlite.caffe.layers.forks.batch_norm import has_scale_and_bias, nvidia_batch_norm
 from dragonlite.caffe.layers.registry import layer
 from dragonlite.graph.sizes import larger, product
 from dragonlite.graph.tensor import Tensor
@@ -14,6 +15,8 @@ from dragonlite.ops.norm import standardize
 @layer("BatchNorm", bottoms=1, tops=1)
 def batch_norm(ctx: LayerContext, x: Tensor) -> Tensor:
     p = ctx.proto.batch_norm_param
+    if has_scale_and_bias(p):
+        return nvidia_batch_norm(ctx, x)
     shape = x.shape
     if x.ndim < 2:
         x = x.reshape((x.size, 1))
@@ -21,7 +24,7 @@ def batch_norm(ctx: LayerContext, x: Tensor) -> Tensor:
     means, variances = (ctx.add_blob((x.shape[1],), gradient=False) for _ in range(2))
     weight = ctx.add_blob((1,), gradient=False)
 
-    if p.use_global_stats if p.HasField("use_global_stats") else not ctx.training:
+    if ctx.uses_stored_statistics(p.use_global_stats if p.HasField("use_global_stats") else None):
         share = ops.where(ops.equal(weight, 0), 0, 1 / weight)
         scale = 1 / ops.sqrt(variances * share + p.eps)
         return ((x - along(means * share, 1, x.ndim)) * along(scale, 1, x.ndim)).reshape(shape)

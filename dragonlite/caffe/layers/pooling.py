@@ -45,7 +45,10 @@ def pooling(ctx: LayerContext, x: Tensor) -> list[Tensor]:
     if p.global_pooling and (sized or any(pad) or max(stride) > 1):
         message = "global pooling has no kernel size, padding or stride"
         raise ctx.error(message, f"{block}.global_pooling", "remove them, or global_pooling")
-    geometry = pool.pool_geometry(x, kernel, stride, pad, p.round_mode == p.CEIL)
+    ceil_mode = p.ceil_mode if p.HasField("ceil_mode") else p.round_mode == p.CEIL
+    if p.HasField("round_mode") and ceil_mode != (p.round_mode == p.CEIL):
+        raise ctx.error("ceil_mode and round_mode disagree", f"{block}.ceil_mode", "keep one")
+    geometry = pool.pool_geometry(x, kernel, stride, pad, ceil_mode)
     if ctx.top_count == 1:
         return [_pooled(ctx, p, x, geometry)]
     if p.pool != p.MAX:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from dragonlite.caffe.definition import LayerSpec
+from dragonlite.caffe.prototxt.complaints import foreign_layer
+from dragonlite.caffe.prototxt.foreign import OWN_LAYER
 from dragonlite.errors import did_you_mean
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -61,7 +63,10 @@ def type_of(spec: LayerSpec) -> LayerType:
     proto = spec.proto
     found = _TYPES.get(proto.type)
     if found is None:
-        fix = did_you_mean(proto.type, _TYPES) or "layer_type_list() gives the known types"
+        if foreign := foreign_layer(proto.type):
+            raise spec.error(foreign.problem, "type", fix=foreign.fix)
+        guess = did_you_mean(proto.type, _TYPES) or "layer_type_list() gives the known types."
+        fix = f"{guess} If it comes from a fork of Caffe, {OWN_LAYER}"
         raise spec.error(f"unknown layer type {proto.type!r}", "type", fix=fix)
     tops = len(proto.top) or int(found.loss)  # a loss may leave its top unnamed
     for field, count, allowed in (

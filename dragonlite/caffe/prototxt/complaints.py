@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from google.protobuf.descriptor import FieldDescriptor
 
 from dragonlite.caffe.files import decode_name
+from dragonlite.caffe.prototxt.foreign import OWN_LAYER, fork_of_field, fork_of_layer
 from dragonlite.caffe.prototxt.tokens import END, INTEGER_RANGES, is_string
+from dragonlite.caffe.prototxt.user_blocks import block_of
 from dragonlite.errors import did_you_mean
 from dragonlite.proto import Message, caffe_pb2
 
@@ -106,7 +108,18 @@ def stray_token(token: str) -> Complaint:
     return Complaint(f"expected the name of a field, found {_shown(token)}", fix)
 
 
+def foreign_layer(layer_type: str | None) -> Complaint | None:
+    """For a type that we lack, if we know its fork."""
+    fork = fork_of_layer(layer_type or "")
+    if fork is None:
+        return None
+    problem = f"layer type {layer_type!r} comes from {fork.name}, and is not supported"
+    return Complaint(problem, fork.advice or OWN_LAYER)
+
+
 def bad_value(field: Any, token: str) -> Complaint:
+    if field.full_name == "caffe.V1LayerParameter.type" and (foreign := foreign_layer(token)):
+        return foreign
     kind = field.cpp_type
     if kind == FieldDescriptor.CPPTYPE_STRING:
         wanted, fix = "a quoted string", _string_remedy(field, token)
@@ -148,8 +161,19 @@ def _enum_remedy(field: Any, token: str) -> str:
     return did_you_mean(token.strip("\"'"), names) or f"choose from {', '.join(names)}"
 
 
-def unknown_field(name: str, message: Any, open_blocks: Sequence[tuple[Any, int]]) -> Complaint:
+def unknown_field(
+    name: str, message: Any, open_blocks: Sequence[tuple[Any, int]], layer_type: str | None
+) -> Complaint:
     """`open_blocks` has the field and the line of each block around `name`, outermost first."""
+    if (registered := block_of(layer_type)) is not None:
+        if message.name == "LayerParameter" and name.endswith("_param"):
+            problem = f"{layer_type} layers have no block {name!r}"
+            return Complaint(problem, f"the one in their schema is {registered.name!r}")
+    elif foreign := foreign_layer(layer_type):
+        return Complaint(f"{foreign.problem}; nor is its field {name!r}", foreign.fix)
+    if fork := fork_of_field(message.name, name):
+        problem = f"field {name!r} comes from {fork.name}, and is not supported"
+        return Complaint(problem, fork.advice or "remove it, if the net can do without it")
     if not open_blocks:
         return _unknown_top_level_field(name, message)
 
@@ -196,4 +220,6 @@ def _misplaced_or_misspelt(name: str, message: Any) -> str:
     close = difflib.get_close_matches(name.lower().removesuffix("_param"), by_stem, n=1, cutoff=0.8)
     if close:
         return f"did you mean {by_stem[close[0]]!r}?"
+    if message.name == "LayerParameter" and name.endswith("_param"):
+        return f"check the spelling; if the layer comes from a fork of Caffe, {OWN_LAYER}"
     return "check the spelling; if it comes from a fork of Caffe, the net may work without it"

@@ -17,6 +17,7 @@ from dragonlite.caffe.prototxt.tokens import (
     string_value,
     tokenize,
 )
+from dragonlite.caffe.prototxt.user_blocks import block_of, is_block_name
 from dragonlite.errors import FormatError, Origin
 from dragonlite.proto import Message
 
@@ -37,6 +38,10 @@ def _is_repeated(field: Any) -> bool:
     if hasattr(field, "is_repeated"):
         return bool(field.is_repeated)
     return bool(field.label == field.LABEL_REPEATED)
+
+
+def _member(message: Message, field: Any) -> Any:
+    return message.Extensions[field] if field.is_extension else getattr(message, field.name)
 
 
 class Parser:
@@ -72,12 +77,27 @@ class Parser:
     def _fields(self, message: Message, source: Source, closer: str) -> None:
         fields = message.DESCRIPTOR.fields_by_name
         while not self._accept(closer):
-            name = self._take()
+            name = self._field_name()
+            field = self._registered_block(message, name.text)
             # Only identifiers are looked up: a stray byte is not a string that protobuf can take.
-            if not name.text.isidentifier() or name.text not in fields:
+            if field is None and (not name.text.isidentifier() or name.text not in fields):
                 raise self._not_a_field(name, message)
-            self._field(message, fields[name.text], source, name.line)
+            self._field(message, field or fields[name.text], source, name.line)
             self._accept(",", ";")
+
+    def _field_name(self) -> Token:
+        """protobuf prints a registered block as `[package.name]`, which stands for the name."""
+        token = self._take()
+        if token.text == "[" and "." in self._token.text:
+            token = Token(self._take().text.rpartition(".")[2], token.line)
+            self._accept("]")
+        return token
+
+    def _registered_block(self, message: Message, name: str) -> Any:
+        if message.DESCRIPTOR.name != "LayerParameter" or not is_block_name(name):
+            return None
+        block = block_of(self._layer().get("type"))
+        return block if block is not None and block.name == name else None
 
     def _field(self, message: Message, field: Any, source: Source, line: int) -> None:
         """Everything after a field's name: one value, or a list of them."""
@@ -111,7 +131,7 @@ class Parser:
         opener = self._take()
         if opener.text not in _CLOSER_OF:
             raise self._error(line, complaints.not_a_block(field, opener.text))
-        member = getattr(parent, field.name)
+        member = _member(parent, field)
         message = member.add() if _is_repeated(field) else member
         message.SetInParent()  # an empty block still counts as given
 
@@ -148,23 +168,30 @@ class Parser:
         if not token.text.isidentifier():
             return self._error(token.line, complaints.stray_token(token.text))
         open_blocks = [(block.field, block.line) for block in self._blocks]
-        complaint = complaints.unknown_field(token.text, message.DESCRIPTOR, open_blocks)
+        complaint = complaints.unknown_field(
+            token.text, message.DESCRIPTOR, open_blocks, self._layer().get("type")
+        )
         return self._error(token.line, complaint)
 
-    def _error(self, line: int, complaint: Complaint) -> FormatError:
+    def _layer(self) -> dict[str, str]:
+        """The name and the type of the layer that is open, as far as it has them."""
         identity: dict[str, str] = {}
         for block in self._blocks:
             if block.field.message_type.name in _LAYER_MESSAGES:
                 identity |= self._name_and_type(block)
+        return identity
+
+    def _error(self, line: int, complaint: Complaint) -> FormatError:
+        identity = self._layer()
         origin = Origin(self._file, line, identity.get("name"), identity.get("type"))
         return FormatError(complaint.problem, origin=origin, fix=complaint.fix)
 
     def _name_and_type(self, layer: _Block) -> dict[str, str]:
         """Read from the tokens, because they may stand after the mistake."""
-        texts = [token.text for token in self._tokens[layer.start :]]
         found: dict[str, str] = {}
         depth = 0
-        for key, colon, value in zip(texts, texts[1:], texts[2:], strict=False):
+        for index in range(layer.start, len(self._tokens) - 2):
+            key, colon, value = (token.text for token in self._tokens[index : index + 3])
             depth += (key in _CLOSER_OF) - (key in _CLOSER_OF.values())
             if depth < 0:
                 break
