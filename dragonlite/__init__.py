@@ -1,6 +1,6 @@
 """DragonLite: a define-then-run deep-learning runtime. `dragonlite.caffe` is pycaffe on it."""
 
-from dragonlite import ops
+from dragonlite import nn, ops
 from dragonlite.errors import Error
 from dragonlite.graph.gradient import grad
 from dragonlite.graph.scopes import device_scope, name_scope, phase_scope
@@ -22,6 +22,7 @@ __all__ = [
     "get_default_workspace",
     "grad",
     "name_scope",
+    "nn",
     "ops",
     "phase_scope",
     "set_random_seed",

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 
-from dragonlite.errors import DTypeError, ShapeError
+from dragonlite.errors import DTypeError, NetError, ShapeError
 from dragonlite.graph.memory import Array
 from dragonlite.graph.storage import Storage
+from dragonlite.graph.tensor import Tensor
 
 _MAX_AXES = 32
 _MAX_COUNT = 2**40  # a larger blob is a typo, on any machine
@@ -20,8 +22,19 @@ class Blob:
         self.name = name
         self.data_storage = Storage((0,))
         self._diff = Storage((0,))
+        self.find_tensor: Callable[[], Tensor] | None = None
         #: Where the net learns what is being looked at.
         self._looks = set() if looks is None else looks
+
+    @property
+    def tensor(self) -> Tensor:
+        """The blob in a scripted graph. The two have one value: a write to either shows in both.
+
+        A blob that a layer computes is that expression, of the net's inputs and weights.
+        """
+        if self.find_tensor is None:
+            raise NetError(f"blob {self.name!r} belongs to no net, so it has no tensor")
+        return self.find_tensor()
 
     @property
     def diff_storage(self) -> Storage:
@@ -101,6 +114,7 @@ class ReshapedBlob(Blob):
         super().__init__(owner.name)
         self._owner = owner
         self._shape = shape
+        self.find_tensor = lambda: owner.tensor.reshape(shape)
 
     @property
     def data(self) -> Array:

@@ -16,6 +16,8 @@ class LayerSpec:
 
     proto: Message
     source: Source
+    #: Whether it is a Split that the file does not have.
+    automatic: bool = False
 
     @property
     def origin(self) -> Origin:

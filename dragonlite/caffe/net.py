@@ -17,6 +17,7 @@ from dragonlite.caffe.definition import NetDefinition, define
 from dragonlite.caffe.engine.assembly import Assembly
 from dragonlite.caffe.engine.layer import SourceLayer
 from dragonlite.caffe.engine.runner import Runner
+from dragonlite.caffe.engine.scripted import ScriptedNet
 from dragonlite.caffe.files import StrPath
 from dragonlite.caffe.prototxt import read_prototxt
 from dragonlite.caffe.transfer import (
@@ -35,9 +36,11 @@ from dragonlite.errors import (
     did_you_mean,
 )
 from dragonlite.graph.memory import Array
+from dragonlite.graph.scopes import Mode
 from dragonlite.graph.storage import Storage
-from dragonlite.graph.tensor import as_array
+from dragonlite.graph.tensor import Tensor, as_array
 from dragonlite.graph.workspace import Workspace
+from dragonlite.nn.model import Model
 from dragonlite.proto import caffe_pb2
 
 _V = TypeVar("_V")
@@ -59,10 +62,14 @@ class _Ordered(OrderedDict[str, _V]):
         return key in self
 
 
-class Net:
-    """A net from a prototxt.
+class Net(Model):
+    """A net from a prototxt. Its tensors join `workspace` if one is given.
 
     The older `Net(file, weights, phase)` works too.
+
+    `net(*feeds, outputs=None, **blobs)` is the net as part of a scripted graph. `feeds` stand for
+    the tops of its Input and data layers, in order, and `blobs` for any blobs by name. It gives
+    the tensors of the blobs that `outputs` names, or else of the net's outputs.
     """
 
     def __init__(
@@ -72,6 +79,8 @@ class Net:
         level: int = 0,
         stages: Sequence[str] | None = None,
         weights: StrPath | None = None,
+        *,
+        workspace: Workspace | None = None,
     ):
         if isinstance(phase, str | os.PathLike):
             weights, phase, level = phase, level, 0
@@ -81,7 +90,7 @@ class Net:
             )
         message, source = read_prototxt(network_file, caffe_pb2.NetParameter)
         message.state.MergeFrom(caffe_pb2.NetState(phase=phase, level=level, stage=stages or ()))
-        self._set_up(define(message, source, message.state))
+        self._set_up(define(message, source, message.state), workspace)
         if weights is not None:
             self.copy_from(weights)
 
@@ -91,13 +100,15 @@ class Net:
         net._set_up(definition)
         return net
 
-    def _set_up(self, definition: NetDefinition) -> None:
+    def _set_up(self, definition: NetDefinition, workspace: Workspace | None = None) -> None:
         self._name = definition.name
         #: Where `<layer>/param:<i>` and `<layer>/param:<i>_grad` resolve.
-        self.workspace = Workspace(definition.name)
+        self.workspace = workspace or Workspace(definition.name)
         self._assembly = net = Assembly(definition, self.workspace)
         load_embedded_weights(net.layers)
-        self._runner = Runner(net)
+        self._runner = Runner(net, self)
+        mode = Mode(caffe_pb2.Phase.Name(definition.phase))
+        self._scripted = ScriptedNet(net, self.workspace, mode)
         self._runner.debug_info = definition.debug_info
         self.layers = [layer.public for layer in net.layers]
         self._layer_names = [layer.name for layer in net.layers]
@@ -113,6 +124,32 @@ class Net:
         self._blob_names, self._blobs = list(net.blobs), BlobVec(net.blobs.values())
         self._blob_loss_weights = list(self.blob_loss_weights.values())
         self._inputs, self._outputs = self._numbers(self.inputs), self._numbers(self.outputs)
+
+    def _build(self, *feeds: Any, outputs: str | Sequence[str] | None = None, **blobs: Any) -> Any:
+        places = self._scripted.feeds
+        given = dict(zip(places, feeds, strict=False)) | {
+            self._blob(n): x for n, x in blobs.items()
+        }
+        if len(feeds) > len(places) or not all(isinstance(x, Tensor) for x in given.values()):
+            message = f"the net is called on tensors for {[blob.name for blob in places]}"
+            raise NetError(message, fix="give other blobs by name; for arrays, use forward()")
+        names = [outputs] if isinstance(outputs, str) else outputs or self.outputs
+        wanted = [self._blob(name) for name in names]
+        tensors = self._scripted.connect(given, wanted)
+        single = isinstance(outputs, str) or (outputs is None and len(wanted) == 1)
+        return tensors[wanted[0]] if single else [tensors[blob] for blob in wanted]
+
+    def _children(self) -> dict[str, Model]:
+        layers: dict[str, Model] = {}
+        for number, layer in enumerate(self._assembly.layers):
+            if not layer.spec.automatic:
+                layers[f"{layer.name}#{number}" if layer.name in layers else layer.name] = (
+                    layer.public
+                )
+        return layers
+
+    def _own_state(self) -> dict[str, Tensor]:
+        return {}
 
     def _numbers(self, blob_names: Iterable[str]) -> list[int]:
         return [self._blob_names.index(name) for name in blob_names]

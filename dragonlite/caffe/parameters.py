@@ -29,6 +29,7 @@ class Parameter:
 
     @property
     def lr_mult(self) -> float:
+        """As the prototxt has it. `tensor.lr_mult`, if set, overrides it."""
         return self.stated.get("lr_mult", 1.0) if self.differentiable else 0.0
 
     @property
@@ -93,6 +94,7 @@ class ParameterTable:
             tensor = Tensor(name, blob.shape)
             gradient = Tensor(f"{name}_grad" if differentiable else None, blob.shape)
         tensor.storage, gradient.storage = blob.data_storage, blob.diff_storage
+        tensor.trainable, blob.find_tensor = differentiable, lambda: tensor
         self.all.append(Parameter(blob, tensor, gradient, differentiable))
         return self.all[-1]
 

@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from dragonlite.caffe.blob import Blob, BlobVec
+from dragonlite.errors import NetError
+from dragonlite.graph.tensor import Tensor
+from dragonlite.nn.model import Model
 
 
-class Layer:
+class Site(Protocol):
+    """The net's side of a layer."""
+
+    @property
+    def named_state(self) -> dict[str, Tensor]: ...
+
+    def apply(self, bottoms: list[Tensor]) -> list[Tensor]: ...
+
+
+class Layer(Model):
     """A subclass overrides `setup`, `reshape`, `forward` and `backward`.
 
     `reshape` runs before every `forward`. Parameters are added in `setup`, with
-    `self.blobs.add_blob(*shape)`.
+    `self.blobs.add_blob(*shape)`. Called on tensors, a layer gives its tops as tensors.
     """
 
     type: str
@@ -21,6 +33,7 @@ class Layer:
     param_str: str
     param_str_: str
     phase: int
+    _site: Site | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         layer = super().__new__(cls)  # subclasses seldom call our __init__
@@ -43,3 +56,15 @@ class Layer:
         self, top: Sequence[Blob], propagate_down: Sequence[bool], bottom: Sequence[Blob]
     ) -> None:
         """Set the diffs of the bottoms that `propagate_down` marks, and add to the parameters'."""
+
+    def _build(self, *bottoms: Any, **options: Any) -> Any:
+        if self._site is None:
+            raise NetError("the layer is in no net", fix="take it from net.layer_dict")
+        tops = self._site.apply(list(bottoms), **options)
+        return tops[0] if len(tops) == 1 else tops
+
+    def _children(self) -> dict[str, Model]:
+        return {}
+
+    def _own_state(self) -> dict[str, Tensor]:
+        return self._site.named_state if self._site else {}

@@ -42,7 +42,7 @@ def with_splits(net: NetDefinition) -> list[LayerSpec]:
                     split.loss_weight.extend([weights[top]] + [0] * (uses[top] - 1))
                     layer.loss_weight[index] = 0
                     handed_out[top] += 1
-                layers.append(LayerSpec(split, spec.source))
+                layers.append(LayerSpec(split, spec.source, automatic=True))
     return layers
 
 

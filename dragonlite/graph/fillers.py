@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dragonlite.errors import GraphError, did_you_mean
+from dragonlite.errors import GraphError, ShapeError, did_you_mean
 from dragonlite.graph.memory import Array
 from dragonlite.graph.seeds import new_generator
 
@@ -17,7 +17,11 @@ _Shape = tuple[int, ...]
 
 
 def _constant(shape: _Shape, value: float = 0) -> Array:
-    return np.broadcast_to(np.asarray(value), shape)
+    values = np.asarray(value)
+    try:
+        return np.broadcast_to(values, shape)
+    except ValueError:
+        raise ShapeError(f"a value of shape {values.shape} cannot fill shape {shape}") from None
 
 
 def _uniform(shape: _Shape, low: float = 0, high: float = 1) -> Array:
@@ -39,7 +43,7 @@ def _truncated_normal(shape: _Shape, mean: float = 0, std: float = 1) -> Array:
     return np.asarray(mean + std * values)
 
 
-def _fan(shape: _Shape, mode: str) -> float:
+def fan(shape: _Shape, mode: str) -> float:
     """Caffe's convention: axis 0 counts outputs and axis 1 inputs."""
     count = max(math.prod(shape), 1)
     fan_in, fan_out = (count / max(dim, 1) for dim in (*shape, 1, 1)[:2])
@@ -50,12 +54,20 @@ def _fan(shape: _Shape, mode: str) -> float:
 
 
 def _glorot_uniform(shape: _Shape, scale: float = 3, mode: str = "fan_in") -> Array:
-    limit = math.sqrt(scale / _fan(shape, mode))
+    limit = math.sqrt(scale / fan(shape, mode))
     return _uniform(shape, -limit, limit)
 
 
 def _glorot_normal(shape: _Shape, scale: float = 2, mode: str = "fan_in") -> Array:
-    return _normal(shape, 0, math.sqrt(scale / _fan(shape, mode)))
+    return _normal(shape, 0, math.sqrt(scale / fan(shape, mode)))
+
+
+def _orthogonal(shape: _Shape, gain: float = 1) -> Array:
+    """Seen as (shape[0], the rest), it has orthonormal rows, or columns if those are fewer."""
+    rows, columns = math.prod(shape[:1]), math.prod(shape[1:])
+    q, r = np.linalg.qr(_normal((max(rows, columns), min(rows, columns))).astype(float))
+    q *= np.where(np.diag(r) < 0, -gain, gain)  # without this the draw is not uniform
+    return (q if rows >= columns else q.T).reshape(shape)
 
 
 _FILLERS: dict[str, Callable[..., Array]] = {
@@ -68,6 +80,7 @@ _FILLERS: dict[str, Callable[..., Array]] = {
     "xavier": _glorot_uniform,
     "glorot_normal": _glorot_normal,
     "msra": _glorot_normal,
+    "orthogonal": _orthogonal,
 }
 
 

@@ -31,6 +31,8 @@ class Node(Symbolic):
     device: Device | None
     workspace: Workspace | None
     name: str = ""
+    #: How errors refer to a tensor that has no name.
+    description: str = ""
     storage: Storage | None = None
     requirements: tuple[Requirement, ...] = ()
     #: For a result of a `Call`: what stands for it in a mode now, or None if it still does.
@@ -39,6 +41,8 @@ class Node(Symbolic):
     deferred_form: Self | None = None
     #: False for a variable that no gradient should change, such as a running statistic.
     trainable: bool = True
+    #: Whether it can be a model's state, as a constant or a random counter cannot.
+    is_variable: bool = False
     _lr_mult: float | None = None
     #: The named gradients of this cost, computed whenever a function returns it.
     gradients: tuple[Self, ...] = ()
@@ -120,6 +124,5 @@ class Node(Symbolic):
         """How an error refers to this tensor."""
         if self.name:
             return f"tensor {self.name!r}"
-        return (
-            f"the tensor made at {self.origin}" if self.origin and str(self.origin) else "a tensor"
-        )
+        place = f" made at {self.origin}" if self.origin and str(self.origin) else ""
+        return (self.description or ("the tensor" if place else "a tensor")) + place

@@ -123,7 +123,7 @@ class Binder:
         unknown = symbols_in(slack, self._known)
         if len(unknown) != 1 or (value := solved_for(slack, *unknown)) is None:
             return False
-        self._solved.append((*unknown, value))
+        self._solved += [(atom, value) for atom in unknown]
         self._known |= unknown
         return True
 

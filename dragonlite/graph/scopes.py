@@ -48,12 +48,15 @@ class Mode:
     """What makes one call build different graphs. None is a choice that is left open."""
 
     phase: str | None = None
-    #: Whether batch normalisation uses its stored statistics, whatever the phase.
+    #: True makes batch normalisation use its stored statistics; False makes it follow the phase.
     frozen_statistics: bool | None = None
 
     def over(self, other: Mode) -> Mode:
         """This mode, with its open choices taken from `other`."""
-        return Mode(self.phase or other.phase, self.frozen_statistics or other.frozen_statistics)
+        frozen = self.frozen_statistics
+        return Mode(
+            self.phase or other.phase, other.frozen_statistics if frozen is None else frozen
+        )
 
 
 _prefix: ContextVar[str] = ContextVar("name scope", default="")

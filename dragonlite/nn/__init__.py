@@ -1,1 +1,7 @@
-"""Building blocks of trainable models."""
+"""Models, recurrent nets, and the updaters that train them."""
+
+from dragonlite.nn.graph_model import Graph
+from dragonlite.nn.model import Model
+from dragonlite.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "Graph", "LSTMCell", "Model", "RNNCell"]

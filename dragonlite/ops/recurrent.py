@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dragonlite.graph.deferred import call_for_several
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import sigmoid, tanh
 from dragonlite.ops.array import narrow
@@ -18,3 +19,9 @@ def lstm_step(sums: Tensor, cell: Tensor, order: str) -> tuple[Tensor, Tensor]:
     gate = gates_of(sums, order)
     cell = sigmoid(gate["f"]) * cell + sigmoid(gate["i"]) * tanh(gate["g"])
     return sigmoid(gate["o"]) * tanh(cell), cell
+
+
+def lstm_cell(sums: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """The next hidden state and cell, from gate sums in Caffe's order: i, f, o, g."""
+    hidden, cell = call_for_several(2, lstm_step, sums, cell, "ifog")
+    return hidden, cell

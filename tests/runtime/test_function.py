@@ -246,3 +246,61 @@ def test_a_shape_error_at_a_call_gives_the_line_that_built_the_node(shape):
 def test_mistakes_in_a_call(call, kind, message):
     with pytest.raises(kind, match=message):
         call(dg.Tensor("x", (2,)))
+
+
+@pytest.mark.parametrize("shape", [None, (None, 2), (3, 2)])
+def test_givens_replace_tensors_after_differentiation(shape, backend):
+    x, w = dg.Tensor("x", shape), dg.Tensor("w", (2,)).Constant(2)
+    cost = (x * w).mean(0).sum()
+    data = dg.constant(np.arange(6.0).reshape(3, 2))
+    value, slope = dg.function([], [cost, dg.grad(cost, w)], givens={x: data * w})()
+    assert_close(value, 20.0)
+    assert_close(slope, [4.0, 6.0])
+
+
+def test_a_given_of_another_shape_is_refused():
+    x = dg.Tensor("x", (None, 2))
+    with pytest.raises(ShapeError, match=r"shape \(3,\) cannot stand for"):
+        dg.function([], x + 1, givens=[(x, dg.constant([1, 2, 3]))])()
+    with pytest.raises(GraphError, match="computed from itself"):
+        dg.function([], x + 1, givens=[(x, x * 2)])()
+
+
+def test_updates_all_read_the_old_values(backend):
+    a, b = dg.Tensor("a", (), "int64").Constant(0), dg.Tensor("b").set_value(1)
+    x = dg.Tensor("x")
+    step = dg.function(x, a, updates={a: b, b: a + b + x})
+    assert [step(0) for _ in range(7)] == [0, 1, 1, 2, 3, 5, 8]
+    with pytest.raises(ShapeError, match=r"shape \(\) cannot be updated with .* \(2,\)"):
+        step([1, 2])
+    with pytest.raises(GraphError, match="not a variable"):
+        dg.function(x, updates={a + 1: a})(0)
+
+
+def test_several_costs_are_summed_and_a_second_gradient_gets_a_name_of_its_own(backend):
+    w = dg.Tensor("w", (2,)).Constant(3)
+    squares, doubled = w * w, (w * 2).sum()
+    both, one = dg.grad([squares, doubled], w), dg.grad(doubled, (w,))
+    assert (both.name, one[0].name, type(one)) == ("w_grad", "w_grad_1", tuple)
+    dg.function([], doubled)()
+    assert (both.get_value().tolist(), one[0].get_value().tolist()) == ([8, 8], [2, 2])
+
+
+def test_an_array_operand_of_a_tensor_with_no_shape(backend):
+    x = dg.Tensor("x")
+    assert dg.function(x, x + np.array([1, 2]))([1, 1]).tolist() == [2, 3]
+
+
+def test_a_gradient_penalty_through_convolutions_trains(backend, rng):
+    x = dg.Tensor("x")
+    filters = [dg.Tensor(f"w{i}", (4, c, 3, 3)).Normal(0, 0.5) for i, c in enumerate([2, 4])]
+    score = ops.conv2d(ops.tanh(ops.conv2d(x, filters[0], pad=1)), filters[1], stride=2)
+    slope = dg.grad(score, x)
+    excess = ops.sqrt((slope * slope).sum((1, 2, 3))) - 1
+    penalty = (excess * excess).mean()
+    adam = dg.updaters.Adam(0.03)
+    for pair in zip(filters, dg.grad(penalty, filters), strict=True):
+        adam.append(pair)
+    step, images = dg.function(x, penalty, updater=adam), normal(rng, 3, 2, 5, 5)
+    first, *_, last = (step(images) for _ in range(30))
+    assert last < first / 10

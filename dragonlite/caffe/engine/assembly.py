@@ -12,10 +12,11 @@ from dragonlite.caffe.engine.layer import InputLayer, Layer, SourceLayer
 from dragonlite.caffe.engine.layer_mode import GraphLayer
 from dragonlite.caffe.layers.context import Declarations
 from dragonlite.caffe.layers.registry import type_of
-from dragonlite.caffe.parameters import Parameter, ParameterTable
+from dragonlite.caffe.parameters import ParameterTable
 from dragonlite.caffe.splits import with_splits
 from dragonlite.errors import blaming
 from dragonlite.graph.storage import Storage
+from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
 
 _UNNAMED_LOSS = "(automatic)"  # as Caffe shows it
@@ -45,16 +46,32 @@ class Assembly:
             top for layer in self.layers if isinstance(layer, InputLayer) for top in layer.tops
         ]
         self.outputs = [self.blobs[name] for name in sorted(self._unused)]
-        mark_backward_needs(self.layers, definition.force_backward)
+        #: The parameters that a backward pass gives a gradient.
+        self.reached: set[Tensor] = set()
+        self._force_backward = definition.force_backward
+        self._settings: list[object] = []
+        self.follow_settings()
 
-    def reached_parameters(self) -> set[Parameter]:
-        """Those that a backward pass gives a gradient."""
-        return {
-            parameter
-            for layer in self.layers
-            for parameter, need in zip(layer.parameters, layer.parameter_needs, strict=True)
-            if need and layer.needs_backward
-        }
+    def follow_settings(self) -> bool:
+        """Take up any change to an `lr_mult`, a hook or a BatchNorm mode. True if there was one."""
+        assigned = (parameter.tensor.lr_mult for parameter in self.parameters)
+        settings: list[object] = [lr_mult is None or (bool(lr_mult),) for lr_mult in assigned]
+        settings += [layer.public._revision for layer in self.layers]
+        if settings == self._settings:
+            return False
+        for blob in self.blobs.values():  # a replay must run as the pass did
+            blob.data_storage.for_reading()
+            blob.diff_storage.for_reading()
+        self._settings = settings
+        for layer in self.layers:
+            layer.frozen_statistics = layer.public._frozen_statistics
+            layer.forget_plans()
+        mark_backward_needs(self.layers, self._force_backward)
+        self.reached.clear()
+        for layer in self.layers:
+            needs = zip(layer.parameters, layer.parameter_needs, strict=True)
+            self.reached.update(x.tensor for x, need in needs if need and layer.needs_backward)
+        return True
 
     def _add(self, spec: LayerSpec, phase: int) -> Layer:
         proto, kind = spec.proto, type_of(spec)

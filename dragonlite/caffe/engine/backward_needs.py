@@ -19,6 +19,13 @@ def mark_backward_needs(layers: Sequence[Layer], force: bool) -> None:
             layer.bottom_needs = [i not in layer.kind.constants for i in range(len(layer.bottoms))]
 
 
+def _is_trained(layer: Layer, index: int) -> bool:
+    parameter = layer.parameters[index]
+    assigned = parameter.tensor.lr_mult
+    lr_mult = param_spec(layer.spec, index).lr_mult if assigned is None else assigned
+    return parameter.differentiable and lr_mult != 0
+
+
 def _mark_what_depends_on_weights(layers: Sequence[Layer]) -> None:
     varying: set[Blob] = set()
     for layer in layers:
@@ -30,10 +37,7 @@ def _mark_what_depends_on_weights(layers: Sequence[Layer]) -> None:
         layer.bottom_needs = [
             need and i not in layer.kind.constants for i, need in enumerate(needs)
         ]
-        layer.parameter_needs = [
-            parameter.differentiable and param_spec(layer.spec, index).lr_mult != 0
-            for index, parameter in enumerate(layer.parameters)
-        ]
+        layer.parameter_needs = [_is_trained(layer, i) for i in range(len(layer.parameters))]
         layer.needs_backward = any(layer.parameter_needs) or not varying.isdisjoint(layer.bottoms)
         if layer.needs_backward:
             varying.update(layer.tops)

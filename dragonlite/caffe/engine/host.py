@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from dragonlite.backends.base import Backend
 from dragonlite.caffe import python_layer
-from dragonlite.caffe.blob import BlobVec
+from dragonlite.caffe.blob import Blob, BlobVec
 from dragonlite.caffe.engine.layer import Layer
 from dragonlite.errors import Error
+from dragonlite.graph.memory import Array
+from dragonlite.graph.multiple import Item, ItemGradients
+from dragonlite.graph.op import FLOAT32, Gradients, Spec
+from dragonlite.graph.scopes import origin_scope
+from dragonlite.graph.tensor import Tensor
+from dragonlite.ops.array import full
+from dragonlite.ops.python import PythonCall
+from dragonlite.runtime.signature import Signatures, symbolic_shape
 
 
 class HostLayer(Layer):
@@ -36,6 +49,42 @@ class HostLayer(Layer):
     def backward(self, backend: Backend) -> None:
         self._call("backward", BlobVec(self.tops), list(self.bottom_needs), BlobVec(self.bottoms))
 
+    def _scripted(self, *bottoms: Tensor) -> list[Tensor]:
+        if not bottoms:
+            return super()._scripted()
+        patterns = Signatures().patterns([top.shape for top in self.tops])
+        specs = tuple(
+            Spec(symbolic_shape(top.name, pattern, top.shape), FLOAT32)
+            for top, pattern in zip(self.tops, patterns, strict=True)
+        )
+        inputs = [*(x.astype(FLOAT32) for x in bottoms), *(p.tensor for p in self.parameters)]
+        with origin_scope(self.spec.origin):
+            call = _LayerCall(self._run_on, self._slope_on, specs, "the layer", len(bottoms))
+            return call.on(*inputs)
+
+    def _run_on(self, *arrays: Array) -> tuple[Array, ...]:
+        bottoms = _blobs_of(arrays[: len(self.bottoms)])
+        tops = _blobs_of([np.zeros(top.shape) for top in self.tops])
+        self._call("reshape", bottoms, tops)
+        self._call("forward", bottoms, tops)
+        return tuple(top.data_storage.read() for top in tops)
+
+    def _slope_on(self, index: int, *arrays: Array) -> Array:
+        """The gradient of one bottom or parameter, from the tops, their diffs and the bottoms."""
+        count = len(self.tops)
+        tops, bottoms = _blobs_of(arrays[:count]), _blobs_of(arrays[2 * count :])
+        for top, diff in zip(tops, arrays[count:], strict=False):
+            top.diff_storage.write(diff)
+        kept = [blob.diff_storage.read().copy() for blob in self.blobs]
+        try:
+            for blob in self.blobs:
+                blob.diff_storage.clear()
+            self._call("backward", tops, [i == index for i in range(len(bottoms))], bottoms)
+            return [*bottoms, *self.blobs][index].diff_storage.read().copy()
+        finally:
+            for blob, diff in zip(self.blobs, kept, strict=True):
+                blob.diff_storage.write(diff)
+
     def _call(self, method: str, *arguments: Any) -> None:
         try:
             getattr(self._object, method)(*arguments)
@@ -45,3 +94,27 @@ class HostLayer(Layer):
         except Exception as error:
             error.add_note(f"in {method}() of {self.spec.origin}")
             raise
+
+
+def _blobs_of(arrays: Sequence[Array]) -> BlobVec:
+    blobs = BlobVec(Blob() for _ in arrays)
+    for blob, array in zip(blobs, arrays, strict=True):
+        blob.data_storage.write(array)
+    return blobs
+
+
+@dataclass(frozen=True, eq=False)
+class _LayerCall(PythonCall):
+    """Each gradient is a call of its own, so that `propagate_down` marks only what is used."""
+
+    bottoms: int
+
+    def grad(self, dy: ItemGradients, y: Tensor, *inputs: Tensor) -> Gradients:
+        assert self.backward is not None
+        tops = [Item(index)(y) for index in range(len(self.specs))]
+        diffs = [dy[i] if i in dy else full(0, x.shape, x.dtype) for i, x in enumerate(tops)]
+        calls = [
+            PythonCall(partial(self.backward, index), None, (Spec(x.shape, x.dtype),), self.name)
+            for index, x in enumerate(inputs)
+        ]
+        return [call.on(*tops, *diffs, *inputs[: self.bottoms])[0] for call in calls]

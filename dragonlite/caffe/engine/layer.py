@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from dragonlite.backends.base import Backend
 from dragonlite.caffe import python_layer
 from dragonlite.caffe.blob import Blob, ReshapedBlob
@@ -11,6 +13,10 @@ from dragonlite.caffe.layers.context import Declarations, LayerContext
 from dragonlite.caffe.layers.registry import LayerType
 from dragonlite.caffe.parameters import Parameter
 from dragonlite.errors import blaming
+from dragonlite.graph.deferred import call_for_several
+from dragonlite.graph.scopes import Mode
+from dragonlite.graph.tensor import Tensor
+from dragonlite.proto import caffe_pb2
 
 
 class Layer:
@@ -32,6 +38,8 @@ class Layer:
         self.phase: int = spec.proto.phase if spec.proto.HasField("phase") else phase
         self.public = python_layer.Layer()
         self.public.type, self.public.phase = self.type, self.phase
+        #: What `freeze_bn` had said when the layer's plans were last made.
+        self.frozen_statistics: bool | None = None
         self.owned = owned
         self.bottoms = bottoms
         self.tops = tops
@@ -51,7 +59,29 @@ class Layer:
     def blobs(self) -> list[Blob]:
         return [parameter.blob for parameter in self.parameters]
 
+    @property
+    def mode(self) -> Mode:
+        return Mode(caffe_pb2.Phase.Name(self.phase), self.frozen_statistics)
+
+    @property
+    def named_state(self) -> dict[str, Tensor]:
+        names = itertools.chain(("weight", "bias"), (f"param:{i}" for i in itertools.count(2)))
+        return dict(zip(names, (parameter.tensor for parameter in self.parameters), strict=False))
+
+    def apply(self, bottoms: list[Tensor]) -> list[Tensor]:
+        """The tops, as part of a scripted graph."""
+        if len(bottoms) != len(self.bottoms) or not all(isinstance(x, Tensor) for x in bottoms):
+            raise self.spec.error(f"it must be called on {len(self.bottoms)} tensors")
+        return call_for_several(len(self.tops), self._scripted, *bottoms)
+
+    def _scripted(self, *bottoms: Tensor) -> list[Tensor]:
+        return [top.tensor for top in self.tops]
+
+    def forget_plans(self) -> None:
+        """Called when a setting that they were built for has changed."""
+
     def publish_blobs(self) -> None:
+        self.public._site = self
         self.public.blobs[:] = [
             blob if blob.shape == shape else ReshapedBlob(blob, shape)
             for blob, shape in zip(self.blobs, self.owned.shapes, strict=True)

@@ -12,10 +12,12 @@ from dragonlite.errors import blaming
 from dragonlite.graph.elementwise import Identity
 from dragonlite.graph.gradient import backpropagate
 from dragonlite.graph.requirements import collect_requirements
-from dragonlite.graph.scopes import origin_scope
+from dragonlite.graph.scopes import Mode, mode_scope, origin_scope
+from dragonlite.graph.state import with_update
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.walk import ancestors
+from dragonlite.graph.walk import ancestors, substitute
 from dragonlite.ops.array import full
+from dragonlite.proto import caffe_pb2
 
 
 class LayerGradients(NamedTuple):
@@ -27,11 +29,23 @@ class LayerGradients(NamedTuple):
 class LayerGraph:
     """`state` holds the values that earlier layers of the same pass gave to leaves."""
 
-    def __init__(self, layer: Layer, inputs: Sequence[Tensor], state: Mapping[Tensor, Tensor]):
+    def __init__(
+        self,
+        layer: Layer,
+        inputs: Sequence[Tensor],
+        state: Mapping[Tensor, Tensor],
+        mode: Mode | None = None,
+    ):
         self.layer = layer
-        context = LayerContext(layer.spec, layer.phase, layer.owned, state)
-        origin = layer.spec.origin
-        with origin_scope(origin), blaming(origin), collect_requirements() as stated:
+        mode, origin = mode or layer.mode, layer.spec.origin
+        phase = caffe_pb2.Phase.Value(mode.phase)
+        context = LayerContext(layer.spec, phase, layer.owned, state, mode.frozen_statistics)
+        with (
+            origin_scope(origin),
+            blaming(origin),
+            mode_scope(mode),
+            collect_requirements() as stated,
+        ):
             # Two bottoms can be one tensor, and still need a gradient each.
             self.bottoms = [Identity()(x) for x in inputs]
             tops = layer.kind.build(context, *self.bottoms)
@@ -50,6 +64,18 @@ class LayerGraph:
             x is self.tops[top] and bottom.data_storage is layer.tops[top].data_storage
             for x, bottom in zip(self.bottoms, layer.bottoms, strict=True)
         )
+
+    def scripted_tops(self) -> list[Tensor]:
+        """The tops, bringing their updates along. State that passes would carry starts at zero."""
+        zeros = {x: full(0, x.shape, x.dtype) for x in self.carried.values()}
+        tops = []
+        with origin_scope(self.layer.spec.origin):
+            for top in substitute(self.tops, zeros, set(self.bottoms)):
+                for leaf, new in self.updates.items():
+                    top = top if leaf in zeros else with_update(top, leaf, new)
+                tops.append(Identity()(top))
+                tops[-1].requirements = tuple(self.requirements)
+        return tops
 
     def gradients(self, top_diffs: Sequence[Tensor]) -> LayerGradients:
         layer = self.layer

@@ -11,6 +11,7 @@ from dragonlite.caffe.engine.layer_graph import LayerGraph
 from dragonlite.graph.multiple import Item
 from dragonlite.graph.op import FLOAT32
 from dragonlite.graph.requirements import Binder
+from dragonlite.graph.scopes import Mode, current_mode
 from dragonlite.graph.sizes import constant_shape
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
@@ -52,6 +53,17 @@ class GraphLayer(Layer):
         self.saved_marker = Storage()
         self._signatures = Signatures()
         self._plans: dict[tuple[Pattern, ...], LayerPlan] = {}
+
+    def forget_plans(self) -> None:
+        self._plans.clear()
+        self.saved.clear()
+        self.saved_marker.pending = None
+
+    def _scripted(self, *bottoms: Tensor) -> list[Tensor]:
+        inputs = [x if x.dtype.kind == "f" else x.astype(FLOAT32) for x in bottoms]
+        pinned = self.spec.proto.HasField("phase")
+        mode = Mode(self.mode.phase if pinned else None).over(current_mode())
+        return LayerGraph(self, inputs, {}, mode.over(Mode(self.mode.phase))).scripted_tops()
 
     def _plan(self, stores: Stores) -> tuple[LayerPlan, list[tuple[int, ...]]]:
         shapes = [stores(bottom.data_storage).shape for bottom in self.bottoms]
@@ -107,7 +119,8 @@ class LayerPlan:
         if self._gradients is None:
             return {}, []
         layer, graph = self.layer, self.graph
-        tops = {graph.tops[i]: i for i in self._tops if not layer.overwritten[i]}
+        kept = [i for i in self._tops if not (layer.overwritten[i] or layer.public._hooks)]
+        tops = {graph.tops[i]: i for i in kept}
         changed = [layer.tops[i] for i in self._tops]
         intact = {
             x for x, blob in zip(graph.bottoms, layer.bottoms, strict=True) if blob not in changed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -11,10 +12,13 @@ import numpy as np
 from dragonlite.caffe.engine import debug
 from dragonlite.caffe.engine.assembly import Assembly
 from dragonlite.caffe.engine.fused import FusedPass
+from dragonlite.caffe.engine.hooked import HookedLayer, around_backward, around_forward
 from dragonlite.caffe.engine.layer import Layer
 from dragonlite.caffe.engine.layer_mode import GraphLayer
 from dragonlite.caffe.mode import current_backend
+from dragonlite.graph.revisions import revisions
 from dragonlite.graph.storage import Storage
+from dragonlite.nn.model import Model
 
 MOMENTS = ("before_forward", "after_forward", "before_backward", "after_backward")
 
@@ -42,8 +46,13 @@ class _Watcher:
 
 
 class Runner:
-    def __init__(self, net: Assembly):
+    """`owner` is the net as a model, whose hooks wrap each pass."""
+
+    def __init__(self, net: Assembly, owner: Model):
         self._net = net
+        self._owner = weakref.proxy(owner)
+        self._revision = -1
+        self._hooked: dict[Layer, HookedLayer] = {}
         self._layers = net.layers
         self._watcher = _Watcher(net.looks)
         self.callbacks: dict[str, list[Callable[[int], object]]] = {
@@ -66,7 +75,15 @@ class Runner:
 
     @property
     def _observed(self) -> bool:
-        return self.debug_info or any(self.callbacks.values())
+        return bool(self.debug_info or self._hooked or any(self.callbacks.values()))
+
+    def _follow_settings(self) -> None:
+        if self._revision != (revision := revisions.latest):
+            self._revision = revision
+            if self._net.follow_settings():
+                self._hooked = {x: HookedLayer(x) for x in self._layers if x.public._hooks}
+                for name in ("_forward_stages", "_training_stages", "_without_gradient"):
+                    vars(self).pop(name, None)
 
     def _stages(self, backward: bool) -> list[Layer | FusedPass]:
         """Host layers with no bottoms first; then fused runs of graph layers, between the rest."""
@@ -97,8 +114,8 @@ class Runner:
     @cached_property
     def _without_gradient(self) -> list[Storage]:
         """The diffs of the parameters that no backward pass writes."""
-        reached = self._net.reached_parameters()
-        return [p.blob.diff_storage for p in self._net.parameters if p not in reached]
+        reached = self._net.reached
+        return [p.blob.diff_storage for p in self._net.parameters if p.tensor not in reached]
 
     def _run_fused(
         self, stages: Sequence[Layer | FusedPass], wanted: Sequence[Storage], accumulate: bool
@@ -113,6 +130,11 @@ class Runner:
 
     def forward(self, start: int, end: int, wanted: Sequence[Storage] = ()) -> None:
         """Run layers `start` to `end`, both included."""
+        self._follow_settings()
+        with around_forward(self._owner._hooks, self._net.inputs, self._net.outputs):
+            self._forward(start, end, wanted)
+
+    def _forward(self, start: int, end: int, wanted: Sequence[Storage]) -> None:
         whole = (start, end) == (0, len(self._layers) - 1)
         # A backward pass would only replay a fused one, so a loop of both stays in layer mode.
         if whole and not self._backward_followed and not self._observed:
@@ -120,31 +142,37 @@ class Runner:
         else:
             for index in range(start, end + 1):
                 self._call("before_forward", index)
-                self._layers[index].forward(current_backend())
+                layer = self._layers[index]
+                self._hooked.get(layer, layer).forward(current_backend())
                 if self.debug_info:
-                    debug.log_forward(self._layers[index])
+                    debug.log_forward(layer)
                 self._call("after_forward", index)
         self._backward_followed = False
         self._restore_loss_weights(start, end)
 
     def backward(self, start: int, end: int) -> None:
         """Run layers `start` down to `end`, both included."""
+        with around_backward(self._owner._hooks, self._net.inputs, self._net.outputs):
+            self._backward(start, end)
+
+    def _backward(self, start: int, end: int) -> None:
         self._backward_followed = True
         for index in range(start, end - 1, -1):
             self._call("before_backward", index)
-            if self._layers[index].needs_backward:
-                self._layers[index].backward(current_backend())
+            if (layer := self._layers[index]).needs_backward:
+                self._hooked.get(layer, layer).backward(current_backend())
                 if self.debug_info:
-                    debug.log_backward(self._layers[index])
+                    debug.log_backward(layer)
             self._call("after_backward", index)
         if self.debug_info and (start, end) == (len(self._layers) - 1, 0):
             debug.log_norms(self._net.parameters)
 
     def forward_backward(self, accumulate: bool) -> float:
         """One pass of training. Without `accumulate`, the parameters' diffs start from zero."""
+        self._follow_settings()
         last = len(self._layers) - 1
         on_host = any(layer.bottoms and not isinstance(layer, GraphLayer) for layer in self._layers)
-        if on_host or self._observed or self._fleeting:
+        if on_host or self._observed or self._fleeting or self._owner._hooks:
             if not accumulate:
                 self.clear_parameter_diffs()
             self._backward_followed = True

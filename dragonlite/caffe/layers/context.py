@@ -39,9 +39,16 @@ class LayerContext:
     """A layer is built more than once, mostly with symbols for its batch and image sizes."""
 
     def __init__(
-        self, spec: LayerSpec, phase: int, owned: Declarations, state: Mapping[Tensor, Tensor]
+        self,
+        spec: LayerSpec,
+        phase: int,
+        owned: Declarations,
+        state: Mapping[Tensor, Tensor],
+        frozen_statistics: bool | None = None,
     ):
         self.proto = spec.proto
+        #: The layer's own block, if its type was registered with a schema.
+        self.params: Message = None
         self.phase = phase
         self.training: bool = phase == caffe_pb2.TRAIN
         self.top_count = max(len(spec.proto.top), 1)
@@ -49,6 +56,7 @@ class LayerContext:
         self.updates: dict[Tensor, Tensor] = {}
         #: The leaves from `carried`. Whoever runs the graph sizes their storages first.
         self.carried_leaves: list[Tensor] = []
+        self._frozen_statistics = frozen_statistics
         self._spec = spec
         self._owned = owned
         self._state = state
@@ -105,6 +113,12 @@ class LayerContext:
         """Give a tensor from `add_blob` or `carried` a new value after each forward pass."""
         leaf = self._leaves[blob]
         self.updates[leaf] = value.reshape(leaf.shape)
+
+    def uses_stored_statistics(self, stated: bool | None) -> bool:
+        """For a batch normalisation: `freeze_bn` decides, then the prototxt, then the phase."""
+        if self._frozen_statistics is None and stated is not None:
+            return stated
+        return self._frozen_statistics or not self.training
 
     def random_stream(self) -> Tensor:
         """The state for this pass's random draw."""

@@ -54,11 +54,11 @@ class Solver:
 
         for net in self.test_nets:
             net._runner.debug_info = p.debug_info
-        reached = self.net._assembly.reached_parameters()
-        self._trained = [x for x in self.net._assembly.parameters if x.lr_mult or x in reached]
-        for x in self._trained:
-            self._updater.append((x.tensor, x.gradient), x.lr_mult, x.decay_mult)
-        self._update: tuple[list[Storage], UpdatePlan] | None = None
+        self._updater.always_counted = self.net._assembly.reached
+        for x in self.net._assembly.parameters:
+            if x.differentiable:
+                self._updater.append((x.tensor, x.gradient), x.lr_mult, x.decay_mult)
+        self._update: UpdatePlan | None = None
         self._callbacks: list[tuple[Callable[[], Any], Callable[[], Any]]] = []
         self._losses: deque[float] = deque()
         self._last_display = time.perf_counter(), 0
@@ -167,13 +167,13 @@ class Solver:
         self.progress.stepped(self.iter, loss)
 
     def _apply(self, rate: float) -> None:
-        weights = [x.blob.data_storage for x in self._trained]
-        if weights:
-            if self._update is None or self._update[0] != weights:  # sharing replaces storages
-                diffs = [x.blob.diff_storage for x in self._trained]
-                self._update = weights, UpdatePlan(self._updater, weights, diffs, leave_steps=True)
+        pairs = self._updater.pairs
+        if weights := [weight.storage for weight, _ in pairs if weight.storage]:
+            if self._update is None or self._update.weights != weights:  # as after sharing
+                diffs = [gradient.storage for _, gradient in pairs if gradient.storage]
+                self._update = UpdatePlan(self._updater, weights, diffs, leave_steps=True)
             self._updater.base_lr, self._updater.iteration = rate, self.iter
-            self._update[1](current_backend())
+            self._update(current_backend())
         self.iter += 1
 
     def _display(self, rate: float) -> None:

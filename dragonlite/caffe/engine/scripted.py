@@ -1,0 +1,68 @@
+"""A net as part of a scripted graph: `blob.tensor`, and the net called on tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+
+from dragonlite.caffe.blob import Blob
+from dragonlite.caffe.engine.assembly import Assembly
+from dragonlite.caffe.engine.layer_mode import GraphLayer
+from dragonlite.caffe.mode import chosen_device
+from dragonlite.graph.deferred import tensors_in
+from dragonlite.graph.op import FLOAT32
+from dragonlite.graph.scopes import Mode, mode_scope
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.workspace import Workspace
+from dragonlite.runtime.signature import Signatures, symbolic_shape
+
+
+class ScriptedNet:
+    def __init__(self, net: Assembly, workspace: Workspace, mode: Mode):
+        self._workspace, self._mode = workspace, mode
+        sources = [x for x in net.layers if not x.bottoms and not isinstance(x, GraphLayer)]
+        #: The tops of the Input and data layers, in order.
+        self.feeds = [top for layer in sources for top in layer.tops]
+        self._layers = [layer for layer in net.layers if layer not in sources]
+        self._blobs = list(net.blobs.values())
+        for blob in self._blobs:
+            blob.find_tensor = functools.partial(self._tensor, blob)
+
+    @functools.cached_property
+    def _leaves(self) -> dict[Blob, Tensor]:
+        patterns = Signatures().patterns([blob.shape for blob in self.feeds])
+        return {
+            blob: self._bound(Tensor.leaf(symbolic_shape(blob.name, p, blob.shape), FLOAT32), blob)
+            for blob, p in zip(self.feeds, patterns, strict=True)
+        }
+
+    @functools.cached_property
+    def _computed(self) -> dict[Blob, Tensor]:
+        with mode_scope(self._mode):
+            tensors = self.connect({}, self._blobs)
+        return {b: self._bound(tensors[b], b) for b in self._blobs if b not in self._leaves}
+
+    def _bound(self, x: Tensor, blob: Blob) -> Tensor:
+        x.storage, x.workspace, x.device = blob.data_storage, self._workspace, chosen_device()
+        x.name = self._workspace.add(x, blob.name)
+        return x
+
+    def _tensor(self, blob: Blob) -> Tensor:
+        return self._leaves[blob] if blob in self._leaves else self._computed[blob]
+
+    def connect(self, given: Mapping[Blob, Tensor], wanted: Iterable[Blob]) -> dict[Blob, Tensor]:
+        """Call the layers that lead from `given` to `wanted`. Other feeds keep their blobs' data.
+
+        A feed is given as it is before any in-place layer, and another blob as it is after all.
+        """
+        final = {blob: x for blob, x in given.items() if blob not in self.feeds}
+        needed, layers = set(wanted) - final.keys(), []
+        for layer in reversed(self._layers):
+            if not needed.isdisjoint(layer.tops):
+                layers.append(layer)
+                needed.update(blob for blob in layer.bottoms if blob not in final)
+        tensors = self._leaves | dict(given)
+        for layer in reversed(layers):
+            tops = tensors_in(layer.public(*(tensors[blob] for blob in layer.bottoms)))
+            tensors.update({b: x for b, x in zip(layer.tops, tops, strict=True) if b not in final})
+        return tensors

@@ -1,0 +1,43 @@
+"""A graph that was scripted with no classes, as a `Model`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from dragonlite.errors import DTypeError
+from dragonlite.graph.deferred import call_for_several
+from dragonlite.graph.revisions import revisions
+from dragonlite.graph.scopes import current_mode
+from dragonlite.graph.specialization import Resolution
+from dragonlite.graph.tensor import Tensor
+from dragonlite.nn.model import Model, is_state
+
+
+class Graph(Model):
+    """The graph from `inputs` to `outputs`. Its state is the variables that it reads."""
+
+    def __init__(self, inputs: Tensor | Sequence[Tensor], outputs: Tensor | Sequence[Tensor]):
+        self._single = isinstance(outputs, Tensor)
+        self._inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+        self._outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+
+    def build(self, *inputs: Any, **options: Any) -> Any:
+        if len(inputs) != len(self._inputs) or options:
+            raise DTypeError(f"the graph takes {len(self._inputs)} tensors, in order")
+        outputs = call_for_several(len(self._outputs), self._copied, list(inputs))
+        return outputs[0] if self._single else outputs
+
+    def _copied(self, inputs: list[Tensor]) -> list[Tensor]:
+        givens = {x.resolved(): new for x, new in zip(self._inputs, inputs, strict=True)}
+        resolution = Resolution(self._outputs, set(inputs), givens, current_mode(), True)
+        return resolution.specialize(self._outputs, {x: x for x in inputs})
+
+    def _own_state(self) -> dict[str, Tensor]:
+        inputs = {x.resolved() for x in self._inputs}
+        nodes = Resolution(self._outputs, inputs).nodes
+        variables = [x for x in nodes if is_state(x) and x not in inputs]
+        return {x.name or f"variable:{index}": x for index, x in enumerate(variables)}
+
+    def _last_change(self) -> int:
+        return revisions.latest  # the copy no longer knows the models that were called in it

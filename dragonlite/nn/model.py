@@ -1,0 +1,140 @@
+"""`Model`: what a Caffe net, one of its layers and a scripted model have in common."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dragonlite.errors import GraphError
+from dragonlite.graph.calls import Call
+from dragonlite.graph.deferred import tensors_in
+from dragonlite.graph.memory import Array
+from dragonlite.graph.revisions import revisions
+from dragonlite.graph.scopes import Mode, mode_scope
+from dragonlite.graph.tensor import Tensor
+from dragonlite.nn.hooked import Attachment, built_with_hooks
+from dragonlite.ops.scan import probing_scans
+
+
+class Model:
+    """Variables, child models, and a graph over them.
+
+    A subclass declares its variables and children as attributes in `__init__`, also in lists and
+    dicts, and overrides `build`. Calling the model adds its graph to the caller's.
+    """
+
+    # Nets and Python layers take any attribute from their users, so the machinery is private.
+    _hooks: tuple[Attachment, ...] = ()
+    _revision = 0
+    _frozen_statistics: bool | None = None
+    _probes: list[Tensor] | None = None
+
+    def build(self, *inputs: Any, **options: Any) -> Any:
+        """The outputs for these inputs. It may run more than once, so it declares no variable."""
+        raise GraphError(f"{type(self).__name__} has no build method", fix="define build(self, x)")
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        inputs = tuple(Tensor.of(x) if isinstance(x, np.ndarray) else x for x in inputs)
+        return Call(lambda: self._built(inputs, options), self._last_change).results()
+
+    def children(self) -> dict[str, Model]:
+        """The models directly inside this one, by name."""
+        return self._children()
+
+    def state(self) -> dict[str, Tensor]:
+        """Its variables and running statistics, and its children's, by name. Each comes once."""
+        return state_of(self)
+
+    def parameters(self) -> dict[str, Tensor]:
+        """The part of the state that gradients train."""
+        return parameters_of(self)
+
+    def _build(self, *inputs: Any, **options: Any) -> Any:
+        return self.build(*inputs, **options)
+
+    def _children(self) -> dict[str, Model]:
+        return {name: x for name, x in _attributes(self) if isinstance(x, Model)}
+
+    def _own_state(self) -> dict[str, Tensor]:
+        """By the name that it has in this model, such as "weight"."""
+        tensors = ((name, x) for name, x in _attributes(self) if isinstance(x, Tensor))
+        return {name: x for name, x in tensors if is_state(x)}
+
+    def _redraw_matrices(self, draw: Callable[[tuple[int, ...]], Array]) -> None:
+        """Give each of its own learnable matrices and filters the value `draw(shape)`."""
+        for x in self._own_state().values():
+            if x.trainable and x.storage and len(x.storage.shape) >= 2:
+                x.set_value(draw(x.storage.shape))
+
+    def _freeze_statistics(self, frozen: bool) -> None:
+        self._frozen_statistics = frozen
+        self._changed()
+
+    def _changed(self) -> None:
+        self._revision = revisions.advance()
+
+    def _last_change(self) -> int:
+        # A backward hook differentiates the call as a whole, so any change inside it counts.
+        whole = any(hook.moment == "backward" for hook in self._hooks)
+        return revisions.latest if whole else self._revision
+
+    def _built(self, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        scans: list[Tensor] = []
+        probing = contextlib.nullcontext() if self._probes is None else probing_scans(scans)
+        with mode_scope(Mode(frozen_statistics=self._frozen_statistics)), probing:
+            if self._hooks:
+                outputs = built_with_hooks(self._hooks, self._build, inputs, options)
+            else:
+                outputs = self._build(*inputs, **options)
+        if self._probes is not None:
+            self._probes += scans or tensors_in(outputs)[:1]
+        return outputs
+
+
+def _attributes(model: Model) -> Iterator[tuple[str, object]]:
+    """With lists and dicts opened."""
+    stack: list[tuple[str, object]] = list(vars(model).items())[::-1]
+    opened = set()
+    while stack:
+        name, value = stack.pop()
+        if not isinstance(value, list | tuple | Mapping):
+            yield name, value
+        elif id(value) not in opened:
+            opened.add(id(value))
+            items = enumerate(value) if isinstance(value, Sequence) else value.items()
+            stack += [(f"{name}/{key}", item) for key, item in items][::-1]
+
+
+def is_state(x: Tensor) -> bool:
+    return x.op is None and x.storage is not None and x.is_variable
+
+
+def descendants(model: Model) -> Iterator[tuple[str, Model]]:
+    """`model` and all inside it, parents first and each once, with its path."""
+    stack, seen = [("", model)], set()
+    while stack:
+        path, model = stack.pop()
+        if id(model) not in seen:
+            seen.add(id(model))
+            yield path, model
+            stack += [(f"{path}{name}/", x) for name, x in model._children().items()][::-1]
+
+
+def state_of(model: Model) -> dict[str, Tensor]:
+    """An anonymous variable goes by its path of attributes."""
+    names: dict[Tensor, str] = {}
+    taken = set()
+    for path, part in descendants(model):
+        for local, x in part._own_state().items():
+            if x not in names:  # two workspaces can use one name
+                names[x] = x.name if x.name and x.name not in taken else path + local
+                taken.add(names[x])
+    return {name: x for x, name in names.items()}
+
+
+def parameters_of(model: Model) -> dict[str, Tensor]:
+    state = state_of(model).items()
+    return {n: x for n, x in state if x.trainable and x.storage and x.storage.dtype.kind == "f"}

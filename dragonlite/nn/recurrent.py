@@ -1,0 +1,305 @@
+"""RNN, LSTM and GRU over whole sequences, and their single cells."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from dragonlite import ops
+from dragonlite.errors import ArgumentError, ShapeError, blaming
+from dragonlite.graph.deferred import call_for_several
+from dragonlite.graph.fillers import fill
+from dragonlite.graph.memory import Array
+from dragonlite.graph.scopes import current_origin, name_scope
+from dragonlite.graph.sizes import Shape
+from dragonlite.graph.specialization import StandIn
+from dragonlite.graph.tensor import Tensor, as_array
+from dragonlite.nn.model import Model
+from dragonlite.ops.array import full, narrow
+from dragonlite.ops.recurrent import gates_of, lstm_step
+from dragonlite.ops.scan import scan
+
+_NONLINEARITIES = {"relu": ops.relu, "tanh": ops.tanh}
+
+
+class _Packed(Model):
+    """Keeps all weights in one vector, as cuDNN does: every matrix, and then every bias."""
+
+    _gates: ClassVar[int]
+    _states: ClassVar[int] = 1
+
+    def _declare(
+        self, input_sizes: Sequence[int], hidden_size: int, name: str | None, dtype: DTypeLike
+    ) -> None:
+        """`input_sizes` has an entry for each `layer_id`."""
+        if not input_sizes or min(*input_sizes, hidden_size) < 1:
+            raise ArgumentError(
+                "a recurrent net needs sizes and a number of layers of at least 1",
+                origin=current_origin(),
+            )
+        self.input_size, self.hidden_size = input_sizes[0], hidden_size
+        self._shapes = {
+            (kind, layer_id, param_id): (hidden_size, width)[: 2 if kind == "matrix" else 1]
+            for kind in ("matrix", "bias")
+            for layer_id, size in enumerate(input_sizes)
+            for param_id, width in enumerate([size] * self._gates + [hidden_size] * self._gates)
+        }
+        *starts, total = itertools.accumulate(map(math.prod, self._shapes.values()), initial=0)
+        self._starts = dict(zip(self._shapes, starts, strict=True))
+        with name_scope(name or type(self).__name__):
+            self.weights = Tensor("weights", (total,), dtype).Constant(0)
+        self._redraw_matrices(lambda shape: fill("orthogonal", shape))
+
+    def _view(self, layer_id: int, param_id: int, param_type: str) -> Array:
+        key = param_type, layer_id, param_id
+        if key not in self._shapes:
+            _, last_layer, last_param = max(self._shapes)
+            raise ArgumentError(
+                f"there is no {param_type!r} {param_id} in layer {layer_id}",
+                fix=f"use 'matrix' or 'bias', layer_id up to {last_layer} "
+                f"and param_id up to {last_param}",
+            )
+        assert self.weights.storage is not None
+        start, shape = self._starts[key], self._shapes[key]
+        return self.weights.storage.view()[start : start + math.prod(shape)].reshape(shape)
+
+    def get_param(self, layer_id: int, param_id: int, param_type: str) -> Array:
+        """A copy of one gate's "matrix" or "bias". `layer_id` is layer * directions + direction.
+
+        With G gates, a `param_id` below G is for the input, and the next G for the hidden state.
+        """
+        return self._view(layer_id, param_id, param_type).copy()
+
+    def set_param(self, layer_id: int, param_id: int, param_type: str, param: ArrayLike) -> None:
+        view = self._view(layer_id, param_id, param_type)
+        what = f"{param_type} {param_id} of layer {layer_id}"
+        array = as_array(param, view.dtype, what)
+        if array.shape != view.shape:
+            fix = "transpose it" if array.shape[::-1] == view.shape else None
+            raise ShapeError(f"{what} has shape {view.shape}, not {array.shape}", fix=fix)
+        view[...] = array
+
+    def _redraw_matrices(self, draw: Callable[[tuple[int, ...]], Array]) -> None:
+        for (kind, layer_id, param_id), shape in self._shapes.items():
+            if kind == "matrix":
+                self.set_param(layer_id, param_id, kind, draw(shape))
+
+    def _unpacked(self) -> list[list[Tensor]]:
+        """For each `layer_id`: the input's and the state's matrix, and their biases.
+
+        They are cut in order, so that their gradients are written side by side.
+        """
+        parts: dict[int, list[Tensor]] = {}
+        for (kind, layer_id, param_id), (rows, *columns) in self._shapes.items():
+            if param_id % self._gates == 0:
+                shape, start = (
+                    (rows * self._gates, *columns),
+                    self._starts[kind, layer_id, param_id],
+                )
+                part = narrow(self.weights, 0, start, math.prod(shape)).reshape(shape)
+                parts.setdefault(layer_id, []).append(part)
+        return list(parts.values())
+
+    def _stepper(self, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Callable[..., Any]]:
+        """The gates' sums from `x`, and the function from those and the states to the next."""
+        from_input, from_hidden, input_bias, hidden_bias = weights
+        recurrent = from_hidden.T
+
+        def step(sums: Tensor, hidden: Tensor, *others: Tensor) -> Sequence[Tensor]:
+            return self._activate(hidden @ recurrent + sums, *others)
+
+        return x @ from_input.T + (input_bias + hidden_bias), step
+
+    def _activate(self, sums: Tensor, *others: Tensor) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def _checked_input(self, x: Tensor, axes: Sequence[str]) -> Tensor:
+        width = x.shape[-1] if x.ndim else 0
+        if x.ndim != len(axes) + 1 or (isinstance(width, int) and width != self.input_size):
+            raise ShapeError(
+                f"{type(self).__name__} takes shape ({', '.join(axes)}, {self.input_size}), "
+                f"not {x.shape}",
+                origin=current_origin(),
+            )
+        return self._fitted(x, (*x.shape[:-1], self.input_size))
+
+    def _fitted(self, x: Tensor | None, shape: Shape) -> Tensor:
+        """Zeros if `x` is None."""
+        if x is None:
+            return full(0, shape, self.weights.dtype)
+        x = x.astype(self.weights.dtype)
+        with blaming(current_origin()):
+            return x if x.shape == shape else StandIn(shape, True)(x)
+
+
+class _Plain(_Packed):
+    _gates = 1
+
+    def _choose(self, nonlinearity: str) -> None:
+        if nonlinearity not in _NONLINEARITIES:
+            message = f"unknown nonlinearity {nonlinearity!r}"
+            raise ArgumentError(message, origin=current_origin(), fix="use 'relu' or 'tanh'")
+        self.nonlinearity = nonlinearity
+
+    def _activate(self, sums: Tensor, *others: Tensor) -> Sequence[Tensor]:
+        return [_NONLINEARITIES[self.nonlinearity](sums)]
+
+
+class _LongMemory(_Packed):
+    _gates, _states = 4, 2
+
+    def _activate(self, sums: Tensor, *others: Tensor) -> Sequence[Tensor]:
+        return lstm_step(sums, others[0], "ifgo")
+
+
+class _Gated(_Packed):
+    _gates = 3
+
+    def _stepper(self, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Callable[..., Any]]:
+        from_input, from_hidden, input_bias, hidden_bias = weights
+        recurrent = from_hidden.T
+
+        def step(sums: Tensor, hidden: Tensor) -> Sequence[Tensor]:
+            new, old = gates_of(sums, "rzn"), gates_of(hidden @ recurrent + hidden_bias, "rzn")
+            reset, keep = (ops.sigmoid(new[gate] + old[gate]) for gate in "rz")
+            candidate = ops.tanh(new["n"] + reset * old["n"])
+            return [candidate + keep * (hidden - candidate)]
+
+        return x @ from_input.T + input_bias, step
+
+
+class _Sequence(_Packed):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        dropout: float = 0,
+        name: str | None = None,
+        dtype: DTypeLike = "float32",
+    ):
+        if not 0 <= dropout < 1:
+            message, fix = f"the dropout ratio is {dropout}", "make it at least 0 and below 1"
+            raise ArgumentError(message, origin=current_origin(), fix=fix)
+        self.num_layers, self.dropout = num_layers, dropout
+        self.num_directions = directions = 2 if bidirectional else 1
+        sizes = [input_size, *[hidden_size * directions] * num_layers][: max(num_layers, 0)]
+        self._declare([size for size in sizes for _ in range(directions)], hidden_size, name, dtype)
+
+    def build(
+        self,
+        x: Tensor,
+        hx: Tensor | None = None,
+        cx: Tensor | None = None,
+        required_hidden: bool = True,
+        required_cell: bool = False,
+    ) -> Any:
+        """y, [y, hy] or [y, hy, cy].
+
+        `x` is (steps, batch, input_size) and y (steps, batch, directions * hidden_size).
+        States are (layers * directions, batch, hidden_size), and start as zeros if not given.
+        """
+        if self._states == 1 and (cx is not None or required_cell):
+            message = f"{type(self).__name__} has no cell state"
+            raise ArgumentError(message, origin=current_origin(), fix="use an LSTM")
+        y, *final = call_for_several(1 + self._states, self._run, x, [hx, cx][: self._states])
+        wanted = itertools.compress(final, [required_hidden, required_cell])
+        return [y, *wanted] if required_hidden or required_cell else y
+
+    def _run(self, x: Tensor, initial: Sequence[Tensor | None]) -> list[Tensor]:
+        x = self._checked_input(x, ("steps", "batch"))
+        weights, shape = self._unpacked(), (x.shape[1], self.hidden_size)
+        stacks = [self._fitted(state, (len(weights), *shape)) for state in initial]
+        final: list[list[Tensor]] = [[] for _ in initial]
+        for layer in range(self.num_layers):
+            x = ops.dropout(x, self.dropout) if layer and self.dropout else x
+            outputs = []
+            for direction in range(self.num_directions):
+                layer_id = layer * self.num_directions + direction
+                sums, step = self._stepper(x, weights[layer_id])
+                states = [narrow(stack, 0, layer_id, 1).reshape(shape) for stack in stacks]
+                scanned = scan(step, [sums], states, reverse=direction == 1)
+                outputs.append(scanned.after_each_step(0))
+                for index, finals in enumerate(final):
+                    finals.append(scanned.final(index).reshape((1, *shape)))
+            x = ops.concat(outputs, 2)
+        return [x, *map(ops.concat, final)]
+
+
+class RNN(_Plain, _Sequence):
+    """h = nonlinearity(W x + R h + biases). `dropout` acts between layers."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        nonlinearity: str = "relu",
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        dropout: float = 0,
+        name: str | None = None,
+        dtype: DTypeLike = "float32",
+    ):
+        self._choose(nonlinearity)
+        super().__init__(input_size, hidden_size, num_layers, bidirectional, dropout, name, dtype)
+
+
+class LSTM(_LongMemory, _Sequence):
+    """Its gates are in the order input, forget, candidate, output."""
+
+
+class GRU(_Gated, _Sequence):
+    """Its gates are in the order reset, update, candidate."""
+
+
+class _Cell(_Packed):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        name: str | None = None,
+        dtype: DTypeLike = "float32",
+    ):
+        self._declare([input_size], hidden_size, name, dtype)
+
+    def _step(self, x: Tensor, states: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        x = self._checked_input(x, ("batch",))
+        sums, step = self._stepper(x, self._unpacked()[0])
+        shape = (x.shape[0], self.hidden_size)
+        return list(step(sums, *(self._fitted(state, shape) for state in states)))
+
+    def build(self, x: Tensor, h: Tensor | None = None) -> Any:
+        """The next hidden state, for `x` of shape (batch, input_size)."""
+        return call_for_several(1, self._step, x, [h])[0]
+
+
+class RNNCell(_Plain, _Cell):
+    """One step of an `RNN`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        nonlinearity: str = "relu",
+        name: str | None = None,
+        dtype: DTypeLike = "float32",
+    ):
+        self._choose(nonlinearity)
+        super().__init__(input_size, hidden_size, name, dtype)
+
+
+class LSTMCell(_LongMemory, _Cell):
+    """One step of an `LSTM`."""
+
+    def build(self, x: Tensor, h: Tensor | None = None, c: Tensor | None = None) -> Any:
+        """The next hidden state and the next cell state."""
+        return tuple(call_for_several(2, self._step, x, [h, c]))
+
+
+class GRUCell(_Gated, _Cell):
+    """One step of a `GRU`."""
