@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dragonlite.caffe.files import StrPath, atomic_write, reject_impostor
 from dragonlite.errors import Error, FileError, FormatError
+from dragonlite.files import StrPath, atomic_write, reject_impostor
 
 _SIGNATURE = b"\x89HDF"
 

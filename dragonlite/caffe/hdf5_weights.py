@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dragonlite.caffe.files import StrPath
 from dragonlite.caffe.hdf5_files import reading_hdf5, writing_hdf5
 from dragonlite.caffe.stored_blob import StoredBlob
 from dragonlite.caffe.weights import SolverState
 from dragonlite.errors import FormatError
+from dragonlite.files import StrPath
 
 _USES = "a .caffemodel.h5 holds weights; a .solverstate.h5 resumes training"
 

@@ -18,7 +18,6 @@ from dragonlite.caffe.engine.assembly import Assembly
 from dragonlite.caffe.engine.layer import SourceLayer
 from dragonlite.caffe.engine.runner import Runner
 from dragonlite.caffe.engine.scripted import ScriptedNet
-from dragonlite.caffe.files import StrPath
 from dragonlite.caffe.prototxt import read_prototxt
 from dragonlite.caffe.transfer import (
     load_embedded_weights,
@@ -35,10 +34,12 @@ from dragonlite.errors import (
     blaming,
     did_you_mean,
 )
+from dragonlite.files import StrPath
+from dragonlite.graph.arrays import as_array
 from dragonlite.graph.memory import Array
 from dragonlite.graph.scopes import Mode
 from dragonlite.graph.storage import Storage
-from dragonlite.graph.tensor import Tensor, as_array
+from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
 from dragonlite.nn.model import Model
 from dragonlite.proto import caffe_pb2

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dragonlite.caffe.files import StrPath
 from dragonlite.caffe.io import Transformer
 from dragonlite.caffe.net import Net
 from dragonlite.errors import NetError, Origin, ShapeError
+from dragonlite.files import StrPath
 from dragonlite.proto import caffe_pb2
 
 

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Sequence
 
 from dragonlite.caffe.engine.layer import Layer
-from dragonlite.caffe.files import StrPath
 from dragonlite.caffe.hdf5_files import is_hdf5
 from dragonlite.caffe.hdf5_weights import read_hdf5_weights, write_hdf5_weights
 from dragonlite.caffe.parameters import Parameter
@@ -16,6 +15,7 @@ from dragonlite.caffe.stored_blob import StoredBlob, decode_blob
 from dragonlite.caffe.weights import read_caffemodel, write_caffemodel
 from dragonlite.caffe.wire import WireError
 from dragonlite.errors import NetError
+from dragonlite.files import StrPath
 
 #: A layer's stored parameters, by their numbers.
 _Blobs = dict[int, StoredBlob]

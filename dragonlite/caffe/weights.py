@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dragonlite.caffe.files import StrPath, atomic_write, decode_name, decode_text, read_bytes
 from dragonlite.caffe.stored_blob import StoredBlob, blob_to_array, decode_blob, encode_blob
 from dragonlite.caffe.wire import (
     DELIMITED,
@@ -21,6 +20,7 @@ from dragonlite.caffe.wire import (
     read_fields,
 )
 from dragonlite.errors import FormatError
+from dragonlite.files import StrPath, atomic_write, decode_name, decode_text, read_bytes
 from dragonlite.proto import Message, caffe_pb2
 
 __all__ = [

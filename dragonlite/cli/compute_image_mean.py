@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from dragonlite.caffe.data.database import naming_record, one_pass, open_database
 from dragonlite.caffe.data.datum import decode_datum
 from dragonlite.caffe.data.records import RecordReader
-from dragonlite.caffe.files import atomic_write
 from dragonlite.cli import flags, messages
 from dragonlite.errors import ShapeError
+from dragonlite.files import atomic_write
 from dragonlite.proto import caffe_pb2
 
 

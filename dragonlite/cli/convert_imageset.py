@@ -17,9 +17,9 @@ from dragonlite.caffe.data.images import decode_image, encode_image, image_forma
 from dragonlite.caffe.data.resize import resize
 from dragonlite.caffe.data.source import naming
 from dragonlite.caffe.data.writing import new_database
-from dragonlite.caffe.files import missing_file, read_bytes
 from dragonlite.cli import flags, messages
 from dragonlite.errors import FileError, FormatError, ShapeError
+from dragonlite.files import missing_file, read_bytes
 from dragonlite.graph.seeds import new_generator
 from dragonlite.proto import caffe_pb2
 

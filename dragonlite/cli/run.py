@@ -14,10 +14,10 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from dragonlite.caffe.alias import install
-from dragonlite.caffe.files import missing_file
 from dragonlite.caffe.python2 import note_python2
 from dragonlite.cli.messages import reporting_problems
 from dragonlite.errors import ArgumentError, Error, FileError
+from dragonlite.files import missing_file
 
 _USAGE = "write `dragonlite run SCRIPT ARGS` or `dragonlite run -m MODULE ARGS`"
 

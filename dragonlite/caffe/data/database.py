@@ -16,8 +16,8 @@ from dragonlite.caffe.data.lmdb_records import LmdbReader
 from dragonlite.caffe.data.records import LEVELDB_FILE, LMDB_FILE, Record, RecordReader
 from dragonlite.caffe.data.source import Batch, closed_error, naming, require_settings
 from dragonlite.caffe.data.transform import ImageTransform, require_same_shape
-from dragonlite.caffe.files import decode_name, missing_file
 from dragonlite.errors import FormatError, NetError
+from dragonlite.files import decode_name, missing_file
 from dragonlite.proto import Message, caffe_pb2
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dragonlite.caffe.data.source import Batch, closed_error, require_settings
-from dragonlite.caffe.files import decode_text, missing_file, read_bytes
 from dragonlite.caffe.hdf5_files import is_hdf5, reading_hdf5
 from dragonlite.errors import FormatError, NetError, ShapeError, did_you_mean
+from dragonlite.files import decode_text, missing_file, read_bytes
 from dragonlite.proto import Message
 
 

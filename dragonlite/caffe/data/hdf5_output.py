@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from dragonlite.caffe import python_layer
 from dragonlite.caffe.blob import Blob
-from dragonlite.caffe.files import write_failure
 from dragonlite.caffe.hdf5_files import writing_hdf5
 from dragonlite.errors import NetError, ShapeError
+from dragonlite.files import write_failure
 from dragonlite.graph.memory import Array
 from dragonlite.proto import Message
 

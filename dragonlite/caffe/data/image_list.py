@@ -6,8 +6,8 @@ import os
 import re
 from typing import NamedTuple
 
-from dragonlite.caffe.files import decode_text, read_bytes
 from dragonlite.errors import FormatError
+from dragonlite.files import decode_text, read_bytes
 
 # The label follows the last space or tab, so a path may have spaces. "3.0" is 3, as NumPy saves it.
 _LABELLED = re.compile(r"(.+?)\s+([+-]?[0-9]+(?:\.0*)?|[+-]?[0-9]\.[0-9]+[eE]\+?[0-9]{1,2})")

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dragonlite.caffe.data.source import naming
-from dragonlite.caffe.files import read_bytes
 from dragonlite.errors import FormatError
+from dragonlite.files import read_bytes
 
 # OpenCV's defaults.
 _ENCODER_OPTIONS: dict[str, dict[str, int]] = {"JPEG": {"quality": 95}, "WEBP": {"lossless": True}}

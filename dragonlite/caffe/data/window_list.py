@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from dragonlite.caffe.data.image_list import under
-from dragonlite.caffe.files import decode_text, read_bytes
 from dragonlite.errors import FormatError
+from dragonlite.files import decode_text, read_bytes
 
 _T = TypeVar("_T")
 

@@ -13,8 +13,8 @@ from dragonlite.caffe.data.resize import resize
 from dragonlite.caffe.data.source import Batch, naming, require_settings
 from dragonlite.caffe.data.transform import read_mean
 from dragonlite.caffe.data.window_list import Window, read_window_list
-from dragonlite.caffe.files import read_bytes
 from dragonlite.errors import FormatError, NetError, ShapeError
+from dragonlite.files import read_bytes
 from dragonlite.proto import Message
 
 _CHANNELS = 3  # every image is read in colour

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dragonlite.caffe.files import StrPath, read_bytes
 from dragonlite.errors import FileError, FormatError, ShapeError
+from dragonlite.files import StrPath, read_bytes
 
 # scikit-image's weights of red, green and blue. Pillow and OpenCV use older ones.
 _LUMINANCE = (0.2125, 0.7154, 0.0721)

@@ -9,10 +9,10 @@ from __future__ import annotations
 import os
 import re
 
-from dragonlite.caffe.files import StrPath, decode_text, read_bytes
 from dragonlite.caffe.prototxt.parser import Parser
 from dragonlite.caffe.prototxt.source import Source
 from dragonlite.errors import FormatError
+from dragonlite.files import StrPath, decode_text, read_bytes
 from dragonlite.proto import Message
 
 __all__ = ["Source", "is_text", "parse_prototxt", "read_prototxt"]

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from google.protobuf.descriptor import FieldDescriptor
 
-from dragonlite.caffe.files import decode_name
 from dragonlite.caffe.prototxt.foreign import OWN_LAYER, fork_of_field, fork_of_layer
 from dragonlite.caffe.prototxt.tokens import END, INTEGER_RANGES, is_string
 from dragonlite.caffe.prototxt.user_blocks import block_of
 from dragonlite.errors import did_you_mean
+from dragonlite.files import decode_name
 from dragonlite.proto import Message, caffe_pb2
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from google.protobuf import text_format
 from google.protobuf.descriptor import FieldDescriptor
 
-from dragonlite.caffe.files import decode_name
+from dragonlite.files import decode_name
 
 
 class Token(NamedTuple):

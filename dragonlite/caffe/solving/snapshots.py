@@ -6,7 +6,6 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 
-from dragonlite.caffe.files import StrPath
 from dragonlite.caffe.hdf5_files import is_hdf5
 from dragonlite.caffe.hdf5_weights import read_hdf5_state, write_hdf5_state
 from dragonlite.caffe.net import Net
@@ -14,6 +13,7 @@ from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.caffe.transfer import save_caffemodel, save_hdf5
 from dragonlite.caffe.weights import SolverState, read_solverstate, write_solverstate
 from dragonlite.errors import FormatError, Origin
+from dragonlite.files import StrPath
 from dragonlite.graph.storage import Storage
 
 

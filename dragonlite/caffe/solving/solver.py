@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from dragonlite.caffe.files import StrPath
 from dragonlite.caffe.mode import current_backend
 from dragonlite.caffe.net import Net
 from dragonlite.caffe.solving import snapshots
@@ -19,6 +18,7 @@ from dragonlite.caffe.solving.rates import Schedule
 from dragonlite.caffe.solving.rules import updater_for
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.errors import NonFiniteError
+from dragonlite.files import StrPath
 from dragonlite.graph.memory import Array
 from dragonlite.graph.seeds import set_random_seed
 from dragonlite.graph.storage import Storage
