@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dragonlite.caffe.layers.context import LayerContext
 from dragonlite.caffe.layers.registry import layer
+from dragonlite.graph.checks import CheckedIndices
+from dragonlite.graph.gather import take_unchecked
 from dragonlite.graph.op import normalize_axis
 from dragonlite.graph.sizes import product
 from dragonlite.graph.tensor import Tensor
-from dragonlite.ops.check import CheckedIndices
-from dragonlite.ops.indexing import take_unchecked
 
 
 @layer("InnerProduct", bottoms=1, tops=1)

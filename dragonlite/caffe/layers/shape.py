@@ -7,13 +7,13 @@ import itertools
 from dragonlite import ops
 from dragonlite.caffe.layers.context import LayerContext
 from dragonlite.caffe.layers.registry import layer
+from dragonlite.graph.checks import CheckedIndices
+from dragonlite.graph.gather import take_unchecked
 from dragonlite.graph.op import normalize_axis
 from dragonlite.graph.requirements import require_at_least
 from dragonlite.graph.sizes import Dim, replaced
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.views import Slice
-from dragonlite.ops.check import CheckedIndices
-from dragonlite.ops.indexing import take_unchecked
 
 
 @layer("Split", bottoms=1, tops=(1, None))
