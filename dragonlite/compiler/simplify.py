@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 
 from dragonlite.compiler.rewrite import Rule, rule
+from dragonlite.graph.checks import CheckedIndices
 from dragonlite.graph.elementwise import Add, Cast, Identity, Multiply
 from dragonlite.graph.matmul import MatMul
 from dragonlite.graph.op import Composite, Op
@@ -15,7 +16,6 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.views import Full, Pad, Reshape, Transpose, ViewOp
 from dragonlite.ops.arithmetic import StraightThrough
 from dragonlite.ops.array import Concat, full
-from dragonlite.ops.check import CheckedIndices
 
 
 def _first_input(op: Op, x: Tensor, *others: Tensor) -> Tensor:

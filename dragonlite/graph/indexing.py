@@ -14,6 +14,7 @@ from dragonlite.graph.checks import CheckedIndices, graph_function
 from dragonlite.graph.elementwise import Where
 from dragonlite.graph.gather import take_unchecked
 from dragonlite.graph.memory import Array
+from dragonlite.graph.nonzero import TruePlaces
 from dragonlite.graph.op import BOOL, INT64, is_tensor
 from dragonlite.graph.requirements import require_at_least, require_same_shape
 from dragonlite.graph.sizes import Dim, Shape, Size, ceil_div, clamp, larger, product, smaller
@@ -161,7 +162,7 @@ def _true_places(x: Tensor, mask: Tensor | Array, sizes: Shape) -> Tensor:
     if all(isinstance(dim, int) for dim in mask.shape + sizes) and mask.shape != sizes:
         raise BadIndexError(message.format(mask.shape, sizes))
     require_same_shape(mask.shape, sizes, message, mask.shape, sizes)
-    return x.of(np.flatnonzero(mask))
+    return x.of(np.flatnonzero(mask)) if isinstance(mask, np.ndarray) else TruePlaces()(mask)
 
 
 def select(x: Tensor, index: Any) -> Selection:

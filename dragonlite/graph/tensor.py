@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -63,6 +63,7 @@ class Tensor(Node):
                 raise ShapeError(f"shape {dims} has a negative size", fix="use None if it varies")
             spec = Spec(dims, self.declared_dtype)
         self._link(None, (), spec)
+        self.is_variable = True
         self.workspace = get_default_workspace()
         if name:
             self.name = self.workspace.add(self, current_prefix() + name)
@@ -113,13 +114,15 @@ class Tensor(Node):
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_HOST
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Without this, NumPy would take a tensor for a sequence, and index every element."""
-        raise DTypeError(
-            f"{self.label} is symbolic, so NumPy cannot read it",
-            origin=current_origin(),
-            fix="use dragonlite.ops on it, compute it with dragonlite.function, or get_value()",
-        )
+    if not TYPE_CHECKING:  # a tensor is not to pass for an ArrayLike
+
+        def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+            """Without this, NumPy would take a tensor for a sequence, and index every element."""
+            raise DTypeError(
+                f"{self.label} is symbolic, so NumPy cannot read it",
+                origin=current_origin(),
+                fix="use dragonlite.ops on it, compute it with dragonlite.function, or get_value()",
+            )
 
     def set_value(self, value: ArrayLike) -> Self:
         tensor = self.resolved()
@@ -396,6 +399,7 @@ def constant(
         if shape is not None:
             array = _shaped_constant(array, tuple(shape), verify_shape)
     tensor = Tensor(None, array.shape, array.dtype).set_value(array)
+    tensor.is_variable = False
     tensor.name = get_default_workspace().add(tensor, current_prefix() + (name or "Const"), ":0")
     return tensor
 

@@ -50,6 +50,7 @@ class Arange(Op):
     count: Dim
 
     def infer(self) -> Spec:
+        require_at_least(self.count, 0, "a range cannot have {} elements", self.count)
         return Spec((self.count,), INT64)
 
     def reference(self) -> Array:

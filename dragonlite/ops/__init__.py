@@ -94,8 +94,10 @@ from dragonlite.ops.norm import (
 )
 from dragonlite.ops.padding import pad
 from dragonlite.ops.pool import avg_pool, max_pool
+from dragonlite.ops.python import python_operator
 from dragonlite.ops.random import dropout
 from dragonlite.ops.ranking import argmax, argmin, top_k
+from dragonlite.ops.recurrent import lstm_cell
 from dragonlite.ops.resize import resize_bilinear, resize_nearest
 from dragonlite.ops.roi import psroi_pool, roi_align, roi_pool
 from dragonlite.ops.running import accumulate, moving_average
@@ -154,6 +156,7 @@ __all__ = [
     "log",
     "log_softmax",
     "lrn",
+    "lstm_cell",
     "masked_assign",
     "masked_select",
     "max",
@@ -175,6 +178,7 @@ __all__ = [
     "prelu",
     "proposal",
     "psroi_pool",
+    "python_operator",
     "random_normal",
     "random_uniform",
     "relu",

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dragonlite.graph.deferred import deferrable
+from dragonlite.graph.checks import graph_function
 from dragonlite.graph.elementwise import Elementwise
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import Composite, Gradients, Spec, normalize_axis
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import exp, log, where
 from dragonlite.ops.array import along
+
+# With these, inputs of mean 0 and variance 1 give outputs that have them too.
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,10 @@ def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
     return Elu(float(alpha))(x)
 
 
+def selu(x: Tensor) -> Tensor:
+    return elu(x, _SELU_ALPHA) * _SELU_SCALE
+
+
 def sigmoid(x: Tensor) -> Tensor:
     return Sigmoid()(x)
 
@@ -135,7 +142,7 @@ def swish(x: Tensor, beta: float = 1.0) -> Tensor:
     return x * sigmoid(x * beta)
 
 
-@deferrable
+@graph_function
 def prelu(x: Tensor, slope: Tensor, axis: int = 1) -> Tensor:
     """`x` where it is positive, else `x * slope`: one slope, or one for each place on `axis`."""
     if slope.ndim:
@@ -147,11 +154,11 @@ def floating(x: Tensor) -> Tensor:
     return x if x.dtype.kind == "f" else x.astype("float32")
 
 
-@deferrable
+@graph_function
 def softmax(x: Tensor, axis: int = 1) -> Tensor:
     return Softmax(normalize_axis(axis, x.ndim))(floating(x))
 
 
-@deferrable
+@graph_function
 def log_softmax(x: Tensor, axis: int = 1) -> Tensor:
     return LogSoftmax(normalize_axis(axis, x.ndim))(floating(x))

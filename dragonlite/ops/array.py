@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from dragonlite.errors import ShapeError
-from dragonlite.graph.checks import graph_function, with_requirements
-from dragonlite.graph.deferred import deferrable
+from dragonlite.errors import ArgumentError, DTypeError, ShapeError
+from dragonlite.graph.checks import graph_function, require_tensor
 from dragonlite.graph.elementwise import common_dtype
 from dragonlite.graph.memory import Array
-from dragonlite.graph.op import DType, Gradients, Op, Spec, normalize_axis
+from dragonlite.graph.op import (
+    FLOAT32,
+    INT64,
+    DType,
+    Gradients,
+    Op,
+    Spec,
+    as_dims,
+    as_dtype,
+    is_tensor,
+    normalize_axes,
+    normalize_axis,
+)
 from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
-from dragonlite.graph.sizes import Dim, Shape, product, replaced
+from dragonlite.graph.sizes import Dim, Shape, Size, ceil_div, larger, product, replaced
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.views import Arange, Full, Slice
-from dragonlite.ops.window import per_axis
+from dragonlite.ops.settings import number, whole_number
 
 
 @dataclass(frozen=True)
@@ -52,15 +66,66 @@ class Concat(Op):
         ]
 
 
-@deferrable
+def _require_parts(parts: Sequence[Tensor], name: str) -> None:
+    if is_tensor(parts):
+        raise DTypeError(f"{name} takes a list of tensors", fix="put them in one list")
+    if not len(parts):
+        raise ShapeError(f"{name} needs at least one tensor")
+    for part in parts:
+        require_tensor(part, f"each part of {name}")
+
+
+@graph_function
 def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
-    if not parts:
-        raise ShapeError("concat needs at least one tensor")
+    _require_parts(parts, "concat")
     axis, dtype = normalize_axis(axis, parts[0].ndim), common_dtype(parts, floating=False)
     return parts[0] if len(parts) == 1 else Concat(axis)(*(part.astype(dtype) for part in parts))
 
 
-@deferrable
+@graph_function
+def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Tensors of one shape, joined along a new axis."""
+    _require_parts(parts, "stack")
+    for part in parts[1:]:
+        shapes = parts[0].shape, part.shape
+        require_same_shape(*shapes, "shapes {} and {} differ, so they cannot be stacked", *shapes)
+    return concat([expand_dims(part, axis) for part in parts], axis)
+
+
+@graph_function
+def expand_dims(x: Tensor, axis: int) -> Tensor:
+    axis = normalize_axis(axis, x.ndim + 1)
+    return x.reshape((*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+@graph_function
+def squeeze(x: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
+    """Without the given axes, which have size 1; by default, without all that are fixed at 1."""
+    axes = [i for i in normalize_axes(axis, x.ndim) if axis is not None or x.shape[i] == 1]
+    for i in axes:
+        require_equal(x.shape[i], 1, f"axis {i} of shape {{}} does not have size 1", x.shape)
+    return x.reshape([dim for i, dim in enumerate(x.shape) if i not in axes])
+
+
+@graph_function
+def shape(x: Tensor) -> Tensor:
+    """The sizes that `x` has in each call, as an int64 vector."""
+    sizes = [full(dim, (1,), INT64) for dim in x.shape]
+    return concat(sizes) if sizes else full(0, (0,), INT64)
+
+
+@graph_function
+def repeat(x: Tensor, repeats: int, axis: int | None = None) -> Tensor:
+    """Each element `repeats` times in a row, along `axis` or in the flattened tensor."""
+    if axis is None:
+        x, axis = x.reshape((x.size,)), 0
+    axis, count = normalize_axis(axis, x.ndim), whole_number(repeats, "repeats", 0)
+    spaced = expand_dims(x, axis + 1)
+    copies = spaced.broadcast_to(replaced(spaced.shape, axis + 1, count))
+    return copies.reshape(replaced(x.shape, axis, x.shape[axis] * count))
+
+
+@graph_function
 def flatten(x: Tensor, axis: int = 1, end_axis: int = -1) -> Tensor:
     """Merge the axes from `axis` to `end_axis`, both included."""
     first, last = normalize_axis(axis, x.ndim), normalize_axis(end_axis, x.ndim)
@@ -82,8 +147,7 @@ def split(x: Tensor, sections: int | Sequence[int], axis: int = 0) -> list[Tenso
     return [_part(x, axis, start, stop, starts[-1]) for start, stop in bounds]
 
 
-@deferrable
-@with_requirements
+@graph_function
 def _equal_part(x: Tensor, axis: int, part: int, parts: int) -> Tensor:
     axis = normalize_axis(axis, x.ndim)
     each = x.shape[axis] // parts
@@ -93,8 +157,7 @@ def _equal_part(x: Tensor, axis: int, part: int, parts: int) -> Tensor:
     return narrow(x, axis, part * each, each)
 
 
-@deferrable
-@with_requirements
+@graph_function
 def _part(x: Tensor, axis: int, start: int, stop: int | None, last: int) -> Tensor:
     axis = normalize_axis(axis, x.ndim)
     message = f"axis {axis} of shape {{}} ends before the cut at {last}"
@@ -102,11 +165,11 @@ def _part(x: Tensor, axis: int, start: int, stop: int | None, last: int) -> Tens
     return narrow(x, axis, start, (x.shape[axis] if stop is None else stop) - start)
 
 
-@deferrable
+@graph_function
 def tile(x: Tensor, repeats: int | Sequence[int]) -> Tensor:
     """Copies of `x` side by side, as in NumPy: `repeats` counts them along the last axes."""
-    counts = tuple(map(operator.index, repeats if isinstance(repeats, Sequence) else [repeats]))
-    if any(count < 0 for count in counts):
+    counts = as_dims(repeats, "repeats")
+    if any(isinstance(count, int) and count < 0 for count in counts):
         raise ShapeError(f"cannot tile {counts} times", fix="give counts of 0 or more")
     shape = (1,) * (len(counts) - x.ndim) + x.shape
     axes = list(zip((1,) * (x.ndim - len(counts)) + counts, shape, strict=True))
@@ -118,7 +181,7 @@ def tile(x: Tensor, repeats: int | Sequence[int]) -> Tensor:
 @graph_function
 def channel_shuffle(x: Tensor, group: int, axis: int = 1) -> Tensor:
     """The channels dealt out anew: first the first of each of `group` groups, then the second."""
-    axis, (groups,) = normalize_axis(axis, x.ndim), per_axis(group, 1, "group", 1)
+    axis, groups = normalize_axis(axis, x.ndim), whole_number(group, "group", 1)
     each = x.shape[axis] // groups
     message = f"{{}} channels cannot be split into {groups} groups"
     fix = "use a number of groups that divides them"
@@ -141,9 +204,41 @@ def along(vector: Tensor, axis: int, ndim: int) -> Tensor:
     return vector.reshape(replaced((1,) * ndim, axis, vector.size))
 
 
+def per_channel(values: Tensor, x: Tensor, axis: int, name: str) -> Tensor:
+    """`along`, for what must have one value for each place on `axis` of `x`."""
+    message = f"{name} has shape {{}}, but axis {axis} of shape {{}} needs {{}} values"
+    fix = "give one value for each channel"
+    require_equal(
+        values.size, x.shape[axis], message, values.shape, x.shape, x.shape[axis], fix=fix
+    )
+    return along(values, axis, x.ndim)
+
+
 def full(value: float | Dim, shape: Shape, dtype: DType) -> Tensor:
     return Tensor.apply(Full(value, shape, dtype))
 
 
-def arange(count: Dim) -> Tensor:
-    return Tensor.apply(Arange(count))
+@graph_function
+def arange(
+    start: float | Size,
+    stop: float | Size | None = None,
+    step: float = 1,
+    dtype: DTypeLike | None = None,
+) -> Tensor:
+    """As in NumPy, and the limits may be symbolic sizes. It is int64, or float32 for floats."""
+    given: list[Any] = [0, start, step] if stop is None else [start, stop, step]
+    first, last, step = given = [x.item() if isinstance(x, np.generic) else x for x in given]
+    if step == 0:
+        raise ArgumentError("the step of a range is 0", fix="use another")
+    if isinstance(first, int | Size) and isinstance(last, int | Size) and isinstance(step, int):
+        count = ceil_div((last - first) * (1 if step > 0 else -1), abs(step))
+        plain = stop is None and step == 1 and isinstance(count, Size)
+        y, natural = Tensor.apply(Arange(count if plain else larger(count, 0))), INT64
+    else:
+        limit = np.finfo(FLOAT32).max.item()
+        low, high, gap = (number(x, "a range's number", -limit, limit) for x in given)
+        count = max(math.ceil((high - low) / gap), 0)
+        y, natural = Tensor.apply(Arange(count)).astype("float64"), FLOAT32
+    if (first, step) != (0, 1):
+        y = y * step + first
+    return y.astype(natural if dtype is None else as_dtype(dtype))

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dragonlite.errors import ShapeError
-from dragonlite.graph.checks import with_requirements
-from dragonlite.graph.deferred import deferrable
+from dragonlite.graph.checks import graph_function
 from dragonlite.graph.elementwise import common_dtype
 from dragonlite.graph.gather import take_unchecked
 from dragonlite.graph.memory import Array
@@ -17,7 +16,7 @@ from dragonlite.graph.requirements import require_at_least, require_equal
 from dragonlite.graph.sizes import Dim, Shape, Size, constant_shape, product
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.views import Pad
-from dragonlite.ops.array import along, arange
+from dragonlite.ops.array import along, arange, per_channel
 from dragonlite.ops.window import Ints, Window, per_axis
 
 
@@ -178,11 +177,10 @@ def _applied(op: Conv | ConvDataGrad, x: Tensor, w: Tensor, bias: Tensor | None)
         y = replace(op, window=window)(x, w).reshape(shape)
     else:
         y = op(x, w)
-    return y if bias is None else y + along(bias, 1, y.ndim)
+    return y if bias is None else y + per_channel(bias, y, 1, "the bias")
 
 
-@deferrable
-@with_requirements
+@graph_function
 def conv(
     x: Tensor,
     w: Tensor,
@@ -196,7 +194,7 @@ def conv(
     return _applied(Conv(_window(x, w, stride, pad, dilation, group), group), x, w, bias)
 
 
-@deferrable
+@graph_function
 def conv2d(
     x: Tensor,
     w: Tensor,
@@ -214,8 +212,7 @@ def conv2d(
     return conv(x, w, bias, stride, pad, dilation, group)
 
 
-@deferrable
-@with_requirements
+@graph_function
 def conv_transpose(
     x: Tensor,
     w: Tensor,
@@ -243,8 +240,7 @@ def conv_transpose(
     return _applied(ConvDataGrad(window, group, size), x, w, bias)
 
 
-@deferrable
-@with_requirements
+@graph_function
 def im2col(x: Tensor, kernel: Ints, stride: Ints = 1, pad: Ints = 0, dilation: Ints = 1) -> Tensor:
     """What each window of `conv` sees, as (N, C * taps, ...). A channel's taps lie together."""
     rank = x.ndim - 2

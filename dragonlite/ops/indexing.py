@@ -1,18 +1,28 @@
-"""Reading, adding and writing at indices."""
+"""Reading, adding and writing at indices. Nothing is changed in place."""
 
 from __future__ import annotations
 
-from dragonlite.graph.checks import CheckedIndices, with_requirements
-from dragonlite.graph.deferred import deferrable
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from dragonlite.graph.arrays import as_array
+from dragonlite.graph.checks import CheckedIndices, graph_function
+from dragonlite.graph.elementwise import Operand
 from dragonlite.graph.gather import Gather, ScatterAdd, take_unchecked
-from dragonlite.graph.op import BOOL, INT64, normalize_axis
+from dragonlite.graph.indexing import select, selected
+from dragonlite.graph.nonzero import TruePlaces
+from dragonlite.graph.op import BOOL, INT64, as_dtype, is_tensor, normalize_axis
 from dragonlite.graph.requirements import require_same_shape
-from dragonlite.graph.sizes import replaced
+from dragonlite.graph.sizes import Shape, Size, replaced, row_major_strides
 from dragonlite.graph.tensor import Tensor
-from dragonlite.ops.array import along
+from dragonlite.graph.views import Pad
+from dragonlite.ops.arithmetic import equal, where
+from dragonlite.ops.array import along, arange, concat, full, stack
+from dragonlite.ops.settings import whole_number
 
 
-@deferrable
+@graph_function
 def take(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     """The entries of `x` along `axis`, which the axes of `indices` replace.
 
@@ -22,15 +32,14 @@ def take(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return take_unchecked(x, CheckedIndices(x.shape[axis]).whole_numbers(indices), axis)
 
 
-@deferrable
+@graph_function
 def take_along_axis(x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
     """Each row along `axis` read at its own indices. `indices` has the rank of `x`."""
     axis = normalize_axis(axis, x.ndim)
     return Gather(axis)(x, CheckedIndices(x.shape[axis]).whole_numbers(indices))
 
 
-@deferrable
-@with_requirements
+@graph_function
 def index_add(x: Tensor, indices: Tensor, values: Tensor, axis: int = 0) -> Tensor:
     """`x` with `values` added to the entries that `take` would read. Repeats add up, in order."""
     axis = normalize_axis(axis, x.ndim)
@@ -41,3 +50,71 @@ def index_add(x: Tensor, indices: Tensor, values: Tensor, axis: int = 0) -> Tens
     rows = values.reshape(replaced(x.shape, axis, indices.size))
     index = along(CheckedIndices(size).whole_numbers(indices), axis, x.ndim)
     return x + ScatterAdd(axis, size)(rows.astype(INT64) if rows.dtype == BOOL else rows, index)
+
+
+def _as_values(value: Operand, x: Tensor, shape: Shape) -> Tensor:
+    """`value` in the dtype of `x`, broadcast as NumPy does for an assignment."""
+    if isinstance(value, Size):
+        return full(value, shape, x.dtype)
+    values = value if is_tensor(value) else x.of(as_array(value, x.dtype, "the value"))
+    while values.ndim > len(shape) and values.shape[0] == 1:
+        values = values[0]
+    return values.astype(x.dtype).broadcast_to(shape)
+
+
+@graph_function
+def assign(x: Tensor, index: Any, value: Operand) -> Tensor:
+    """What `x` would be after NumPy's `x[index] = value`. Write slices with `numpy.s_`."""
+    selection = select(x, index)
+    if selection.is_view:
+        box = selection.box
+        values = _as_values(value, x, selected(x, selection).shape).reshape(box.shape)
+        padding = Pad(box.starts, selection.shape)
+        inside = padding(full(True, box.shape, BOOL))
+        return where(inside, padding(values), x.reshape(selection.shape)).reshape(x.shape)
+    places = selected(arange(x.size).reshape(x.shape), selection)
+    count = places.size
+    # For each element, the number from 1 of the last value that goes there, or 0.
+    scatter = ScatterAdd(0, x.size, overwrite=True)
+    writers = scatter(arange(count) + 1, places.reshape((count,))).reshape(x.shape)
+    values = _as_values(value, x, places.shape).reshape((count,))
+    numbered = concat([full(0, (1,), x.dtype), values])
+    return where(writers > 0, take_unchecked(numbered, writers, 0), x)
+
+
+@graph_function
+def masked_assign(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """`x`, with `value` where `mask` is true. Both broadcast to `x`, whose dtype stays."""
+    return where(mask.broadcast_to(x.shape), _as_values(value, x, x.shape), x)
+
+
+@graph_function
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    """A vector of the elements of `x` where `mask`, which broadcasts to `x`, is true."""
+    return x[mask.astype(BOOL).broadcast_to(x.shape)]
+
+
+@graph_function
+def nonzero(x: Tensor) -> Tensor:
+    """The indices of the elements that are not 0, as int64 (count, x.ndim) in row-major order."""
+    places = TruePlaces()(x.astype(BOOL))
+    if not x.ndim:
+        return places[:, None][:, :0]
+    axes = zip(row_major_strides(x.shape), x.shape, strict=True)
+    return stack([places // stride % size for stride, size in axes], 1)
+
+
+@graph_function
+def one_hot(
+    indices: Tensor,
+    depth: int,
+    on_value: float = 1,
+    off_value: float = 0,
+    dtype: DTypeLike = "float32",
+) -> Tensor:
+    """A new last axis of size `depth`, with `on_value` at each index. One out of range raises."""
+    count, wanted = whole_number(depth, "depth", 1), as_dtype(dtype)
+    check = CheckedIndices(count, counted="classes", fix="number them from 0, or raise the depth")
+    chosen = equal(check.whole_numbers(indices)[..., None], arange(count))
+    on, off = (as_array(v, wanted, "a value of one_hot").item() for v in (on_value, off_value))
+    return where(chosen, full(on, chosen.shape, wanted), full(off, chosen.shape, wanted))

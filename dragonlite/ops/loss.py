@@ -1,20 +1,26 @@
-"""Losses, and the handling of labels that they share with accuracy."""
+"""Losses and accuracy.
+
+A loss's `reduction` is "mean", "sum", "batch_mean" (the sum over the batch size) or "none".
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dragonlite.graph.checks import CheckedIndices
-from dragonlite.graph.deferred import deferrable
+from dragonlite.graph.checks import CheckedIndices, graph_function
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import BOOL, Composite, Spec, normalize_axis
-from dragonlite.graph.requirements import require_equal
-from dragonlite.graph.sizes import Shape, constant_shape, product, replaced
+from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
+from dragonlite.graph.sizes import Shape, constant_shape, larger, product, replaced
 from dragonlite.graph.tensor import Tensor
-from dragonlite.ops.activation import floating, log_softmax, softplus
-from dragonlite.ops.arithmetic import equal, maximum, not_equal, where
-from dragonlite.ops.array import along, arange, full
+from dragonlite.ops.activation import floating, log_softmax, sigmoid, softplus
+from dragonlite.ops.arithmetic import equal, exp, maximum, not_equal, where
+from dragonlite.ops.array import along, arange, full, squeeze
+from dragonlite.ops.settings import number, one_of, whole_number
+
+# The least base of a focal weight: at 0, a gamma below 1 would have an infinite slope.
+_LEAST_MISS = 1e-12
 
 
 @dataclass(frozen=True)
@@ -77,22 +83,155 @@ def picked(scores: Tensor, labels: Labels, axis: int) -> Tensor:
     return where(labels.chosen, scores, 0).sum(axis, keepdims=True)
 
 
-@deferrable
-def softmax_cross_entropy(
-    logits: Tensor, labels: Tensor, axis: int = 1, ignore_label: int | None = None
+def reduced(losses: Tensor, reduction: str, counted: Tensor | None = None) -> Tensor:
+    """A mean is over what is `counted`, and is 0 if nothing is."""
+    if one_of(reduction, "reduction", ("mean", "sum", "batch_mean", "none")) == "none":
+        return losses
+    if reduction == "sum":
+        return losses.sum()
+    if reduction == "batch_mean":
+        return losses.sum() / larger(product(losses.shape[:1]), 1)
+    return losses.sum() / (larger(losses.size, 1) if counted is None else maximum(counted.sum(), 1))
+
+
+def _targets_for(x: Tensor, targets: Tensor) -> Tensor:
+    """No broadcasting: (n, 1) against (n,) would silently compare every pair."""
+    message = "the predictions have shape {}, but the targets have shape {}"
+    fix = "give one target for each prediction, in the same shape"
+    require_same_shape(x.shape, targets.shape, message, x.shape, targets.shape, fix=fix)
+    return targets.astype(x.dtype)
+
+
+@graph_function
+def nll_loss(
+    log_probs: Tensor,
+    labels: Tensor,
+    axis: int = 1,
+    ignore_label: int | None = None,
+    reduction: str = "mean",
 ) -> Tensor:
-    """The mean of -log softmax(logits)[label] over the labels that are not ignored."""
-    axis = normalize_axis(axis, logits.ndim)
-    masks = read_labels(logits, labels, axis, ignore_label)
-    total = -picked(log_softmax(logits, axis), masks, axis).sum()
-    return total / maximum(masks.counted.sum(), 1)
+    """-log_probs[label], for each label that is not ignored."""
+    axis = normalize_axis(axis, log_probs.ndim)
+    masks = read_labels(log_probs, labels, axis, ignore_label)
+    losses = -picked(floating(log_probs), masks, axis)
+    return reduced(squeeze(losses, axis), reduction, masks.counted)
 
 
-@deferrable
-def sigmoid_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """The cross-entropy of each sigmoid(logit) with its target probability, not summed."""
+@graph_function
+def softmax_cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    axis: int = 1,
+    ignore_label: int | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """-log softmax(logits)[label], for each label that is not ignored."""
+    return nll_loss(log_softmax(logits, axis), labels, axis, ignore_label, reduction)
+
+
+@graph_function
+def dense_softmax_cross_entropy(
+    logits: Tensor, targets: Tensor, axis: int = 1, reduction: str = "mean"
+) -> Tensor:
+    """-sum(targets * log softmax(logits)) along `axis`, for targets that are probabilities."""
+    logs = log_softmax(logits, axis)
+    return reduced(-(_targets_for(logs, targets) * logs).sum(axis), reduction)
+
+
+@graph_function
+def sigmoid_cross_entropy(logits: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
+    """The cross-entropy of each sigmoid(logit) with its target probability."""
     logits = floating(logits)
     positive = logits > 0
     # Folding onto the negative side keeps the two terms from cancelling.
-    linear = logits * (positive.astype(logits.dtype) - targets)
-    return softplus(where(positive, -logits, logits)) + linear
+    linear = logits * (positive.astype(logits.dtype) - _targets_for(logits, targets))
+    return reduced(softplus(where(positive, -logits, logits)) + linear, reduction)
+
+
+def _focused(losses: Tensor, miss: Tensor, gamma: float) -> Tensor:
+    return losses * maximum(miss, _LEAST_MISS) ** number(gamma, "gamma", 0)
+
+
+@graph_function
+def sigmoid_focal_loss(
+    logits: Tensor,
+    targets: Tensor,
+    alpha: float | None = 0.25,
+    gamma: float = 2.0,
+    reduction: str = "mean",
+) -> Tensor:
+    """`sigmoid_cross_entropy` times (1 - p) ** gamma, where p is the chance given to the target.
+
+    Positives are weighted by `alpha` and negatives by 1 - `alpha`, unless it is None.
+    """
+    logits = floating(logits)
+    targets = _targets_for(logits, targets)
+    miss = sigmoid(-logits) * targets + sigmoid(logits) * (1 - targets)
+    losses = _focused(sigmoid_cross_entropy(logits, targets, "none"), miss, gamma)
+    if alpha is not None:
+        alpha = number(alpha, "alpha", 0, 1)
+        losses = losses * (targets * alpha + (1 - targets) * (1 - alpha))
+    return reduced(losses, reduction)
+
+
+@graph_function
+def softmax_focal_loss(
+    logits: Tensor,
+    labels: Tensor,
+    alpha: float | None = 0.25,
+    gamma: float = 2.0,
+    background: int = 0,
+    axis: int = 1,
+    ignore_label: int | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """`softmax_cross_entropy` times (1 - p) ** gamma, where p is the chance given to the label.
+
+    The label `background` is weighted by 1 - `alpha` and others by `alpha`, unless it is None.
+    """
+    axis = normalize_axis(axis, logits.ndim)
+    masks = read_labels(logits, labels, axis, ignore_label)
+    logs = picked(log_softmax(logits, axis), masks, axis)
+    losses = _focused(-logs, 1 - exp(logs), gamma)
+    if alpha is not None:
+        alpha = number(alpha, "alpha", 0, 1)
+        losses = where(equal(masks.numbers, background), losses * (1 - alpha), losses * alpha)
+    return reduced(squeeze(losses, axis), reduction, masks.counted)
+
+
+def _errors(x: Tensor, targets: Tensor) -> Tensor:
+    return floating(x) - _targets_for(floating(x), targets)
+
+
+@graph_function
+def l1_loss(x: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
+    return reduced(abs(_errors(x, targets)), reduction)
+
+
+@graph_function
+def l2_loss(x: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
+    """Half the squared error."""
+    return reduced(_errors(x, targets) ** 2 * 0.5, reduction)
+
+
+@graph_function
+def smooth_l1_loss(
+    x: Tensor, targets: Tensor, beta: float = 1.0, reduction: str = "mean"
+) -> Tensor:
+    """error ** 2 / (2 * beta) while the error is below `beta`, and then |error| - beta / 2."""
+    error, beta = _errors(x, targets), number(beta, "beta", 0)
+    near = error * error * (0.5 / beta if beta else 0)
+    return reduced(where(abs(error) < beta, near, abs(error) - beta / 2), reduction)
+
+
+@graph_function
+def accuracy(
+    scores: Tensor, labels: Tensor, top_k: int = 1, axis: int = 1, ignore_label: int | None = None
+) -> Tensor:
+    """The share of labels that are among the `top_k` scores. As in Caffe, a label loses ties."""
+    axis, top_k = normalize_axis(axis, scores.ndim), whole_number(top_k, "top_k", 1)
+    message = f"top_k is {top_k}, but there are only {{}} classes"
+    require_at_least(scores.shape[axis], top_k, message, scores.shape[axis], fix="lower top_k")
+    masks = read_labels(scores, labels, axis, ignore_label)
+    rank = (scores >= picked(scores, masks, axis)).sum(axis, keepdims=True)  # 0 for NaN
+    return reduced(masks.counted & (rank <= top_k) & (rank > 0), "mean", masks.counted)

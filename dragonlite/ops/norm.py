@@ -11,16 +11,21 @@ from typing import NamedTuple
 import numpy as np
 
 from dragonlite.errors import ShapeError
-from dragonlite.graph.deferred import deferrable
+from dragonlite.graph.calls import modal
+from dragonlite.graph.checks import graph_function, require_tensor
 from dragonlite.graph.memory import Array
-from dragonlite.graph.op import Composite, Gradients, Spec
-from dragonlite.graph.sizes import replaced, smaller
-from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.op import INT64, Composite, Gradients, Spec, normalize_axis
+from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
+from dragonlite.graph.scopes import current_mode, current_phase
+from dragonlite.graph.sizes import larger, product, replaced, smaller
+from dragonlite.graph.tensor import Axes, Tensor
 from dragonlite.graph.views import Pad
 from dragonlite.ops.activation import floating
-from dragonlite.ops.arithmetic import pow, sqrt, sqrt_flat_at_zero
-from dragonlite.ops.array import narrow
+from dragonlite.ops.arithmetic import pow, sqrt, sqrt_flat_at_zero, where
+from dragonlite.ops.array import full, narrow, per_channel
 from dragonlite.ops.pool import avg_pool
+from dragonlite.ops.running import stored
+from dragonlite.ops.settings import number, whole_number
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,114 @@ def standardize(x: Tensor, axes: tuple[int, ...], eps: float) -> Standardized:
     centred = x - mean
     variance = (centred * centred).mean(axes, keepdims=True)
     return Standardized(Standardize(axes)(x, mean, 1 / sqrt(variance + eps)), mean, variance)
+
+
+def moments(x: Tensor, axes: Axes = None, keepdims: bool = False) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance."""
+    require_tensor(x, "argument 'x' of moments")
+    centred = x - x.mean(axes, keepdims=True)
+    return x.mean(axes, keepdims), (centred * centred).mean(axes, keepdims)
+
+
+def _scaled(y: Tensor, gamma: Tensor | None, beta: Tensor | None, axis: int) -> Tensor:
+    y = y if gamma is None else y * per_channel(gamma, y, axis, "gamma")
+    return y if beta is None else y + per_channel(beta, y, axis, "beta")
+
+
+@modal
+@graph_function
+def batch_norm(
+    x: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    axis: int = 1,
+    momentum: float = 0.9,
+    eps: float = 1e-5,
+    use_stats: bool | None = None,
+) -> Tensor:
+    """Each channel standardised, then times `gamma` plus `beta`.
+
+    In TRAIN it uses the batch's statistics, and each call moves the variables `mean` and
+    `variance` (unbiased) towards them, keeping a share `momentum`. In TEST it uses those
+    variables. `use_stats` chooses whatever the phase.
+    """
+    x, axis = floating(x), normalize_axis(axis, x.ndim)
+    keep, eps = number(momentum, "momentum", 0, 1), number(eps, "eps", 0)
+    centre, spread = per_channel(mean, x, axis, "mean"), per_channel(variance, x, axis, "variance")
+    if use_stats is None:
+        use_stats = current_phase() == "TEST"
+    if use_stats or current_mode().frozen_statistics:
+        return _scaled((x - centre) * (1 / sqrt(spread + eps)), gamma, beta, axis)
+
+    axes = tuple(other for other in range(x.ndim) if other != axis)
+    y, *found = standardize(x, axes, eps)
+    count = product(x.shape[other] for other in axes)
+    found[1] = found[1] * (full(count, (), x.dtype) / larger(count - 1, 1))
+    for name, running, new in zip(("mean", "variance"), (mean, variance), found, strict=True):
+        moved = running * keep + new.reshape(running.shape) * (1 - keep)
+        # An empty batch has NaN for statistics.
+        y = stored(y, running, where(full(count, (), INT64) > 0, moved, running), name)
+    return _scaled(y, gamma, beta, axis)
+
+
+@graph_function
+def group_norm(
+    x: Tensor,
+    group: int,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Each of `group` runs of channels of each (N, C, ...) item standardised, then scaled."""
+    groups = whole_number(group, "group", 1)
+    require_at_least(x.ndim, 2, "group_norm needs a batch and channels, got shape {}", x.shape)
+    each = x.shape[1] // groups
+    message = f"{{}} channels cannot be split into {groups} groups"
+    fix = "use a number of groups that divides them"
+    require_equal(each * groups, x.shape[1], message, x.shape[1], fix=fix)
+    runs = floating(x).reshape((x.shape[0], groups, each, *x.shape[2:]))
+    y = standardize(runs, tuple(range(2, runs.ndim)), number(eps, "eps", 0)).y
+    return _scaled(y.reshape(x.shape), gamma, beta, 1)
+
+
+@graph_function
+def instance_norm(
+    x: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Each channel of each (N, C, ...) item standardised, then times `gamma` plus `beta`."""
+    message = "instance_norm needs a batch, channels and a spatial axis, got shape {}"
+    require_at_least(x.ndim, 3, message, x.shape)
+    y = standardize(floating(x), tuple(range(2, x.ndim)), number(eps, "eps", 0)).y
+    return _scaled(y, gamma, beta, 1)
+
+
+@graph_function
+def layer_norm(
+    x: Tensor,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    axis: int = -1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardised over the axes from `axis` on. `gamma` and `beta` have the shape of those."""
+    axis = normalize_axis(axis, x.ndim)
+    for name, values in (("gamma", gamma), ("beta", beta)):
+        if values is not None:
+            shapes = values.shape, x.shape[axis:]
+            message = f"{name} has shape {{}}, but the normalised axes have {{}}"
+            require_same_shape(*shapes, message, *shapes)
+    y = standardize(floating(x), tuple(range(axis, x.ndim)), number(eps, "eps", 0)).y
+    y = y if gamma is None else y * gamma
+    return y if beta is None else y + beta
+
+
+@graph_function
+def l2_norm(x: Tensor, axes: Axes = 1, eps: float = 1e-12) -> Tensor:
+    """x / sqrt(sum of squares over `axes` + eps)."""
+    x = floating(x)
+    return x * (1 / sqrt((x * x).sum(axes, keepdims=True) + number(eps, "eps", 0)))
 
 
 def _neighbours(x: Tensor, size: int) -> Iterator[Tensor]:
@@ -98,7 +211,7 @@ class ChannelEnergy(Composite):
         return [2 * x * functools.reduce(operator.add, _neighbours(dy, self.size))]
 
 
-@deferrable
+@graph_function
 def lrn(
     x: Tensor,
     size: int = 5,
@@ -124,7 +237,7 @@ def lrn(
     return x * pow(energy + k, -beta)
 
 
-@deferrable
+@graph_function
 def mvn(x: Tensor, axes: int | Sequence[int], eps: float = 1e-9) -> Tensor:
     """(x - mean) / (standard deviation + eps), with the statistics taken over `axes`."""
     centred = x - x.mean(axes, keepdims=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dragonlite.errors import ShapeError
-from dragonlite.graph.deferred import deferrable
+from dragonlite.graph.checks import graph_function
 from dragonlite.graph.gather import Gather
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import INT32, INT64, Composite, Gradients, Op, Spec
@@ -261,7 +261,7 @@ def expected_pool(x: Tensor, geometry: Geometry) -> Tensor:
     return where(mean > 0, mean_square / where(mean > 0, mean, 1), 0)
 
 
-@deferrable
+@graph_function
 def max_pool(
     x: Tensor, kernel: Ints | None, stride: Ints = 1, pad: Ints = 0, ceil_mode: bool = True
 ) -> Tensor:
@@ -269,7 +269,7 @@ def max_pool(
     return max_pool_with_index(floating(x), pool_geometry(x, kernel, stride, pad, ceil_mode))[0]
 
 
-@deferrable
+@graph_function
 def avg_pool(
     x: Tensor, kernel: Ints | None, stride: Ints = 1, pad: Ints = 0, ceil_mode: bool = True
 ) -> Tensor:

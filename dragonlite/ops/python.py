@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dragonlite.errors import ArgumentError, GraphError, ShapeError
+from dragonlite.graph.arrays import as_array
 from dragonlite.graph.deferred import call_for_several
 from dragonlite.graph.host import HostOp
 from dragonlite.graph.memory import Array
 from dragonlite.graph.multiple import Item, ItemGradients, MultipleResults
 from dragonlite.graph.op import Gradients, Spec, as_dims, as_dtype
 from dragonlite.graph.sizes import Dim, symbol
-from dragonlite.graph.tensor import Tensor, as_array
+from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.array import full
 
 _Declared: TypeAlias = "Sequence[Dim | None]"

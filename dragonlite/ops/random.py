@@ -55,8 +55,11 @@ def new_random_stream() -> Tensor:
     return with_update(stream, stream, advanced(stream))
 
 
-def uniform(stream: Tensor, shape: Shape) -> Tensor:
-    positions = arange(product(shape)).reshape(shape).astype(UINT32)
+def uniform(stream: Tensor, shape: Shape, draw: int = 0) -> Tensor:
+    """Each `draw` gives other numbers from the same state."""
+    count = product(shape)
+    positions = arange(count).reshape(shape)
+    positions = (positions + draw * count if draw else positions).astype(UINT32)
     return RandomUniform()(element(stream, 0), element(stream, 1), positions)
 
 

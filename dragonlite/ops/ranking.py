@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dragonlite.errors import ShapeError
-from dragonlite.graph.checks import with_requirements
-from dragonlite.graph.deferred import deferrable
+from dragonlite.graph.arithmetic import mirrored
+from dragonlite.graph.checks import graph_function
 from dragonlite.graph.gather import Gather
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import INT64, Op, Spec, normalize_axis
@@ -38,8 +38,7 @@ class TopIndices(Op):
         return np.asarray(best if self.last_wins else x.shape[self.axis] - 1 - best)
 
 
-@deferrable
-@with_requirements
+@graph_function
 def _top_indices(x: Tensor, k: int, axis: int, last_wins: bool) -> Tensor:
     axis = normalize_axis(axis, x.ndim)
     size = x.shape[axis]
@@ -57,7 +56,7 @@ def _top_indices(x: Tensor, k: int, axis: int, last_wins: bool) -> Tensor:
     return -where(winners, -places, -size).max(axis, keepdims=True)
 
 
-@deferrable
+@graph_function
 def _values_at(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return Gather(normalize_axis(axis, x.ndim))(x, indices)
 
@@ -72,7 +71,7 @@ def top_k(x: Tensor, k: int, axis: int = -1, last_wins: bool = False) -> tuple[T
     return _values_at(x, indices, axis), indices
 
 
-@deferrable
+@graph_function
 def argmax(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The int64 index of the first maximum along `axis`, or in the flattened tensor."""
     if axis is None:
@@ -80,3 +79,8 @@ def argmax(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor
     axis = normalize_axis(axis, x.ndim)
     index = _top_indices(x, 1, axis, last_wins=False)
     return index if keepdims else index.reshape(x.shape[:axis] + x.shape[axis + 1 :])
+
+
+@graph_function
+def argmin(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    return argmax(mirrored(x), axis, keepdims)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import floating
 from dragonlite.ops.arithmetic import maximum, minimum
 from dragonlite.ops.array import along, arange
+from dragonlite.ops.settings import number
 
 Target = int | Size | Sequence[Dim] | Tensor | None
 Scale = float | Sequence[float] | None
@@ -27,7 +29,7 @@ _MAX_DENOMINATOR = 4096
 
 
 def _scaled(dim: Dim, scale: float) -> Dim:
-    if not 0 < scale < math.inf:
+    if not 0 < number(scale, "the scale") < math.inf:
         raise ArgumentError(f"the scale is {scale}", fix="make it greater than 0")
     fraction = Fraction(scale).limit_denominator(_MAX_DENOMINATOR)
     return dim * fraction.numerator // fraction.denominator
@@ -41,7 +43,9 @@ def _new_size(x: Tensor, size: Target, scale: Scale) -> Shape:
         raise ArgumentError("resizing needs either a size or a scale", fix="give one of the two")
     if is_tensor(size):
         size = size.shape[2:]
-    given = np.ravel(scale).tolist() if scale is not None else list(as_dims(size, "the size"))
+    given: list[Any] = list(
+        as_dims(size, "the size") if scale is None else np.ravel(scale).tolist()
+    )
     if len(given) not in (1, len(old)):
         raise ShapeError(
             f"{len(given)} sizes or scales do not fit images of shape {x.shape}",

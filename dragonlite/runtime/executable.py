@@ -10,13 +10,13 @@ import numpy as np
 from dragonlite.backends.base import Backend, Program, Run
 from dragonlite.compiler.plan import Task
 from dragonlite.errors import ShapeError
+from dragonlite.graph.checks import NO_FAULT, CheckedIndices
 from dragonlite.graph.requirements import Binder, Requirement
 from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.sizes import Sizes
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
-from dragonlite.ops.check import NO_FAULT, CheckedIndices
 
 # Bindings kept for each executable. One takes a few kilobytes, and a millisecond to make again.
 _KEPT_BINDINGS = 128

@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike
 
 from dragonlite.backends.base import Backend
 from dragonlite.errors import DTypeError, GraphError, NonFiniteError, ShapeError, blaming
+from dragonlite.graph.arrays import as_array
 from dragonlite.graph.revisions import revisions
 from dragonlite.graph.scopes import Device, current_device, current_mode, current_origin
 from dragonlite.graph.storage import Storage
-from dragonlite.graph.tensor import Tensor, as_array
+from dragonlite.graph.tensor import Tensor
 from dragonlite.runtime.devices import backend_for
 from dragonlite.runtime.executable import Executable
 from dragonlite.runtime.function_graph import Definition, Form, FunctionGraph

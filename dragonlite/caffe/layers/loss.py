@@ -11,13 +11,13 @@ from dragonlite.caffe.layers.context import LayerContext
 from dragonlite.caffe.layers.registry import layer
 from dragonlite.caffe.weights import read_blob_file
 from dragonlite.errors import blaming
+from dragonlite.graph.gather import take_unchecked
 from dragonlite.graph.op import BOOL, INT32, normalize_axis
 from dragonlite.graph.requirements import require_at_least, require_equal
 from dragonlite.graph.sizes import Dim, larger, product
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import StraightThrough, sqrt_flat_at_zero
 from dragonlite.ops.array import full
-from dragonlite.ops.indexing import take_unchecked
 from dragonlite.ops.loss import picked, read_labels
 from dragonlite.proto import Message
 
@@ -112,7 +112,8 @@ def multinomial_logistic_loss(ctx: LayerContext, chances: Tensor, truth: Tensor)
 @layer("SigmoidCrossEntropyLoss", bottoms=2, tops=1, loss=True, constants=[1])
 def sigmoid_cross_entropy_loss(ctx: LayerContext, logits: Tensor, truth: Tensor) -> Tensor:
     targets, ignored = _shaped_like(logits, truth), _ignored(ctx.proto.loss_param)
-    losses, counted = ops.sigmoid_cross_entropy(logits, targets), full(True, logits.shape, BOOL)
+    losses = ops.sigmoid_cross_entropy(logits, targets, reduction="none")
+    counted = full(True, logits.shape, BOOL)
     if ignored is not None:
         counted = ops.not_equal(targets.astype(INT32), ignored)
         losses = ops.where(counted, losses, 0)

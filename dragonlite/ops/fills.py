@@ -1,0 +1,125 @@
+"""Tensors made from nothing: constants, and random numbers that each call draws afresh."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from numpy.typing import DTypeLike
+
+from dragonlite.errors import DTypeError, ShapeError
+from dragonlite.graph.arrays import as_array
+from dragonlite.graph.checks import graph_function
+from dragonlite.graph.fillers import fan
+from dragonlite.graph.op import DType, as_dims, as_dtype
+from dragonlite.graph.requirements import require_at_least
+from dragonlite.graph.sizes import Dim, Shape, Size, constant_shape
+from dragonlite.graph.tensor import Tensor
+from dragonlite.ops.arithmetic import clip, cos, log, maximum, sqrt, where
+from dragonlite.ops.array import full
+from dragonlite.ops.random import RANDOM_BITS, new_random_stream, uniform
+from dragonlite.ops.ranking import argmax
+from dragonlite.ops.settings import number, whole_number
+
+#: Sizes, which may be symbolic, or a tensor whose shape is wanted.
+ShapeLike = int | Size | Sequence[Dim] | Tensor
+
+# A normal draw lies beyond two sigma once in 22 times, so all of these do once in 5 million.
+_TRUNCATED_ATTEMPTS = 5
+
+
+def _shape(given: ShapeLike) -> Shape:
+    shape = given.shape if isinstance(given, Tensor) else as_dims(given, "a shape")
+    for dim in shape:
+        require_at_least(dim, 0, "shape {} has a negative size", shape)
+    return shape
+
+
+def _float_type(dtype: DTypeLike) -> DType:
+    known = as_dtype(dtype)
+    if known.kind != "f":
+        raise DTypeError(f"random numbers cannot be {known}", fix="draw floats, then use astype")
+    return known
+
+
+@graph_function
+def fill(shape: ShapeLike, value: float = 0, dtype: DTypeLike = "float32") -> Tensor:
+    wanted = as_dtype(dtype)
+    array = as_array(value, wanted, "the value")
+    if array.ndim:
+        raise ShapeError("fill takes one number", fix="for an array, use dragonlite.constant")
+    return full(array.item(), _shape(shape), wanted)
+
+
+@graph_function
+def _uniform(stream: Tensor, shape: ShapeLike, dtype: DTypeLike) -> Tensor:
+    return uniform(stream, _shape(shape)).astype(_float_type(dtype))
+
+
+@graph_function
+def _normal(stream: Tensor, shape: ShapeLike, dtype: DTypeLike, attempt: int = 0) -> Tensor:
+    """Box and Muller's method."""
+    dims, wanted = _shape(shape), _float_type(dtype)
+    radius, turn = (uniform(stream, dims, 2 * attempt + i).astype(wanted) for i in range(2))
+    return sqrt(-2 * log(1 - radius)) * cos(turn * math.tau)
+
+
+def random_uniform(
+    shape: ShapeLike, low: float = 0, high: float = 1, dtype: DTypeLike = "float32"
+) -> Tensor:
+    low = number(low, "low")
+    return _uniform(new_random_stream(), shape, dtype) * (number(high, "high", low) - low) + low
+
+
+def random_normal(
+    shape: ShapeLike, mean: float = 0, std: float = 1, dtype: DTypeLike = "float32"
+) -> Tensor:
+    return _normal(new_random_stream(), shape, dtype) * number(std, "std", 0) + mean
+
+
+def truncated_normal(
+    shape: ShapeLike, mean: float = 0, std: float = 1, dtype: DTypeLike = "float32"
+) -> Tensor:
+    """Normal, with values beyond two sigma drawn again."""
+    stream = new_random_stream()
+    y = _normal(stream, shape, dtype)
+    for attempt in range(1, _TRUNCATED_ATTEMPTS):
+        y = where(abs(y) > 2, _normal(stream, shape, dtype, attempt), y)
+    return clip(y, -2, 2) * number(std, "std", 0) + mean
+
+
+def _glorot_spread(shape: Sequence[int], scale: float, mode: str) -> float:
+    dims = _shape(shape)
+    if any(isinstance(dim, Size) for dim in dims):
+        raise ShapeError(f"the fan of shape {dims} is not fixed", fix="give every size as a number")
+    return math.sqrt(number(scale, "scale", 0) / fan(constant_shape(dims), mode))
+
+
+@graph_function
+def glorot_uniform(
+    shape: Sequence[int], scale: float = 3, mode: str = "fan_in", dtype: DTypeLike = "float32"
+) -> Tensor:
+    """Uniform within sqrt(scale / fan) of 0. `mode` is fan_in, fan_out or average."""
+    limit = _glorot_spread(shape, scale, mode)
+    return random_uniform(shape, -limit, limit, dtype)
+
+
+@graph_function
+def glorot_normal(
+    shape: Sequence[int], scale: float = 2, mode: str = "fan_in", dtype: DTypeLike = "float32"
+) -> Tensor:
+    """Normal, with a variance of scale / fan."""
+    return random_normal(shape, 0, _glorot_spread(shape, scale, mode), dtype)
+
+
+@graph_function
+def _multinomial(logits: Tensor, samples: int, stream: Tensor) -> Tensor:
+    """The largest of the logits plus Gumbel noise has the softmax's distribution."""
+    require_at_least(logits.ndim, 1, "logits of shape {} have no classes", logits.shape)
+    draws = uniform(stream, (*logits.shape[:-1], samples, logits.shape[-1]))
+    return argmax(logits[..., None, :] - log(-log(maximum(draws, 2.0**-RANDOM_BITS))), -1)
+
+
+def multinomial(logits: Tensor, samples: int = 1) -> Tensor:
+    """Classes drawn, with replacement, from the softmax of the last axis: int64 (..., samples)."""
+    return _multinomial(logits, whole_number(samples, "samples", 1), new_random_stream())
