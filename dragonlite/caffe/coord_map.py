@@ -25,6 +25,7 @@ PASS_THROUGH_LAYERS = [
     *("AbsVal", "BNLL", "Clip", "ELU", "PReLU", "ReLU", "Sigmoid", "Swish", "TanH", "Threshold"),
     *("Bias", "Eltwise", "Exp", "Log", "Power", "Scale"),
     *("BatchNorm", "LRN", "MVN", "Dropout", "Split"),
+    *("BN", "GN", "GroupNorm", "Normalize", "ReLU6", "SELU", "ShuffleChannel"),
 ]
 
 

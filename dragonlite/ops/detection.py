@@ -27,6 +27,7 @@ from dragonlite.ops.suppression import best_first, suppress, suppress_adaptively
 _CANDIDATES_PER_BOX = 4
 # With more boxes wanted than this, comparing across classes costs more than stopping early saves.
 _MOST_FOR_ONE_PASS = 512
+_NO_DETECTIONS = np.empty((0, 7), np.float32)
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Detections:
     eta: float = 1.0
     per_class: int | None = None
     per_image: int | None = None
+
+    @property
+    def _object_classes(self) -> int:
+        return self.classes - (0 <= self.background < self.classes)
 
     def check(self, offsets: Sequence[int], scores: Sequence[int], priors: Sequence[int]) -> None:
         """Raise unless arrays of these shapes fit together."""
@@ -72,24 +77,29 @@ class Detections:
                 self._in_image(image, offsets[image].reshape(-1, 4), scores[image].ravel(), priors)
                 for image in range(len(scores))
             ]
-        return np.concatenate([np.empty((0, 7), np.float32), *found])
+        return found[0] if len(found) == 1 else np.concatenate([_NO_DETECTIONS, *found])
 
     def _in_image(self, image: int, offsets: Array, scores: Array, priors: Array) -> Array:
-        passing = scores > self.min_score
-        if 0 <= self.background < self.classes:
-            passing[self.background :: self.classes] = False
-        candidates, wanted = np.flatnonzero(passing), self.per_image
+        passing, classes = scores > self.min_score, self.classes
+        if self._object_classes < classes:
+            passing[self.background :: classes] = False
+        (candidates,), wanted = passing.nonzero(), self.per_image
+        most = len(candidates)
+        if self.per_class is not None:
+            most = min(most, self.per_class * self._object_classes)
+        if not most:
+            return _NO_DETECTIONS
         # A box's fate depends only on better boxes, so the best few give a start of the result.
         for count in (None,) if wanted is None else (_CANDIDATES_PER_BOX * wanted, None):
             places = self._within_quota(candidates[best_first(scores[candidates], count)])
-            boxes = self._decoded(places, offsets, priors)
-            kept = self._survivors(boxes, places % self.classes)
-            if len(kept) == wanted or count is None or count >= len(candidates):
+            boxes, labels = self._decoded(places, offsets, priors), places % classes
+            kept = self._survivors(boxes, labels)
+            if len(kept) == wanted or len(places) == most or (count or 0) >= len(candidates):
                 break
-        kept = kept[np.argsort(places[kept] % self.classes, kind="stable")]
+        kept = kept[labels[kept].argsort(kind="stable")]
         rows = np.empty((len(kept), 7), np.float32)
-        rows[:, 0], rows[:, 1] = image, places[kept] % self.classes
-        rows[:, 2], rows[:, 3:] = scores[places[kept]], boxes[:, kept].T
+        rows[:, 0], rows[:, 1] = image, labels[kept]
+        rows[:, 2], rows[:, 3:] = scores[places[kept]], boxes.take(kept, 1).T
         return rows
 
     def _within_quota(self, places: Array) -> Array:
@@ -117,8 +127,8 @@ class Detections:
     def _survivors(self, boxes: Array, labels: Array) -> Array:
         wanted = self.per_image
         if self.eta == 1 and wanted is not None and wanted <= _MOST_FOR_ONE_PASS:
-            alike = not len(labels) or labels.min() == labels.max()
-            return suppress(boxes, self.max_overlap, wanted, None if alike else labels)
+            rivals = labels if self._object_classes > 1 else None
+            return suppress(boxes, self.max_overlap, wanted, rivals)
         alive = np.zeros(len(labels), bool)
         for label in np.unique(labels):
             members = np.flatnonzero(labels == label)

@@ -42,7 +42,7 @@ def suppress(
     limit = count if limit is None else limit
 
     def clashes(rows: Array, columns: Array) -> Array:
-        found = _overlaps(table[:, rows, None], table[:, columns]) > threshold
+        found = _overlaps(table.take(rows, 1)[..., None], table.take(columns, 1)) > threshold
         return found if labels is None else found & (labels[rows, None] == labels[columns])
 
     kept = np.empty(0, np.intp)
@@ -50,9 +50,11 @@ def suppress(
         if len(kept) >= limit:
             break
         block = np.arange(start, min(start + _BLOCK, count))
-        if len(kept):
+        if start:
             block = block[~clashes(kept, block).any(0)]
-        kept = np.concatenate([kept, block[_greedy(clashes(block, block))]])
+        if len(block) > 1:
+            block = block[_greedy(clashes(block, block))]
+        kept = np.concatenate([kept, block]) if start else block
     return kept[:limit]
 
 

@@ -88,7 +88,7 @@ def test_encodings_and_line_ends(tmp_path, content):
     [
         ("stride", "strid", 8, "did you mean 'stride'?"),
         ("convolution_param", "convoluton_param", 6, "did you mean 'convolution_param'?"),
-        ("convolution_param", "permute_param", 6, "fork"),
+        ("convolution_param", "wavelet_param", 6, "fork"),
         ("num_output: 4", "engine: CUDN", 7, "did you mean 'CUDNN'?"),
         ("num_output: 4", 'engine: "CUDNN"', 7, "remove the quotes"),
         ("num_output: 4", "num_output: -4", 7, "from 0 to"),

@@ -1,5 +1,14 @@
 """Layer types from Caffe's forks. Importing a family registers its layers."""
 
-from dragonlite.caffe.layers.forks import batch_norm, mobile, proposal, rcnn, segmentation, ssd
+from dragonlite.caffe.layers.forks import (
+    batch_norm,
+    dragon,
+    losses,
+    mobile,
+    proposal,
+    rcnn,
+    segmentation,
+    ssd,
+)
 
-__all__ = ["batch_norm", "mobile", "proposal", "rcnn", "segmentation", "ssd"]
+__all__ = ["batch_norm", "dragon", "losses", "mobile", "proposal", "rcnn", "segmentation", "ssd"]

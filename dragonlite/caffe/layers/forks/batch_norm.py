@@ -61,7 +61,7 @@ def _pspnet(ctx: LayerContext, x: Tensor) -> Tensor:
     shift = ctx.add_blob(shape, p.bias_filler, gradient=not p.frozen)
     mean = ctx.add_blob(shape, gradient=False)
     variance = ctx.add_blob(shape, value=float(p.frozen), gradient=False)
-    if p.frozen or not ctx.training:
+    if p.frozen or ctx.uses_stored_statistics(None):
         return scale_and_shift(_by_averages(x, mean, variance, p.eps), scale, shift)
     return scale_and_shift(_by_batch(ctx, x, mean, variance, p.eps, p.momentum), scale, shift)
 
@@ -71,7 +71,7 @@ def _dragon(ctx: LayerContext, x: Tensor) -> Tensor:
     mean, variance = (ctx.add_blob(shape, gradient=False) for _ in range(2))
     scale = ctx.add_blob(shape, filler_of(affine, "filler"), value=1)
     shift = ctx.add_blob(shape, affine.bias_filler)
-    if p.use_global_stats if p.HasField("use_global_stats") else not ctx.training:
+    if ctx.uses_stored_statistics(p.use_global_stats if p.HasField("use_global_stats") else None):
         return scale_and_shift(_by_averages(x, mean, variance, p.eps), scale, shift)
     y = _by_batch(ctx, x, mean, variance, p.eps, p.moving_average_fraction)
     return scale_and_shift(y, scale, shift)
@@ -111,7 +111,7 @@ def nvidia_batch_norm(ctx: LayerContext, x: Tensor) -> Tensor:
     scale = ctx.add_blob(shape, filler_of(p, "scale_filler"), value=1)
     shift = ctx.add_blob(shape, p.bias_filler)
     eps = max(p.eps, _NVIDIA_LEAST_EPS)
-    if p.use_global_stats or not ctx.training:
+    if ctx.uses_stored_statistics(p.use_global_stats or None):  # the fork never learns in TEST
         return scale_and_shift(_by_averages(x, mean, variance, eps), scale, shift)
     passes = ctx.carried((1,))
     ctx.update(passes, ops.minimum(passes + 1, _NVIDIA_WARM_UP))

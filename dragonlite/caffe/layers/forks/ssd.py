@@ -47,8 +47,8 @@ def normalize(ctx: LayerContext, x: Tensor) -> Tensor:
     p = ctx.proto.normalize_param if in_dragon else ctx.proto.norm_param
     filler = p.scale_filler if p.HasField("scale_filler") else None
     scale = ctx.add_blob(() if p.channel_shared else (x.shape[1],), filler, value=1)
-    energy = (x * x).sum(range(1, x.ndim) if p.across_spatial else 1, keepdims=True)
-    return x * (1 / ops.sqrt(energy + p.eps)) * along(scale, 1, x.ndim)
+    axes = tuple(range(1, x.ndim)) if p.across_spatial else 1
+    return ops.l2_norm(x, axes, p.eps) * along(scale, 1, x.ndim)
 
 
 def _pair(ctx: LayerContext, both: str, stem: str) -> tuple[float, float] | None:
