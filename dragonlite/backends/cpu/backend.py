@@ -10,13 +10,14 @@ from dragonlite.backends.cpu.machine import Machine, thread_count
 from dragonlite.backends.cpu.program import CpuProgram
 from dragonlite.compiler.plan import Task, make_plan
 from dragonlite.compiler.rewrite import Rule
-from dragonlite.graph.matmul import MatMul
+from dragonlite.graph.matmul import BatchMatMul, MatMul
 from dragonlite.kernels.lowering import shared_lowerings
 from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad
 
 # The first that applies wins. What none takes (float64, depthwise) runs on the shared kernels.
 _TILED = (
     (MatMul, matmul.lower),
+    (BatchMatMul, matmul.lower),
     (Conv, winograd.lower_forward),
     (Conv, conv.lower_forward),
     (ConvDataGrad, winograd.lower_data_grad),

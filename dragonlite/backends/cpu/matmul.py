@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.tile import Tile, steps_of, transposed
 from dragonlite.compiler.lowered import InMemory, Reused
-from dragonlite.graph.matmul import MatMul
-from dragonlite.graph.op import FLOAT32, Spec
-from dragonlite.graph.sizes import Dim, ceil_div, clamp, larger, round_up
+from dragonlite.graph.op import FLOAT32, Op, Spec
+from dragonlite.graph.sizes import Dim, ceil_div, clamp, larger, product, round_up
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body
 from dragonlite.kernels.language import Kernel, Pointer
@@ -23,68 +22,79 @@ _LEAST_ROWS = 32
 
 @dataclass(frozen=True)
 class TiledMatMul(Tiled):
-    """The right factor is a matrix, or is packed already as (panel, depth, column)."""
+    """The right factor is a matrix, or is packed already as (panel, depth, column).
+
+    Both factors may also be stacks of matrices.
+    """
 
     tile: Tile
     tasks: int
     width: Dim
 
     def infer(self, a: Tensor, b: Tensor) -> Spec:
-        return Spec((a.shape[0], self.width), FLOAT32)
+        return Spec((*a.shape[:-1], self.width), FLOAT32)
 
     def emit(self, body: Body, a: Operand, b: Operand) -> None:
         k, tile = body.k, self.tile
-        height, width = a.shape[0], self.width
-        depth = a.shape[1] if isinstance(a.shape[1], int) else b.shape[-2]
-        bands = clamp(
-            ceil_div(2 * self.tasks, larger(tile.panels(width), 1)), 1, height // _LEAST_ROWS
-        )
+        stack, height, width = a.shape[:-2], a.shape[-2], self.width
+        depth = a.shape[-1] if isinstance(a.shape[-1], int) else b.shape[-2]
+        panels = product(stack) * tile.panels(width)
+        bands = clamp(ceil_div(2 * self.tasks, larger(panels, 1)), 1, height // _LEAST_ROWS)
         band_rows = round_up(ceil_div(height, bands), tile.rows)
-        panel, band = k.split_tasks(tile.panels(width), bands)
+        *item, panel, band = k.split_tasks(*stack, tile.panels(width), bands)
         first_column, columns = panel * tile.width, tile.columns_in(panel, width)
 
         block = k.scratch(tile.rows * tile.width)
-        if len(b.shape) == 3:
+        if len(b.shape) > len(a.shape):
             packed = b.pointer + b.offset([panel, 0, 0])
         else:
             packed = k.scratch(round_up(depth, tile.lanes) * tile.width)
-            self._pack(k, b, packed, depth, first_column, columns)
+            self._pack(k, b, item, packed, depth, first_column, columns)
 
         stop = least((band + 1) * band_rows, height)
+        left = a.pointer + a.offset([*item, 0, 0])
         for top in k.loop(band * band_rows, stop, tile.rows):
-            rows = [a.pointer + least(top + i, height - 1) * a.strides[0] for i in range(tile.rows)]
-            steps = ((i * a.strides[1], i) for i in steps_of(k, depth))
+            rows = [left + least(top + i, height - 1) * a.strides[-2] for i in range(tile.rows)]
+            steps = ((i * a.strides[-1], i) for i in steps_of(k, depth))
             tile.store(k, block, tile.multiply(k, rows, packed, steps))
 
             def use(row: Index, column: Value, value: Value, top: Index = top) -> None:
-                body.run({0: top + row, 1: column + first_column}, value)
+                body.run(dict(enumerate([*item, top + row, column + first_column])), value)
 
             tile.finish(k, block, least(stop - top, tile.rows), columns, use)
 
     def _pack(
-        self, k: Kernel, b: Operand, packed: Pointer, depth: Dim, first: Index, columns: Index
+        self,
+        k: Kernel,
+        b: Operand,
+        item: list[Index],
+        packed: Pointer,
+        depth: Dim,
+        first: Index,
+        columns: Index,
     ) -> None:
         """Columns past the end hold whatever was there; their sums are never used."""
         lanes, width = self.tile.lanes, self.tile.width
-        if b.strides[0] != 1 or b.strides[1] == 1:
+        if b.strides[-2] != 1 or b.strides[-1] == 1:
             for i in k.loop(depth):
                 for column in k.vectors(columns):
-                    (packed + i * width)[column] = b[i, column + first]
+                    (packed + i * width)[column] = b[*item, i, column + first]
             return
         # The factor is stored transposed, as a dense layer's weights are.
         for left in k.loop(0, columns, lanes):
             for i in k.vectors(depth):
-                square = [b[i, least(first + left + j, b.shape[1] - 1)] for j in range(lanes)]
+                last = b.shape[-1] - 1
+                square = [b[*item, i, least(first + left + j, last)] for j in range(lanes)]
                 corner = packed + (k.first_lane(i) * width + left)
                 for row, vector in enumerate(transposed(k, square)):
                     corner[k.across(row * width)] = vector
 
 
-def lower(machine: Machine, op: MatMul, a: Tensor, b: Tensor) -> Tensor | None:
+def lower(machine: Machine, op: Op, a: Tensor, b: Tensor) -> Tensor | None:
     if a.dtype != FLOAT32:
         return None
-    tile = Tile.choose(machine, b.shape[1], a.shape[0])
-    product = TiledMatMul(tile, machine.tasks, b.shape[1])
-    if isinstance(b.op, Reused) and isinstance(b.shape[1], int):
-        return product(InMemory()(a), tile.packed(b.T, 0, (0, 2, 1)))
-    return product(InMemory()(a), InMemory()(b))
+    tile = Tile.choose(machine, b.shape[-1], a.shape[-2])
+    tiled = TiledMatMul(tile, machine.tasks, b.shape[-1])
+    if isinstance(b.op, Reused) and b.ndim == 2 and isinstance(b.shape[1], int):
+        return tiled(InMemory()(a), tile.packed(b.T, 0, (0, 2, 1)))
+    return tiled(InMemory()(a), InMemory()(b))
