@@ -13,7 +13,6 @@ from dragonlite.graph.deferred import deferrable
 from dragonlite.graph.elementwise import Bitwise, Compare, Elementwise, Operand, Where
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import BOOL, Gradients, is_tensor
-from dragonlite.graph.scopes import current_origin
 from dragonlite.graph.views import Full
 
 if TYPE_CHECKING:
@@ -114,7 +113,6 @@ def power(base: Operand, exponent: Operand) -> Tensor:
         if exponent < 0:
             raise ArgumentError(
                 f"integers cannot be raised to the negative power {exponent}",
-                origin=current_origin(),
                 fix=f"write the exponent as {exponent}.0",
             )
     return Power()(base, exponent)
@@ -123,7 +121,7 @@ def power(base: Operand, exponent: Operand) -> Tensor:
 @deferrable
 def invert(x: Tensor) -> Tensor:
     if x.dtype.kind == "f":
-        raise DTypeError(f"~ needs integers or booleans, not {x.dtype}", origin=current_origin())
+        raise DTypeError(f"~ needs integers or booleans, not {x.dtype}")
     ones = True if x.dtype == BOOL else np.invert(np.zeros((), x.dtype)).item()
     return Bitwise("xor")(x, ones)
 

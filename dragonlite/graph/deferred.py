@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 from dragonlite.errors import Error
 from dragonlite.graph.op import Op, is_tensor
-from dragonlite.graph.scopes import Mode, current_mode, mode_scope
+from dragonlite.graph.scopes import Mode, current_mode, current_origin, mode_scope
 
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
@@ -119,6 +119,10 @@ def deferrable(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
     def call(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
         if _unknown(args) or _unknown(tuple(kwargs.values())):
             return defer(function, *args, **kwargs)
-        return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except Error as error:
+            error.origin = error.origin or current_origin()
+            raise
 
     return call

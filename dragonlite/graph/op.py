@@ -116,6 +116,8 @@ def as_dims(value: Any, what: str) -> Shape:
 
 
 def normalize_axis(axis: int, ndim: int) -> int:
+    if not isinstance(axis, int | np.integer):
+        raise DTypeError(f"an axis must be a whole number, not {axis!r}")
     if not -ndim <= axis < ndim:
         raise ShapeError(
             f"axis {axis} is out of range for {ndim} dimensions",

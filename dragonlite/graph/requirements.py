@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dragonlite.errors import Origin, ShapeError
 from dragonlite.graph.scopes import current_origin
@@ -31,6 +32,8 @@ class Requirement:
     details: tuple[Dim | Shape, ...]
     fix: str | None
     origin: Origin | None
+    #: Checks run in the order they were stated, so an operator's own come before its parts'.
+    serial: int = field(default_factory=itertools.count().__next__, compare=False)
 
     def check(self, sizes: Sizes) -> None:
         slack = sizes(self.slack)
@@ -111,7 +114,7 @@ class Binder:
                 if isinstance(dim, Size) and (shifted := dim.as_shifted_atom()):
                     self._sources.setdefault(shifted[0], (index, axis, shifted[1]))
         distinct: dict[tuple[Dim, bool], Requirement] = {}
-        for requirement in requirements:
+        for requirement in sorted(requirements, key=lambda r: r.serial):
             distinct.setdefault((requirement.slack, requirement.exact), requirement)
         self.requirements = list(distinct.values())
         self._known = set(self._sources)

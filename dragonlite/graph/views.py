@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -131,7 +131,8 @@ class Slice(ViewOp):
 
     def reference(self, x: Array) -> Array:
         box = zip(constant_shape(self.starts), constant_shape(self.shape), strict=True)
-        return x[tuple(slice(start, start + count) for start, count in box)]
+        cuts: list[Any] = [slice(start, start + count) for start, count in box]
+        return x[*cuts, ...]  # with the ellipsis, even a scalar gives a view
 
     def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         return [Pad(self.starts, x.shape)(dy)]

@@ -1,6 +1,5 @@
 """Operators for scripted graphs. Arithmetic, `@`, `<` and indexing are on `Tensor` itself."""
 
-from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import (
     elu,
     log_softmax,
@@ -40,11 +39,13 @@ from dragonlite.ops.array import (
     expand_dims,
     flatten,
     repeat,
+    reshape,
     shape,
     split,
     squeeze,
     stack,
     tile,
+    transpose,
 )
 from dragonlite.ops.convolution import conv, conv2d, conv_transpose, im2col
 from dragonlite.ops.ctc import ctc_loss
@@ -89,7 +90,6 @@ from dragonlite.ops.norm import (
     l2_norm,
     layer_norm,
     lrn,
-    moments,
     mvn,
 )
 from dragonlite.ops.padding import pad
@@ -98,16 +98,10 @@ from dragonlite.ops.python import python_operator
 from dragonlite.ops.random import dropout
 from dragonlite.ops.ranking import argmax, argmin, top_k
 from dragonlite.ops.recurrent import lstm_cell
+from dragonlite.ops.reduction import max, mean, min, moments, sum
 from dragonlite.ops.resize import resize_bilinear, resize_nearest
 from dragonlite.ops.roi import psroi_pool, roi_align, roi_pool
 from dragonlite.ops.running import accumulate, moving_average
-
-sum = Tensor.sum
-mean = Tensor.mean
-max = Tensor.max
-min = Tensor.min
-reshape = Tensor.reshape
-transpose = Tensor.transpose
 
 __all__ = [
     "abs",

@@ -93,6 +93,16 @@ def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 @graph_function
+def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    return x.reshape(shape)
+
+
+@graph_function
+def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    return x.transpose(axes)
+
+
+@graph_function
 def expand_dims(x: Tensor, axis: int) -> Tensor:
     axis = normalize_axis(axis, x.ndim + 1)
     return x.reshape((*x.shape[:axis], 1, *x.shape[axis:]))

@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-from dragonlite.errors import ArgumentError
 from dragonlite.graph.calls import modal
-from dragonlite.graph.checks import graph_function, require_tensor
+from dragonlite.graph.checks import graph_function
 from dragonlite.graph.op import FLOAT32
 from dragonlite.graph.requirements import require_at_least
-from dragonlite.graph.scopes import current_origin, current_phase
 from dragonlite.graph.sizes import product
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import floating
 from dragonlite.ops.arithmetic import maximum, where
 from dragonlite.ops.array import full
 from dragonlite.ops.pool import max_pool
-from dragonlite.ops.random import new_random_stream, uniform
-from dragonlite.ops.settings import number, whole_number
-
-
-def _drops(x: Tensor, ratio: float) -> bool:
-    require_tensor(x, "what is dropped")
-    if number(ratio, "the ratio", 0, 1) == 1:
-        raise ArgumentError("the ratio is 1", origin=current_origin(), fix="make it less")
-    return ratio > 0 and current_phase() != "TEST"
+from dragonlite.ops.random import drops, new_random_stream, uniform
+from dragonlite.ops.settings import whole_number
 
 
 @graph_function
@@ -34,7 +25,7 @@ def _drop_path(x: Tensor, ratio: float, stream: Tensor) -> Tensor:
 @modal
 def drop_path(x: Tensor, ratio: float = 0.2) -> Tensor:
     """Zero a share `ratio` of the batch's items and scale up the rest. It does nothing in TEST."""
-    return _drop_path(x, ratio, new_random_stream()) if _drops(x, ratio) else x
+    return _drop_path(x, ratio, new_random_stream()) if drops(x, ratio) else x
 
 
 @graph_function
@@ -58,4 +49,4 @@ def drop_block(x: Tensor, ratio: float = 0.1, block_size: int = 7) -> Tensor:
     The squares would cover a share `ratio` if none overlapped.
     """
     side = whole_number(block_size, "block_size", 1)
-    return drop_blocks(x, ratio, side, new_random_stream()) if _drops(x, ratio) else x
+    return drop_blocks(x, ratio, side, new_random_stream()) if drops(x, ratio) else x

@@ -12,7 +12,7 @@ import numpy as np
 
 from dragonlite.errors import ShapeError
 from dragonlite.graph.calls import modal
-from dragonlite.graph.checks import graph_function, require_tensor
+from dragonlite.graph.checks import graph_function
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import INT64, Composite, Gradients, Spec, normalize_axis
 from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
@@ -63,13 +63,6 @@ def standardize(x: Tensor, axes: tuple[int, ...], eps: float) -> Standardized:
     centred = x - mean
     variance = (centred * centred).mean(axes, keepdims=True)
     return Standardized(Standardize(axes)(x, mean, 1 / sqrt(variance + eps)), mean, variance)
-
-
-def moments(x: Tensor, axes: Axes = None, keepdims: bool = False) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance."""
-    require_tensor(x, "argument 'x' of moments")
-    centred = x - x.mean(axes, keepdims=True)
-    return x.mean(axes, keepdims), (centred * centred).mean(axes, keepdims)
 
 
 def _scaled(y: Tensor, gamma: Tensor | None, beta: Tensor | None, axis: int) -> Tensor:
@@ -167,10 +160,10 @@ def layer_norm(
 
 
 @graph_function
-def l2_norm(x: Tensor, axes: Axes = 1, eps: float = 1e-12) -> Tensor:
-    """x / sqrt(sum of squares over `axes` + eps)."""
+def l2_norm(x: Tensor, axis: Axes = 1, eps: float = 1e-12) -> Tensor:
+    """x / sqrt(sum of squares over `axis` + eps)."""
     x = floating(x)
-    return x * (1 / sqrt((x * x).sum(axes, keepdims=True) + number(eps, "eps", 0)))
+    return x * (1 / sqrt((x * x).sum(axis, keepdims=True) + number(eps, "eps", 0)))
 
 
 def _neighbours(x: Tensor, size: int) -> Iterator[Tensor]:

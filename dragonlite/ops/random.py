@@ -8,17 +8,19 @@ import numpy as np
 
 from dragonlite.errors import GraphError
 from dragonlite.graph.calls import modal
+from dragonlite.graph.checks import require_tensor
 from dragonlite.graph.deferred import defer
 from dragonlite.graph.elementwise import Elementwise
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import FLOAT32, UINT32, DType
-from dragonlite.graph.scopes import current_phase
+from dragonlite.graph.scopes import current_origin, current_phase
 from dragonlite.graph.seeds import new_stream
 from dragonlite.graph.sizes import Shape, product
 from dragonlite.graph.state import with_update
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import where
 from dragonlite.ops.array import arange, element
+from dragonlite.ops.settings import number
 
 #: The shifts and multipliers of a 32-bit mixer in which every bit depends on every other.
 MIX_ROUNDS = ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1))
@@ -67,12 +69,19 @@ def drop(x: Tensor, ratio: float, stream: Tensor) -> Tensor:
     return where(uniform(stream, x.shape) >= ratio, x * (1 / (1 - ratio)), 0)
 
 
+def drops(x: Tensor, ratio: float) -> bool:
+    """Whether there is anything to drop, in this phase and at this ratio."""
+    require_tensor(x, "what is dropped")
+    if not 0 <= number(ratio, "the ratio") < 1:
+        fix = "make it at least 0 and below 1"
+        raise GraphError(f"the drop ratio is {ratio}", origin=current_origin(), fix=fix)
+    return ratio > 0 and current_phase() != "TEST"
+
+
 @modal
 def dropout(x: Tensor, ratio: float = 0.5) -> Tensor:
     """Zero a share `ratio` of the elements and scale up the rest. It does nothing in TEST."""
-    if not 0 <= ratio < 1:
-        raise GraphError(f"the dropout ratio is {ratio}", fix="make it at least 0 and below 1")
-    if current_phase() == "TEST" or ratio == 0:
+    if not drops(x, ratio):
         return x
     stream = new_random_stream()
     return drop(x, ratio, stream) if x.spec else defer(drop, x, ratio, stream)

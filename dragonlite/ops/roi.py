@@ -38,6 +38,9 @@ class BinPass(Op):
     """
 
     def _pooled_shape(self, x: Tensor, rows: Tensor, columns: Tensor) -> Shape:
+        count, pixels = rows.shape[0], x.shape[0] * x.shape[2] * x.shape[3]
+        require_at_least(pixels, smaller(count, 1), "images of shape {} hold no region", x.shape)
+        require_at_least(2**31, pixels, "images of shape {} are too large", x.shape)
         return rows.shape[0], x.shape[1], rows.shape[1], columns.shape[1]
 
 
@@ -113,10 +116,7 @@ def _regions(x: Tensor, rois: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     message = "the regions have shape {}, not (regions, 5)"
     fix = "give each as (image, x1, y1, x2, y2)"
     require_equal(product(rois.shape[1:]), 5, message, rois.shape, fix=fix)
-    count, pixels = rois.shape[0], x.shape[0] * x.shape[2] * x.shape[3]
-    require_at_least(pixels, smaller(count, 1), "images of shape {} hold no region", x.shape)
-    require_at_least(2**31, pixels, "images of shape {} are too large", x.shape)
-    rois = stop_gradient(floating(rois)).reshape((count, 5))
+    rois = stop_gradient(floating(rois)).reshape((rois.shape[0], 5))
     check = CheckedIndices(x.shape[0], noun="image index", counted="images", fix=fix)
     return clip(check.whole_numbers(rois[:, 0]), 0, x.shape[0] - 1), rois[:, 1:] * scale
 

@@ -107,3 +107,46 @@ def test_constants():
 def test_mistakes(mistake, kind, message):
     with pytest.raises(kind, match=message):
         mistake()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "uint8", "bool"])
+def test_dlpack_shares_the_value_with_numpy(dtype):
+    w = dg.Tensor("w", (2,), dtype).Constant(1)
+    shared = np.from_dlpack(w)
+    assert (shared.dtype, shared.tolist()) == (dtype, [1, 1])
+    w.set_value([0, 1])
+    assert shared.tolist() == [0, 1]
+
+
+def test_dlpack_goes_both_ways_with_pytorch(backend):
+    torch = pytest.importorskip("torch")
+    w = dg.Tensor("w").set_value(torch.arange(6.0).reshape(2, 3).T)
+    x = dg.Tensor("x").Placeholder()
+    run = dg.function([x], w @ x)
+    assert run(torch.ones(2)).tolist() == [3, 5, 7]
+    shared = torch.from_dlpack(w)
+    shared *= 2
+    assert run(torch.ones(2)).tolist() == [6, 10, 14]
+    assert dg.constant(torch.ones(1, dtype=torch.float64)).dtype == np.float64
+    with pytest.raises(DTypeError, match="cannot be read through DLPack"):
+        w.set_value(torch.ones(2, requires_grad=True))
+
+
+def test_a_dlpack_object_on_a_gpu_is_refused():
+    class OnTheGpu:
+        def __dlpack_device__(self):
+            return 2, 0
+
+    with pytest.raises(DeviceError, match="copy it to the host"):
+        dg.Tensor("w").set_value(OnTheGpu())
+
+
+def test_numpy_does_not_take_a_tensor_for_a_sequence():
+    with pytest.raises(DTypeError, match="is symbolic"):
+        np.concatenate([dg.Tensor("w", (2, 3)), np.ones((1, 3))])
+
+
+def test_a_copy_is_a_node_of_its_own(reference):
+    x = dg.constant(3.0)
+    twin = x.copy()
+    assert dg.function([], dg.grad(x * twin, [twin, x]))() == [3, 6]

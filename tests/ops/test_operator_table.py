@@ -125,7 +125,9 @@ def check_kernels(backend, entry, floats, order, rng, tolerance):
     inputs, y = built(entry, floats, {name: symbol(name, 8) for name in SIZES})
     outputs = latest = [y]
     for _ in range(min(order, entry.order)):
-        latest = dg.grad(sum((r * r).sum() for r in latest), varying(entry, inputs))
+        # Lopsided, since a plain sum of squares is constant after a normalisation.
+        cost = sum((r * ops.relu(r, 0.5)).sum() for r in latest)
+        latest = dg.grad(cost, varying(entry, inputs))
         outputs = outputs + latest
     run = runner(inputs, outputs)
     for sizes in AWKWARD_ON_A_GPU if backend.name == "cuda" else AWKWARD:

@@ -43,9 +43,9 @@ def added_at(x, indices, values):
 
 # fmt: off
 CASES = {
-    "reshape": case(lambda a: a.reshape((-1, 7, 5)), None, real(N, 5, 7)),
+    "reshape": case(lambda a: ops.reshape(a, (-1, 7, 5)), lambda a: a.reshape(-1, 7, 5), real(N, 5, 7)),
     "reshape transposed": case(lambda a: a.T.reshape((35, -1)), None, real(N, 5, 7)),
-    "transpose": case(lambda a: a.transpose((2, 0, 1)), None, CUBE),
+    "transpose": case(lambda a: ops.transpose(a, (2, 0, 1)), lambda a: a.transpose(2, 0, 1), CUBE),
     "dimshuffle": case(lambda a: a.dimshuffle(2, "x", 0), lambda a: a.T, real(N, 1, W)),
     "broadcast_to": case(lambda a: a.broadcast_to((3, 5, 7)), lambda a: np.tile(a, (3, 1, 7)), real(5, 1)),
     "flatten": case(lambda a: ops.flatten(a, 1, 2), lambda a: a.reshape(len(a), -1, a.shape[3]), IMAGES),
