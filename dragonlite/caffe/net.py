@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,8 +17,10 @@ from dragonlite.caffe.data import MemorySource
 from dragonlite.caffe.definition import NetDefinition, define
 from dragonlite.caffe.engine.assembly import Assembly
 from dragonlite.caffe.engine.layer import SourceLayer
+from dragonlite.caffe.engine.prediction import predict
 from dragonlite.caffe.engine.runner import Runner
 from dragonlite.caffe.engine.scripted import ScriptedNet
+from dragonlite.caffe.mode import chosen_device
 from dragonlite.caffe.prototxt import read_prototxt
 from dragonlite.caffe.transfer import (
     load_embedded_weights,
@@ -37,14 +40,15 @@ from dragonlite.errors import (
 from dragonlite.files import StrPath
 from dragonlite.graph.arrays import as_array
 from dragonlite.graph.memory import Array
-from dragonlite.graph.scopes import Mode
+from dragonlite.graph.scopes import Device, Mode
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
-from dragonlite.nn.model import Model
+from dragonlite.nn.model import Model, Prediction
 from dragonlite.proto import caffe_pb2
 
 _V = TypeVar("_V")
+_Outputs = str | Sequence[str | Blob] | None
 
 
 class _Ordered(OrderedDict[str, _V]):
@@ -126,7 +130,7 @@ class Net(Model):
         self._blob_loss_weights = list(self.blob_loss_weights.values())
         self._inputs, self._outputs = self._numbers(self.inputs), self._numbers(self.outputs)
 
-    def _build(self, *feeds: Any, outputs: str | Sequence[str] | None = None, **blobs: Any) -> Any:
+    def _build(self, *feeds: Any, outputs: _Outputs = None, **blobs: Any) -> Any:
         places = self._scripted.feeds
         given = dict(zip(places, feeds, strict=False)) | {
             self._blob(n): x for n, x in blobs.items()
@@ -135,10 +139,17 @@ class Net(Model):
             message = f"the net is called on tensors for {[blob.name for blob in places]}"
             raise NetError(message, fix="give other blobs by name; for arrays, use forward()")
         names = [outputs] if isinstance(outputs, str) else outputs or self.outputs
-        wanted = [self._blob(name) for name in names]
+        wanted = [x if isinstance(x, Blob) else self._blob(x) for x in names]
         tensors = self._scripted.connect(given, wanted)
         single = isinstance(outputs, str) or (outputs is None and len(wanted) == 1)
         return tensors[wanted[0]] if single else [tensors[blob] for blob in wanted]
+
+    def _predict(self, inputs: Sequence[Tensor], labels: Tensor) -> Prediction:
+        call = functools.partial(Model.__call__, self)  # a subclass may have its own __call__
+        return predict(self._assembly, call, self._scripted.feeds, inputs, labels)
+
+    def _device(self) -> Device:
+        return chosen_device()
 
     def _children(self) -> dict[str, Model]:
         layers: dict[str, Model] = {}

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
 from dragonlite.caffe.blob import Blob, BlobVec
+from dragonlite.caffe.parameters import Parameter
 from dragonlite.errors import NetError
+from dragonlite.graph.memory import Array
 from dragonlite.graph.tensor import Tensor
-from dragonlite.nn.model import Model
+from dragonlite.nn.model import Model, Training
+
+_BATCH_NORMS = ("BatchNorm", "BN")
+# Their parameters are gains and shifts, whatever their rank.
+_WITHOUT_MATRICES = (*_BATCH_NORMS, "Scale", "Bias", "GroupNorm")
 
 
 class Site(Protocol):
@@ -16,6 +22,9 @@ class Site(Protocol):
 
     @property
     def named_state(self) -> dict[str, Tensor]: ...
+
+    @property
+    def parameters(self) -> list[Parameter]: ...
 
     def apply(self, bottoms: list[Tensor]) -> list[Tensor]: ...
 
@@ -68,3 +77,18 @@ class Layer(Model):
 
     def _own_state(self) -> dict[str, Tensor]:
         return self._site.named_state if self._site else {}
+
+    def _own_training(self) -> dict[Tensor, Training]:
+        parameters = self._site.parameters if self._site else []
+        return {x.tensor: Training(x.gradient, x.lr_mult, x.decay_mult) for x in parameters}
+
+    def _kind(self) -> str:
+        return self.type if self._site else super()._kind()
+
+    def _redraw_matrices(self, draw: Callable[[tuple[int, ...]], Array]) -> None:
+        if self._kind() not in _WITHOUT_MATRICES:
+            super()._redraw_matrices(draw)
+
+    def _lacks_statistics(self) -> bool:
+        kept = [x for x in self._own_state().values() if not x.trainable]
+        return self._kind() in _BATCH_NORMS and not any(x.get_value().any() for x in kept[:2])

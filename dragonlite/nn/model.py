@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,10 +13,30 @@ from dragonlite.graph.calls import Call
 from dragonlite.graph.deferred import tensors_in
 from dragonlite.graph.memory import Array
 from dragonlite.graph.revisions import revisions
-from dragonlite.graph.scopes import Mode, mode_scope
+from dragonlite.graph.scopes import Device, Mode, current_device, mode_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.hooked import Attachment, built_with_hooks
 from dragonlite.ops.scan import probing_scans
+
+
+class Prediction(NamedTuple):
+    """What a model says of a batch, and how to read it."""
+
+    scores: Tensor
+    #: The model's own loss, if it has one.
+    loss: Tensor | None = None
+    class_axis: int = -1
+    #: Among the other axes.
+    time_axis: int = 1
+    ignore_label: int | None = None
+
+
+class Training(NamedTuple):
+    """What a model itself says about training a variable, as a prototxt does."""
+
+    gradient: Tensor | None = None
+    lr_mult: float = 1
+    decay_mult: float = 1
 
 
 class Model:
@@ -52,6 +72,24 @@ class Model:
         """The part of the state that gradients train."""
         return parameters_of(self)
 
+    def __str__(self) -> str:
+        parts = descendants(self)
+        return "\n".join(f"  {path[:-1]}: {x._kind()}" if path else x._kind() for path, x in parts)
+
+    def _kind(self) -> str:
+        return type(self).__name__
+
+    def _device(self) -> Device | None:
+        """Where to run it. None leaves that to its tensors."""
+        return current_device()
+
+    def _predict(self, inputs: Sequence[Tensor], labels: Tensor) -> Prediction:
+        outputs = tensors_in(self(*inputs))
+        if not outputs:
+            message = f"{type(self).__name__} gave no tensor"
+            raise GraphError(message, fix="return the scores from build")
+        return Prediction(outputs[0])
+
     def _build(self, *inputs: Any, **options: Any) -> Any:
         return self.build(*inputs, **options)
 
@@ -63,11 +101,18 @@ class Model:
         tensors = ((name, x) for name, x in _attributes(self) if isinstance(x, Tensor))
         return {name: x for name, x in tensors if is_state(x)}
 
+    def _own_training(self) -> dict[Tensor, Training]:
+        return dict.fromkeys(self._own_state().values(), Training())
+
     def _redraw_matrices(self, draw: Callable[[tuple[int, ...]], Array]) -> None:
         """Give each of its own learnable matrices and filters the value `draw(shape)`."""
-        for x in self._own_state().values():
-            if x.trainable and x.storage and len(x.storage.shape) >= 2:
+        for x, training in self._own_training().items():
+            if is_learning(x, training) and x.storage and len(x.storage.shape) >= 2:
                 x.set_value(draw(x.storage.shape))
+
+    def _lacks_statistics(self) -> bool:
+        """Whether it is a batch normalisation whose stored statistics cannot be used yet."""
+        return False
 
     def _freeze_statistics(self, frozen: bool) -> None:
         self._frozen_statistics = frozen
@@ -112,6 +157,15 @@ def is_state(x: Tensor) -> bool:
     return x.op is None and x.storage is not None and x.is_variable
 
 
+def _is_parameter(x: Tensor) -> bool:
+    return x.trainable and x.storage is not None and x.storage.dtype.kind == "f"
+
+
+def is_learning(x: Tensor, training: Training) -> bool:
+    """Whether it is a parameter that is not frozen."""
+    return _is_parameter(x) and (training.lr_mult if x.lr_mult is None else x.lr_mult) != 0
+
+
 def descendants(model: Model) -> Iterator[tuple[str, Model]]:
     """`model` and all inside it, parents first and each once, with its path."""
     stack, seen = [("", model)], set()
@@ -136,5 +190,34 @@ def state_of(model: Model) -> dict[str, Tensor]:
 
 
 def parameters_of(model: Model) -> dict[str, Tensor]:
-    state = state_of(model).items()
-    return {n: x for n, x in state if x.trainable and x.storage and x.storage.dtype.kind == "f"}
+    return {name: x for name, x in state_of(model).items() if _is_parameter(x)}
+
+
+def paths_of(model: Model) -> dict[str, Tensor]:
+    """The state by path, such as "conv1/weight", which other models in a workspace cannot change.
+
+    A shared variable comes once for each user.
+    """
+    parts = descendants(model)
+    return {path + local: x for path, part in parts for local, x in part._own_state().items()}
+
+
+def training_of(model: Model) -> dict[Tensor, Training]:
+    """For each parameter."""
+    pairs = (pair for _, part in descendants(model) for pair in part._own_training().items())
+    return {x: training for x, training in pairs if _is_parameter(x)}
+
+
+def callables_of(model: Model) -> list[object]:
+    """The models and the functions that it and its parts hold."""
+    return [x for _, part in descendants(model) for _, x in _attributes(part) if callable(x)]
+
+
+def unfilled_of(model: Model) -> list[str]:
+    """The paths of the variables in public attributes that have no value, and so are no state."""
+    return [
+        path + name
+        for path, part in descendants(model)
+        for name, x in _attributes(part)
+        if isinstance(x, Tensor) and x.is_variable and x.storage is None and name[0] != "_"
+    ]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, ParamSpec
 
 import numpy as np
 
@@ -26,6 +26,8 @@ from dragonlite.ops.array import full, narrow, per_channel
 from dragonlite.ops.pool import avg_pool
 from dragonlite.ops.running import stored
 from dragonlite.ops.settings import number, whole_number
+
+_P = ParamSpec("_P")
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,20 @@ def _scaled(y: Tensor, gamma: Tensor | None, beta: Tensor | None, axis: int) -> 
     return y if beta is None else y + per_channel(beta, y, axis, "beta")
 
 
+def _keeps_statistics(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
+    """Marks `mean` and `variance` as no parameters, at once: the call itself may be deferred."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+        for x in (*args[1:3], kwargs.get("mean"), kwargs.get("variance")):
+            if isinstance(x, Tensor):
+                x.trainable = False
+        return function(*args, **kwargs)
+
+    return call
+
+
+@_keeps_statistics
 @modal
 @graph_function
 def batch_norm(

@@ -28,7 +28,7 @@ def test_sgd(options, backend, rng):
         sgd.append((w, dg.grad(cost, w)), *multiple)
     step, history = dg.function([], cost, updater=sgd), [0, 0, 0]
 
-    for _ in range(5):
+    for _ in range(20):
         norm = np.sqrt(sum(np.sum(value**2) for value in values))
         assert_close(step(), norm**2 / 2)
         scale = min(options.get("clip_gradient", norm) / norm, 1) * options.get("scale_gradient", 1)
@@ -38,6 +38,59 @@ def test_sgd(options, backend, rng):
             history[i] = 0.8 * history[i] + 0.1 * lr_mult * slope
             values[i] = value - history[i]
             assert_close(weights[i].get_value(), values[i])
+
+
+def nesterov(w, g, h, t):
+    h[0] = 0.8 * h[0] + 0.1 * g
+    return w - (0.8 * h[0] + 0.1 * g)
+
+
+def adagrad(w, g, h, t):
+    h[0] += g**2
+    return w - 0.1 * g / (np.sqrt(h[0]) + 1e-3)
+
+
+def rmsprop(w, g, h, t):
+    h[0] = 0.7 * h[0] + 0.3 * g**2
+    return w - 0.1 * g / (np.sqrt(h[0]) + 1e-3)
+
+
+def adadelta(w, g, h, t):
+    h[0] = 0.7 * h[0] + 0.3 * g**2
+    step = g * np.sqrt(h[1] + 1e-3) / np.sqrt(h[0] + 1e-3)
+    h[1] = 0.7 * h[1] + 0.3 * step**2
+    return w - 0.1 * step
+
+
+def adam(w, g, h, t):
+    h[:] = 0.8 * h[0] + 0.2 * g, 0.9 * h[1] + 0.1 * g**2
+    return w - 0.1 * np.sqrt(1 - 0.9**t) / (1 - 0.8**t) * h[0] / (np.sqrt(h[1]) + 1e-3)
+
+
+RULES = {
+    "Nesterov": (nesterov, 0.8),
+    "AdaGrad": (adagrad, 1e-3),
+    "RMSProp": (rmsprop, 0.7, 1e-3),
+    "AdaDelta": (adadelta, 0.7, 1e-3),
+    "Adam": (adam, 0.8, 0.9, 1e-3),
+    "AdamW": (adam, 0.8, 0.9, 1e-3),
+}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_twenty_steps_of_each_other_rule(name, backend, rng):
+    (formula, *settings), value, history = RULES[name], normal(rng, 3, 7), np.zeros((2, 3, 7))
+    w, slope = dg.Tensor("w", (3, 7)).set_value(value), dg.Tensor("slope", (3, 7))
+    updater = getattr(dg.updaters, name)(0.1, *settings, weight_decay=0.2)
+    updater.append((w, dg.grad(w * slope, w)))
+    step = dg.function(slope, updater=updater)
+    for t in range(1, 21):
+        step(g := normal(rng, 3, 7))
+        if name == "AdamW":
+            value = formula(value * (1 - 0.1 * 0.2), g, history, t)
+        else:
+            value = formula(value, g + 0.2 * value, history, t)
+        assert_close(w.get_value(), value)
 
 
 @pytest.fixture

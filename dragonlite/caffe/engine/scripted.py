@@ -14,12 +14,14 @@ from dragonlite.graph.op import FLOAT32
 from dragonlite.graph.scopes import Mode, mode_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
+from dragonlite.ops import stop_gradient
 from dragonlite.runtime.signature import Signatures, symbolic_shape
 
 
 class ScriptedNet:
     def __init__(self, net: Assembly, workspace: Workspace, mode: Mode):
         self._workspace, self._mode = workspace, mode
+        self._force_backward = net._force_backward
         sources = [x for x in net.layers if not x.bottoms and not isinstance(x, GraphLayer)]
         #: The tops of the Input and data layers, in order.
         self.feeds = [top for layer in sources for top in layer.tops]
@@ -63,6 +65,10 @@ class ScriptedNet:
                 needed.update(blob for blob in layer.bottoms if blob not in final)
         tensors = self._leaves | dict(given)
         for layer in reversed(layers):
-            tops = tensors_in(layer.public(*(tensors[blob] for blob in layer.bottoms)))
+            bottoms = [tensors[blob] for blob in layer.bottoms]
+            for index, passes in enumerate(layer.spec.proto.propagate_down):
+                if not passes and not self._force_backward:
+                    bottoms[index] = stop_gradient(bottoms[index])
+            tops = tensors_in(layer.public(*bottoms))
             tensors.update({b: x for b, x in zip(layer.tops, tops, strict=True) if b not in final})
         return tensors

@@ -1,0 +1,76 @@
+"""Running a model over a batcher."""
+
+from __future__ import annotations
+
+from dragonlite.errors import ArgumentError
+from dragonlite.graph.memory import Array
+from dragonlite.graph.tensor import Tensor
+from dragonlite.nn.model import Model
+from dragonlite.ops.settings import number, whole_number
+from dragonlite.runtime.function import Function, function
+from dragonlite.train.batches import BatchSource, float_type_of, next_batch, require_batcher
+from dragonlite.train.passes import pass_for, records_of
+from dragonlite.train.scoring import Criterion, score
+from dragonlite.train.stepping import Descent, Optimizer, check_fit, count_step, updater_of
+
+_MARKS = 10
+
+
+def run_minibatch(net: Model, batcher: BatchSource, trainable: bool = False) -> tuple[Array, Array]:
+    """The next batch's scores and labels. `trainable` picks the TRAIN phase, and trains nothing."""
+
+    def build(batch: list[Tensor]) -> Function:
+        return function(batch, net._predict(batch[:-1], batch[-1]).scores)
+
+    run = pass_for(net, "TRAIN" if trainable else "TEST", run_minibatch, build)
+    batch = next_batch(batcher, float_type_of(net))
+    return run(batch), batch[-1]
+
+
+def run_data(
+    net: Model,
+    opt: Optimizer | None,
+    batcher: BatchSource,
+    criterion: Criterion | None = None,
+    trainable: bool = False,
+    verbose: bool = False,
+    grad_clip: float | None = 10.0,
+    min_context: int = 0,
+) -> tuple[float, float]:
+    """One epoch. Returns the loss and the accuracy, as means over all its labels.
+
+    With `trainable`, `opt` updates after each batch, on gradients whose L1 norm together is at
+    most `grad_clip`. It is a solver or an updater; an empty updater gets the model's parameters.
+    Without, the phase is TEST and the first `min_context` time steps are not scored.
+
+    With no `criterion`, the loss is a net's own, or else the softmax cross-entropy.
+    """
+    records = records_of(net)
+    require_batcher(batcher)
+    batches = whole_number(batcher.batches, "batcher.batches", 0)
+    start = whole_number(min_context, "min_context", 0) * (not trainable)
+    if grad_clip is not None and number(grad_clip, "grad_clip") <= 0:
+        raise ArgumentError(f"grad_clip is {grad_clip}", fix="make it positive, or None")
+    if trainable:
+        check_fit(opt, net)
+        records.updater = updater_of(opt)
+    else:
+        opt = grad_clip = None
+
+    def build(batch: list[Tensor]) -> Function:
+        found = score(net._predict(batch[:-1], batch[-1]), batch[-1], criterion, start)
+        descent = Descent(opt, net, found.loss, grad_clip) if trainable else None
+        return function(batch, [found.loss, found.hits, found.count], updater=descent)
+
+    purpose = run_data, opt, criterion, grad_clip, start
+    run = pass_for(net, "TRAIN" if trainable else "TEST", purpose, build)
+    floats, losses, hits, labels = float_type_of(net), 0.0, 0.0, 0
+    for done in range(batches):
+        loss, right, count = (x.item() for x in run(next_batch(batcher, floats)))
+        count_step(opt)
+        if count:
+            losses, hits, labels = losses + loss * count, hits + right, labels + count
+        if verbose:
+            marks = (done + 1) * _MARKS // batches - done * _MARKS // batches
+            print("#" * marks, end="\n" if done + 1 == batches else "", flush=True)
+    return (losses / labels, hits / labels) if labels else (0.0, 0.0)

@@ -1,0 +1,136 @@
+"""Compiled passes of a model over a batch, kept on the model from one epoch to the next."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from dragonlite.errors import DTypeError, Error
+from dragonlite.graph.deferred import Pick, defer
+from dragonlite.graph.gradient import backpropagate
+from dragonlite.graph.memory import Array
+from dragonlite.graph.scopes import device_scope, phase_scope
+from dragonlite.graph.tensor import Tensor
+from dragonlite.nn.model import Model, callables_of, state_of
+from dragonlite.nn.updaters import Updater
+from dragonlite.ops.array import full
+from dragonlite.runtime.function import Function
+from dragonlite.runtime.signature import Pattern, symbolic_shape
+
+#: From tensors for a batch's inputs and labels, the function that takes their arrays.
+Builder: TypeAlias = Callable[[list[Tensor]], Function]
+
+# A criterion that is made anew for each epoch must not pile up plans.
+_KEPT_PASSES, _KEPT_FUNCTIONS = 8, 64
+
+
+class Pass:
+    """The first axis is a symbol, and so is any other once it has been seen to vary.
+
+    A model that needs a size as a number, as an unrolled loop does, is built for each shape.
+    """
+
+    def __init__(self, model: Model, phase: str, build: Builder):
+        self._model, self._phase, self._build = model, phase, build
+        self._patterns: dict[Hashable, tuple[Pattern, ...]] = {}
+        self._functions: dict[Hashable, Function | None] = {}
+
+    def __call__(self, batch: Sequence[Array]) -> Any:
+        kinds = tuple([(x.ndim, x.dtype) for x in batch])
+        shapes = tuple([x.shape for x in batch])
+        seen = self._patterns.get(kinds) or [(None, *shape[1:])[: len(shape)] for shape in shapes]
+        self._patterns[kinds] = general = tuple(map(_common, seen, shapes))
+        if (kinds, general) not in self._functions:
+            self._functions[kinds, general] = None
+            # Whatever is wrong for real shows again below, with real numbers.
+            with contextlib.suppress(Error, TypeError):
+                self._functions[kinds, general] = self._built(general, batch)
+        function = self._functions[kinds, general] or self._functions.get((kinds, shapes))
+        if function is None:
+            function = self._functions[kinds, shapes] = self._built(shapes, batch)
+            _keep_latest(self._functions, _KEPT_FUNCTIONS)
+        return function(*batch)
+
+    def _built(self, patterns: Sequence[Pattern], batch: Sequence[Array]) -> Function:
+        names = [*(f"x{i or ''}" for i in range(len(batch) - 1)), "y"]
+        tensors = []
+        with running(self._model, self._phase):
+            for name, pattern, array in zip(names, patterns, batch, strict=True):
+                tensors.append(Tensor.leaf(symbolic_shape(name, pattern, array.shape), array.dtype))
+                tensors[-1].description = f"the batch's {name}"
+            return self._build(tensors)
+
+
+def _common(pattern: Pattern, shape: tuple[int, ...]) -> Pattern:
+    return tuple([dim if dim == size else None for dim, size in zip(pattern, shape, strict=True)])
+
+
+def _keep_latest(kept: dict[Any, Any], count: int) -> None:
+    while len(kept) > count:
+        del kept[next(iter(kept))]
+
+
+class Records:
+    """What the toolkit remembers of a model."""
+
+    def __init__(self, model: Model):
+        self.model = model
+        #: Each with the objects whose ids are in its key, so that no others can take those.
+        self.passes: dict[Hashable, tuple[Pass, list[object]]] = {}
+        #: The one that `run_data` last trained it with.
+        self.updater: Updater | None = None
+
+
+def require_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise DTypeError(
+            f"a net or a model is needed, not {type(model).__name__}",
+            fix="for a solver give solver.net, and for plain tensors nn.Graph(inputs, outputs)",
+        )
+
+
+def records_of(model: Model) -> Records:
+    """They are an attribute, since the plans refer to the model and must go when it does."""
+    require_model(model)
+    records: Records | None = vars(model).get("_train_records")
+    if records is None or records.model is not model:  # a copy brings the original's
+        records = vars(model)["_train_records"] = Records(model)
+    return records
+
+
+def pass_for(model: Model, phase: str, purpose: Hashable, build: Builder) -> Pass:
+    """`purpose` holds all that `build` depends on, but for the model."""
+    passes = records_of(model).passes
+    parts = [*callables_of(model), *state_of(model).values()]  # users swap layers
+    key = purpose, phase, model._device(), tuple(map(id, parts))
+    passes[key] = passes.pop(key) if key in passes else (Pass(model, phase, build), parts)
+    _keep_latest(passes, _KEPT_PASSES)
+    return passes[key][0]
+
+
+@contextlib.contextmanager
+def running(model: Model | None, phase: str) -> Iterator[None]:
+    """The scopes in which to build a function of `model`."""
+    device = None if model is None else model._device()
+    on_device = device_scope(device.kind, device.index) if device else contextlib.nullcontext()
+    with on_device, phase_scope(phase):
+        yield
+
+
+def slopes(cost: Tensor, wrt: Sequence[Tensor]) -> list[Tensor]:
+    """Like `grad`, but zeros where no gradient arrives, and leaving `w_grad` to the user.
+
+    They are deferred, so that they follow hooks and frozen layers that come later.
+    """
+    call = defer(_slopes_or_zeros, cost, list(wrt))
+    gradients = [Tensor.node(Pick(index), (call,), None) for index in range(len(wrt))]
+    for x, gradient in zip(wrt, gradients, strict=True):
+        gradient.gradient_of = cost, x
+    return gradients
+
+
+def _slopes_or_zeros(cost: Tensor, wrt: list[Tensor]) -> list[Tensor]:
+    found = backpropagate({cost: full(1, cost.shape, cost.dtype)}, wrt)
+    pairs = zip(wrt, found, strict=True)
+    return [full(0, x.shape, x.dtype) if slope is None else slope for x, slope in pairs]

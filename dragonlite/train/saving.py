@@ -1,0 +1,150 @@
+"""Keeping the best weights of a run, and its curves."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import tokenize
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from dragonlite.errors import Error, FileError, FormatError, ShapeError
+from dragonlite.files import StrPath, atomic_write, missing_file
+from dragonlite.graph.memory import Array
+from dragonlite.nn.model import Model, paths_of
+from dragonlite.train.passes import records_of, require_model
+from dragonlite.train.stepping import Optimizer, updater_of
+
+_VERSION = 1
+_CURVES = ("tl", "ta", "vl", "va")
+# What NumPy and zipfile raise on a damaged file, or on one of another kind.
+_DAMAGE = (
+    *(ValueError, TypeError, LookupError, EOFError, SyntaxError, RuntimeError, MemoryError),
+    *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
+
+
+class SaveManager:
+    """`root` is the start of five files' names: `weights`, `tl.npy`, `ta.npy`, `vl.npy`, `va.npy`.
+
+    The lists `tl`, `ta`, `vl` and `va` hold each epoch's training and validation loss and accuracy.
+    `state_dict` is a copy of the state when `vl` was lowest, by path, such as "conv1/weight".
+    """
+
+    def __init__(self, root: StrPath):
+        self.root = os.fspath(root)
+        self.tl: list[float] = []
+        self.ta: list[float] = []
+        self.vl: list[float] = []
+        self.va: list[float] = []
+        self.state_dict: dict[str, Array] | None = None
+        self.lock = False
+
+    def epoch(self) -> int:
+        """The number of the coming epoch, from 1."""
+        return len(self.tl) + 1
+
+    def update(self, net: Model, tl: float, ta: float, vl: float, va: float) -> None:
+        """Record an epoch. If the state or `vl` is not finite, record nothing until `refresh`."""
+        require_model(net)
+        values = [float(x) for x in (tl, ta, vl, va)]
+        state = {path: x.get_value() for path, x in paths_of(net).items()}
+        finite = math.isfinite(vl) and all(np.isfinite(x).all() for x in state.values())
+        if self.lock or not finite:
+            self.lock = True
+            print("NaN in update. Locking. Call refresh() to reset")
+            return
+        if vl < min(self.vl, default=math.inf):
+            _write_weights(f"{self.root}weights", state)
+            self.state_dict = state
+        for name, value in zip(_CURVES, values, strict=True):
+            getattr(self, name).append(value)
+        for name in _CURVES:
+            with atomic_write(f"{self.root}{name}.npy") as file:
+                np.save(file, np.array(getattr(self, name)))
+
+    def load(self, net: Model | None, raw: bool = False, stats_only: bool = False) -> None:
+        """Read the lists; unless `stats_only`, the weights; and unless `raw`, give `net` those."""
+        curves = [_read_curve(f"{self.root}{name}.npy") for name in _CURVES]
+        if not stats_only:
+            state = _read_weights(f"{self.root}weights")
+            if not raw:
+                _apply(state, net)
+            self.state_dict = state
+        epochs = min(map(len, curves))  # a run can be cut off between two of the files
+        self.tl, self.ta, self.vl, self.va = (curve[:epochs] for curve in curves)
+
+    def refresh(self, net: Model, opt: Optimizer | None = None) -> None:
+        """Unlock, go back to the best state, and clear the history of `opt`.
+
+        `opt` is by default the one with which `run_data` last trained `net`.
+        """
+        updater = records_of(net).updater if opt is None else updater_of(opt)
+        if self.state_dict is None:
+            message = "no state has been kept, so the weights stay as they are; see init_weights"
+            warnings.warn(message, stacklevel=2)
+        else:
+            _apply(self.state_dict, net)
+        if updater is not None:
+            updater.reset()
+        self.lock = False
+
+
+def _apply(state: Mapping[str, Array], net: Any) -> None:
+    """All of it or none."""
+    require_model(net)
+    variables = paths_of(net)
+    saved = {path: value.shape for path, value in state.items()}
+    wanted = {path: x.storage.shape for path, x in variables.items() if x.storage}
+    for path in wanted | saved:
+        if saved.get(path) != wanted.get(path):
+            raise ShapeError(
+                f"{path} is {wanted.get(path, 'absent')} in the model, "
+                f"but {saved.get(path, 'absent')} in the saved state",
+                fix="build the model as it was when it was saved",
+            )
+    for path, x in variables.items():
+        x.set_value(state[path])
+
+
+def _write_weights(path: str, state: Mapping[str, Array]) -> None:
+    with atomic_write(path) as file:
+        np.savez(file, *state.values(), version=_VERSION, paths=np.array(list(state), str))
+
+
+@contextlib.contextmanager
+def _loaded(path: str, kind: str) -> Iterator[Any]:
+    try:
+        with open(path, "rb") as file:
+            yield np.load(file, allow_pickle=False)
+    except Error:
+        raise
+    except (FileNotFoundError, NotADirectoryError):
+        raise missing_file(path, kind) from None
+    except OSError as error:
+        message = f"cannot read the {kind} {path!r}: {error.strerror}"
+        raise FileError(message, fix="check the path and its permissions") from None
+    except _DAMAGE:
+        raise FormatError(
+            f"{path!r} is not a SaveManager's {kind}, or is damaged",
+            fix="give the root of files that SaveManager.update wrote",
+        ) from None
+
+
+def _read_curve(path: str) -> list[float]:
+    with _loaded(path, "curve") as values:
+        return [float(value) for value in np.asarray(values, float).tolist()]
+
+
+def _read_weights(path: str) -> dict[str, Array]:
+    with _loaded(path, "weights file") as archive:
+        if (version := int(archive["version"])) != _VERSION:
+            message = f"{path!r} has format version {version}, and this release reads {_VERSION}"
+            raise FormatError(message, fix="upgrade DragonLite")
+        return {str(name): archive[f"arr_{i}"] for i, name in enumerate(archive["paths"])}

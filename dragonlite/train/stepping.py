@@ -1,0 +1,82 @@
+"""An updater or a solver, as the update rule of the toolkit's own graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TypeAlias
+
+from dragonlite import ops
+from dragonlite.caffe.solving.solver import Solver
+from dragonlite.errors import ArgumentError, DTypeError
+from dragonlite.graph.tensor import Tensor
+from dragonlite.nn.model import Model, training_of
+from dragonlite.nn.updaters import Updater
+from dragonlite.runtime.update import Steps
+from dragonlite.train.passes import slopes
+
+Optimizer: TypeAlias = Updater | Solver
+
+
+def updater_of(opt: Optimizer | None) -> Updater:
+    if not isinstance(opt, Updater | Solver):
+        raise DTypeError(
+            f"opt must be an updater or a solver, not {type(opt).__name__}",
+            fix="give the net's solver, or an updater such as dragonlite.updaters.Adam()",
+        )
+    return opt._updater if isinstance(opt, Solver) else opt
+
+
+def check_fit(opt: Optimizer | None, model: Model) -> None:
+    held = {weight.resolved() for weight in updater_of(opt)._appended}
+    if held and held.isdisjoint(training_of(model)):
+        raise ArgumentError(
+            "opt trains none of this model's parameters",
+            fix="give a solver with solver.net, and each model an updater of its own",
+        )
+    if isinstance(opt, Solver):
+        opt._schedule.check()
+        fix = "set iter_size to 1 and use larger batches, or call solver.step"
+        message = "run_data updates after every batch"
+        opt._settings.require(opt.param.iter_size == 1, "iter_size", message, fix)
+
+
+def count_step(opt: Optimizer | None) -> None:
+    if isinstance(opt, Solver):
+        opt.iter += 1
+
+
+class Descent:
+    """`opt`'s rule, rates and history, on the gradients of `loss` with their L1 norm limited."""
+
+    def __init__(self, opt: Optimizer | None, model: Model, loss: Tensor, limit: float | None):
+        self._opt, self._updater, self._loss, self._limit = opt, updater_of(opt), loss, limit
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        if not self._updater._appended:
+            training = training_of(model)
+            for x, slope in zip(training, slopes(loss, list(training)), strict=True):
+                self._updater.append((x, slope), training[x].lr_mult, training[x].decay_mult)
+
+    @property
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """The updater's own gradients belong to another graph, with other inputs."""
+        weights = [weight.resolved() for weight, _ in self._updater.pairs]
+        if weights != [weight for weight, _ in self._pairs]:
+            self._pairs = list(zip(weights, slopes(self._loss, weights), strict=True))
+        return self._pairs
+
+    @property
+    def form(self) -> Hashable:
+        return self._updater.form
+
+    def steps(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Steps:
+        if self._limit is not None:
+            first, *others = (abs(gradient).sum() for gradient in gradients)
+            norm = sum(others, first)
+            scale = ops.where(norm > self._limit, self._limit / norm, 1)
+            gradients = [gradient * scale.astype(gradient.dtype) for gradient in gradients]
+        return self._updater.steps(weights, gradients)
+
+    def prepare(self) -> None:
+        if isinstance(self._opt, Solver):
+            self._updater.base_lr, self._updater.iteration = self._opt.lr, self._opt.iter
+        self._updater.prepare()
