@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, TypeAlias
@@ -131,12 +132,35 @@ def write_failure(path: StrPath, error: OSError) -> FileError:
 
 def temporary_name(path: str) -> str:
     """An unused name beside `path`: a rename is only atomic within one file system."""
-    return os.path.join(os.path.dirname(path), f".dragonlite-{os.urandom(6).hex()}.tmp")
+    return os.path.join(os.path.dirname(path), f"{_temporary_stem(path)}{os.urandom(6).hex()}.tmp")
+
+
+def _temporary_stem(path: str) -> str:
+    return f".dragonlite-{zlib.crc32(os.fsencode(os.path.basename(path))):08x}-"
+
+
+def remove_unfinished(path: StrPath) -> None:
+    """Delete what killed processes left of their writes to `path`."""
+    target = os.path.realpath(path)
+    with suppress(OSError), os.scandir(os.path.dirname(target)) as entries:
+        for entry in entries:
+            if entry.name.startswith(_temporary_stem(target)):
+                os.remove(entry.path)
+
+
+def _sync_folder(folder: str) -> None:
+    """Makes a rename outlast a power cut. Windows and some network disks have no means to."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager
 def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
-    """A binary file that replaces `path` once the block ends, and only if it ends well."""
+    """A binary file that replaces `path` once the block ends well and it is on the disk."""
     target = os.path.realpath(path)
     temporary = temporary_name(target)
     try:
@@ -147,7 +171,10 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
         else:
             with open(temporary, "x+b") as file:
                 yield file
+                file.flush()
+                os.fsync(file.fileno())
             os.replace(temporary, target)
+            _sync_folder(os.path.dirname(target))
     except Error:
         raise
     except OSError as error:

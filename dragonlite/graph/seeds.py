@@ -7,6 +7,9 @@ from __future__ import annotations
 
 import operator
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -29,6 +32,7 @@ class _State:
 
 
 _state = _State()
+_parent: ContextVar[np.random.Generator | None] = ContextVar("parent", default=None)
 
 
 def set_random_seed(seed: int) -> None:
@@ -40,14 +44,35 @@ def set_random_seed(seed: int) -> None:
 
 def new_generator() -> np.random.Generator:
     """An independent generator for host-side draws."""
-    return np.random.default_rng(_state.generator.integers(2**63))
+    return np.random.default_rng((_parent.get() or _state.generator).integers(2**63))
+
+
+@contextmanager
+def drawing_from(stream: Storage) -> Iterator[None]:
+    """Host-side draws in the block depend on `stream` alone, which then advances."""
+    state = stream.read().copy()
+    token = _parent.set(np.random.default_rng(state))
+    try:
+        yield
+    finally:
+        _parent.reset(token)
+    stream.write(state + np.array([0, 1], np.uint32))
 
 
 def new_stream() -> Storage:
     """The state of a counter-based random stream: a key and a counter."""
     stream = Storage((2,), np.uint32)
+    count_as_stream(stream)
+    _state.start(stream)
+    return stream
+
+
+def count_as_stream(stream: Storage) -> None:
+    """Let `set_random_seed` restart it."""
     # Streams that are alive keep their numbers, so reseeding restarts them where a rerun would.
     _state.streams[stream] = _state.stream_count
     _state.stream_count += 1
-    _state.start(stream)
-    return stream
+
+
+def is_stream(storage: Storage) -> bool:
+    return storage in _state.streams

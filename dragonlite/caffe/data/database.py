@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from itertools import chain, islice
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dragonlite.caffe.data.cursor import Cursor
 from dragonlite.caffe.data.datum import RawLayout, decode_datum
 from dragonlite.caffe.data.leveldb_records import LevelDbReader
 from dragonlite.caffe.data.lmdb_records import LmdbReader
-from dragonlite.caffe.data.records import LEVELDB_FILE, LMDB_FILE, Record, RecordReader
+from dragonlite.caffe.data.place import Place
+from dragonlite.caffe.data.records import LEVELDB_FILE, LMDB_FILE, Record, RecordReader, no_records
 from dragonlite.caffe.data.source import Batch, closed_error, naming, require_settings
 from dragonlite.caffe.data.transform import ImageTransform, require_same_shape
-from dragonlite.errors import FormatError, NetError
+from dragonlite.errors import NetError
 from dragonlite.files import decode_name, missing_file
 from dragonlite.proto import Message, caffe_pb2
 
@@ -36,20 +38,12 @@ def one_pass(reader: RecordReader) -> Iterator[Record]:
     records = iter(reader)
     first = next(records, None)
     if first is None:
-        raise FormatError(
-            f"{reader.description} has no records",
-            fix="write it again, and check that the write transaction is committed",
-        )
+        raise no_records(reader)
     return chain([first], records)
 
 
 def naming_record(reader: RecordReader, key: bytes) -> AbstractContextManager[None]:
     return naming(f"record {decode_name(key)!r} of {reader.description}")
-
-
-def _round_and_round(reader: RecordReader) -> Iterator[Record]:
-    while True:
-        yield from one_pass(reader)
 
 
 class DatabaseSource:
@@ -64,29 +58,32 @@ class DatabaseSource:
         self._batch_size: int = settings.batch_size
         self._top_count = len(layer.top)
         self._color = True if transform.force_color else False if transform.force_gray else None
-        self._transform = ImageTransform(transform, phase, rng)
+        self._transform = ImageTransform(transform, phase)
+        self._rand_skip: int = settings.rand_skip
+        self.place = Place.first(rng)
 
         backend = caffe_pb2.DataParameter.DB.Name(settings.backend).lower()
         self._reader = open_database(settings.source, backend)
-        skip = int(rng.integers(settings.rand_skip)) if settings.rand_skip else 0
+        self._cursor: Cursor | None = Cursor(self._reader)
         try:
-            records = _round_and_round(self._reader)
-            key, value = first = next(islice(records, skip, None))
+            ((key, value),) = self._cursor.read(self.place.first_sample(1, self._rand_skip), 1)
             with naming_record(self._reader, key):
                 image, _ = decode_datum(value, self._color)
                 image_shape = self._transform.output_shape(image.shape)
         except BaseException:
             self._reader.close()
             raise
-        self._records: Iterator[Record] | None = chain([first], records)
         self._layout = RawLayout(image.shape)
         shapes = [(self._batch_size, *image_shape), (self._batch_size,)]
         self.shapes: list[tuple[int, ...]] = shapes[: self._top_count]
 
     def next_batch(self) -> Batch:
-        records = list(islice(self._records or (), self._batch_size))
-        if not records:
+        if self._cursor is None:
             raise closed_error()
+        start = self.place.first_sample(self._batch_size, self._rand_skip)
+        records = self._cursor.read(start, self._batch_size)
+        self._transform.begin_batch(self.place)
+        self.place = self.place.following()
         if decoded := self._layout.decode([value for _, value in records]):
             images, labels = self._transform(decoded[0]), decoded[1]
         else:
@@ -94,7 +91,7 @@ class DatabaseSource:
         return [images, np.array(labels, np.float32)][: self._top_count]
 
     def close(self) -> None:
-        self._records = None
+        self._cursor = None
         self._reader.close()
 
     def _decode_one_by_one(self, records: list[Record]) -> tuple[NDArray[np.float32], list[int]]:

@@ -9,6 +9,8 @@ from dragonlite.caffe import python_layer
 from dragonlite.caffe.blob import Blob
 from dragonlite.caffe.fillers import filled
 from dragonlite.errors import NetError
+from dragonlite.graph.seeds import drawing_from
+from dragonlite.graph.storage import Storage
 from dragonlite.proto import Message, caffe_pb2
 
 _T = TypeVar("_T")
@@ -18,7 +20,8 @@ _OLD_SIZES = ("num", "channels", "height", "width")
 class DummyData(python_layer.Layer):
     """Random tops are drawn for each pass. Constant ones are filled once: scripts write to them."""
 
-    def __init__(self, layer: Message) -> None:
+    def __init__(self, layer: Message, stream: Storage) -> None:
+        self._stream = stream
         settings, count = layer.dummy_data_param, len(layer.top)
         fillers = settings.data_filler or [caffe_pb2.FillerParameter()]
         self._fillers = _for_each_top(fillers, "data_filler", count)
@@ -40,9 +43,10 @@ class DummyData(python_layer.Layer):
             blob.data_storage.write(filled(filler, shape))
 
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        for blob, filler in zip(top, self._fillers, strict=True):
-            if filler.type != "constant":
-                blob.data_storage.write(filled(filler, blob.shape))
+        with drawing_from(self._stream):
+            for blob, filler in zip(top, self._fillers, strict=True):
+                if filler.type != "constant":
+                    blob.data_storage.write(filled(filler, blob.shape))
 
 
 def _for_each_top(values: Sequence[_T], name: str, count: int) -> list[_T]:

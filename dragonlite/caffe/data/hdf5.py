@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.data.source import Batch, closed_error, require_settings
 from dragonlite.caffe.hdf5_files import is_hdf5, reading_hdf5
 from dragonlite.errors import FormatError, NetError, ShapeError, did_you_mean
@@ -29,13 +30,17 @@ class Hdf5Source:
         self._names: list[str] = list(layer.top)
         self._batch_size: int = settings.batch_size
         self._shuffle: bool = settings.shuffle
-        self._rng = rng
+        self.place = Place.first(rng)
         self._files = _read_file_list(settings.source)
-        self._files_left: list[str] = []
+        #: The number of rows in each file that has been opened.
+        self._lengths: dict[str, int] = {}
 
-        self._first_file = self._loaded_file = self._next_file()
+        first = self.place.order(len(self._files), self._shuffle, 0)[0]
+        self._first_file = self._loaded_file = self._files[first]
         self._tables = _read_tables(self._loaded_file, self._names)
-        self._rows_left = self._order(len(self._tables[0]))
+        self._lengths[self._loaded_file] = len(self._tables[0])
+        #: Under this key, these samples of the stream are the loaded file's `_rows`.
+        self._loaded_samples = self.place.key, range(0)
         self.shapes: list[tuple[int, ...]] = [
             (self._batch_size, *table.shape[1:]) for table in self._tables
         ]
@@ -44,27 +49,49 @@ class Hdf5Source:
         if not self._files:
             raise closed_error()
         batch = [np.empty(shape, np.float32) for shape in self.shapes]
-        filled = 0
+        start, filled = self.place.first_sample(self._batch_size), 0
         while filled < self._batch_size:
-            if not len(self._rows_left):
-                self._load(self._next_file())
-            rows = self._rows_left[: self._batch_size - filled]
+            key, samples = self._loaded_samples
+            if key != self.place.key or start + filled not in samples:
+                self._go_to(start + filled)
+                continue
+            rows = self._rows[start + filled - samples.start :][: self._batch_size - filled]
             for index, top in enumerate(batch):
                 top[filled : filled + len(rows)] = self._tables[index][rows]
-            self._rows_left = self._rows_left[len(rows) :]
             filled += len(rows)
+        self.place = self.place.following()
         return batch
 
     def close(self) -> None:
         self._files, self._tables = [], []
 
-    def _order(self, count: int) -> NDArray[np.int64]:
-        return self._rng.permutation(count) if self._shuffle else np.arange(count)
+    def _go_to(self, sample: int) -> None:
+        """Load the file that holds `sample`. Of the files before it, only the lengths are read."""
+        self._loaded_samples = self.place.key, range(0)
+        lap = start = 0
+        while True:
+            if all(path in self._lengths for path in self._files):
+                lap, position = divmod(sample, sum(self._lengths[path] for path in self._files))
+                start = sample - position
+            for index in self.place.order(len(self._files), self._shuffle, lap).tolist():
+                path = self._files[index]
+                if sample < start + self._length(path):
+                    self._load(path)
+                    count = self._lengths[path] = len(self._tables[0])  # it may have been rewritten
+                    self._rows = self.place.order(count, self._shuffle, lap, index)
+                    self._loaded_samples = self.place.key, range(start, start + count)
+                    return
+                start += self._lengths[path]
 
-    def _next_file(self) -> str:
-        if not self._files_left:
-            self._files_left = [self._files[i] for i in reversed(self._order(len(self._files)))]
-        return self._files_left.pop()
+    def _length(self, path: str) -> int:
+        if path not in self._lengths:
+            with reading_hdf5(path) as file:
+                shape = getattr(file.get(self._names[0]), "shape", None)
+            if not shape or not shape[0]:
+                self._load(path)  # which says what is wrong with it
+                shape = self._tables[0].shape
+            self._lengths[path] = shape[0]
+        return self._lengths[path]
 
     def _load(self, path: str) -> None:
         if path != self._loaded_file:
@@ -78,7 +105,6 @@ class Hdf5Source:
                         fix="let the files differ only in their number of rows",
                     )
             self._loaded_file, self._tables = path, tables
-        self._rows_left = self._order(len(self._tables[0]))
 
 
 def _check_layer(layer: Message) -> None:

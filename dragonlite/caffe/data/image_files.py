@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from dragonlite.caffe.data.image_list import ListedImage, read_image_list
 from dragonlite.caffe.data.images import read_image
+from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.data.resize import resize
 from dragonlite.caffe.data.source import Batch, naming, require_settings
 from dragonlite.caffe.data.transform import ImageTransform, require_same_shape
@@ -25,13 +26,11 @@ class ImageFileSource:
                 "image_data_param has only one of new_height and new_width",
                 fix="set both, or neither",
             )
-        self._transform = ImageTransform(layer.transform_param, phase, rng)
-        self._rng = rng
+        self._transform = ImageTransform(layer.transform_param, phase)
+        self.place = Place.first(rng)
         self._images = read_image_list(settings.source, settings.root_folder)
-        self._start_pass()
-        if settings.rand_skip:
-            self._position = int(rng.integers(settings.rand_skip)) % len(self._images)
-        first = self._images[self._position]
+        self._ordered: tuple[int, int] | None = None
+        first = self._entry(self.place.first_sample(settings.batch_size, settings.rand_skip))
         with naming(first.place):
             shape = self._transform.output_shape(self._read(first).shape)
         self.shapes: list[tuple[int, ...]] = [(settings.batch_size, *shape), (settings.batch_size,)]
@@ -39,11 +38,11 @@ class ImageFileSource:
     def next_batch(self) -> Batch:
         images: list[NDArray[np.float32]] = []
         labels = []
-        for _ in range(self._settings.batch_size):
-            if self._position == len(self._images):
-                self._start_pass()
-            entry = self._images[self._position]
-            self._position += 1
+        count = self._settings.batch_size
+        start = self.place.first_sample(count, self._settings.rand_skip)
+        self._transform.begin_batch(self.place)
+        self.place = self.place.following()
+        for entry in map(self._entry, range(start, start + count)):
             with naming(entry.place):
                 images.append(self._transform(self._read(entry)[np.newaxis]))
                 require_same_shape(images[-1], images[0], "set new_height and new_width")
@@ -53,10 +52,12 @@ class ImageFileSource:
     def close(self) -> None:
         """No file stays open."""
 
-    def _start_pass(self) -> None:
-        self._position = 0
-        if self._settings.shuffle:
-            self._images = [self._images[i] for i in self._rng.permutation(len(self._images))]
+    def _entry(self, sample: int) -> ListedImage:
+        lap, position = divmod(sample, len(self._images))
+        if self._ordered != (self.place.key, lap):
+            self._order = self.place.order(len(self._images), self._settings.shuffle, lap)
+            self._ordered = self.place.key, lap
+        return self._images[int(self._order[position])]
 
     def _read(self, entry: ListedImage) -> NDArray[np.uint8]:
         settings = self._settings

@@ -56,6 +56,10 @@ class LevelDbReader:
         except self._plyvel.Error as error:
             raise corrupt(self.description, _reason(error)) from None
 
+    def lazily(self) -> Iterator[Record]:
+        """Values are stored between the keys, so there is nothing to save."""
+        return iter(self)
+
     def close(self) -> None:
         self._database.close()
         self._remove()

@@ -10,9 +10,10 @@ import os
 import struct
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
-from dragonlite.caffe.data.records import LMDB_FILE, Record, corrupt
+from dragonlite.caffe.data.records import LMDB_FILE, LazyRecord, Record, corrupt, fetched
 from dragonlite.errors import FileError, FormatError
 from dragonlite.files import reject_impostor
 
@@ -69,6 +70,9 @@ class LmdbReader:
         self._close()
 
     def __iter__(self) -> Iterator[Record]:
+        return fetched(self.lazily())
+
+    def lazily(self) -> Iterator[LazyRecord]:
         meta = self._meta()
         needed = (meta.last_page + 1) * meta.page_size
         if self._size < needed:
@@ -118,8 +122,8 @@ class LmdbReader:
         count = (end + self._base - self._header) // 2
         return [self._base + at for at in struct.unpack_from(f"<{count}H", page, self._header)]
 
-    def _records(self, page: bytes) -> list[Record]:
-        records = []
+    def _records(self, page: bytes) -> list[LazyRecord]:
+        records: list[LazyRecord] = []
         for start in self._nodes(page):
             size, flags, key_size = _NODE.unpack_from(page, start)
             start += _NODE.size
@@ -127,7 +131,7 @@ class LmdbReader:
             start += key_size + (key_size & 1 if self._version == 3 else 0)
             if flags & _SEPARATE_VALUE:
                 (number,) = struct.unpack_from("<Q", page, start)
-                records.append((key, self._read(number * len(page) + self._header, size)))
+                records.append((key, partial(self._read, number * len(page) + self._header, size)))
             else:
                 records.append((key, page[start : start + size]))
         return records

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.data.source import Batch, require_settings
 from dragonlite.errors import NetError
 from dragonlite.proto import Message
@@ -30,7 +31,7 @@ class MemorySource:
             (self._batch_size,),
         ]
         self._arrays: Batch = []
-        self._position = 0
+        self.place = Place()
 
     def reset(self, data: NDArray[np.float32], labels: NDArray[np.float32]) -> None:
         """Start again from the first row of these arrays."""
@@ -57,8 +58,9 @@ class MemorySource:
                 f" {self._batch_size}",
                 fix="pad or trim the arrays, or change batch_size",
             )
+        if self._arrays:  # the first ones may come after a snapshot has set the place
+            self.place = Place()
         self._arrays = [data, labels.reshape(count, 1, 1, 1)]  # the shape that Caffe gives them
-        self._position = 0
 
     def next_batch(self) -> Batch:
         if not self._arrays:
@@ -66,9 +68,9 @@ class MemorySource:
                 "the MemoryData layer has no arrays to read",
                 fix="call net.set_input_arrays(data, labels) first",
             )
-        rows = slice(self._position, self._position + self._batch_size)
-        self._position = rows.stop % len(self._arrays[0])
-        return [np.array(array[rows]) for array in self._arrays]
+        start = self.place.first_sample(self._batch_size) % len(self._arrays[0])
+        self.place = self.place.following()
+        return [np.array(array[start : start + self._batch_size]) for array in self._arrays]
 
     def close(self) -> None:
         self._arrays = []

@@ -6,6 +6,7 @@ import threading
 import weakref
 from queue import SimpleQueue
 
+from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.data.source import Batch, BatchSource, closed_error
 from dragonlite.errors import NetError
 
@@ -17,7 +18,7 @@ _STOP_SECONDS = 2.0
 class Prefetcher:
     """Gives the batches of `source` in their order, with up to `depth` of them read in advance.
 
-    The source now belongs to the thread: nothing else may use it or its random generator.
+    The source now belongs to the thread: nothing else may use it.
     """
 
     def __init__(self, source: BatchSource, depth: int) -> None:
@@ -26,23 +27,49 @@ class Prefetcher:
         # The thread must not refer to this object, or it would never be collected.
         self._worker = _Worker(source)
         self._stop = weakref.finalize(self, self._worker.stop)
-        for _ in range(max(depth, 1)):
-            self._worker.requests.put(None)
+        self._depth = max(depth, 1)
+        self._place = self._ahead = source.place
+        #: How many of the coming answers were asked for before the place was last set.
+        self._stale = 0
+        self._ask(self._depth)
         self._worker.start()
+
+    @property
+    def place(self) -> Place:
+        """That of the next batch to be given, however far the thread has read."""
+        return self._place
+
+    @place.setter
+    def place(self, place: Place) -> None:
+        if place != self._place or self._failure:
+            self._stale += self._depth
+            self._place, self._ahead, self._failure = place, place, None
+            self._ask(self._depth)
+
+    def _ask(self, count: int) -> None:
+        for _ in range(count):
+            self._worker.requests.put(self._ahead)
+            self._ahead = self._ahead.following()
 
     def next_batch(self) -> Batch:
         """An error is raised in place of the batch that it spoiled, and of all later ones."""
         if not self._stop.alive:
             raise closed_error()
-        if self._failure is None:
+        while self._failure is None:
             if not self._worker.is_alive() and self._worker.results.empty():
                 raise NetError(
                     "the thread that reads batches did not survive a fork of this process",
                     fix="build the net in the process that runs it",
                 )
             result = self._worker.results.get()
+            if not self._stop.alive:
+                raise closed_error()
+            if self._stale:
+                self._stale -= 1
+                continue
+            self._ask(1)
             if not isinstance(result, BaseException):
-                self._worker.requests.put(None)
+                self._place = self._place.following()
                 return result
             self._failure = result
         raise self._failure
@@ -52,26 +79,25 @@ class Prefetcher:
 
 
 class _Worker(threading.Thread):
-    """Answers each request with a batch, until it is stopped or its source fails."""
+    """Answers each place with its batch or its error, until it is stopped."""
 
     def __init__(self, source: BatchSource) -> None:
         super().__init__(name="dragonlite-prefetch", daemon=True)
         self._source = source
         self._stopping = False
         # Unlike Queue, SimpleQueue is safe to use from the garbage collector.
-        self.requests: SimpleQueue[None] = SimpleQueue()
+        self.requests: SimpleQueue[Place | None] = SimpleQueue()
         self.results: SimpleQueue[Batch | BaseException] = SimpleQueue()
 
     def run(self) -> None:
         try:
-            while True:
-                self.requests.get()
-                if self._stopping:
-                    self.results.put(closed_error())  # wakes a consumer in another thread
-                    return
-                self.results.put(self._source.next_batch())
-        except BaseException as error:
-            self.results.put(error)
+            while (place := self.requests.get()) and not self._stopping:
+                try:
+                    self._source.place = place
+                    self.results.put(self._source.next_batch())
+                except BaseException as error:
+                    self.results.put(error)
+            self.results.put(closed_error())  # wakes a consumer in another thread
         finally:
             self._source.close()
 

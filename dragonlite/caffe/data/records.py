@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, TypeAlias
 
 from dragonlite.errors import FormatError
 
 #: A key and its value.
 Record: TypeAlias = tuple[bytes, bytes]
+#: A key, and its value or the means to read that.
+LazyRecord: TypeAlias = tuple[bytes, bytes | Callable[[], bytes]]
 
 #: The files that tell the kinds apart.
 LMDB_FILE, LEVELDB_FILE = "data.mdb", "CURRENT"
@@ -23,6 +25,9 @@ class RecordReader(Protocol):
     def __iter__(self) -> Iterator[Record]:
         """One pass, in key order."""
 
+    def lazily(self) -> Iterator[LazyRecord]:
+        """The same, for a caller that passes over many records."""
+
     def close(self) -> None: ...
 
 
@@ -33,6 +38,17 @@ class RecordWriter(Protocol):
         """Add records whose keys rise, from above the last one written."""
 
     def close(self) -> None: ...
+
+
+def fetched(records: Iterable[LazyRecord]) -> Iterator[Record]:
+    return ((key, value if isinstance(value, bytes) else value()) for key, value in records)
+
+
+def no_records(reader: RecordReader) -> FormatError:
+    return FormatError(
+        f"{reader.description} has no records",
+        fix="write it again, and check that the write transaction is committed",
+    )
 
 
 def corrupt(description: str, detail: str) -> FormatError:

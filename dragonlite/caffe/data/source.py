@@ -9,6 +9,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from dragonlite.caffe.data.place import Place
 from dragonlite.errors import Error, NetError
 from dragonlite.proto import Message
 
@@ -20,6 +21,9 @@ class BatchSource(Protocol):
 
     shapes: list[tuple[int, ...]]
     """The shape of each top in the first batch. Later ones differ only if the records do."""
+
+    place: Place
+    """Which batch comes next. It may be set to any other."""
 
     def next_batch(self) -> Batch:
         """A new C-contiguous array for each top, which the caller may keep and change."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.weights import read_blob_file
 from dragonlite.errors import NetError, ShapeError
 from dragonlite.proto import Message, caffe_pb2
@@ -43,12 +44,12 @@ class ImageTransform:
     Crops are random in TRAIN and central in TEST. As in Caffe, mirroring is random in both.
     """
 
-    def __init__(self, settings: Message, phase: int, rng: np.random.Generator) -> None:
+    def __init__(self, settings: Message, phase: int) -> None:
         self._scale = np.float32(settings.scale)
         self._crop_size: int = settings.crop_size
         self._mirror: bool = settings.mirror
         self._random_crops = phase == caffe_pb2.TRAIN
-        self._rng = rng
+        self._rng: np.random.Generator
 
         self._mean_file: str = settings.mean_file
         self._mean_image, self._mean_values = read_mean(settings)
@@ -73,6 +74,11 @@ class ImageTransform:
                 fix=f"lower crop_size to at most {min(height, width)}, or store larger images",
             )
         return (channels, self._crop_size or height, self._crop_size or width)
+
+    def begin_batch(self, place: Place) -> None:
+        """Later calls draw the crops and mirrors of the batch at `place`."""
+        if self._mirror or (self._crop_size and self._random_crops):
+            self._rng = place.draws()
 
     def __call__(self, images: NDArray[Any]) -> NDArray[np.float32]:
         """A new array from NCHW images of any real dtype."""

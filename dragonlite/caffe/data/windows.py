@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dragonlite.caffe.data.images import decode_image
+from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.data.resize import resize
 from dragonlite.caffe.data.source import Batch, naming, require_settings
 from dragonlite.caffe.data.transform import read_mean
@@ -36,7 +37,7 @@ class WindowSource:
         self._size: int = layer.transform_param.crop_size
         self._mirror: bool = layer.transform_param.mirror
         self._mean = _central_mean(layer.transform_param)
-        self._rng = rng
+        self.place = Place.first(rng)
         self._cache: dict[str, bytes] = {}
 
         foreground, background = [], []
@@ -67,15 +68,16 @@ class WindowSource:
         ]
 
     def next_batch(self) -> Batch:
+        rng, self.place = self.place.draws(), self.place.following()
         chosen = [
-            windows[self._rng.integers(len(windows))]
+            windows[rng.integers(len(windows))]
             for windows, count in self._draws
             for _ in range(count)
         ]
         crops = np.zeros(self.shapes[0], np.float32)
         for window, crop in zip(chosen, crops, strict=True):
             with naming(self._place(window)):
-                self._cut(window, crop, self._mirror and bool(self._rng.integers(2)))
+                self._cut(window, crop, self._mirror and bool(rng.integers(2)))
         return [crops, np.array([window.label for window in chosen], np.float32)]
 
     def close(self) -> None:

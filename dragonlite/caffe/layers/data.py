@@ -66,7 +66,9 @@ def window_data(ctx: LayerContext) -> BatchSource:
 
 @layer("DummyData", bottoms=0, tops=(1, None), kind="host")
 def dummy_data(ctx: LayerContext) -> DummyData:
-    return DummyData(ctx.proto)
+    stream = ctx.random_stream().storage
+    assert stream is not None
+    return DummyData(ctx.proto, stream)
 
 
 @layer("HDF5Output", bottoms=2, tops=0, kind="host")

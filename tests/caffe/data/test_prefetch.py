@@ -6,23 +6,23 @@ import numpy as np
 import pytest
 
 from dragonlite.caffe.data import Prefetcher
+from dragonlite.caffe.data.place import Place
 from dragonlite.errors import FormatError, NetError
 
 
 class CountingSource:
     def __init__(self, fail_at=None):
         self.shapes = [(1,)]
-        self.count = 0
+        self.place = Place()
         self.fail_at = fail_at
         self.made = threading.Semaphore(0)
         self.closed = False
 
     def next_batch(self):
-        if self.count == self.fail_at:
+        if self.place.batch == self.fail_at:
             raise FormatError("bad record")
-        self.count += 1
         self.made.release()
-        return [np.array([self.count], np.float32)]
+        return [np.array([self.place.batch + 1], np.float32)]
 
     def close(self):
         self.closed = True
@@ -51,6 +51,17 @@ def test_an_error_comes_after_the_good_batches_and_stays():
             prefetcher.next_batch()
 
 
+def test_setting_the_place_drops_what_was_read_ahead_and_any_error():
+    prefetcher = Prefetcher(CountingSource(fail_at=1), 3)
+    prefetcher.next_batch()
+    with pytest.raises(FormatError, match="bad record"):
+        prefetcher.next_batch()
+    prefetcher.place = Place(batch=50)
+    prefetcher.place = Place(batch=10, stride=4)
+    assert [prefetcher.next_batch()[0].item() for _ in range(5)] == [11, 15, 19, 23, 27]
+    assert prefetcher.place == Place(batch=30, stride=4)
+
+
 def test_closing_closes_the_source():
     source = CountingSource()
     prefetcher = Prefetcher(source, 2)
@@ -72,7 +83,8 @@ def test_a_stuck_source_does_not_keep_the_process_alive(pytestconfig):
 import threading, types
 from dragonlite.caffe.data import prefetch
 prefetch._STOP_SECONDS = 0.05
-kept = prefetch.Prefetcher(types.SimpleNamespace(shapes=[], next_batch=threading.Event().wait), 2)
+stuck = types.SimpleNamespace(shapes=[], place=prefetch.Place(), next_batch=threading.Event().wait)
+kept = prefetch.Prefetcher(stuck, 2)
 """
     subprocess.run(
         [sys.executable, "-c", script], cwd=pytestconfig.rootpath, check=True, timeout=60
