@@ -1,14 +1,24 @@
 """DragonLite: a define-then-run deep-learning runtime. `dragonlite.caffe` is pycaffe on it."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from dragonlite import nn, ops
 from dragonlite.errors import Error
+from dragonlite.graph.defaults import get_default_workspace
 from dragonlite.graph.gradient import grad
 from dragonlite.graph.scopes import device_scope, name_scope, phase_scope
 from dragonlite.graph.seeds import set_random_seed
 from dragonlite.graph.tensor import Tensor, constant
-from dragonlite.graph.workspace import Workspace, get_default_workspace
+from dragonlite.graph.workspace import Workspace, reset_default_workspace, shared
 from dragonlite.nn import updaters
+from dragonlite.nn.saved import load_function
 from dragonlite.runtime.function import function
+from dragonlite.runtime.immediate import run_operator
+
+if TYPE_CHECKING:
+    from dragonlite import train
 
 __version__ = "0.1.0"
 
@@ -21,10 +31,24 @@ __all__ = [
     "function",
     "get_default_workspace",
     "grad",
+    "load_function",
     "name_scope",
     "nn",
     "ops",
     "phase_scope",
+    "reset_default_workspace",
+    "run_operator",
     "set_random_seed",
+    "shared",
+    "train",
     "updaters",
 ]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> ModuleType:
+        """`train` loads on first use, since it brings the Caffe side with it."""
+        if name != "train":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module("dragonlite.train")

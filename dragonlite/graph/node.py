@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from dragonlite.errors import Error, GraphError, Origin
 from dragonlite.graph.op import DType, Op, Spec, Symbolic
@@ -13,7 +13,9 @@ from dragonlite.graph.revisions import revisions
 from dragonlite.graph.scopes import Device, Mode, current_device, current_origin
 from dragonlite.graph.sizes import Dim, Shape, product
 from dragonlite.graph.storage import Storage
-from dragonlite.graph.workspace import Workspace
+
+if TYPE_CHECKING:
+    from dragonlite.graph.workspace import Workspace
 
 _serials = itertools.count()
 

@@ -121,6 +121,12 @@ class Binder:
         self._solved: list[tuple[Atom, Dim]] = []
         while any([self._solve(r.slack) for r in self.requirements if r.exact]):  # noqa: C419
             pass
+        # An input may give a size, such as a pooled height, that the other inputs imply as well.
+        self._implied = [
+            atom
+            for atom in self._sources
+            if atom.operands and not any(symbols_in(x, self._known) for x in atom.operands)
+        ]
 
     def _solve(self, slack: Dim) -> bool:
         unknown = symbols_in(slack, self._known)
@@ -144,6 +150,10 @@ class Binder:
         )
         for atom, formula in self._solved:
             sizes.define(atom, sizes(formula))
+        for atom in self._implied:
+            if not sizes.agrees_on(atom):
+                index = self._sources[atom][0]
+                raise _misfit(names[index], self._shapes[index], shapes[index])
         for name, declared, shape in zip(names, self._shapes, shapes, strict=True):
             if declared != shape and sizes.shape(declared) != shape:
                 raise _misfit(name, declared, shape)

@@ -265,6 +265,10 @@ class Sizes:
     def define(self, atom: Atom, value: int) -> None:
         self._atoms[atom] = value
 
+    def agrees_on(self, atom: Atom) -> bool:
+        """Whether the value that a quotient or minimum was given follows from its operands."""
+        return self._atoms[atom] == _combine(atom.kind, *map(self, atom.operands))
+
     def shape(self, shape: Shape) -> tuple[int, ...]:
         return tuple([self(dim) for dim in shape])
 

@@ -124,7 +124,7 @@ class Resolution:
             with mode_scope(self._mode):
                 return node.op.call(parents)
         if node.op is None:
-            return _with_known_shape(node)
+            return with_known_shape(node)
         same = all(new is old for new, old in zip(parents, node.inputs, strict=True))
         return node if same else on_inputs(node, parents)
 
@@ -137,7 +137,7 @@ class Resolution:
         return StandIn(spec.shape, differentiable)(new.astype(spec.dtype))
 
 
-def _with_known_shape(leaf: Tensor) -> Tensor:
+def with_known_shape(leaf: Tensor) -> Tensor:
     if leaf.spec is not None:
         return leaf
     if leaf.storage is None:

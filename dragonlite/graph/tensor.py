@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from dragonlite.errors import DTypeError, GraphError, ShapeError, blaming
 from dragonlite.graph import arithmetic, elementwise, fillers, indexing, reduce, views
 from dragonlite.graph.arrays import DLPACK_HOST, as_array
+from dragonlite.graph.defaults import get_default_workspace
 from dragonlite.graph.deferred import Reference, deferrable
 from dragonlite.graph.elementwise import Bitwise, Compare, Operand
 from dragonlite.graph.matmul import matmul
@@ -29,7 +30,6 @@ from dragonlite.graph.op import (
 from dragonlite.graph.scopes import current_origin, current_prefix
 from dragonlite.graph.sizes import Dim, Size, constant_shape, product, symbol
 from dragonlite.graph.storage import Storage
-from dragonlite.graph.workspace import get_default_workspace
 
 Axes = int | Sequence[int] | None
 
@@ -44,6 +44,8 @@ class Tensor(Node):
     __array_ufunc__ = None  # so that `array * tensor` comes to us
 
     declared_dtype: DType = FLOAT32
+    #: False while `declared_dtype` is only the default.
+    states_dtype: bool = False
 
     def __init__(
         self,
@@ -52,6 +54,7 @@ class Tensor(Node):
         dtype: DTypeLike | None = None,
     ):
         self.declared_dtype = as_dtype(dtype or FLOAT32)
+        self.states_dtype = dtype is not None
         spec = None
         if shape is not None:
             sizes = [
@@ -128,7 +131,8 @@ class Tensor(Node):
         tensor = self.resolved()
         if tensor.op is not None and tensor.storage is None:
             raise GraphError(f"{self.label} is computed, so it cannot be given a value")
-        dtype = tensor.spec.dtype if tensor.spec else tensor.declared_dtype
+        known = tensor.spec or tensor.storage
+        dtype = known.dtype if known else tensor.declared_dtype
         array = as_array(value, dtype, f"the value of {self.label}")
         if tensor.spec and not _fits(tensor.shape, array.shape):
             raise ShapeError(f"{self.label} has shape {tensor.shape}, not {array.shape}")
@@ -212,11 +216,10 @@ class Tensor(Node):
     @deferrable
     def dimshuffle(self, *pattern: int | str | Sequence[int | str]) -> Tensor:
         """The axes in this order. "x" inserts an axis of size 1, and one left out is dropped."""
-        (first, *_), order = pattern or ((),), list[Any](pattern)
-        if len(pattern) == 1 and isinstance(first, list | tuple):
-            order = list(first)
-        with blaming(current_origin()):
-            kept = [normalize_axis(axis, self.ndim) for axis in order if axis != "x"]
+        order: Sequence[Any] = pattern
+        if len(order) == 1 and isinstance(order[0], list | tuple):
+            order = order[0]
+        kept = [normalize_axis(axis, self.ndim) for axis in order if axis != "x"]
         dropped = [axis for axis in range(self.ndim) if axis not in kept]
         shape = [1 if axis == "x" else self.shape[axis] for axis in order]
         return self.transpose(kept + dropped).reshape(shape)
@@ -368,6 +371,7 @@ class Tensor(Node):
     def __bool__(self) -> NoReturn:
         raise DTypeError(
             f"{self.label} is symbolic, so it is neither true nor false",
+            origin=current_origin(),
             fix="choose between tensors with ops.where",
         )
 

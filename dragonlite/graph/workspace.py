@@ -1,35 +1,72 @@
-"""A namespace of tensors."""
+"""A namespace of tensors, and the way to their values by name."""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
-from contextvars import ContextVar
-from typing import TYPE_CHECKING
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
 
-from dragonlite.errors import UnknownNameError, did_you_mean
-from dragonlite.graph.scopes import setting
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-if TYPE_CHECKING:
-    from dragonlite.graph.tensor import Tensor
+from dragonlite.errors import (
+    ArgumentError,
+    DTypeError,
+    GraphError,
+    ShapeError,
+    UnknownNameError,
+    blaming,
+    did_you_mean,
+)
+from dragonlite.files import StrPath
+from dragonlite.graph.archive import WORKSPACE, read_archive, write_archive
+from dragonlite.graph.arrays import as_array
+from dragonlite.graph.defaults import Defaults
+from dragonlite.graph.deferred import Reference
+from dragonlite.graph.memory import Array
+from dragonlite.graph.op import FLOAT32, as_dtype
+from dragonlite.graph.revisions import revisions
+from dragonlite.graph.scopes import current_origin, setting
+from dragonlite.graph.storage import Storage
+from dragonlite.graph.tensor import Tensor
+
+TensorOrName: TypeAlias = Tensor | str
+
+# One for all workspaces, which thus stay plain data. Only the giving of names takes it.
+_naming = threading.RLock()
 
 
 class Workspace:
-    """Holds named tensors, and so their values. `workspace[name]` finds one."""
+    """Holds named tensors, and so their values. `workspace[name]` finds one.
+
+    Its methods take a tensor or a name. A name is taken as it is, with no scope's prefix.
+    """
 
     def __init__(self, name: str = ""):
         self.name = name
         self._tensors: dict[str, Tensor] = {}
-        self._last_number: dict[str, int] = {}
+        self._last_number: dict[tuple[str, str], int] = {}
+        self._promised: set[str] = set()
 
-    def as_default(self) -> AbstractContextManager[Workspace]:
+    @contextmanager
+    def as_default(self) -> Iterator[Workspace]:
         """Declare tensors in this workspace, in this thread, until the block ends."""
-        return setting(_default, self)
+        with setting(Defaults.entered, self):
+            yield self
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+    def has(self, tensor: TensorOrName) -> bool:
+        if not isinstance(tensor, Tensor):
+            return _checked_name(tensor) in self._tensors
+        found = self._tensors.get(tensor.name)
+        refers = isinstance(tensor.op, Reference) and tensor.workspace is self
+        return found is tensor or (refers and found is not None)
+
+    __contains__ = has
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._tensors:
+        if _checked_name(name) not in self._tensors:
             raise UnknownNameError(
                 f"the workspace has no tensor named {name!r}",
                 fix=did_you_mean(name, self._tensors)
@@ -37,21 +74,176 @@ class Workspace:
             )
         return self._tensors[name]
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names())
+
     def names(self) -> list[str]:
         return list(self._tensors)
 
-    def add(self, tensor: Tensor, base: str, suffix: str = "") -> str:
-        """Register `tensor` under the first free name of base, base_1, base_2, and so on."""
-        name = base + suffix
-        while name in self._tensors:
-            number = self._last_number[base] = self._last_number.get(base, 0) + 1
-            name = f"{base}_{number}{suffix}"
-        self._tensors[name] = tensor
+    def _find(self, tensor: TensorOrName) -> Tensor:
+        return tensor.resolved() if isinstance(tensor, Tensor) else self[tensor]
+
+    def unique_name(self, base: str, suffix: str = "") -> str:
+        """The first of base, base_1, base_2, and so on that is not in use, nor was given before."""
+        with _naming:
+            name = _checked_name(base) + suffix
+            while name in self._tensors or name in self._promised:
+                number = self._last_number.get((base, suffix), 0) + 1
+                name, self._last_number[base, suffix] = f"{base}_{number}{suffix}", number
+            self._promised.add(name)
         return name
 
+    def add(self, tensor: Tensor, base: str, suffix: str = "") -> str:
+        """Register `tensor` under this name or, if that is taken, under a unique one."""
+        with _naming:
+            name = self.unique_name(base, suffix) if base + suffix in self else base + suffix
+            self._promised.discard(name)
+            self._tensors[name] = tensor
+        return name
 
-_default: ContextVar[Workspace] = ContextVar("workspace", default=Workspace())  # noqa: B039
+    def feed(
+        self, tensor: TensorOrName, value: ArrayLike, dtype: DTypeLike | None = None
+    ) -> Tensor:
+        """Give a tensor a copy of `value`. A new name declares one, with no fixed shape.
+
+        The tensor's own dtype wins, then `dtype`, then the array's. Other values are float32.
+        """
+        if isinstance(tensor, Tensor) and isinstance(tensor.op, Reference):
+            return (tensor.workspace or self).feed(tensor.name, value, dtype)
+        x = tensor if isinstance(tensor, Tensor) else self._tensors.get(_checked_name(tensor))
+        with blaming(current_origin()):
+            if x is not None and (x.op or x.spec or x.storage or x.states_dtype):
+                return x.set_value(value)
+            typed = isinstance(value, np.generic) or hasattr(value, "__dlpack_device__")
+            wanted = as_dtype(dtype) if dtype is not None else None if typed else FLOAT32
+            array = as_array(value, wanted, "the value to feed")
+        x = self._declare(str(tensor), array.dtype) if x is None else x
+        x.storage = Storage.of(array)
+        return x
+
+    def _declare(self, name: str, dtype: DTypeLike) -> Tensor:
+        if not name:
+            raise ArgumentError("a tensor cannot be fed under an empty name", fix="name it")
+        x = Tensor(None, None, dtype)
+        x.name, x.workspace = self.add(x, name), self
+        return x
+
+    def fetch(self, tensor: TensorOrName) -> Array:
+        """A copy of the value."""
+        return self._find(tensor).get_value()
+
+    def alias(self, tensor: TensorOrName, name: str) -> None:
+        """Make `name` another name for the tensor. An alias can be moved to another tensor."""
+        x, old = self._find(tensor), self._tensors.get(_checked_name(name))
+        if not name or (old is not None and old is not x and old.name == name):
+            raise ArgumentError(
+                f"{name!r} cannot be an alias: " + ("a tensor has it" if name else "it is empty"),
+                fix="choose another name",
+            )
+        self._tensors[name] = x
+        revisions.advance()  # a Ref in a compiled function may now mean another tensor
+
+    def reset(self, tensor: TensorOrName) -> None:
+        """Give back a tensor's memory. It keeps its name and its shape, and reads as zeros."""
+        if storage := self._find(tensor).storage:
+            storage.clear()
+
+    def clear(self) -> None:
+        """Forget every name. A tensor's value then lasts only while something else holds it."""
+        with _naming:
+            self._tensors, self._last_number, self._promised = {}, {}, set()
+
+    def merge_from(self, other: Workspace) -> None:
+        """Share `other`'s tensors under their names, but for the names that are taken here."""
+        if not isinstance(other, Workspace):
+            raise DTypeError(f"merge_from takes a workspace, not {type(other).__name__}")
+        with _naming:
+            self._tensors |= {name: other[name] for name in other if name not in self}
+
+    def save(self, path: StrPath, tensors: Iterable[TensorOrName] | None = None) -> None:
+        """Write the values of `tensors`, or else of every variable, by name."""
+        if tensors is None:
+            tensors = [n for n, x in self._tensors.items() if _is_saved(x) and self._owns(n, x)]
+        values: dict[str, Tensor] = {}
+        for tensor in [tensors] if isinstance(tensors, Tensor | str) else tensors:
+            x = self._find(tensor)
+            name = tensor if isinstance(tensor, str) else x.name
+            if not name or (name in values and values[name] is not x):
+                raise ArgumentError(
+                    f"{x.label} has no name of its own, so it could not be restored",
+                    fix="give it an alias, and save that",
+                )
+            values[name] = x
+        arrays = [(name, x._held().read()) for name, x in values.items()]
+        write_archive(path, WORKSPACE, WORKSPACE.message(), arrays)
+
+    def _owns(self, name: str, x: Tensor) -> bool:
+        """False for an alias of a tensor that is here under its own name too."""
+        return name == x.name or self._tensors.get(x.name) is not x
+
+    def restore(self, path: StrPath) -> list[str]:
+        """Give tensors their saved values, all or none. Returns their names.
+
+        Saved names that the workspace lacks are skipped.
+        """
+        archive, file = read_archive(path, WORKSPACE), os.fspath(path)
+        saved = dict(zip((x.name for x in archive.message.tensors), archive.values, strict=True))
+        values = {n: _restorable(self[n], saved[n], file) for n in saved if n in self}
+        if saved and not values:
+            raise UnknownNameError(
+                f"the workspace has none of the tensors in {file!r}, such as {next(iter(saved))!r}",
+                fix="declare them first, under the same names",
+            )
+        for name, array in values.items():
+            self.feed(name, array)
+        return list(values)
 
 
-def get_default_workspace() -> Workspace:
-    return _default.get()
+def _checked_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise DTypeError(f"a tensor or a name is needed, not {type(name).__name__}")
+    return name
+
+
+def _is_saved(x: Tensor) -> bool:
+    return x.op is None and x.is_variable and x.storage is not None
+
+
+def _restorable(x: Tensor, array: Array, file: str) -> Array:
+    """`array` as `x` will hold it, once nothing can go wrong any more."""
+    if x.op is not None and x.storage is None:
+        raise GraphError(
+            f"{file!r} has a value for {x.label}, which is computed here",
+            fix="restore into the graph that was saved, or save only the variables",
+        )
+    shape = x.shape if x.spec else x.storage.shape if x.storage else array.shape
+    pairs = zip(shape, array.shape, strict=False)
+    if len(shape) != array.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
+        raise ShapeError(
+            f"{x.label} has shape {shape}, but {array.shape} in {file!r}; nothing was restored",
+            fix="declare it with the saved shape, or under another name to skip it",
+        )
+    known = x.spec or x.storage
+    dtype = known.dtype if known else x.declared_dtype if x.states_dtype else array.dtype
+    return as_array(array, dtype, f"the value of {x.label} in {file!r}")
+
+
+def reset_default_workspace() -> None:
+    """Replace the outermost default workspace with an empty one."""
+    if Defaults.entered.get() is not None:
+        raise GraphError(
+            "the default workspace cannot be reset inside an as_default() block",
+            origin=current_origin(),
+            fix="leave the block first, or call clear() on its workspace",
+        )
+    Defaults.outermost = Workspace()
+
+
+def shared(value: ArrayLike, name: str | None = None, dtype: DTypeLike | None = None) -> Tensor:
+    """A variable with `value`'s shape and dtype, and a copy of it. Python floats are float32."""
+    with blaming(current_origin()):
+        array = as_array(value, None if dtype is None else as_dtype(dtype), "a shared value")
+    return Tensor(name, array.shape, array.dtype).set_value(array)
+
+
+reset_default_workspace()

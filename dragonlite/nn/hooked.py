@@ -76,6 +76,11 @@ class _Firing(HostOp, MultipleResults):
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
+    @property
+    def name(self) -> str:
+        """For errors."""
+        return "hook " + ", ".join(hook.name for hook in self.hooks)
+
     def results(self, *inputs: Tensor) -> list[Spec]:
         return [Spec(x.shape, x.dtype) for x in inputs]
 

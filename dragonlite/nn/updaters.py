@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, TypedDict, Unpack
+from typing import Any, ClassVar, TypedDict, Unpack
 
 import numpy as np
 
-from dragonlite.errors import GraphError
+from dragonlite.errors import FormatError, GraphError
 from dragonlite.graph.revisions import revisions
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import sign, sqrt, where
 from dragonlite.ops.array import element, full
-from dragonlite.runtime.update import Steps
+from dragonlite.runtime.update import SavedRule, SavedWeight, Steps
 
 __all__ = ["SGD", "AdaDelta", "AdaGrad", "Adam", "AdamW", "Nesterov", "RMSProp", "Updater"]
 
@@ -163,6 +164,17 @@ class Updater:
             steps.state.update(zip(old, new, strict=True))
         return steps
 
+    def _saved(self) -> SavedRule | None:
+        kind = type(self).__name__
+        if _SAVED_KINDS.get(kind) is not type(self):
+            return None
+        settings = {name: getattr(self, name) for name in setting_names(type(self))}
+        weights = [
+            SavedWeight(lr_mult, entry.decay_mult, self.history(entry.weight))
+            for entry, lr_mult in self._entries()
+        ]
+        return SavedRule(kind, settings, self.iteration, weights)
+
     def _settings(self) -> list[float]:
         """The rule's own numbers for the coming step."""
         raise NotImplementedError
@@ -307,3 +319,41 @@ class AdamW(Adam):
     """Adam, with w -= rate * weight_decay * w kept apart from the moments."""
 
     decoupled = True
+
+
+# Saved functions hold these names, and those of the settings.
+_SAVED_KINDS: dict[str, type[Updater]] = {
+    kind.__name__: kind for kind in (SGD, Nesterov, AdaGrad, RMSProp, AdaDelta, Adam, AdamW)
+}
+
+
+def setting_names(kind: type[Updater]) -> list[str]:
+    own = [name for name in inspect.signature(kind).parameters if name != "options"]
+    return own + list(_Options.__annotations__)
+
+
+def restored_updater(saved: SavedRule, pairs: Sequence[tuple[Tensor, Tensor]]) -> Updater:
+    kind = _SAVED_KINDS.get(saved.kind)
+    if kind is None or set(saved.settings) != set(setting_names(kind)):
+        raise FormatError(f"no updater {saved.kind!r} has the settings {sorted(saved.settings)}")
+    settings: dict[str, Any] = saved.settings
+    for name, value in settings.items():
+        optional = name == "clip_gradient" and value is None
+        if not (optional or name == "regularization" or isinstance(value, int | float)):
+            raise FormatError(f"the updater's {name} is not a number")
+    updater = kind(**settings)
+    updater.iteration = saved.iteration
+    for (weight, gradient), (lr_mult, decay_mult, history) in zip(
+        pairs, saved.weights, strict=True
+    ):
+        assert weight.storage is not None
+        if [(x.shape, x.dtype) for x in history] != [
+            (weight.storage.shape, weight.dtype)
+        ] * kind.slots:
+            raise FormatError("the updater's history does not fit its weights")
+        updater.append((weight, gradient), lr_mult, decay_mult)
+        updater._history[weight] = history
+    updater.always_counted = {
+        w for (w, _), x in zip(pairs, saved.weights, strict=True) if not x.lr_mult
+    }
+    return updater

@@ -12,14 +12,18 @@ from numpy.typing import ArrayLike
 
 from dragonlite.backends.base import Backend
 from dragonlite.errors import DTypeError, GraphError, NonFiniteError, ShapeError, blaming
+from dragonlite.files import StrPath
 from dragonlite.graph.arrays import as_array
+from dragonlite.graph.defaults import get_default_workspace
 from dragonlite.graph.revisions import revisions
 from dragonlite.graph.scopes import Device, current_device, current_mode, current_origin
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.workspace import Workspace
 from dragonlite.runtime.devices import backend_for
 from dragonlite.runtime.executable import Executable
 from dragonlite.runtime.function_graph import Definition, Form, FunctionGraph
+from dragonlite.runtime.saved.writer import save_form
 from dragonlite.runtime.update import UpdatePlan, UpdateRule
 
 Tensors: TypeAlias = Tensor | Sequence[Tensor] | None
@@ -29,17 +33,47 @@ Pairs: TypeAlias = Mapping[Tensor, Tensor] | Iterable[tuple[Tensor, Tensor]] | N
 class Function:
     """Compiles on its first call. Later calls may have other batch and image sizes."""
 
-    def __init__(self, definition: Definition, updater: UpdateRule | None, returns: type | None):
+    def __init__(
+        self,
+        definition: Definition,
+        updater: UpdateRule | None,
+        returns: type | None,
+        workspace: Workspace | None = None,
+    ):
         self._definition, self._updater, self._returns = definition, updater, returns
+        homes = (x.workspace for x in (*definition.outputs, *definition.inputs) if x.workspace)
+        self.workspace = workspace or next(homes, None) or get_default_workspace()
         scoped = (x.device for x in (*definition.outputs, *definition.inputs) if x.device)
         self.device = current_device() or next(scoped, None) or Device.default()
         self._resolved: FunctionGraph | None = None
         self._revision = revisions.latest
+        self._last_shapes: list[tuple[int, ...]] | None = None
         self._turn = threading.RLock()  # calls share the storages of arguments and results
 
     @property
     def backend(self) -> Backend:
         return backend_for(self.device)
+
+    @property
+    def updater(self) -> Any:
+        """The updater that it was given or loaded with, or None."""
+        return self._updater
+
+    def save(self, path: StrPath) -> None:
+        """Write all that the next call depends on, as data, for `load_function`.
+
+        An input that was declared with no shape needs an earlier call, whose rank and axis 1 stay.
+        """
+        with self._turn, blaming(current_origin()):
+            save_form(path, self._present_form(), self._returns, self._updater)
+
+    def _present_form(self) -> Form:
+        """The graph in primitives, for arguments like those of the last call."""
+        with self._turn:
+            graph = self._graph()
+            if self._last_shapes is None or all(x.spec for x in graph.inputs):
+                return graph.declared_form()
+            return graph.form_for([Storage(shape) for shape in self._last_shapes])
 
     def _graph(self) -> FunctionGraph:
         graph, revision = self._resolved, revisions.latest
@@ -71,6 +105,7 @@ class Function:
             storage.write(as_array(value, storage.dtype, f"the value for {x.label}"))
         form = graph.form_for(self._arguments)
         if form is not self._form:
+            self._last_shapes = [storage.shape for storage in self._arguments]
             self._results = [Storage((), y.dtype) for y in form.outputs[: len(graph.fetched)]]
             self._form = form
         sources = form.sources(self._arguments)

@@ -8,7 +8,7 @@ from typing import Any
 
 from dragonlite.errors import GraphError, ShapeError
 from dragonlite.graph.scopes import Mode
-from dragonlite.graph.specialization import Resolution, missing_value
+from dragonlite.graph.specialization import Resolution, missing_value, with_known_shape
 from dragonlite.graph.state import carried_updates, with_update
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
@@ -30,6 +30,8 @@ class Definition:
     givens: Mapping[Tensor, Tensor]
     updates: Mapping[Tensor, Tensor]
     mode: Mode
+    #: Costs of the updater's gradients that their graph does not tell, as after loading.
+    costs: Sequence[Tensor] = ()
 
 
 @dataclass
@@ -40,6 +42,12 @@ class Form:
     held: list[Tensor]
     #: The function's outputs, its other costs, and then the gradients that `stored` takes.
     outputs: list[Tensor]
+    #: Among `outputs`: what a call returns, what must be finite, and the gradients of `weights`.
+    returned: list[Tensor]
+    costs: list[Tensor]
+    gradients: list[Tensor]
+    #: The leaves that the updater trains.
+    weights: list[Tensor]
     updates: dict[Tensor, Tensor]
     main: Executable | Pipeline
     stored: list[Storage]
@@ -68,7 +76,8 @@ class FunctionGraph:
                 raise missing_value(x)
         given = set(self.inputs)
         upstream = [x.resolved() for x in ancestors(self.applied, given) if x not in given]
-        self.costs = list(dict.fromkeys(x.gradient_of[0] for x in upstream if x.gradient_of))
+        found = (x.gradient_of[0] for x in upstream if x.gradient_of)
+        self.costs = list(dict.fromkeys([*definition.costs, *found]))
         outputs = definition.outputs
         self.fetched = [*outputs, *(y for y in self.costs if y not in outputs)]
         named = dict.fromkeys(g for y in outputs for g in y.resolved().gradients)
@@ -76,9 +85,7 @@ class FunctionGraph:
         self._optional = [gradient for gradient in named if gradient not in applied]
         self._resolution = self._resolve()
         self._shapeless = [
-            x.storage
-            for x in self._resolution.nodes
-            if x.op is None and x.spec is None and x.storage and x not in given
+            x for x in self._resolution.nodes if x.op is None and x.spec is None and x not in given
         ]
         self._signatures = Signatures()
         self._forms: dict[tuple[Pattern, ...], Form | None] = {}
@@ -97,10 +104,25 @@ class FunctionGraph:
             x.remake is None or x.remake(self._definition.mode) is None for x in nodes
         )
 
+    def _held_shapes(self) -> list[Pattern]:
+        return [x.storage.shape for x in self._shapeless if x.storage]
+
+    def declared_form(self) -> Form:
+        """The form for every call, if each input has a declared shape."""
+        if unknown := [x.label for x in self.inputs if x.spec is None]:
+            raise GraphError(
+                f"the shape of {unknown[0]} is not known until the function is called",
+                fix="call it once first, or declare the shape, with None for a size that varies",
+            )
+        key = tuple(self._held_shapes())
+        form = self._forms.get(key) or self.specialize(key, ((),) * len(self.inputs))
+        self._forms[key] = form
+        return form
+
     def form_for(self, arguments: Sequence[Storage]) -> Form:
         shapes = tuple(storage.shape for storage in arguments)
         free = [shape for x, shape in zip(self.inputs, shapes, strict=True) if x.spec is None]
-        held = [storage.shape for storage in self._shapeless]
+        held = self._held_shapes()
         general = (*self._signatures.patterns(free), *held)
         try:
             if general not in self._forms:
@@ -135,8 +157,8 @@ class FunctionGraph:
         outputs = self._resolution.specialize(self.fetched + self.applied, done)
         stated = []
         for x, new in self._updates.items():
-            leaf, value = self._resolution.specialize([x, new], done)
-            stated.append(with_update(value, leaf, value))
+            (value,) = self._resolution.specialize([new], done)
+            stated.append(with_update(value, self._variable(x, done), value))
         updates = carried_updates([*outputs, *stated], given)
         for x in leaves([*outputs, *updates.values()], given):
             if x.storage is None:
@@ -156,7 +178,25 @@ class FunctionGraph:
             requirements = [r for node in stated for r in node.requirements]
             main = Executable(inputs + held, outputs, updates, requirements=requirements)
         on_demand = Executable(inputs + held, later) if later else None
-        return Form(inputs, held, outputs, updates, main, stored, on_demand, promised)
+        return Form(
+            inputs=inputs,
+            held=held,
+            outputs=outputs,
+            returned=outputs[: len(self._definition.outputs)],
+            costs=[done[y] for y in self.costs],
+            gradients=[done[y] for y in self.applied],
+            weights=[self._variable(x, done) for x in self.weights],
+            updates=updates,
+            main=main,
+            stored=stored,
+            on_demand=on_demand,
+            promised=promised,
+        )
+
+    def _variable(self, x: Tensor, done: dict[Tensor, Any]) -> Tensor:
+        """The leaf that takes `x`'s new value, also where a given is read in its place."""
+        (read,) = self._resolution.specialize([x], done)
+        return read if read.op is None else with_known_shape(x)
 
     def _possible_gradients(
         self, done: dict[Tensor, Any], given: set[Tensor]

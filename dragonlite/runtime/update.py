@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from dragonlite.backends.base import Backend
 from dragonlite.graph.sizes import symbol
@@ -18,6 +18,21 @@ class Steps(NamedTuple):
     amounts: list[Tensor]
     #: The next value of each leaf that holds the rule's own state.
     state: dict[Tensor, Tensor]
+
+
+class SavedWeight(NamedTuple):
+    lr_mult: float
+    decay_mult: float
+    history: list[Storage]
+
+
+class SavedRule(NamedTuple):
+    """An updater as data, with an entry of `weights` for each of its `pairs`."""
+
+    kind: str
+    settings: dict[str, object]
+    iteration: int
+    weights: list[SavedWeight]
 
 
 class UpdateRule(Protocol):
@@ -36,6 +51,12 @@ class UpdateRule(Protocol):
 
     def prepare(self) -> None:
         """Called before each update, to store the rates that its graph reads."""
+
+
+@runtime_checkable
+class SavableRule(Protocol):
+    def _saved(self) -> SavedRule | None:
+        """None if its rule is not one of ours."""
 
 
 class UpdatePlan:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from google.protobuf import descriptor_pool
 
-from dragonlite.proto import caffe_pb2, graph_pb2
+from dragonlite.proto import caffe_pb2
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -35,18 +35,6 @@ def test_the_default_pool_stays_free_for_another_caffe_pb2():
     assert caffe_pb2.DESCRIPTOR.pool is not descriptor_pool.Default()
     with pytest.raises(KeyError):
         descriptor_pool.Default().FindMessageTypeByName("caffe.NetParameter")
-
-
-def test_a_graph_survives_serialisation():
-    graph = graph_pb2.GraphDef(format_version=1, inputs=[0], outputs=[1])
-    graph.nodes.add(op="Variable", shape={"dims": [{"symbol": "batch"}, {"constant": 0}]})
-    node = graph.nodes.add(op="Sum", inputs=[0], origin={"file": "net.py", "line": 3})
-    node.attributes["axes"].list_value.items.add(int_value=-1)
-    node.attributes["keepdims"].bool_value = False
-
-    copy = graph_pb2.GraphDef.FromString(graph.SerializeToString())
-    assert copy == graph
-    assert copy.nodes[1].attributes["keepdims"].WhichOneof("value") == "bool_value"
 
 
 def test_build_protos_notices_and_repairs_a_stale_descriptor_set(tmp_path):

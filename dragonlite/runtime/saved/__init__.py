@@ -1,0 +1,1 @@
+"""Functions as files: `writer` makes a GraphDef of a `Form`, and `reader` rebuilds the graph."""
