@@ -13,7 +13,7 @@ from dragonlite.errors import DTypeError, ShapeError
 from dragonlite.graph.checks import with_requirements
 from dragonlite.graph.op import FLOAT32, INT64, normalize_axis
 from dragonlite.graph.requirements import require_at_least
-from dragonlite.graph.sizes import Dim, Shape, example, product
+from dragonlite.graph.sizes import Dim, Shape, Size, example, product
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Prediction
 from dragonlite.ops.array import full, narrow
@@ -39,12 +39,12 @@ def score(
     scores, ignored = _classes_last(prediction.scores, prediction), prediction.ignore_label
     *places, classes = scores.shape
     given = _numbers(labels.shape)
-    are_classes = math.prod(given) == example(product(places)) and example(classes) > 1
-    are_values = given == _numbers(prediction.scores.shape)
+    are_values = _alike(labels.shape, prediction.scores.shape)
+    are_classes = classes != 1 and not are_values and _one_for_each(labels.shape, tuple(places))
     if are_classes:
         labels = labels.reshape(places)
     elif are_values:
-        labels = _classes_last(labels, prediction)
+        labels = _classes_last(labels.reshape(prediction.scores.shape), prediction)
     own = prediction.loss if criterion is None and not start else None
     if own is None and not are_classes and (criterion is None or (start and not are_values)):
         raise ShapeError(
@@ -83,6 +83,20 @@ def score(
 def _numbers(shape: Shape) -> tuple[int, ...]:
     """The sizes in the batch that the graph is built for."""
     return tuple(map(example, shape))
+
+
+def _alike(a: Shape, b: Shape) -> bool:
+    """Whether they can be equal, but for axes of size 1. Binding checks the symbols."""
+    squeezed = [[dim for dim in shape if dim != 1] for shape in (a, b)]
+    return any(
+        len(x) == len(y)
+        and all(m == n or Size in (type(m), type(n)) for m, n in zip(x, y, strict=True))
+        for x, y in ((a, b), squeezed)
+    )
+
+
+def _one_for_each(labels: Shape, places: Shape) -> bool:
+    return _alike(labels, places) or example(product(labels)) == example(product(places))
 
 
 def _classes_last(x: Tensor, prediction: Prediction) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import TypeAlias
 
@@ -11,10 +12,14 @@ from dragonlite.errors import ArgumentError, DTypeError
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model, training_of
 from dragonlite.nn.updaters import Updater
+from dragonlite.runtime.ranks import Ranks
 from dragonlite.runtime.update import Steps
 from dragonlite.train.passes import slopes
 
 Optimizer: TypeAlias = Updater | Solver
+
+#: Updaters that came empty. They take every parameter, also that of a layer that is added later.
+_filled: weakref.WeakSet[Updater] = weakref.WeakSet()
 
 
 def updater_of(opt: Optimizer | None) -> Updater:
@@ -52,7 +57,10 @@ class Descent:
         self._opt, self._updater, self._loss, self._limit = opt, updater_of(opt), loss, limit
         self._pairs: list[tuple[Tensor, Tensor]] = []
         if not self._updater._appended:
-            training = training_of(model)
+            _filled.add(self._updater)
+        if self._updater in _filled:
+            held = self._updater._appended
+            training = {x: said for x, said in training_of(model).items() if x not in held}
             for x, slope in zip(training, slopes(loss, list(training)), strict=True):
                 self._updater.append((x, slope), training[x].lr_mult, training[x].decay_mult)
 
@@ -67,6 +75,10 @@ class Descent:
     @property
     def form(self) -> Hashable:
         return self._updater.form
+
+    @property
+    def ranks(self) -> Ranks:
+        return self._updater.ranks
 
     def steps(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Steps:
         if self._limit is not None:

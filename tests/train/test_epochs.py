@@ -7,7 +7,14 @@ import pytest
 
 import dragonlite as dg
 from dragonlite import nn, ops, train
-from dragonlite.errors import ArgumentError, DTypeError, NetError, NonFiniteError, ShapeError
+from dragonlite.errors import (
+    ArgumentError,
+    BadIndexError,
+    DTypeError,
+    NetError,
+    NonFiniteError,
+    ShapeError,
+)
 from dragonlite.kernels.trace import statistics
 from tests.support.graphs import assert_close, normal
 from tests.support.hooks import hook
@@ -134,6 +141,29 @@ def test_a_hook_or_a_layer_that_comes_later_is_followed(data):
     assert train.run_minibatch(model, listed(data))[0].shape == (10, 5)
     model.layers[1] = ops.relu
     assert train.run_minibatch(model, listed(data))[0].min() == 0
+
+
+def test_a_new_head_is_trained_too(data):
+    model, sgd = nn.Sequential(nn.Dense(32, 4), nn.Dense(4, 3)), dg.updaters.SGD()
+    train.run_data(model, sgd, listed(data), trainable=True)
+    model.layers[1] = head = nn.Dense(4, 3)
+    train.run_data(model, sgd, listed(data), trainable=True)
+    assert head.bias.get_value().all()
+
+
+@pytest.mark.parametrize("shape", [None, (None, 3)])
+def test_a_graph_of_plain_tensors(shape, rng):
+    x, (scores, labels) = dg.Tensor("x", shape), (normal(rng, 7, 3), rng.integers(3, size=7))
+    found = train.run_data(nn.Graph(x, ops.dropout(x)), None, train.Batcher(scores, labels, 3))
+    assert_close(np.array(found), judged(scores, labels))
+    with pytest.raises(BadIndexError, match="label 3"):
+        train.run_data(nn.Graph(x, x * 2), None, listed((scores, labels + 1)))
+
+
+def test_one_target_for_each_item_does_not_broadcast(rng):
+    model, x, y = nn.Dense(2, 1), normal(rng, 5, 2), normal(rng, 5)
+    loss, _ = train.run_data(model, None, listed((x, y)), lambda a, b: (a - b) ** 2)
+    assert loss == pytest.approx(np.mean((x @ model.weight.get_value()[0] - y) ** 2))
 
 
 @pytest.mark.parametrize("count", [1, 3, 25])
