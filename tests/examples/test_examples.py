@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[2]
 LENET = ROOT / "examples" / "fashion_mnist" / "train.py"
@@ -32,8 +33,36 @@ def accuracy(result):
     return float(re.search(r"Final test accuracy: ([\d.]+)%", result.stdout)[1])
 
 
-def test_scripted_softmax(tmp_path):
-    assert accuracy(python(ROOT / "examples" / "scripted_softmax.py", cwd=tmp_path)) > 75
+def example(name, *arguments, cwd):
+    return python(ROOT / "examples" / f"{name}.py", "--epochs", *arguments, cwd=cwd)
+
+
+def is_a_picture(path):
+    with Image.open(path) as image:
+        return len(image.convert("L").getcolors()) > 100
+
+
+def test_scripted_convnet(tmp_path):
+    assert accuracy(example("scripted_convnet", "1", cwd=tmp_path)) > 70
+
+
+def test_char_lstm(tmp_path):
+    result = example("char_lstm", "2", "--hidden", "32", cwd=tmp_path)
+    # Knowing only how common each character is would give 3.1.
+    assert float(re.search(r"Best validation loss: ([\d.]+)", result.stdout)[1]) < 2.6
+    assert (tmp_path / "char_lstm_weights").is_file()
+    assert is_a_picture(tmp_path / "char_lstm_gradients.png")
+
+
+def test_fine_tuning(tmp_path):
+    result = example("fine_tuning", "1", cwd=tmp_path)
+    assert "The frozen layers moved by 0\n" in result.stdout
+    assert accuracy(result) > 70
+
+
+def test_saliency(tmp_path):
+    assert accuracy(example("saliency", "1", cwd=tmp_path)) > 70
+    assert is_a_picture(tmp_path / "saliency.png")
 
 
 def test_lenet_on_the_sample(tmp_path):
