@@ -76,8 +76,16 @@ class Group:
                 return layout[node].order
         return layout[self.nodes[-1]].order
 
-    def accepts(self, node: Tensor, stored: bool) -> bool:
+    def crosses(self, source: Tensor, layout: Layout) -> bool:
+        """Whether it touches memory in another order than `source`, which only a map does well."""
+        axis = layout[source].inner_axis
+        touched = (x for x in self.reads + self.stored if x.shape == source.shape)
+        return axis is not None and any(layout[x].lies_across(axis) for x in touched)
+
+    def accepts(self, node: Tensor, stored: bool, layout: Layout) -> bool:
         if len(self.nodes) >= MAX_GROUP_SIZE or isinstance(node.op, Fold):
+            return False
+        if not takes_registers(node) and self.crosses(node, layout):
             return False
         if self.folds:
             return takes_registers(node) and not stored
@@ -107,7 +115,7 @@ def fuse(
                 first
                 and first.position < deadline
                 and first.loop is loop
-                and first.accepts(node, stored)
+                and first.accepts(node, stored, layout)
             ):
                 first, stored = Group(position, loop), True
                 groups.append(first)
@@ -139,6 +147,8 @@ def _merge_upwards(groups: list[Group], layout: Layout) -> list[Group]:
         bases = [layout[x].base for x in from_memory]
         ready = max((written_at.get(base, -1) for base in bases if base not in taped), default=-1)
         fits = len(host.nodes) + len(group.nodes) <= MAX_GROUP_SIZE
+        if any(group.crosses(source, layout) for source in host.sources):
+            return False
         return ready < host.position and host.loop is group.loop and fits
 
     for group in groups:

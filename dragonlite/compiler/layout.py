@@ -60,6 +60,18 @@ class View:
         ranked = sorted(self.long_axes, key=lambda axis: -magnitude(self.strides[axis]))
         return (*(axis for axis in range(len(self.shape)) if axis not in ranked), *ranked)
 
+    @property
+    def inner_axis(self) -> int | None:
+        """The axis whose elements lie side by side, if there is one."""
+        return next((axis for axis in self.long_axes if self.strides[axis] == 1), None)
+
+    def lies_across(self, axis: int) -> bool:
+        """Whether a vector along `axis` is scattered, though one along another axis is not."""
+        return self.in_memory and self.strides[axis] != 0 and self.inner_axis not in (None, axis)
+
+    def of(self, base: Tensor) -> View:
+        return replace(self, base=base)
+
     def follows(self, outer: int, inner: int) -> bool:
         """Whether one index can run over both axes."""
         return self.strides[outer] == self.strides[inner] * self.shape[inner]

@@ -1,8 +1,9 @@
-"""The passes, in order: prune and simplify, lower, lay out, fuse, plan memory."""
+"""The passes, in order: simplify, lower, lay out, set steady work aside, fuse, plan memory."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -12,8 +13,10 @@ from dragonlite.compiler.layout import Layout, View
 from dragonlite.compiler.loops import gather_loops, opening_scans
 from dragonlite.compiler.lowered import Copy
 from dragonlite.compiler.memory import nbytes, share_slots
+from dragonlite.compiler.recompute import recompute_cheap_values
 from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.compiler.simplify import EXPANSIONS, SIMPLIFICATIONS
+from dragonlite.compiler.steady import independent_sets, mark_steady, worth_preparing
 from dragonlite.graph.memory import ALIGNMENT
 from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.sizes import Dim, Sizes
@@ -36,6 +39,16 @@ class Task:
     outputs: Sequence[Tensor]
     #: For each output that is given the same memory as an input, that input's position.
     overwrites: Mapping[int, int]
+    #: The positions of the inputs that seldom change, such as a deployed net's weights.
+    steady: Collection[int] = ()
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """So many groups, which need to run only after one of these inputs has changed."""
+
+    groups: int
+    inputs: list[int]
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,7 @@ class Plan:
     """Kernels in order, and a home for every tensor that they read or write.
 
     Homes are numbered: the inputs, the outputs, the constants, then the slots.
+    `preparations` cover the first groups. Their results are in the first `lasting` slots.
     """
 
     groups: list[Group]
@@ -50,6 +64,8 @@ class Plan:
     homes: dict[Tensor, int]
     constants: list[Tensor]
     slots: list[list[Tensor]]
+    preparations: list[Preparation]
+    lasting: int
 
     @cached_property
     def _needs(self) -> list[set[Dim]]:
@@ -64,8 +80,12 @@ class Plan:
         return offsets
 
 
-def make_plan(task: Task, target: Target, simplify: Sequence[Rule] = SIMPLIFICATIONS) -> Plan:
+def make_plan(
+    task: Task, target: Target, simplify: Sequence[Rule] = SIMPLIFICATIONS, prepare: bool = False
+) -> Plan:
+    """With `prepare`, the caller promises to keep the lasting slots from run to run."""
     inputs = [Tensor.leaf(x.shape, x.dtype) for x in task.inputs]
+    mark_steady(inputs[position] for position in task.steady if prepare)
     outputs = rewrite(
         task.outputs,
         [opening_scans(task.outputs, set(task.inputs)), *EXPANSIONS, *simplify],
@@ -75,19 +95,30 @@ def make_plan(task: Task, target: Target, simplify: Sequence[Rule] = SIMPLIFICAT
     layout = Layout()
     outputs = layout.apply(outputs)
     nodes, bases = _give_outputs_memory(outputs, layout)
+    given = {x: position for position, x in enumerate(inputs)}
+    constants = [node for node in nodes if node.op is None and node not in given]
+
+    early = dict.fromkeys(worth_preparing(nodes, set(bases), layout) if prepare else ())
+    nodes = recompute_cheap_values([x for x in nodes if x not in early], set(bases), layout)
+    handed_on = (layout[x].base for node in nodes for x in node.inputs if x in early)
+    lasting = dict.fromkeys(filter(is_computed, handed_on))
+    prepared = independent_sets(fuse(list(early), lasting, layout, {}), layout)
     nodes, loop_of = gather_loops(nodes)
     groups = fuse(nodes, set(bases), layout, loop_of)
     _delay_unsafe_overwrites(
         groups, bases, {o: inputs[i] for o, i in task.overwrites.items()}, layout
     )
 
-    given = set(inputs)
-    constants = [node for node in nodes if node.op is None and node not in given]
+    groups = [*itertools.chain(*prepared), *groups]
     homes = {node: home for home, node in enumerate(inputs + bases + constants)}
-    slots = share_slots(groups, layout, homes)
+    slots = [[x] for x in lasting] + share_slots(groups, layout, homes.keys() | lasting.keys())
     first_slot = len(homes)
     homes.update({node: first_slot + i for i, slot in enumerate(slots) for node in slot})
-    return Plan(groups, layout, homes, constants, slots)
+    preparations = []
+    for members in prepared:
+        read = {layout[x].base for group in members for x in group.reads}
+        preparations.append(Preparation(len(members), [given[x] for x in read if x in given]))
+    return Plan(groups, layout, homes, constants, slots, preparations, len(lasting))
 
 
 def _row_major_copy(x: Tensor, layout: Layout) -> Tensor:

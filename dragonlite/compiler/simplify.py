@@ -4,6 +4,12 @@ from __future__ import annotations
 
 import itertools
 
+from dragonlite.compiler.channelwise import (
+    factor_out_of_sum,
+    merge_shifts,
+    scale_before_shifting,
+    subtract_by_adding,
+)
 from dragonlite.compiler.rewrite import Rule, rule
 from dragonlite.graph.checks import CheckedIndices
 from dragonlite.graph.elementwise import Add, Cast, Identity, Multiply
@@ -106,4 +112,8 @@ SIMPLIFICATIONS = (
     merge_reshapes,
     merge_transposes,
     transpose_factors,
+    subtract_by_adding,
+    merge_shifts,
+    scale_before_shifting,
+    factor_out_of_sum,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from typing import Any, Protocol, TypeAlias
 
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 
 ALIGNMENT = 64  # a cache line, and the widest vector
+
+_versions = itertools.count()
 
 
 class Buffer(Protocol):
@@ -43,6 +46,7 @@ class Memory:
         "_host",
         "_host_fresh",
         "_loan",
+        "_version",
         "nbytes",
     )
 
@@ -55,6 +59,16 @@ class Memory:
         self._buffer: Buffer | None = None
         self._device_fresh = False
         self._loan: weakref.ref[Array] | None = None
+        self._version = next(_versions)
+
+    @property
+    def version(self) -> int:
+        """A number that no other contents of any memory have had."""
+        if self._loan is not None:
+            self._version = next(_versions)
+            if self._loan() is None:
+                self._loan = None
+        return self._version
 
     @property
     def untouched(self) -> bool:
@@ -74,12 +88,14 @@ class Memory:
             self._buffer.download(self._host)
             self._host_fresh = True
         if write:
-            self._device_fresh = False
+            self._device_fresh, self._version = False, next(_versions)
         return self._host
 
     def host_address(self, write: bool) -> int:
         if self._buffer is not None or not self._address:
             self.host(write)
+        elif write:
+            self._version = next(_versions)
         return self._address
 
     def lend(self) -> Array:
@@ -109,6 +125,6 @@ class Memory:
         return self._buffer
 
     def device_written(self) -> None:
-        self._host_fresh, self._device_fresh = False, True
+        self._host_fresh, self._device_fresh, self._version = False, True, next(_versions)
         if self.lent:
             self.host(write=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dragonlite.compiler.fusion import Group
@@ -49,6 +49,7 @@ class Body:
         self.group = group
         self.shape = group.shape
         self.order = group.loop_order(plan.layout)
+        self.layout = plan.layout
         self._plan = plan
         self._operands: dict[Tensor, Operand] = {}
 
@@ -57,21 +58,26 @@ class Body:
             self._operands[node] = Operand(self.k, self._plan, node, self.group.loop)
         return self._operands[node]
 
-    def span(self, axes: Sequence[int]) -> Span:
-        """The fewest loops that visit `axes`, outermost first."""
-        span = Span([], [])
+    def merged_axes(self, axes: Sequence[int]) -> list[list[int]]:
+        """The long ones of `axes`, in runs that one index can cover."""
+        runs: list[list[int]] = []
         for axis in axes:
             if self.shape[axis] == 1:
                 continue
-            if span.axes and self._can_merge(span.axes[-1], axis):
-                span.axes[-1], span.sizes[-1] = axis, span.sizes[-1] * self.shape[axis]
-            else:
-                span.axes.append(axis)
-                span.sizes.append(self.shape[axis])
-        return span
+            if not runs or not self._can_merge(runs[-1][-1], axis):
+                runs.append([])
+            runs[-1].append(axis)
+        return runs
+
+    def span(self, axes: Sequence[int]) -> Span:
+        """The fewest loops that visit `axes`, outermost first."""
+        runs = self.merged_axes(axes)
+        return Span(
+            [run[-1] for run in runs], [product(self.shape[a] for a in run) for run in runs]
+        )
 
     def _can_merge(self, outer: int, inner: int) -> bool:
-        group, layout = self.group, self._plan.layout
+        group, layout = self.group, self.layout
         if group.sources and group.anchor is None:
             return False  # a source needs each axis's own index
         users = [node for node in group.nodes if node is not group.anchor]
@@ -87,10 +93,15 @@ class Body:
     def index(self, place: Place) -> list[Index]:
         return [place.get(axis, 0) for axis in range(len(self.shape))]
 
-    def evaluate(self, place: Place, anchor_value: Value | None = None) -> dict[Tensor, Value]:
+    def evaluate(
+        self,
+        place: Place,
+        anchor_value: Value | None = None,
+        loaded: Mapping[Tensor, Value] | None = None,
+    ) -> dict[Tensor, Value]:
         """The value of every node but the folds, and of the folds' inputs."""
         k, index = self.k, self.index(place)
-        values: dict[Tensor, Value] = {}
+        values = dict(loaded or {})
         for node in self.group.nodes:
             op = node.op
             assert op is not None

@@ -16,7 +16,7 @@ class Instruction:
     Values: constant, parameter, task, scratch, index (of a loop); add, sub, mul, div, quot, rem,
     neg, and, or, xor, shl, shr, lt, le, eq, ne, select, fma, call, cast, bitcast; offset, load;
     variable, get. For vectors: splat, ramp, mask, pack, lane, shuffle, gather.
-    Statements: store, scatter, set, loop, when.
+    Statements: store, scatter, prefetch, set, loop, when.
     """
 
     op: str
@@ -35,7 +35,7 @@ class Block:
     instructions: list[Instruction] = field(default_factory=list)
 
 
-_STATEMENTS = frozenset({"store", "scatter", "set", "loop", "when"})
+_STATEMENTS = frozenset({"store", "scatter", "prefetch", "set", "loop", "when"})
 
 
 def _flattened(block: Block) -> Iterator[Instruction]:

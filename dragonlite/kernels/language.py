@@ -206,6 +206,10 @@ class Pointer:
     def __getitem__(self, index: Index) -> Value:
         return self._load(index).astype(self.dtype)
 
+    def prefetch(self) -> None:
+        """Ask for this cache line. Any address will do, since a prefetch never faults."""
+        self.kernel.here("prefetch", (self.address,), self.address.dtype)
+
     def in_lanes(self, index: Value, lanes: Value) -> Value:
         """A vector load that gives 0, and touches no memory, where `lanes` is false."""
         k, dtype = self.kernel, self.address.dtype

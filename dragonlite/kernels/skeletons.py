@@ -10,12 +10,14 @@ from dragonlite.graph.sizes import Dim, ceil_div, clamp, larger
 from dragonlite.kernels.body import Body, Place, Span, fold_of
 from dragonlite.kernels.elementwise import maximum
 from dragonlite.kernels.language import Kernel, in_active_lanes
-from dragonlite.kernels.values import Index, Value, least, most
+from dragonlite.kernels.values import Index, Value, least, most, select
 
 _COMBINE: dict[type, Callable[[Value, Value], Value]] = {Sum: operator.add, Max: maximum}
 
 # A source does several loads for each element, so fewer elements make a task.
 _SOURCE_COST = 4
+# A fold down columns takes this many rows at a time, so that it reads memory almost in order.
+_BLOCK_TERMS = 16
 
 
 def _walk(k: Kernel, span: Span, start: Index, stop: Index) -> Iterator[Place]:
@@ -40,16 +42,16 @@ def _share(task: Index, each: Dim, total: Dim) -> tuple[Index, Index]:
 
 def _spread(
     k: Kernel, span: Span, grain: Dim, *leading: Dim
-) -> Iterator[tuple[list[Index], Place]]:
+) -> tuple[list[Index], Callable[[], Iterator[Place]]]:
     """Share out `span`, about `grain` elements to a task, with vectors along its last loop.
 
-    There is one such set of tasks for each index into `leading`, which is yielded too.
+    There is one such set of tasks for each index into `leading`. Returns this task's index, and
+    the loops over its share.
     """
     lanes = k.processor.lanes
     if lanes == 1:
         *index, flat = k.split_tasks(*leading, span.count)
-        yield index, span.place(k.value(flat))
-        return
+        return index, lambda: iter([span.place(k.value(flat))])
     outer, axis, width = span.split_last()
     columns_each = larger(grain // lanes, 1) * lanes
     rows_each = larger(grain // larger(width, lanes), 1)
@@ -57,21 +59,23 @@ def _spread(
     whole_rows = isinstance(width, int) and outer.axes and width <= k.processor.grain
     pieces = 1 if whole_rows else ceil_div(width, columns_each)
     *index, band, piece = k.split_tasks(*leading, ceil_div(outer.count, rows_each), pieces)
-    if outer.count == 1:
-        band = 0
-    first_row, rows = _share(band, rows_each, outer.count)
+    first_row, rows = _share(0 if outer.count == 1 else band, rows_each, outer.count)
     first_column, columns = _share(piece, columns_each, width)
-    for place in _walk(k, outer, first_row, first_row + rows):
-        if axis < 0:
-            yield index, place
-            continue
-        for column in k.vectors(columns):
-            yield index, {**place, axis: column + first_column}
+
+    def places() -> Iterator[Place]:
+        for place in _walk(k, outer, first_row, first_row + rows):
+            if axis < 0:
+                yield place
+                continue
+            for column in k.vectors(columns):
+                yield {**place, axis: column + first_column}
+
+    return index, places
 
 
 def emit_map(body: Body) -> None:
     grain = body.k.processor.grain // (_SOURCE_COST if body.group.sources else 1)
-    for _, place in _spread(body.k, body.span(body.order), grain):
+    for place in _spread(body.k, body.span(body.order), grain)[1]():
         body.run(place)
 
 
@@ -85,16 +89,16 @@ def emit_fold(body: Body) -> None:
     innermost = [axis for axis in body.order if body.shape[axis] != 1][-1:]
     along_rows = k.processor.lanes > 1 and not set(innermost) & set(kept.axes)
 
-    def fold_at(part: Index, place: Place) -> None:
+    def fold_at(part: Index, place: Place, start: Index, stop: Index, fresh: Value | None) -> None:
+        """Unless it is `fresh`, go on from the result that is stored."""
         reducers = [fold_of(node).reduce for node in folds]
         neutrals = [
             k.value(r.neutral(n.dtype), n.dtype) for r, n in zip(reducers, folds, strict=True)
         ]
-        wide = k.processor.lanes > 1
+        wide, index = k.processor.lanes > 1, [part, *body.index(place)]
         totals = [k.variable(neutral.spread() if wide else neutral) for neutral in neutrals]
-        start, count = _share(part, each, reduced.count)
         walk = _walk_in_vectors if along_rows else _walk
-        for inner in walk(k, reduced, start, start + count):
+        for inner in walk(k, reduced, start, stop):
             values = body.evaluate({**place, **inner})
             for node, reducer, total, neutral in zip(
                 folds, reducers, totals, neutrals, strict=True
@@ -103,19 +107,31 @@ def emit_fold(body: Body) -> None:
                 value = in_active_lanes(k, value, neutral) if along_rows else value
                 total.set(_COMBINE[type(reducer)](total.get(), value))
         for node, reducer, total in zip(folds, reducers, totals, strict=True):
-            result = total.get()
+            result, combine = total.get(), _COMBINE[type(reducer)]
             if along_rows:
-                result = _across_lanes(k, result, _COMBINE[type(reducer)])
-            body.operand(node)[[part, *body.index(place)]] = result
+                result = across_lanes(k, result, combine)
+            elif fresh is not None:
+                result = select(fresh, result, combine(body.operand(node)[index], result))
+            body.operand(node)[index] = result
 
     if along_rows:
         part, band = k.split_tasks(parts, ceil_div(kept.count, grain))
         first, rows = _share(band, grain, kept.count)
+        start, count = _share(part, each, reduced.count)
         for place in _walk(k, kept, first, first + rows):
-            fold_at(part, place)
-    else:
-        for (part,), place in _spread(k, kept, larger(grain, 4 * k.processor.lanes), parts):
-            fold_at(part, place)
+            fold_at(part, place, start, start + count, None)
+        return
+    least_columns = k.processor.lanes * (4 if parts == 1 else 32)
+    (part,), places = _spread(k, kept, larger(grain, least_columns), parts)
+    start, count = _share(part, each, reduced.count)
+    if k.processor.lanes == 1 or (isinstance(each, int) and each <= 2 * _BLOCK_TERMS):
+        for place in places():
+            fold_at(part, place, start, start + count, None)
+        return
+    for top in k.loop(start, start + most(count, 1), _BLOCK_TERMS):
+        for place in places():
+            stop = least(top + _BLOCK_TERMS, start + count)
+            fold_at(part, place, top, stop, k.value(top).equal(start))
 
 
 def _walk_in_vectors(k: Kernel, span: Span, start: Index, stop: Index) -> Iterator[Place]:
@@ -130,7 +146,7 @@ def _walk_in_vectors(k: Kernel, span: Span, start: Index, stop: Index) -> Iterat
             yield {**place, axis: i + first}
 
 
-def _across_lanes(k: Kernel, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+def across_lanes(k: Kernel, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     lanes = distance = k.processor.lanes
     while (distance := distance // 2) > 0:
         vector = combine(vector, k.shuffle(vector, vector, [i ^ distance for i in range(lanes)]))

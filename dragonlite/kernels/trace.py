@@ -12,6 +12,7 @@ from dragonlite.compiler.plan import Plan
 from dragonlite.kernels.body import Body
 from dragonlite.kernels.language import Kernel, Processor
 from dragonlite.kernels.skeletons import emit_fold, emit_map
+from dragonlite.kernels.transposing import Crossing, emit_crossing
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ def trace(plan: Plan, group: Group, processor: Processor) -> Kernel:
         anchor.op.emit(body, *map(body.operand, anchor.inputs))
     elif group.folds:
         emit_fold(body)
+    elif crossing := Crossing.of(body):
+        emit_crossing(body, crossing)
     else:
         emit_map(body)
     return body.k

@@ -145,7 +145,7 @@ def _with_channels(x: Tensor, channels: Dim) -> Tensor:
     return x.broadcast_to((x.shape[0], channels, *x.shape[2:]))
 
 
-def _zero_padded(x: Tensor, pad: Shape) -> Tensor:
+def zero_padded(x: Tensor, pad: Shape) -> Tensor:
     size = (dim + 2 * margin for dim, margin in zip(x.shape[2:], pad, strict=True))
     return Pad((0, 0, *pad), (*x.shape[:2], *size))(x) if any(pad) else x
 
@@ -247,7 +247,7 @@ def im2col(x: Tensor, kernel: Ints, stride: Ints = 1, pad: Ints = 0, dilation: I
     if rank < 1:
         raise ShapeError(f"im2col needs a batch, channels and a spatial axis, got shape {x.shape}")
     window = Window.of(per_axis(kernel, rank, "the kernel size", 1), stride, pad, dilation)
-    out, seen = _convolved_size(window, x), _zero_padded(x, window.pad)
+    out, seen = _convolved_size(window, x), zero_padded(x, window.pad)
     for axis in reversed(range(rank)):  # each becomes two: the tap and the window
         taps = along(arange(window.kernel[axis]), 0, 2) * window.dilation[axis]
         seen = take_unchecked(seen, taps + arange(out[axis]) * window.stride[axis], 2 + axis)

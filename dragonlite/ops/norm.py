@@ -19,9 +19,9 @@ from dragonlite.graph.requirements import require_at_least, require_equal, requi
 from dragonlite.graph.scopes import current_mode, current_phase
 from dragonlite.graph.sizes import larger, product, replaced, smaller
 from dragonlite.graph.tensor import Axes, Tensor
-from dragonlite.graph.views import Pad
+from dragonlite.graph.views import Pad, Slice
 from dragonlite.ops.activation import floating
-from dragonlite.ops.arithmetic import pow, sqrt, sqrt_flat_at_zero, where
+from dragonlite.ops.arithmetic import maximum, pow, sqrt, sqrt_flat_at_zero, stop_gradient, where
 from dragonlite.ops.array import full, narrow, per_channel
 from dragonlite.ops.pool import avg_pool
 from dragonlite.ops.running import stored
@@ -61,9 +61,12 @@ class Standardized(NamedTuple):
 
 def standardize(x: Tensor, axes: tuple[int, ...], eps: float) -> Standardized:
     """`x` with mean 0 and variance 1 over `axes`, and the mean and biased variance it had."""
-    mean = x.mean(axes, keepdims=True)
-    centred = x - mean
-    variance = (centred * centred).mean(axes, keepdims=True)
+    # Both sums come from one pass. Taken about a sample, they lose few digits to each other.
+    corner = tuple(smaller(dim, 1) if axis in axes else dim for axis, dim in enumerate(x.shape))
+    sample = stop_gradient(Slice((0,) * x.ndim, corner)(x).sum(axes, keepdims=True))
+    shifted = x - sample
+    offset, square = (y.mean(axes, keepdims=True) for y in (shifted, shifted * shifted))
+    mean, variance = sample + offset, maximum(square - offset * offset, 0)
     return Standardized(Standardize(axes)(x, mean, 1 / sqrt(variance + eps)), mean, variance)
 
 

@@ -34,7 +34,8 @@ class Executable:
     """Computes `outputs`, and gives each input that is a key of `updates` its new value.
 
     Updates overwrite their inputs' memory if `in_place`. Otherwise they go to a second buffer,
-    which leaves a snapshot of the old value intact at no cost.
+    which leaves a snapshot of the old value intact at no cost. What depends only on `steady`
+    inputs, such as packed weights, may be kept until one of those changes.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Executable:
         updates: Mapping[Tensor, Tensor] | None = None,
         in_place: Iterable[Tensor] = (),
         requirements: Iterable[Requirement] = (),
+        steady: Iterable[Tensor] = (),
     ):
         updates, in_place = updates or {}, set(in_place)
         positions = {x: position for position, x in enumerate(inputs)}
@@ -66,7 +68,8 @@ class Executable:
                     results.append(node.op.fault(node.inputs[0]))
                 self._checks.append((node.op, node, Storage((), np.float32)))
 
-        self._task = Task(inputs, results, overwrites)
+        unchanged = [positions[x] for x in steady if x not in updates]
+        self._task = Task(inputs, results, overwrites, unchanged)
         self._programs: dict[Backend, Program] = {}
         self._bindings: dict[Shapes, Binding] = {}
 

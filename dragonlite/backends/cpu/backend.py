@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from dragonlite.backends.cpu import conv, matmul, winograd
+from dragonlite.backends.cpu import conv, depthwise, matmul, winograd_choice
 from dragonlite.backends.cpu.jit import jit
 from dragonlite.backends.cpu.machine import Machine, thread_count
 from dragonlite.backends.cpu.program import CpuProgram
@@ -14,15 +14,18 @@ from dragonlite.graph.matmul import BatchMatMul, MatMul
 from dragonlite.kernels.lowering import shared_lowerings
 from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad
 
-# The first that applies wins. What none takes (float64, depthwise) runs on the shared kernels.
+# The first that applies wins. What none takes (such as float64) runs on the shared kernels.
 _TILED = (
     (MatMul, matmul.lower),
     (BatchMatMul, matmul.lower),
-    (Conv, winograd.lower_forward),
+    (Conv, winograd_choice.lower_forward),
+    (Conv, depthwise.lower_forward),
     (Conv, conv.lower_forward),
-    (ConvDataGrad, winograd.lower_data_grad),
+    (ConvDataGrad, winograd_choice.lower_data_grad),
+    (ConvDataGrad, depthwise.lower_data_grad),
     (ConvDataGrad, conv.lower_data_grad),
-    (ConvFilterGrad, winograd.lower_filter_grad),
+    (ConvFilterGrad, winograd_choice.lower_filter_grad),
+    (ConvFilterGrad, depthwise.lower_filter_grad),
     (ConvFilterGrad, conv.lower_filter_grad),
 )
 
@@ -37,4 +40,4 @@ class CpuBackend:
         self.lowerings += shared_lowerings(self.machine.processor)
 
     def compile(self, task: Task) -> CpuProgram:
-        return CpuProgram(make_plan(task, self), self.machine)
+        return CpuProgram(make_plan(task, self, prepare=True), self.machine)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.tile import Tile, steps_of
-from dragonlite.compiler.lowered import Fold, Order, channels_last
+from dragonlite.compiler.lowered import Fold, Order, arranged, channels_last
 from dragonlite.graph.op import FLOAT32, INT64, Spec
 from dragonlite.graph.reduce import Sum
 from dragonlite.graph.sizes import (
@@ -19,19 +19,19 @@ from dragonlite.graph.sizes import (
     ceil_div,
     clamp,
     constant_shape,
+    example,
     larger,
     product,
     round_up,
 )
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Pad
 from dragonlite.kernels.body import Body
 from dragonlite.kernels.language import Kernel, Pointer
 from dragonlite.kernels.lowering import images
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.values import Index, Value, least, most, select, unravel
-from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
+from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass, zero_padded
 from dragonlite.ops.window import Window
 
 # Multiply-adds that make a forward task worth its set-up.
@@ -40,6 +40,8 @@ _TASK_WORK = 1 << 20
 _BLOCK_PIXELS = 96
 # Floats of sums that a task may keep in the second-level cache.
 _SUMS_BUDGET = 32768
+# The most channels of an image that is not worth turning channels last.
+_PLANAR_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,10 @@ def ceil_div_index(dividend: Index, divisor: Dim) -> Index:
 
 @dataclass(frozen=True)
 class DirectForward(DirectPass):
-    """Rows are pixels and columns filters. Takes padded images and (group, panel, r, s, c)."""
+    """Rows are pixels and columns filters. Takes padded images and (group, panel, r, s, c).
+
+    With planar images, the filters are (group, panel, c, r, s).
+    """
 
     out: Shape
 
@@ -97,20 +102,29 @@ class DirectForward(DirectPass):
             pixels.count * groups * tile.panels(outputs), 2 * self.tasks * tile.rows
         )
         each = clamp(fair_tiles, 1, most_tiles) * tile.rows
-        band, group, panel = k.split_tasks(
-            ceil_div(pixels.count, each), groups, tile.panels(outputs)
-        )
+        bands, panels = ceil_div(pixels.count, each), tile.panels(outputs)
+        # Neighbouring tasks go to one thread, which should read the larger operand only once.
+        heavy_filters = example(w.size) > example(x.size)
+        if heavy_filters:
+            group, panel, band = k.split_tasks(groups, panels, bands)
+        else:
+            band, group, panel = k.split_tasks(bands, groups, panels)
         first = band * each
         count = least(pixels.count - first, each)
 
         table, block = k.scratch(most_tiles * tile.rows, INT64), k.scratch(tile.rows * tile.width)
         self.corners(k, table, x, self.out, first, count)
-        source = x.pointer + group * channels
+        source = x.pointer + group * channels * x.strides[1]
         weights = w.pointer + w.offset([group, panel, 0, 0, 0, 0])
         first_output = group * outputs + panel * tile.width
         for top in k.loop(0, count, tile.rows):
             rows = [source + table[least(top + i, count - 1)] for i in range(tile.rows)]
-            tile.store(k, block, tile.multiply(k, rows, weights, self._steps(k, x)))
+            # Over its first few tiles, a panel fetches the next.
+            turn = least((first + top) // tile.rows, tile.vectors)
+            ahead = weights + depth * tile.width + turn * (depth * tile.lanes)
+            steps = self._steps(k, x)
+            sums = tile.multiply(k, rows, weights, steps, ahead=ahead if heavy_filters else None)
+            tile.store(k, block, sums)
 
             def use(row: Index, column: Value, value: Value, top: Index = top) -> None:
                 body.run(
@@ -124,6 +138,13 @@ class DirectForward(DirectPass):
     def _steps(self, k: Kernel, x: Operand) -> Iterator[tuple[Index, Index]]:
         (height, width), (gap_y, gap_x) = self.window.kernel, self.window.dilation
         groups, _, run = self.filters
+        if is_planar(self.filters):
+            for c in k.loop(run):
+                for r in k.loop(height):
+                    offset, line = c * x.strides[1] + r * gap_y * x.strides[2], c * height + r
+                    for s in steps_of(k, width):
+                        yield offset + s * gap_x, line * width + s
+            return
         if groups == 1 and gap_x == 1:  # a row of the window is one run, however few channels
             run, width = run * constant_shape((width,))[0], 1
         for r in k.loop(height):
@@ -298,26 +319,34 @@ def tiled_filters(op: ConvPass, x: Tensor, w_shape: Shape) -> tuple[int, int, in
     return None if depthwise else (op.groups, total // op.groups, channels)
 
 
-def _padded(x: Tensor, window: Window) -> Tensor:
-    if any(window.pad):
-        size = (dim + 2 * pad for dim, pad in zip(x.shape[2:], window.pad, strict=True))
-        x = Pad((0, 0, *window.pad), (*x.shape[:2], *size))(x)
-    return images(x)
+def is_planar(filters: tuple[int, int, int]) -> bool:
+    """Whether the images are read channels first, as they come, since they have so few."""
+    return filters[0] * filters[2] <= _PLANAR_CHANNELS
+
+
+def _padded(x: Tensor, window: Window, filters: tuple[int, int, int]) -> Tensor:
+    laid_out = arranged if is_planar(filters) else images
+    return laid_out(zero_padded(laid_out(x), window.pad))
 
 
 def lower_forward(machine: Machine, op: Conv, x: Tensor, w: Tensor) -> Tensor | None:
     if not (filters := tiled_filters(op, x, w.shape)):
         return None
-    tile = Tile.choose(machine, filters[1])
-    packed = tile.packed(w.reshape((*filters, *op.window.kernel)), 1, (0, 1, 4, 5, 3, 2))
-    forward = DirectForward(tile, op.window, filters, machine.tasks, op(x, w).shape[2:])
-    return forward(_padded(x, op.window), packed)
+    out = op(x, w).shape[2:]
+    tile = Tile.choose(machine, filters[1], x.shape[0] * product(out))
+    order = (0, 1, 3, 4, 5, 2) if is_planar(filters) else (0, 1, 4, 5, 3, 2)
+    packed = tile.packed(w.reshape((*filters, *op.window.kernel)), 1, order)
+    forward = DirectForward(tile, op.window, filters, machine.tasks, out)
+    return forward(_padded(x, op.window, filters), packed)
 
 
 def lower_data_grad(machine: Machine, op: ConvDataGrad, dy: Tensor, w: Tensor) -> Tensor | None:
     if not (filters := tiled_filters(op, dy, w.shape)):
         return None
     (groups, outputs, channels), (height, width) = filters, op.window.kernel
+    if (height, width, *op.window.stride, *op.window.pad) == (1, 1, 1, 1, 0, 0):
+        swapped = w.reshape(filters).transpose((0, 2, 1)).reshape((-1, outputs, 1, 1))
+        return lower_forward(machine, Conv(op.window, groups), dy, swapped)
     apart, columns = (1, width * channels) if op.window.dilation[1] == 1 else (width, channels)
     tile = Tile.choose(machine, columns)
     by_row = w.reshape((*filters, height, width)).transpose((0, 3, 1, 4, 2))
@@ -338,7 +367,7 @@ def lower_filter_grad(machine: Machine, op: ConvFilterGrad, x: Tensor, dy: Tenso
     groups, outputs, channels = filters
     tile = Tile.choose(machine, outputs, product(shape[1:]))
     parts = DirectFilterGrad(tile, op.window, filters, machine.tasks)(
-        _padded(x, op.window), images(dy)
+        _padded(x, op.window, filters), images(dy)
     )
     by_tap = summed_parts(parts).reshape((groups, *op.window.kernel, channels, outputs))
     return by_tap.transpose((0, 4, 3, 1, 2)).reshape(shape)

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
 
 from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.tile import Tile, steps_of, transposed
-from dragonlite.compiler.lowered import InMemory, Reused
+from dragonlite.backends.cpu.tile import Tile, steps_of
+from dragonlite.compiler.lowered import InMemory, Reused, arranged
+from dragonlite.compiler.steady import is_steady
 from dragonlite.graph.op import FLOAT32, Op, Spec
-from dragonlite.graph.sizes import Dim, ceil_div, clamp, larger, product, round_up
+from dragonlite.graph.sizes import Dim, ceil_div, clamp, example, larger, product, round_up
 from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.views import Transpose
 from dragonlite.kernels.body import Body
 from dragonlite.kernels.language import Kernel, Pointer
 from dragonlite.kernels.operand import Operand
+from dragonlite.kernels.skeletons import across_lanes
 from dragonlite.kernels.trace import Tiled
-from dragonlite.kernels.values import Index, Value, least
+from dragonlite.kernels.transposing import transposed
+from dragonlite.kernels.values import Index, Value, fma, least
 
 # Fewer rows than this do not repay packing a panel again.
 _LEAST_ROWS = 32
+# Nor do this many repay transposing it once.
+_FEW_ROWS = 12
 
 
 @dataclass(frozen=True)
@@ -90,11 +97,50 @@ class TiledMatMul(Tiled):
                     corner[k.across(row * width)] = vector
 
 
+@dataclass(frozen=True)
+class DotProducts(Tiled):
+    """a @ b.T with vectors along the depth. It packs nothing, so it suits a few rows."""
+
+    side: int
+    tasks: int
+
+    def infer(self, a: Tensor, b: Tensor) -> Spec:
+        return Spec((a.shape[0], b.shape[0]), FLOAT32)
+
+    def emit(self, body: Body, a: Operand, b: Operand) -> None:
+        k, side, (height, width) = body.k, self.side, body.shape
+        each = side * k.processor.lanes // 2
+        (panel,) = k.split_tasks(ceil_div(width, each))
+        first, block = panel * each, k.scratch(side * each)
+        columns = least(width - first, each)
+        for top in k.loop(0, height, side):
+            rows = [least(top + i, height - 1) for i in range(side)]
+            for left in k.loop(0, columns, side):
+                others = [least(first + left + j, width - 1) for j in range(side)]
+                sums = [[k.variable(k.value(0, FLOAT32).spread()) for _ in others] for _ in rows]
+                for step in k.vectors(b.shape[1]):
+                    line = [b[other, step] for other in others]
+                    for row, totals in zip(rows, sums, strict=True):
+                        factor = a[row, step]
+                        for vector, total in zip(line, totals, strict=True):
+                            total.set(fma(vector, factor, total.get()))
+                for i, totals in enumerate(sums):
+                    for j, total in enumerate(totals):
+                        block[left + (i * each + j)] = across_lanes(k, total.get(), operator.add)
+            for i in k.loop(least(height - top, side)):
+                for column in k.vectors(columns):
+                    body.run({0: top + i, 1: column + first}, (block + i * each)[column])
+
+
 def lower(machine: Machine, op: Op, a: Tensor, b: Tensor) -> Tensor | None:
     if a.dtype != FLOAT32:
         return None
+    few_rows = example(a.shape[-2]) <= _FEW_ROWS and example(b.shape[-2]) >= 8 * machine.lanes
+    if few_rows and b.ndim == 2 and isinstance(b.op, Transpose):
+        side = 4 if machine.registers > 16 else 3
+        return DotProducts(side, machine.tasks)(arranged(a), arranged(b.inputs[0]))
     tile = Tile.choose(machine, b.shape[-1], a.shape[-2])
     tiled = TiledMatMul(tile, machine.tasks, b.shape[-1])
-    if isinstance(b.op, Reused) and b.ndim == 2 and isinstance(b.shape[1], int):
+    if b.ndim == 2 and isinstance(b.shape[1], int) and (isinstance(b.op, Reused) or is_steady(b)):
         return tiled(InMemory()(a), tile.packed(b.T, 0, (0, 2, 1)))
     return tiled(InMemory()(a), InMemory()(b))

@@ -229,6 +229,10 @@ class _Printer:
         args = self._pair(x), self._pair(address), *self._access(value, mask)
         return self._intrinsic(f"masked.store.{self._suffix(value)}.p0", "void", *args)
 
+    def _prefetch(self, value: Instruction, address: Instruction) -> str:
+        read, second_level, data = (("i32", str(number)) for number in (0, 2, 1))
+        return self._intrinsic("prefetch.p0", "void", self._pair(address), read, second_level, data)
+
     def _gather(
         self, value: Instruction, base: Instruction, index: Instruction, *mask: Instruction
     ) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -82,6 +82,11 @@ class CpuProgram:
         launches = dict(zip(plan.groups, zip(functions, kernels, strict=True), strict=True))
         self.scratch_needs = {kernel.scratch_bytes for kernel in kernels}
         self.constants = [x.storage.memory.host_address(False) for x in plan.constants if x.storage]
+        self.lasting = Memory(0)
+        self.watched = [i for preparation in plan.preparations for i in preparation.inputs]
+        #: Those of the watched inputs, when the lasting slots were last filled.
+        self.versions: list[int] | None = None
+        self.lock = threading.Lock()
         self.formulas: dict[Dim, int] = {}
         self.stages = [
             _Stage(loop.count if loop else 1, [launches[group] for group in run], self._number)
@@ -90,6 +95,15 @@ class CpuProgram:
 
     def _number(self, formula: Dim) -> int:
         return self.formulas.setdefault(formula, len(self.formulas))
+
+    def due(self, versions: list[int]) -> Iterator[tuple[int, int]]:
+        """The first launch and the count of each preparation that is out of date."""
+        launch = seen = 0
+        for preparation in self.plan.preparations:
+            inputs = slice(seen, seen := seen + len(preparation.inputs))
+            if self.versions is None or self.versions[inputs] != versions[inputs]:
+                yield launch, preparation.groups
+            launch += preparation.groups
 
     def bind(self, sizes: Sizes) -> BoundProgram:
         return BoundProgram(self, sizes)
@@ -111,10 +125,15 @@ class BoundProgram:
         self._offsets, self._bases = np.hstack([np.empty((2, 0), np.int64), *heads, *arguments])
         self._table = np.empty_like(self._offsets)
         self._table_address = self._table.ctypes.data
-        *self._slots, self._slots_end = program.plan.slot_offsets(sizes)
+        self._prepared = sum(preparation.groups for preparation in program.plan.preparations)
+        offsets, lasting = program.plan.slot_offsets(sizes), program.plan.lasting
+        with program.lock:
+            if program.lasting.nbytes < offsets[lasting]:  # once: it is the same for all sizes
+                program.lasting = Memory(offsets[lasting])
+        self._lasting = [program.lasting.host_address(True) + x for x in offsets[:lasting]]
+        *self._slots, self._slots_end = (x - offsets[lasting] for x in offsets[lasting:])
         self._scratch_stride = max(map(sizes, program.scratch_needs), default=0)
         self._addresses: list[int] = []
-        self._lock = threading.Lock()
 
     def __call__(self, inputs: Sequence[Memory], outputs: Sequence[Memory]) -> None:
         program = self._program
@@ -122,17 +141,21 @@ class BoundProgram:
         addresses = [memory.host_address(False) for memory in inputs]
         addresses += [memory.host_address(True) for memory in outputs]
         addresses.append(arena)
-        with self._lock:
+        with program.lock:
             if addresses != self._addresses:
-                slots = [arena + offset for offset in self._slots]
+                slots = [*self._lasting, *(arena + offset for offset in self._slots)]
                 bases = np.array(
                     [*addresses[:-1], *program.constants, *slots, self._table_address, 0]
                 )
                 np.add(self._offsets, bases[self._bases], out=self._table)
                 self._addresses = addresses
-            pool(program.threads).run(
-                self._table_address,
-                self._count,
-                arena + self._slots_end,
-                self._scratch_stride,
-            )
+            versions = [inputs[position].version for position in program.watched]
+            if versions != program.versions:
+                for first, count in program.due(versions):
+                    self._launch(first, count, arena)
+                program.versions = versions
+            self._launch(self._prepared, self._count - self._prepared, arena)
+
+    def _launch(self, first: int, count: int, arena: int) -> None:
+        table = self._table_address + first * _LAUNCH_WORDS * _WORD
+        pool(self._program.threads).run(table, count, arena + self._slots_end, self._scratch_stride)

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.compiler.lowered import arranged
 from dragonlite.graph.op import FLOAT32
-from dragonlite.graph.sizes import Dim, ceil_div, example, round_up
+from dragonlite.graph.sizes import Dim, Size, ceil_div, example, round_up
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.views import Pad
 from dragonlite.kernels.language import Kernel, Pointer
 from dragonlite.kernels.values import Index, Value, fma, least
 
 # Each row needs a general register for its pointer.
-_MAX_ROWS = 8
+_LEAST_ROWS, _MAX_ROWS = 4, 8
 # Two FMA units with a latency of four need this many independent sums.
 _SUMS_IN_FLIGHT = 8
 
@@ -42,10 +42,10 @@ class Tile:
             for height in range(_MAX_ROWS, 0, -1)
             if (height + 1) * vectors < machine.registers
         ]
-        known_rows = rows if isinstance(rows, int) else math.lcm(*range(1, _MAX_ROWS + 1))
-        return min(
-            tiles, key=lambda tile: tile.cycles(max(known_rows, 1), max(example(columns), 1))
-        )
+        height = example(math.lcm(*range(1, _MAX_ROWS + 1)) if rows is None else rows)
+        if isinstance(rows, Size):  # the first size seen is a hint, and later ones may be larger
+            tiles = [tile for tile in tiles if tile.rows >= _LEAST_ROWS]
+        return min(tiles, key=lambda tile: tile.cycles(max(height, 1), max(example(columns), 1)))
 
     def cycles(self, rows: int, columns: int) -> float:
         """For one step of the sum. Loads overlap with arithmetic, but not perfectly."""
@@ -72,8 +72,12 @@ class Tile:
         panel: Pointer,
         steps: Iterable[tuple[Index, Index]],
         start: Pointer | None = None,
+        ahead: Pointer | None = None,
     ) -> Sums:
-        """The sums over `steps` (offset in each row, line of the panel), plus those at `start`."""
+        """The sums over `steps` (offset in each row, line of the panel), plus those at `start`.
+
+        Each step also asks for one vector from `ahead` on, to be in the cache when it is needed.
+        """
         zero = k.value(0, FLOAT32).spread()
         sums = [
             [k.variable(self.line(k, start, i)[j] if start else zero) for j in range(self.vectors)]
@@ -81,6 +85,8 @@ class Tile:
         ]
         for offset, number in steps:
             line = self.line(k, panel, number)
+            if ahead:
+                (ahead + number * self.lanes).prefetch()
             for row, totals in zip(rows, sums, strict=True):
                 factor = row[offset]
                 for vector, total in zip(line, totals, strict=True):
@@ -127,17 +133,3 @@ class Tile:
 def steps_of(k: Kernel, count: Dim) -> Iterable[Index]:
     """A tile's innermost loop. Unrolling hides the counting, and short loops vanish."""
     return range(count) if isinstance(count, int) and count <= 7 else k.unrolled(count, 2)
-
-
-def transposed(k: Kernel, vectors: Sequence[Value]) -> list[Value]:
-    """A square of vectors, flipped: each round swaps one bit of the row and the lane."""
-    rows, lanes = list(vectors), len(vectors)
-    bit = lanes
-    while bit := bit // 2:
-        low = [lanes + i - bit if i & bit else i for i in range(lanes)]
-        high = [lanes + i if i & bit else i + bit for i in range(lanes)]
-        for i in range(lanes):
-            if not i & bit:
-                a, b = rows[i], rows[i + bit]
-                rows[i], rows[i + bit] = k.shuffle(a, b, low), k.shuffle(a, b, high)
-    return rows

@@ -15,8 +15,8 @@ from dragonlite.graph.memory import Array
 from dragonlite.kernels.language import Kernel, Pointer
 from dragonlite.kernels.values import Index, Value, fma
 
-#: The side of a tile of outputs. Larger tiles lose too many digits in float32.
-TILE = 4
+#: For each size of filter, the sides that a tile of outputs may have. Larger ones lose digits.
+TILES = {3: (2, 4, 5), 5: (2, 4)}
 # Where the polynomials are evaluated, besides infinity. Pairs of opposite sign share their sums.
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 
@@ -28,8 +28,8 @@ class Transforms(NamedTuple):
 
 
 @functools.cache
-def transforms(kernel: int) -> Transforms:
-    side = TILE + kernel - 1
+def transforms(kernel: int, outputs: int) -> Transforms:
+    side = outputs + kernel - 1
     points = _POINTS[: side - 1]
 
     def evaluation(terms: int) -> Array:
@@ -38,7 +38,7 @@ def transforms(kernel: int) -> Transforms:
     # Moving these factors from B' to G leaves B' with small, exact entries.
     scales = np.array([*(np.prod([p - q for q in points if q != p]) for p in points), 1])[:, None]
     interpolation = (np.linalg.inv(evaluation(side)).T * scales).round(9)
-    return Transforms(evaluation(TILE).T, evaluation(kernel) / scales, interpolation)
+    return Transforms(evaluation(outputs).T, evaluation(kernel) / scales, interpolation)
 
 
 def _weighted_sum(terms: list[tuple[float, Value]]) -> Value:
@@ -75,13 +75,20 @@ def transform(
     load: Callable[[Index, int], Value],
     store: Callable[[int, Index, Value], None],
     middle: Pointer,
+    registers: int,
 ) -> None:
     """store(i, j, (M X M')[i, j]), where X[i, j] is load(i, j).
 
-    The half-way result passes through `middle`, which keeps both stages small loops.
+    A large half-way result passes through `middle`, which keeps both stages small loops.
     """
     side, terms = matrix.shape
     lanes = k.processor.lanes
+    if side * terms <= registers - 8:
+        rows = [_times(matrix, [load(i, j) for j in range(terms)]) for i in range(terms)]
+        for j in range(side):
+            for i, value in enumerate(_times(matrix, [row[j] for row in rows])):
+                store(i, j, value)
+        return
     for i in k.loop(terms):
         for j, value in enumerate(_times(matrix, [load(i, j) for j in range(terms)])):
             (middle + i * (side * lanes))[k.across(j * lanes)] = value

@@ -8,14 +8,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-
-from dragonlite.backends.cpu.conv import summed_parts, tiled_filters
+from dragonlite.backends.cpu import toom_cook
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.tile import Tile, steps_of
-from dragonlite.backends.cpu.toom_cook import TILE, transform, transforms
-from dragonlite.compiler.lowered import Order, arranged, channels_last
+from dragonlite.compiler.lowered import Order, channels_last
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import FLOAT32, Spec
 from dragonlite.graph.sizes import (
@@ -24,56 +22,79 @@ from dragonlite.graph.sizes import (
     ceil_div,
     clamp,
     constant_shape,
-    example,
     larger,
     product,
     round_up,
 )
 from dragonlite.graph.tensor import Tensor
-from dragonlite.kernels.body import Body
+from dragonlite.kernels.body import Body, Place
 from dragonlite.kernels.language import Kernel, Pointer
-from dragonlite.kernels.lowering import images
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.values import Index, Value, least, unravel
-from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
 
 # Planes a power of two apart would evict each other; one cache line between them prevents it.
 _PLANE_GAP = 16
 # Transformed filters of up to this many floats stay in the second-level cache between tasks.
-_CACHED_FILTERS = 1 << 17
-# The filter gradient's tiles at a time, and input channels in a task.
-_BLOCK_TILES, _BLOCK_CHANNELS = 24, 64
-# Measured cycles to transform one vector of one point of a tile, and one weight of one point.
-_TRANSFORM_CYCLES, _FILTER_CYCLES = 4.0, 1.5
+_CACHED_FILTERS = 3 << 16
+#: The tiles that share one transform of the filters, where a task makes its own.
+BAND_TILES = 48
+# The channels whose filters such a task transforms at a time.
+_FILTER_BLOCK = 32
+#: The filter gradient's tiles at a time, and input channels in a task.
+BLOCK_TILES, BLOCK_CHANNELS = 36, 64
+
+_Load = Callable[[Index, int], Value]
+_Store = Callable[[int, Index, Value], None]
 
 
 @dataclass(frozen=True)
 class WinogradPass(Tiled):
+    machine: Machine
     tile: Tile
     kernel: int
-    pad: tuple[int, ...]
-    tasks: int
+    #: The side of a tile of outputs.
+    step: int
 
     @property
     def side(self) -> int:
-        return TILE + self.kernel - 1
+        return self.step + self.kernel - 1
 
     @property
     def points(self) -> int:
         return self.side**2
 
+    @property
+    def matrices(self) -> toom_cook.Transforms:
+        return toom_cook.transforms(self.kernel, self.step)
+
+    def grid(self, shape: Shape) -> list[Dim]:
+        return [shape[0], ceil_div(shape[2], self.step), ceil_div(shape[3], self.step)]
+
+    def transform(self, k: Kernel, matrix: Array, load: _Load, store: _Store) -> None:
+        middle = k.scratch(self.points * self.tile.lanes)
+        toom_cook.transform(k, matrix, load, store, middle, self.machine.registers)
+
+    def transform_filter(self, k: Kernel, taps: Pointer, flipped: bool, store: _Store) -> None:
+        """One vector of filters, whose taps are a panel's width apart."""
+
+        def load(i: Index, j: int) -> Value:
+            return (taps + i * (self.kernel * self.tile.width))[k.across(j * self.tile.width)]
+
+        matrix = self.matrices.filter
+        self.transform(k, matrix[:, ::-1] if flipped else matrix, load, store)
+
     def spreader(
         self, k: Kernel, matrix: Array, x: Operand, pad: tuple[int, ...]
     ) -> Callable[..., None]:
         """A function that transforms channels of one patch of `x` into a place in each plane."""
-        middle, zeros = k.scratch(self.points * self.tile.lanes), k.scratch(0)
+        zeros = k.scratch(0)
         zeros[k.across()] = 0.0
 
         def spread(
             where: list[Value], first: Index, count: Index, planes: Pointer, stride: Dim
         ) -> None:
-            top, left = where[1] * TILE - pad[0], where[2] * TILE - pad[1]
+            top, left = where[1] * self.step - pad[0], where[2] * self.step - pad[1]
             corner = x.pointer + x.offset([where[0], first, 0, 0])
             for c in k.vectors(count):
                 channel = k.first_lane(c)
@@ -87,23 +108,50 @@ class WinogradPass(Tiled):
                     return pixel.unless(outside, zeros)[k.across()]
 
                 def store(i: int, j: Index, value: Value, c: Value = c) -> None:
-                    (planes + j * stride + i * self.side * stride)[c] = value
+                    (planes + k.first_lane(c) + j * stride + i * self.side * stride)[k.across()] = (
+                        value
+                    )
 
-                transform(k, matrix, load, store, middle)
+                self.transform(k, matrix, load, store)
 
         return spread
 
 
-def _tile_grid(shape: Shape) -> list[Dim]:
-    return [shape[0], ceil_div(shape[2], TILE), ceil_div(shape[3], TILE)]
+@dataclass(frozen=True)
+class WinogradFilters(WinogradPass):
+    """From filters as (panel, channel, tap, column) to (panel, point, channel, column)."""
+
+    flipped: bool
+
+    def infer(self, w: Tensor) -> Spec:
+        return Spec((w.shape[0], self.points, w.shape[1], w.shape[3]), FLOAT32)
+
+    def emit(self, body: Body, w: Operand) -> None:
+        k, (panels, channels, _, width) = body.k, constant_shape(w.shape)
+        panel, band = k.split_tasks(panels, ceil_div(channels, _FILTER_BLOCK))
+        for c in k.loop(band * _FILTER_BLOCK, least((band + 1) * _FILTER_BLOCK, channels)):
+            for column in k.loop(0, width, self.tile.lanes):
+
+                def store(i: int, j: Index, value: Value, at: Any = (c, column)) -> None:
+                    body.run({0: panel, 1: j + i * self.side, 2: at[0], 3: k.across(at[1])}, value)
+
+                taps = w.pointer + w.offset([panel, c, 0, column])
+                self.transform_filter(k, taps, self.flipped, store)
 
 
 @dataclass(frozen=True)
 class WinogradForward(WinogradPass):
-    """The transformed filters are (point, panel, channel, column)."""
+    """Takes the result of `WinogradFilters`.
 
+    Large filters would grow out of every cache that way, so it also takes that kernel's input, and
+    then transforms a block at a time.
+    """
+
+    pad: tuple[int, ...]
     outputs: int
     out: Shape
+    #: None if the filters are transformed already.
+    flipped: bool | None
 
     def order(self, ndim: int) -> Order:
         return channels_last(ndim)
@@ -113,45 +161,80 @@ class WinogradForward(WinogradPass):
 
     def emit(self, body: Body, x: Operand, u: Operand) -> None:
         k, tile = body.k, self.tile
-        _, panels, channels, _ = constant_shape(u.shape)
-        grid = _tile_grid(body.shape)
+        shape = constant_shape(u.shape)
+        panels, channels = shape[0], shape[2 if self.flipped is None else 1]
+        grid = self.grid(body.shape)
         tiles = product(grid)
-        # Filters that come from further away must serve more tiles.
-        most = tile.rows * (1 if math.prod(constant_shape(u.shape)) <= _CACHED_FILTERS else 8)
+        if self.flipped is not None:
+            most = round_up(BAND_TILES, tile.rows)
+        else:  # filters that come from further away must serve more tiles
+            most = tile.rows * (1 if math.prod(shape) <= _CACHED_FILTERS else 4)
         bands = ceil_div(tiles, most)
         each = round_up(ceil_div(tiles, bands), tile.rows)
-        panels_each = ceil_div(panels, clamp(ceil_div(self.tasks, larger(bands, 1)), 1, panels))
-        band, share = k.split_tasks(ceil_div(tiles, each), ceil_div(panels, panels_each))
+        shares = clamp(ceil_div(self.machine.tasks, larger(bands, 1)), 1, panels)
+        panels_each = ceil_div(panels, shares)
+        share, band = k.split_tasks(ceil_div(panels, panels_each), ceil_div(tiles, each))
         first = band * each
         count = least(tiles - first, each)
 
-        row = round_up(channels, tile.lanes)
-        inputs_stride, sums_stride = most * row + _PLANE_GAP, most * tile.width + _PLANE_GAP
+        row = round_up(channels, tile.lanes) + (_PLANE_GAP if channels % 256 == 0 else 0)
+        inputs_stride, sums_stride = (each * n + _PLANE_GAP for n in (row, tile.width))
+        if self.flipped is None:  # known strides make the transforms' addresses constants
+            inputs_stride, sums_stride = (most * n + _PLANE_GAP for n in (row, tile.width))
         inputs, sums = k.scratch(self.points * inputs_stride), k.scratch(self.points * sums_stride)
-        spread = self.spreader(k, transforms(self.kernel).input, x, self.pad)
+        spread = self.spreader(k, self.matrices.input, x, self.pad)
         for t in k.loop(count):
             spread(unravel(k.value(first + t), grid), 0, channels, inputs + t * row, inputs_stride)
 
-        for panel in k.loop(share * panels_each, least((share + 1) * panels_each, panels)):
+        def multiply(filters: Pointer, stride: Dim, start: Index, depth: Any, add: bool) -> None:
             for point in k.loop(self.points):
-                weights = u.pointer + u.offset([point, panel, 0, 0])
                 for top in k.loop(0, count, tile.rows):
-                    start = inputs + (point * inputs_stride + top * row)
-                    rows = [start + i * row for i in range(tile.rows)]
-                    products = tile.multiply(
-                        k, rows, weights, ((c, c) for c in steps_of(k, channels))
+                    corner = inputs + start + (point * inputs_stride + top * row)
+                    rows = [corner + i * row for i in range(tile.rows)]
+                    block = sums + (point * sums_stride + top * tile.width)
+                    steps = ((c, c) for c in steps_of(k, depth))
+                    line = filters + point * stride
+                    tile.store(
+                        k, block, tile.multiply(k, rows, line, steps, block if add else None)
                     )
-                    tile.store(k, sums + (point * sums_stride + top * tile.width), products)
+
+        for panel in k.loop(share * panels_each, least((share + 1) * panels_each, panels)):
+            filters = u.pointer + u.offset([panel, 0, 0, 0])
+            if self.flipped is None:
+                multiply(filters, u.strides[1], 0, channels, add=False)
+            else:
+                for i in k.loop(0, self.points * sums_stride, tile.lanes):
+                    sums[k.across(i)] = 0.0
+                for start in k.loop(0, channels, _FILTER_BLOCK):
+                    whole = channels % _FILTER_BLOCK == 0
+                    depth = _FILTER_BLOCK if whole else least(channels - start, _FILTER_BLOCK)
+                    block = self._transformed(k, filters + start * u.strides[1], depth)
+                    multiply(*block, start, depth, add=True)
             for t in k.loop(count):
                 where = unravel(k.value(first + t), grid)
                 self._gather(body, where, panel, sums + t * tile.width, sums_stride)
+
+    def _transformed(self, k: Kernel, filters: Pointer, channels: Index) -> tuple[Pointer, int]:
+        """Some channels of one panel of filters, transformed; and the stride of the points."""
+        width = self.tile.width
+        stride = _FILTER_BLOCK * width + _PLANE_GAP
+        planes = k.scratch(self.points * stride)
+        for c in k.loop(channels):
+            for column in k.loop(0, width, self.tile.lanes):
+
+                def store(i: int, j: Index, value: Value, at: Index = c * width + column) -> None:
+                    (planes + at + j * stride)[k.across(i * self.side * stride)] = value
+
+                taps = filters + (c * (self.kernel**2 * width) + column)
+                self.transform_filter(k, taps, bool(self.flipped), store)
+        return planes, stride
 
     def _gather(
         self, body: Body, where: list[Value], panel: Index, sums: Pointer, stride: Dim
     ) -> None:
         """Transform one tile of one panel back, and finish its pixels."""
-        k, tile, (height, width) = body.k, self.tile, self.out
-        middle, block = k.scratch(self.points * tile.lanes), k.scratch(TILE * TILE * tile.width)
+        k, tile, step, (height, width) = body.k, self.tile, self.step, self.out
+        block = k.scratch(step * step * tile.width)
         columns = tile.columns_in(panel, self.outputs)
         for column in k.loop(0, columns, tile.lanes):
 
@@ -159,58 +242,56 @@ class WinogradForward(WinogradPass):
                 return (sums + column + i * self.side * stride)[k.across(j * stride)]
 
             def store(i: int, j: Index, value: Value, column: Index = column) -> None:
-                (block + column + j * tile.width)[k.across(i * TILE * tile.width)] = value
+                (block + column + j * tile.width)[k.across(i * step * tile.width)] = value
 
-            transform(k, transforms(self.kernel).output, load, store, middle)
+            self.transform(k, self.matrices.output, load, store)
 
-        pixels, top, left = body.span((0, 2, 3)), where[1] * TILE, where[2] * TILE
-        for i in k.loop(least(height - top, TILE)):
+        pixels, top, left = body.span((0, 2, 3)), where[1] * step, where[2] * step
+        for i in k.loop(least(height - top, step)):
             first = (where[0] * height + top + i) * width + left
 
             def use(j: Index, column: Value, value: Value, first: Value = first) -> None:
                 body.run({**pixels.place(first + j), 1: column + panel * tile.width}, value)
 
-            tile.finish(k, block + i * (TILE * tile.width), least(width - left, TILE), columns, use)
+            tile.finish(k, block + i * (step * tile.width), least(width - left, step), columns, use)
 
 
 @dataclass(frozen=True)
 class WinogradFilterGrad(WinogradPass):
-    """Gives the gradient of the transformed filters as (parts, point, channel, output)."""
+    """Gives (parts, channel, r, s, output), to be summed."""
+
+    pad: tuple[int, ...]
 
     def infer(self, x: Tensor, dy: Tensor) -> Spec:
-        pieces = ceil_div(x.shape[1], _BLOCK_CHANNELS) * self.tile.panels(dy.shape[1])
-        blocks = ceil_div(product(_tile_grid(dy.shape)), _BLOCK_TILES)
-        parts = clamp(blocks, 1, ceil_div(self.tasks, pieces))
-        return Spec((parts, self.points, x.shape[1], dy.shape[1]), FLOAT32)
+        pieces = ceil_div(x.shape[1], BLOCK_CHANNELS) * self.tile.panels(dy.shape[1])
+        blocks = ceil_div(product(self.grid(dy.shape)), BLOCK_TILES)
+        parts = clamp(blocks, 1, ceil_div(self.machine.tasks, pieces))
+        return Spec((parts, x.shape[1], self.kernel, self.kernel, dy.shape[1]), FLOAT32)
 
     def emit(self, body: Body, x: Operand, dy: Operand) -> None:
         k, tile = body.k, self.tile
-        parts, _, channels, outputs = body.shape
-        each = clamp(channels, 1, _BLOCK_CHANNELS)
+        parts, (channels, outputs) = body.shape[0], constant_shape(body.shape[1::3])
+        each = min(channels, BLOCK_CHANNELS)
         part, band, panel = k.split_tasks(parts, ceil_div(channels, each), tile.panels(outputs))
-        height = (
-            each
-            if round_up(channels, constant_shape((each,))[0]) == channels
-            else least(channels - band * each, each)
-        )
+        height = least(channels - band * each, each) if channels % each else each
         columns = tile.columns_in(panel, outputs)
 
         row = round_up(round_up(each, tile.rows), tile.lanes)
-        inputs_stride, slopes_stride = (_BLOCK_TILES * n + _PLANE_GAP for n in (row, tile.width))
-        sums_stride = round_up(each, tile.rows) * tile.width
+        inputs_stride, slopes_stride = (BLOCK_TILES * n + _PLANE_GAP for n in (row, tile.width))
+        sums_stride = round_up(each, tile.rows) * tile.width + _PLANE_GAP
         inputs, slopes, sums = (
             k.scratch(self.points * n) for n in (inputs_stride, slopes_stride, sums_stride)
         )
         for i in k.loop(0, self.points * sums_stride, tile.lanes):
             sums[k.across(i)] = 0.0
-        spread_input = self.spreader(k, transforms(self.kernel).input, x, self.pad)
-        spread_slope = self.spreader(k, transforms(self.kernel).output.T, dy, (0, 0))
+        spread_input = self.spreader(k, self.matrices.input, x, self.pad)
+        spread_slope = self.spreader(k, self.matrices.output.T, dy, (0, 0))
 
-        grid = _tile_grid(dy.shape)
+        grid = self.grid(dy.shape)
         share = ceil_div(product(grid), parts)
         stop = least((part + 1) * share, product(grid))
-        for first in k.loop(part * share, stop, _BLOCK_TILES):
-            count = least(stop - first, _BLOCK_TILES)
+        for first in k.loop(part * share, stop, BLOCK_TILES):
+            count = least(stop - first, BLOCK_TILES)
             for t in k.loop(count):
                 where = unravel(k.value(first + t), grid)
                 spread_input(where, band * each, height, inputs + t * row, inputs_stride)
@@ -222,80 +303,31 @@ class WinogradFilterGrad(WinogradPass):
                     rows = [inputs + (point * inputs_stride + top) + i for i in range(tile.rows)]
                     block = sums + (point * sums_stride + top * tile.width)
                     steps = ((t * row, t) for t in k.loop(count))
-                    tile.store(
-                        k,
-                        block,
-                        tile.multiply(k, rows, slopes + point * slopes_stride, steps, block),
-                    )
+                    line = slopes + point * slopes_stride
+                    tile.store(k, block, tile.multiply(k, rows, line, steps, block))
 
-        for point in k.loop(self.points):
+        for c in k.loop(height):
+            place = {0: part, 1: band * each + c}
+            self._gather(body, place, panel, columns, sums + c * tile.width, sums_stride)
 
-            def use(c: Index, column: Value, value: Value, point: Index = point) -> None:
-                body.run(
-                    {0: part, 1: point, 2: band * each + c, 3: column + panel * tile.width}, value
-                )
+    def _gather(
+        self, body: Body, place: Place, panel: Index, columns: Index, sums: Pointer, stride: Dim
+    ) -> None:
+        """Transform one channel of one panel back to taps."""
+        k, tile, kernel = body.k, self.tile, self.kernel
+        block = k.scratch(kernel * kernel * tile.width)
+        for column in k.loop(0, columns, tile.lanes):
 
-            tile.finish(k, sums + point * sums_stride, height, columns, use)
+            def load(i: Index, j: int, column: Index = column) -> Value:
+                return (sums + column + i * self.side * stride)[k.across(j * stride)]
 
+            def store(i: int, j: Index, value: Value, column: Index = column) -> None:
+                (block + column + j * tile.width)[k.across(i * kernel * tile.width)] = value
 
-def _pays(machine: Machine, op: ConvPass, x: Tensor, channels: Dim, result: Shape) -> bool:
-    """Whether Winograd applies, and beats the direct kernel at the sizes first seen."""
-    window = op.window
-    if (
-        window.kernel not in ((3, 3), (5, 5))
-        or (op.groups, window.stride, window.dilation) != (1, (1, 1), (1, 1))
-        or not tiled_filters(op, x, (result[1], channels))
-    ):
-        return False
-    kernel, channels, outputs = constant_shape((window.kernel[0], channels, result[1]))
-    points, tile = (TILE + kernel - 1) ** 2, Tile.choose(machine, outputs)
-    pixels, tiles = example(result[0] * product(result[2:])), example(product(_tile_grid(result)))
-    vectors = math.ceil(channels / tile.lanes) + math.ceil(outputs / tile.lanes)
-    cycles = points * (
-        channels * tile.cycles(tiles, outputs)
-        + tiles * vectors * _TRANSFORM_CYCLES
-        + channels * outputs * _FILTER_CYCLES
-    )
-    return cycles < kernel**2 * channels * tile.cycles(pixels, outputs)
+            self.transform(k, self.matrices.filter.T, load, store)
+        for r in k.loop(kernel):
 
+            def use(s: Index, column: Value, value: Value, r: Index = r) -> None:
+                body.run({**place, 2: r, 3: s, 4: column + panel * tile.width}, value)
 
-def _filter_transform(kernel: int, flipped: bool = False) -> Tensor:
-    """G g G' for flattened filters, as one matrix."""
-    matrix = np.kron(*[transforms(kernel).filter] * 2)
-    return Tensor.of((matrix[:, ::-1] if flipped else matrix).astype(FLOAT32))
-
-
-def _convolve(
-    machine: Machine, x: Tensor, w: Tensor, pad: tuple[int, ...], out: Shape, flipped: bool
-) -> Tensor:
-    outputs, channels, kernel, _ = constant_shape(w.shape)
-    tile = Tile.choose(machine, outputs)
-    packed = tile.packed(w.reshape((outputs, channels, kernel**2)), 0, (3, 0, 2, 1))
-    u = _filter_transform(kernel, flipped) @ packed.reshape((kernel**2, -1))
-    forward = WinogradForward(tile, kernel, pad, machine.tasks, outputs, out)
-    return forward(images(x), arranged(u.reshape((-1, *packed.shape[1:]))))
-
-
-def lower_forward(machine: Machine, op: Conv, x: Tensor, w: Tensor) -> Tensor | None:
-    result = op(x, w).shape
-    if not _pays(machine, op, x, w.shape[1], result):
-        return None
-    return _convolve(machine, x, w, constant_shape(op.window.pad), result[2:], flipped=False)
-
-
-def lower_data_grad(machine: Machine, op: ConvDataGrad, dy: Tensor, w: Tensor) -> Tensor | None:
-    if not _pays(machine, op, dy, w.shape[0], op(dy, w).shape):
-        return None
-    pad = constant_shape(tuple(w.shape[2] - 1 - pad for pad in op.window.pad))
-    return _convolve(machine, dy, w.transpose((1, 0, 2, 3)), pad, op.size, flipped=True)
-
-
-def lower_filter_grad(machine: Machine, op: ConvFilterGrad, x: Tensor, dy: Tensor) -> Tensor | None:
-    if not _pays(machine, op, x, x.shape[1], dy.shape):
-        return None
-    outputs, channels, kernel, _ = constant_shape(op(x, dy).shape)
-    tile = Tile.choose(machine, outputs, min(channels, _BLOCK_CHANNELS))
-    pad = constant_shape(op.window.pad)
-    parts = WinogradFilterGrad(tile, kernel, pad, machine.tasks)(images(x), images(dy))
-    dw = _filter_transform(kernel).T @ summed_parts(parts).reshape((-1, channels * outputs))
-    return dw.reshape((kernel, kernel, channels, outputs)).transpose((3, 2, 0, 1))
+            tile.finish(k, block + r * (kernel * tile.width), kernel, columns, use)

@@ -88,6 +88,7 @@ class _FusedGraph:
         self._binder = Binder(input_shapes, requirements)
         everything = [*self._values.values(), *self._state.values(), *self._slopes.values()]
         self._leaves = [*self._read.values(), *leaves(everything, set(self._read.values()))]
+        self._steady = [] if owner.backward else self._leaves[len(self._read) :]
         self._variant = functools.lru_cache(_KEPT_VARIANTS)(self._compile)
         self._shapes_for = functools.lru_cache(_KEPT_SHAPES)(self._bind)
 
@@ -146,7 +147,9 @@ class _FusedGraph:
         if not accumulate:
             outputs |= {p.blob.diff_storage: slope for p, slope in self._slopes.items()}
         inputs = [*self._leaves, *sums]
-        executable = Executable(inputs, list(outputs.values()), updates | sums, in_place=sums)
+        executable = Executable(
+            inputs, list(outputs.values()), updates | sums, sums, steady=self._steady
+        )
         return _Variant(executable, list(outputs), dropped)
 
     def run(

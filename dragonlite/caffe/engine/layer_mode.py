@@ -154,7 +154,7 @@ class LayerPlan:
         outputs = [graph.tops[i] for i in apart] + self._saved
         updates = in_place | graph.updates
         return Executable(
-            self.inputs + self._held, outputs, updates, updates, graph.requirements
+            self.inputs + self._held, outputs, updates, updates, graph.requirements, self._held
         ), apart
 
     def _sources(self, stores: Stores) -> list[Storage]:

@@ -1,0 +1,76 @@
+"""Rewrites that move arithmetic from whole tensors to the small ones that are broadcast over them.
+
+They fold BatchNorm and Scale into one scaling and one shift, and let their gradients share sums.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+from dragonlite.compiler.rewrite import rule
+from dragonlite.compiler.steady import is_steady
+from dragonlite.graph.elementwise import Add, Multiply, Subtract
+from dragonlite.graph.reduce import Sum
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.views import Broadcast
+
+# How far into a product `factor_out_of_sum` looks.
+_DEPTH = 3
+
+
+def _steady_operand(x: Tensor) -> Tensor | None:
+    """The steady tensor that `x` repeats."""
+    small = x.inputs[0] if isinstance(x.op, Broadcast) and x.dtype.kind == "f" else None
+    return small if small is not None and is_steady(small) else None
+
+
+def _inner(x: Tensor, kind: type, outer: Tensor) -> Tensor | None:
+    """c, if `x` combines a tensor with a steady c that has the shape of `outer`."""
+    small = _steady_operand(x.inputs[1]) if isinstance(x.op, kind) else None
+    return small if small is not None and small.shape == outer.shape else None
+
+
+@rule(Subtract)
+def subtract_by_adding(op: Subtract, x: Tensor, b: Tensor) -> Tensor | None:
+    shift = _steady_operand(b)
+    return None if shift is None else x + -shift
+
+
+@rule(Add)
+def merge_shifts(op: Add, x: Tensor, b: Tensor) -> Tensor | None:
+    if (shift := _steady_operand(b)) is None or (earlier := _inner(x, Add, shift)) is None:
+        return None
+    return x.inputs[0] + (earlier + shift)
+
+
+@rule(Multiply)
+def scale_before_shifting(op: Multiply, x: Tensor, b: Tensor) -> Tensor | None:
+    if (gain := _steady_operand(b)) is None:
+        return None
+    if (earlier := _inner(x, Multiply, gain)) is not None:
+        return x.inputs[0] * (earlier * gain)
+    shift = _inner(x, Add, gain)
+    return None if shift is None else x.inputs[0] * gain + shift * gain
+
+
+@rule(Sum)
+def factor_out_of_sum(op: Sum, x: Tensor) -> Tensor | None:
+    """sum(a * c) is sum(a) * c, where c is the same for all the terms."""
+    outside: list[Tensor] = []
+
+    def without_constants(y: Tensor, depth: int) -> Tensor | None:
+        if isinstance(y.op, Broadcast) and all(y.inputs[0].shape[axis] == 1 for axis in op.axes):
+            outside.append(y.inputs[0])
+            return None
+        if not isinstance(y.op, Multiply) or not depth:
+            return y
+        a, b = (without_constants(factor, depth - 1) for factor in y.inputs)
+        if a is None or b is None:
+            return b if a is None else a
+        return y if (a, b) == y.inputs else a * b
+
+    rest = without_constants(x, _DEPTH)
+    if rest is None or not outside or x.dtype.kind != "f":
+        return None
+    return op(rest) * functools.reduce(operator.mul, outside)

@@ -1,0 +1,62 @@
+"""Computes a cheap value again for each kernel that uses it, which beats storing it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+
+from dragonlite.compiler.fusion import takes_registers
+from dragonlite.compiler.layout import Layout
+from dragonlite.graph.elementwise import Add, Multiply, Subtract
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.walk import on_inputs
+
+# Enough for a normalisation with its gain and shift.
+_LONGEST_CHAIN = 4
+
+
+def _only_full_input(node: Tensor, layout: Layout) -> Tensor | None:
+    """The one operand that is not broadcast, if the node is a scaling or a shift of that."""
+    if not isinstance(node.op, Add | Subtract | Multiply):
+        return None
+    views = {x: layout[x] for x in node.inputs}
+    full = [x for x, view in views.items() if all(view.strides[a] != 0 for a in view.long_axes)]
+    return full[0] if len(full) == 1 else None
+
+
+def recompute_cheap_values(
+    nodes: Sequence[Tensor], kept: Container[Tensor], layout: Layout
+) -> list[Tensor]:
+    """`nodes`, where each user of a scaled or shifted tensor has a copy of that arithmetic.
+
+    So the input of a BatchNorm is all that its backward pass needs in memory. The nodes are the
+    compiler's own, and are rewired in place. Those in `kept` stay as they are.
+    """
+    users: dict[Tensor, list[Tensor]] = defaultdict(list)
+    for node in nodes:
+        for x in dict.fromkeys(node.inputs):
+            users[x].append(node)
+    chain: dict[Tensor, int] = {}
+    for node in nodes:
+        if node in kept or (source := _only_full_input(node, layout)) is None:
+            continue
+        shared = len(users[node]) > 1 and all(map(takes_registers, users[node]))
+        if shared and chain.get(source, 0) < _LONGEST_CHAIN:
+            chain[node] = chain.get(source, 0) + 1
+
+    ordered: list[Tensor] = []
+
+    def own_inputs(node: Tensor) -> tuple[Tensor, ...]:
+        copies = {}
+        for x in dict.fromkeys(node.inputs):
+            if x in chain:
+                copies[x] = copy = on_inputs(x, own_inputs(x))
+                layout[copy] = layout[x].of(copy)
+                ordered.append(copy)
+        return tuple(copies.get(x, x) for x in node.inputs)
+
+    for node in nodes:
+        if node not in chain:
+            node.inputs = own_inputs(node)
+            ordered.append(node)
+    return ordered
