@@ -61,6 +61,11 @@ class View:
         return (*(axis for axis in range(len(self.shape)) if axis not in ranked), *ranked)
 
     @property
+    def repeats(self) -> bool:
+        """Whether it is broadcast along some axis."""
+        return any(self.strides[axis] == 0 for axis in self.long_axes)
+
+    @property
     def inner_axis(self) -> int | None:
         """The axis whose elements lie side by side, if there is one."""
         return next((axis for axis in self.long_axes if self.strides[axis] == 1), None)

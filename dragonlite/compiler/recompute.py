@@ -19,8 +19,7 @@ def _only_full_input(node: Tensor, layout: Layout) -> Tensor | None:
     """The one operand that is not broadcast, if the node is a scaling or a shift of that."""
     if not isinstance(node.op, Add | Subtract | Multiply):
         return None
-    views = {x: layout[x] for x in node.inputs}
-    full = [x for x, view in views.items() if all(view.strides[a] != 0 for a in view.long_axes)]
+    full = [x for x in dict.fromkeys(node.inputs) if not layout[x].repeats]
     return full[0] if len(full) == 1 else None
 
 

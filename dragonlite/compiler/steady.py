@@ -47,8 +47,7 @@ def worth_preparing(
     for node in nodes:
         if node in outputs or isinstance(node.op, Copy | Concat) or not is_steady(node):
             continue
-        views = [layout[x] for x in node.inputs]
-        dense = (v.in_memory and all(v.strides[axis] != 0 for axis in v.long_axes) for v in views)
+        dense = (layout[x].in_memory and not layout[x].repeats for x in node.inputs)
         if all(x in chosen for x in node.inputs) and (any(dense) or not is_computed(node)):
             chosen[node] = None
     return list(chosen)

@@ -124,6 +124,15 @@ class Body:
                 )
         return values
 
+    def prefetch(self, place: Place) -> None:
+        """Ask for what `run` will read and write there, apart from what is broadcast."""
+        anchor = self.group.anchor
+        users = [node for node in self.group.nodes if node is not anchor]
+        touched = {x: None for node in users for x in node.inputs if x not in self.group.nodes}
+        for x in [*touched, *self.group.stored]:
+            if self.layout[x].in_memory and not self.layout[x].repeats:
+                (self.operand(x).pointer + self.operand(x).offset(self.index(place))).prefetch()
+
     def run(self, place: Place, anchor_value: Value | None = None) -> None:
         """Compute and store. Every load comes first, so an output may overwrite an input."""
         values, index = self.evaluate(place, anchor_value), self.index(place)

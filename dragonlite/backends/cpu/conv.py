@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.tile import Tile, steps_of
+from dragonlite.backends.cpu.tile import Tile, fetching, fetching_rows, steps_of
 from dragonlite.compiler.lowered import Fold, Order, arranged, channels_last
 from dragonlite.graph.op import FLOAT32, INT64, Spec
 from dragonlite.graph.reduce import Sum
@@ -40,6 +40,8 @@ _TASK_WORK = 1 << 20
 _BLOCK_PIXELS = 96
 # Floats of sums that a task may keep in the second-level cache.
 _SUMS_BUDGET = 32768
+# A result of more floats than this is fetched before it is written.
+_CACHED_RESULT = 1 << 19
 # The most channels of an image that is not worth turning channels last.
 _PLANAR_CHANNELS = 4
 
@@ -121,10 +123,18 @@ class DirectForward(DirectPass):
             rows = [source + table[least(top + i, count - 1)] for i in range(tile.rows)]
             # Over its first few tiles, a panel fetches the next.
             turn = least((first + top) // tile.rows, tile.vectors)
-            ahead = weights + depth * tile.width + turn * (depth * tile.lanes)
-            steps = self._steps(k, x)
-            sums = tile.multiply(k, rows, weights, steps, ahead=ahead if heavy_filters else None)
-            tile.store(k, block, sums)
+            upcoming = weights + depth * tile.width + turn * (depth * tile.lanes)
+            ahead = [fetching(upcoming)] if heavy_filters else []
+            if example(product(body.shape)) > _CACHED_RESULT:
+                for row in k.loop(tile.rows):
+                    for j in range(tile.vectors):
+                        body.prefetch(
+                            {
+                                **pixels.place(k.value(first + top + row)),
+                                1: first_output + j * tile.lanes,
+                            }
+                        )
+            tile.store(k, block, tile.multiply(k, rows, weights, self._steps(k, x), ahead=ahead))
 
             def use(row: Index, column: Value, value: Value, top: Index = top) -> None:
                 body.run(
@@ -301,7 +311,12 @@ class DirectFilterGrad(DirectPass):
                 rows = [x.pointer + tap_offsets[top + i] for i in range(tile.rows)]
                 block = sums + top * tile.width
                 steps = ((table[i], i) for i in k.loop(count))
-                tile.store(k, block, tile.multiply(k, rows, slopes, steps, start=block))
+                # Fetch the gradients of the next block, and the input under later taps.
+                column = least(top // tile.rows, tile.vectors - 1) * tile.lanes
+                upcoming = source + ((first + _BLOCK_PIXELS) * (groups * outputs) + column)
+                later = x.pointer + tap_offsets[least(top + 3 * tile.rows, tap_count - 1)]
+                ahead = [fetching(upcoming, groups * outputs), fetching_rows(later)]
+                tile.store(k, block, tile.multiply(k, rows, slopes, steps, block, ahead))
 
         def use(row: Index, column: Value, value: Value) -> None:
             body.run({0: part, 1: group, 2: first_tap + row, 3: column + panel * tile.width}, value)

@@ -25,6 +25,8 @@ _LEAST_ROWS, _MAX_ROWS = 4, 8
 _SUMS_IN_FLIGHT = 8
 
 Sums = list[list[Value]]
+#: From a step of a tile to an address to prefetch.
+Ahead = Callable[[Index, Index], Pointer]
 
 
 @dataclass(frozen=True)
@@ -72,11 +74,11 @@ class Tile:
         panel: Pointer,
         steps: Iterable[tuple[Index, Index]],
         start: Pointer | None = None,
-        ahead: Pointer | None = None,
+        ahead: Sequence[Ahead] = (),
     ) -> Sums:
         """The sums over `steps` (offset in each row, line of the panel), plus those at `start`.
 
-        Each step also asks for one vector from `ahead` on, to be in the cache when it is needed.
+        Each step also asks for a cache line from each of `ahead`, for later work to find.
         """
         zero = k.value(0, FLOAT32).spread()
         sums = [
@@ -85,8 +87,8 @@ class Tile:
         ]
         for offset, number in steps:
             line = self.line(k, panel, number)
-            if ahead:
-                (ahead + number * self.lanes).prefetch()
+            for address in ahead:
+                address(offset, number).prefetch()
             for row, totals in zip(rows, sums, strict=True):
                 factor = row[offset]
                 for vector, total in zip(line, totals, strict=True):
@@ -128,6 +130,16 @@ class Tile:
         return arranged(
             x.reshape((*before, columns // self.width, self.width, *after)).transpose(order)
         )
+
+
+def fetching(start: Pointer, pitch: Dim | None = None) -> Ahead:
+    """One vector after another, or one every `pitch` elements."""
+    return lambda _, number: start + number * (pitch or start.kernel.processor.lanes)
+
+
+def fetching_rows(start: Pointer) -> Ahead:
+    """What a row that began at `start` would read."""
+    return lambda offset, _: start + offset
 
 
 def steps_of(k: Kernel, count: Dim) -> Iterable[Index]:

@@ -5,14 +5,13 @@ A task transforms a few tiles, multiplies and transforms back, all within its ow
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from dragonlite.backends.cpu import toom_cook
 from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.tile import Tile, steps_of
+from dragonlite.backends.cpu.tile import Tile, fetching, steps_of
 from dragonlite.compiler.lowered import Order, channels_last
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import FLOAT32, Spec
@@ -22,6 +21,7 @@ from dragonlite.graph.sizes import (
     ceil_div,
     clamp,
     constant_shape,
+    example,
     larger,
     product,
     round_up,
@@ -35,8 +35,6 @@ from dragonlite.kernels.values import Index, Value, least, unravel
 
 # Planes a power of two apart would evict each other; one cache line between them prevents it.
 _PLANE_GAP = 16
-# Transformed filters of up to this many floats stay in the second-level cache between tasks.
-_CACHED_FILTERS = 3 << 16
 #: The tiles that share one transform of the filters, where a task makes its own.
 BAND_TILES = 48
 # The channels whose filters such a task transforms at a time.
@@ -165,10 +163,7 @@ class WinogradForward(WinogradPass):
         panels, channels = shape[0], shape[2 if self.flipped is None else 1]
         grid = self.grid(body.shape)
         tiles = product(grid)
-        if self.flipped is not None:
-            most = round_up(BAND_TILES, tile.rows)
-        else:  # filters that come from further away must serve more tiles
-            most = tile.rows * (1 if math.prod(shape) <= _CACHED_FILTERS else 4)
+        most = tile.rows if self.flipped is None else round_up(BAND_TILES, tile.rows)
         bands = ceil_div(tiles, most)
         each = round_up(ceil_div(tiles, bands), tile.rows)
         shares = clamp(ceil_div(self.machine.tasks, larger(bands, 1)), 1, panels)
@@ -186,38 +181,46 @@ class WinogradForward(WinogradPass):
         for t in k.loop(count):
             spread(unravel(k.value(first + t), grid), 0, channels, inputs + t * row, inputs_stride)
 
-        def multiply(filters: Pointer, stride: Dim, start: Index, depth: Any, add: bool) -> None:
+        def multiply(
+            filters: Pointer, stride: Dim, start: Index, depth: Any, upcoming: Pointer | None
+        ) -> None:
+            """With `upcoming` filters to fetch, this block is one of several that add up."""
             for point in k.loop(self.points):
+                line = filters + point * stride
+                ahead = [fetching(upcoming + point * (block_size * tile.lanes))] if upcoming else []
                 for top in k.loop(0, count, tile.rows):
                     corner = inputs + start + (point * inputs_stride + top * row)
                     rows = [corner + i * row for i in range(tile.rows)]
                     block = sums + (point * sums_stride + top * tile.width)
                     steps = ((c, c) for c in steps_of(k, depth))
-                    line = filters + point * stride
-                    tile.store(
-                        k, block, tile.multiply(k, rows, line, steps, block if add else None)
-                    )
+                    earlier = block if upcoming else None
+                    tile.store(k, block, tile.multiply(k, rows, line, steps, earlier, ahead))
 
+        # A short block stays nearer, and a long one loads the sums less often.
+        block_size = _FILTER_BLOCK // (2 if example(tiles) <= 16 else 1)
         for panel in k.loop(share * panels_each, least((share + 1) * panels_each, panels)):
             filters = u.pointer + u.offset([panel, 0, 0, 0])
             if self.flipped is None:
-                multiply(filters, u.strides[1], 0, channels, add=False)
+                multiply(filters, u.strides[1], 0, channels, None)
             else:
                 for i in k.loop(0, self.points * sums_stride, tile.lanes):
                     sums[k.across(i)] = 0.0
-                for start in k.loop(0, channels, _FILTER_BLOCK):
-                    whole = channels % _FILTER_BLOCK == 0
-                    depth = _FILTER_BLOCK if whole else least(channels - start, _FILTER_BLOCK)
-                    block = self._transformed(k, filters + start * u.strides[1], depth)
-                    multiply(*block, start, depth, add=True)
+                for start in k.loop(0, channels, block_size):
+                    whole = channels % block_size == 0
+                    depth = block_size if whole else least(channels - start, block_size)
+                    taps = filters + start * u.strides[1]
+                    planes, stride = self._transformed(k, taps, depth, block_size)
+                    multiply(planes, stride, start, depth, taps + block_size * u.strides[1])
             for t in k.loop(count):
                 where = unravel(k.value(first + t), grid)
                 self._gather(body, where, panel, sums + t * tile.width, sums_stride)
 
-    def _transformed(self, k: Kernel, filters: Pointer, channels: Index) -> tuple[Pointer, int]:
+    def _transformed(
+        self, k: Kernel, filters: Pointer, channels: Index, most: int
+    ) -> tuple[Pointer, int]:
         """Some channels of one panel of filters, transformed; and the stride of the points."""
         width = self.tile.width
-        stride = _FILTER_BLOCK * width + _PLANE_GAP
+        stride = most * width + _PLANE_GAP
         planes = k.scratch(self.points * stride)
         for c in k.loop(channels):
             for column in k.loop(0, width, self.tile.lanes):

@@ -25,6 +25,8 @@ from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvP
 # Measured, in the cycles of `Tile.cycles`, for one vector of one point: to transform an image's
 # tile, to transform a filter, and to read a transformed filter from memory.
 _IMAGE_CYCLES, _FILTER_CYCLES, _READ_CYCLES = 2.5, 1.5, 2.5
+# What each point adds to all the work, since more planes fit less well in the cache.
+_SPILL = 0.005
 # Transformed filters of more floats than this are never stored.
 _MOST_STORED = 1 << 20
 
@@ -62,6 +64,7 @@ def _choose(
     for step in TILES[kernel]:
         points, tiles = (step + kernel - 1) ** 2, _tiles(result, step)
         common = products(tiles) + example(tiles) * (inward + outward) * _IMAGE_CYCLES
+        common *= 1 + points * _SPILL
         filters = channels * outward
         remade = 2 if w is None else math.ceil(example(tiles) / BAND_TILES)
         choices.append(_Choice(points * (common + remade * filters * _FILTER_CYCLES), step, False))
@@ -69,7 +72,7 @@ def _choose(
             once = _READ_CYCLES if is_steady(w) else _READ_CYCLES + _FILTER_CYCLES
             choices.append(_Choice(points * (common + filters * once), step, True))
     best = min(choices)
-    return best if best.cycles < 0.9 * kernel**2 * products(_tiles(result, 1)) else None
+    return best if best.cycles < kernel**2 * products(_tiles(result, 1)) else None
 
 
 def _convolve(
