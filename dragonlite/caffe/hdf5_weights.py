@@ -15,6 +15,7 @@ from dragonlite.caffe.weights import SolverState
 from dragonlite.errors import FormatError
 from dragonlite.files import StrPath
 
+_RUN_STATE = "dragonlite_run_state"
 _USES = "a .caffemodel.h5 holds weights; a .solverstate.h5 resumes training"
 
 
@@ -75,7 +76,8 @@ def read_hdf5_state(path: StrPath) -> SolverState:
         arrays = [_numbers(history[str(index)], path) for index in range(len(history))]
         iteration, step = (int(np.asarray(file[name]).item()) for name in ("iter", "current_step"))
         weights = file["learned_net"][()] if "learned_net" in file else b""
-        return SolverState(iteration, os.fsdecode(bytes(weights)), arrays, step)
+        run = np.asarray(file.get(_RUN_STATE, ())).tobytes()
+        return SolverState(iteration, os.fsdecode(bytes(weights)), arrays, step, run)
 
 
 def write_hdf5_state(path: StrPath, state: SolverState) -> None:
@@ -86,6 +88,8 @@ def write_hdf5_state(path: StrPath, state: SolverState) -> None:
             # Caffe reads a C string of fixed length, which must include its terminator.
             name = os.fsencode(state.learned_net)
             file["learned_net"] = np.array(name, f"S{len(name) + 1}")
+        if state.run_state:
+            file[_RUN_STATE] = np.frombuffer(state.run_state, np.uint8)
         history = file.create_group("history")
         for index, array in enumerate(state.history):
             history[str(index)] = array

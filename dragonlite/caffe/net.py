@@ -21,6 +21,7 @@ from dragonlite.caffe.engine.prediction import predict
 from dragonlite.caffe.engine.runner import Runner
 from dragonlite.caffe.engine.scripted import ScriptedNet
 from dragonlite.caffe.mode import chosen_device
+from dragonlite.caffe.parallel import NCCL
 from dragonlite.caffe.prototxt import read_prototxt
 from dragonlite.caffe.transfer import (
     load_embedded_weights,
@@ -294,8 +295,9 @@ class Net(Model):
     def before_backward(self, callback: Callable[[int], Any]) -> None:
         self._runner.callbacks["before_backward"].append(callback)
 
-    def after_backward(self, callback: Callable[[int], Any]) -> None:
-        self._runner.callbacks["after_backward"].append(callback)
+    def after_backward(self, callback: Callable[[int], Any] | NCCL) -> None:
+        if not isinstance(callback, NCCL):  # gradients are averaged once, just before the update
+            self._runner.callbacks["after_backward"].append(callback)
 
     def _batch_size(self) -> int:
         return next(iter(self.blobs.values())).num

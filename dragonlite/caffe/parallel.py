@@ -1,51 +1,91 @@
-"""pycaffe's calls for training on several GPUs, with the answers for one solver in one process."""
+"""pycaffe's calls for training on several GPUs, with a process for each."""
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import Protocol
 
-from dragonlite.errors import DeviceError
+from dragonlite.caffe.mode import current_backend
+from dragonlite.errors import ArgumentError
+from dragonlite.runtime import mpi, nccl
+from dragonlite.runtime.ranks import ALONE, Ranks
+
+
+class _Stated:
+    count: int | None = None
+    rank: int | None = None
+
+
+_stated = _Stated()
+
+
+def _started() -> Ranks:
+    return mpi.world() if mpi.has_started() else ALONE
 
 
 def has_nccl() -> bool:
-    return False
+    return nccl.available()
 
 
 def solver_count() -> int:
-    return 1
+    """As it was set, or else the number of MPI ranks that train together."""
+    return _started().size if _stated.count is None else _stated.count
 
 
 def solver_rank() -> int:
-    return 0
+    return _started().rank if _stated.rank is None else _stated.rank
 
 
 def set_solver_count(count: int) -> None:
-    if count != 1:
-        _refuse(f"a solver count of {count}")
+    if not isinstance(count, int) or count < 1:
+        raise ArgumentError(f"the solver count is {count!r}", fix="make it 1 or more")
+    _stated.count = count
 
 
 def set_solver_rank(rank: int) -> None:
-    if rank != 0:
-        _refuse(f"a solver rank of {rank}")
+    if not isinstance(rank, int) or rank < 0:
+        raise ArgumentError(f"the solver rank is {rank!r}", fix="number the ranks from 0")
+    _stated.rank = rank
 
 
 def set_multiprocess(multiprocess: bool) -> None:
-    """This says how several solvers are spread, so it changes nothing for one."""
+    """Each rank is always a process."""
+
+
+class _Solver(Protocol):
+    def _join(self, ranks: Ranks) -> None: ...
+
+    def _synchronize(self, again: bool) -> None: ...
 
 
 class NCCL:
-    """Scripts import this even where `has_nccl()` is false. Any use of it is refused."""
+    """Joins `solver` to those of the other ranks, which give the same `uid`.
 
-    def __init__(self, solver: object, uid: bytes | str):
-        _refuse("NCCL")
+    Under mpiexec the ranks know each other, so it needs no `uid`, and no GPU.
+    """
+
+    def __init__(self, solver: _Solver, uid: bytes | str = b""):
+        self._solver = solver
+        solver._join(mpi.world() if mpi.launched_size() > 1 else _stated_ranks(uid))
 
     @staticmethod
     def new_uid() -> bytes:
-        _refuse("NCCL")
+        return nccl.new_uid()
+
+    def bcast(self) -> None:
+        """Give every rank the weights and the state of rank 0. The first step does so anyway."""
+        self._solver._synchronize(again=True)
 
 
-def _refuse(what: str) -> NoReturn:
-    raise DeviceError(
-        f"{what} is for training on several GPUs, and DragonLite trains on one",
-        fix="run one solver, and multiply its iter_size by the number of GPUs for the same batch",
-    )
+def _stated_ranks(uid: bytes | str) -> Ranks:
+    rank, count = solver_rank(), solver_count()
+    if rank >= count:
+        message = f"the solver rank is {rank}, but the solver count is {count}"
+        raise ArgumentError(message, fix="call set_solver_count, and number the ranks from 0")
+    if count == 1:
+        return ALONE
+    if not uid or not isinstance(uid, bytes):
+        raise ArgumentError(
+            f"NCCL has no uid by which to find the other {count - 1} ranks",
+            fix="give every rank the bytes from one call of NCCL.new_uid()",
+        )
+    return nccl.NcclRanks(uid, rank, count, current_backend())

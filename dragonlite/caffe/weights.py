@@ -47,6 +47,8 @@ _Net, _State, _Blob = caffe_pb2.NetParameter, caffe_pb2.SolverState, caffe_pb2.B
 _Layer = caffe_pb2.LayerParameter
 _V1Layer, _V0Layer = caffe_pb2.V1LayerParameter, caffe_pb2.V0LayerParameter
 _LAYER_SYNTAXES = {_Net.LAYER_FIELD_NUMBER: _Layer, _Net.LAYERS_FIELD_NUMBER: _V1Layer}
+# A field of a solver state that Caffe passes over, far beyond those that its forks have added.
+_RUN_STATE_FIELD = 17484
 _V1_TYPE_NAMES = {number: name for name, number in _V1Layer.LayerType.items()}
 
 
@@ -67,11 +69,16 @@ class SolverState:
     learned_net: str = ""
     history: list[NDArray[np.float32]] = field(default_factory=list)
     current_step: int = 0
+    #: An encoded RunState of resume.proto, which Caffe's own files lack.
+    run_state: bytes = b""
 
 
-def read_caffemodel(path: StrPath) -> list[LayerWeights]:
-    """Every layer of a caffemodel in any of the three syntaxes, with or without blobs, in order."""
-    with _reading(path, _CAFFEMODEL) as content:
+def read_caffemodel(path: StrPath, buffer: bytes | None = None) -> list[LayerWeights]:
+    """Every layer of a caffemodel in any of the three syntaxes, with or without blobs, in order.
+
+    With a `buffer`, `path` only names it in errors.
+    """
+    with _reading(path, _CAFFEMODEL, buffer) as content:
         return [
             _decode_layer(part.content(), _LAYER_SYNTAXES[part.number])
             for part in read_fields(content)
@@ -139,12 +146,16 @@ def read_solverstate(path: StrPath) -> SolverState:
                 state.history.append(decode_blob(part.content()).data)
             elif part.number == _State.CURRENT_STEP_FIELD_NUMBER:
                 state.current_step = part.integer()
+            elif part.number == _RUN_STATE_FIELD:
+                state.run_state = bytes(part.content())
     return state
 
 
 def write_solverstate(path: StrPath, state: SolverState) -> None:
     with atomic_write(path) as file:
         file.write(_State(iter=state.iteration).SerializeToString())
+        if state.run_state:  # early, so that a file that is cut short cannot pass for Caffe's
+            file.writelines(delimited_field(_RUN_STATE_FIELD, [state.run_state]))
         if state.learned_net:
             learned_net = os.fsencode(state.learned_net)
             file.writelines(delimited_field(_State.LEARNED_NET_FIELD_NUMBER, [learned_net]))
@@ -169,10 +180,10 @@ def _string(part: Field) -> str:
 
 
 @contextmanager
-def _reading(path: StrPath, kind: str) -> Iterator[memoryview]:
+def _reading(path: StrPath, kind: str, buffer: bytes | None = None) -> Iterator[memoryview]:
     """The bytes of a file that is of this `kind`; a WireError in the block is blamed on it."""
     name = os.fspath(path)
-    content = read_bytes(name, kind)
+    content = read_bytes(name, kind) if buffer is None else buffer
     try:
         found = _kind_of(memoryview(content))
         if found is None:

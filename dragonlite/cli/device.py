@@ -6,19 +6,30 @@ from dragonlite.backends.cuda.gpu import gpu_count, require_gpu
 from dragonlite.caffe import mode
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.cli.flags import comma_list
+from dragonlite.cli.job import start_ranks
 from dragonlite.cli.messages import note
 from dragonlite.errors import DeviceError, blaming
+from dragonlite.runtime import mpi
 
 
 def choose_device(gpu: str, solver: SolverSettings | None = None) -> None:
-    """`--gpu` is a demand; `solver_mode: GPU` is a habit, so it may fall back to the CPU."""
+    """`--gpu` is a demand; `solver_mode: GPU` is a habit, so it may fall back to the CPU.
+
+    For a solver, the ranks on one machine take its GPUs in turn.
+    """
+    ranks = mpi.world() if solver else None
+    turn = ranks.local_rank if isinstance(ranks, mpi.MpiRanks) else 0
     if gpu:
-        _use_gpu(_demanded_gpu(gpu))
+        indices = _demanded_gpus(gpu, several=solver is not None)
+        if len(indices) > 1 and not isinstance(ranks, mpi.MpiRanks):
+            start_ranks(len(indices))
+        _use_gpu(indices[turn % len(indices)])
     # The schema's default is GPU, but Caffe's command heeds the field only where it is written.
     elif solver is not None and solver.proto.HasField("solver_mode"):
         if solver.proto.solver_mode == solver.proto.GPU:
             with blaming(solver.source.child("solver_mode").origin()):
-                _use_gpu(solver.proto.device_id)
+                first = solver.proto.device_id
+                _use_gpu((first + turn) % max(gpu_count(), 1) if turn else first)
         else:
             mode.set_mode_cpu()
     device = mode.chosen_device()
@@ -41,16 +52,17 @@ def gpu_indices(flag: str) -> list[int]:
     raise DeviceError(f"--gpu is {flag!r}", fix="give a GPU's number, such as 0, or 'all'")
 
 
-def _demanded_gpu(flag: str) -> int:
+def _demanded_gpus(flag: str, several: bool) -> list[int]:
     indices = gpu_indices(flag)
-    if len(indices) > 1:
+    if len(indices) > 1 and not several:
         raise DeviceError(
-            f"--gpu {flag} asks for {len(indices)} GPUs, and using several is not supported",
+            f"--gpu {flag} asks for {len(indices)} GPUs, and only training uses several",
             fix=f"choose one, as in --gpu {indices[0]}",
         )
     try:
-        require_gpu(indices[0])
+        for index in indices:
+            require_gpu(index)
     except DeviceError as error:
         error.fix = f"{error.fix}; or leave out --gpu"
         raise
-    return indices[0]
+    return indices

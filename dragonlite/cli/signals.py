@@ -1,4 +1,4 @@
-"""Turns SIGINT and SIGHUP into requests, which a solver meets between iterations."""
+"""Turns SIGINT, SIGHUP and SIGTERM into requests, which a solver meets between iterations."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from enum import StrEnum, auto
 
 from dragonlite.caffe import Solver
+from dragonlite.caffe.solving.solver import REQUESTS
 
 
 class Effect(StrEnum):
@@ -18,23 +19,26 @@ class Effect(StrEnum):
 
 @contextmanager
 def handling_signals(solver: Solver, sigint: Effect, sighup: Effect) -> Iterator[None]:
-    """A Ctrl-C aborts if an earlier one has asked the solver to stop."""
-    effects: dict[int, Effect] = {signal.SIGINT: sigint}
+    """A Ctrl-C aborts if an earlier one has asked the solver to stop.
+
+    After SIGTERM the exit status is that signal's, so that a scheduler knows there is more to do.
+    """
+    requests: dict[int, str] = {signal.SIGINT: sigint.value, signal.SIGTERM: "suspend"}
     if hasattr(signal, "SIGHUP"):  # Windows has none
-        effects[signal.SIGHUP] = sighup
-    interrupted = False
+        requests[signal.SIGHUP] = sighup.value
+    received: set[int] = set()
 
     def handle(number: int, frame: object) -> None:
-        nonlocal interrupted
-        effect = effects[number]
-        if number == signal.SIGINT and effect is Effect.STOP:
-            if interrupted:
-                raise KeyboardInterrupt
-            interrupted = True
-        if effect is not Effect.NONE and solver.request != Effect.STOP:
-            solver.request = effect.value
+        request = requests[number]
+        if number == signal.SIGINT and request == Effect.STOP and number in received:
+            raise KeyboardInterrupt
+        received.add(number)
+        if request != Effect.NONE:
+            solver.request = max(solver.request, request, key=REQUESTS.index)
 
     with ExitStack() as restore:
-        for number in effects:
+        for number in requests:
             restore.callback(signal.signal, number, signal.signal(number, handle))
         yield
+    if signal.SIGTERM in received:
+        raise SystemExit(128 + signal.SIGTERM)

@@ -12,6 +12,7 @@ from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.cli import flags, messages
 from dragonlite.cli.bar import Bar
 from dragonlite.cli.device import choose_device
+from dragonlite.cli.job import as_one_job
 from dragonlite.cli.signals import Effect, handling_signals
 from dragonlite.errors import NetError
 
@@ -26,7 +27,26 @@ def train(
     snapshot: Annotated[
         str, typer.Option(metavar="STATE", help="Resume from this .solverstate.")
     ] = "",
-    gpu: flags.Gpu = "",
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the newest whole snapshot, if any.")
+    ] = False,
+    keep_last: Annotated[
+        int | None,
+        typer.Option("--keep_last", metavar="N", min=1, help="Keep only the last N snapshots."),
+    ] = None,
+    keep_best: Annotated[
+        str,
+        typer.Option(
+            "--keep_best", metavar="OUTPUT", help="Keep a snapshot of this test output's best."
+        ),
+    ] = "",
+    patience: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Stop after N tests with no new best."),
+    ] = None,
+    gpu: Annotated[
+        str, typer.Option(metavar="A,B|all", help="Train on these GPUs, with a process for each.")
+    ] = "",
     level: flags.Level = None,
     stage: flags.Stages = "",
     sigint_effect: Annotated[
@@ -38,30 +58,44 @@ def train(
     ] = Effect.SNAPSHOT,
 ) -> None:
     """Train or fine-tune a net: with a progress bar on a terminal, or else with Caffe's log."""
-    if snapshot and weights:
-        raise NetError(
-            "--snapshot and --weights were both given",
-            fix="give a snapshot to resume training, or weights to fine-tune",
-        )
-    settings = SolverSettings(solver_file)
-    if snapshot or weights:
-        settings.proto.weights[:] = flags.comma_list(weights)
-    if level is not None:
-        settings.proto.train_state.level = level
-    settings.proto.train_state.stage.extend(flags.comma_list(stage))
-    choose_device(gpu, settings)
+    with as_one_job():
+        if snapshot and weights:
+            raise NetError(
+                "--snapshot and --weights were both given",
+                fix="give a snapshot to resume training, or weights to fine-tune",
+            )
+        settings = SolverSettings(solver_file)
+        if snapshot or weights:
+            settings.proto.weights[:] = flags.comma_list(weights)
+        if level is not None:
+            settings.proto.train_state.level = level
+        settings.proto.train_state.stage.extend(flags.comma_list(stage))
+        choose_device(gpu, settings)
 
-    solver = Solver(settings)
-    if snapshot:
+        solver = Solver(settings, parallel=True)
+        solver.keep(keep_last, keep_best, patience)
+        _take_up(solver, snapshot, resume)
+        with handling_signals(solver, sigint_effect, sighup_effect), ExitStack() as display:
+            if messages.on_terminal() and solver.ranks.size == 1:
+                solver.progress = display.enter_context(Bar(solver))
+            else:
+                for net in (solver.net, *solver.test_nets):
+                    glog.log(f"Memory required for data: {_data_bytes(net)}", "net.cpp")
+            solver.solve()
+
+
+def _take_up(solver: Solver, snapshot: str, resume: bool) -> None:
+    """With `resume`, `snapshot` is where to start if the solver has none of its own yet."""
+    if solver.ranks.size > 1:
+        messages.note(f"Training on {solver.ranks.size} ranks")
+    if found := resume and solver.resume():
+        messages.note(f"Resuming from {found}")
+    elif snapshot:
         messages.note(f"Resuming from {snapshot}")
-        solver.restore(snapshot)
-    with handling_signals(solver, sigint_effect, sighup_effect), ExitStack() as display:
-        if messages.on_terminal():
-            solver.progress = display.enter_context(Bar(solver))
-        else:
-            for net in (solver.net, *solver.test_nets):
-                glog.log(f"Memory required for data: {_data_bytes(net)}", "net.cpp")
-        solver.solve()
+        if not solver.ranks.rank:  # the others need not see the file
+            solver.restore(snapshot)
+    elif resume:
+        messages.note("There is no snapshot to resume from, so training starts afresh")
 
 
 def _data_bytes(net: Net) -> int:

@@ -17,16 +17,22 @@ from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import sign, sqrt, where
 from dragonlite.ops.array import element, full
+from dragonlite.runtime.mpi import world
+from dragonlite.runtime.ranks import ALONE
 from dragonlite.runtime.update import SavedRule, SavedWeight, Steps
 
 __all__ = ["SGD", "AdaDelta", "AdaGrad", "Adam", "AdamW", "Nesterov", "RMSProp", "Updater"]
 
 
-class _Options(TypedDict, total=False):
+class _Settings(TypedDict, total=False):
     weight_decay: float
     regularization: str
     clip_gradient: float | None
     scale_gradient: float
+
+
+class _Options(_Settings, total=False):
+    parallel: bool
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,7 @@ class Updater:
 
     `clip_gradient`, if not None, limits the L2 norm of all the gradients together.
     `regularization` is "L2" or "L1". The numbers may be changed between steps, with no recompiling.
+    With `parallel`, gradients are first averaged over the processes that mpiexec started.
     """
 
     #: How many arrays of history the rule keeps for each weight.
@@ -62,6 +69,7 @@ class Updater:
         regularization: str = "L2",
         clip_gradient: float | None = None,
         scale_gradient: float = 1.0,
+        parallel: bool = False,
     ):
         if regularization not in ("L1", "L2"):
             raise GraphError(f"unknown regularization {regularization!r}", fix="use 'L2' or 'L1'")
@@ -70,6 +78,8 @@ class Updater:
         self.regularization = regularization
         self.clip_gradient = clip_gradient
         self.scale_gradient = scale_gradient
+        #: Has `rank`, this process's number, and `size`.
+        self.ranks = world() if parallel else ALONE
         #: How many updates have been made.
         self.iteration = 0
         #: Weights whose gradients count in the clipped norm even while `lr_mult` is 0.
@@ -329,7 +339,7 @@ _SAVED_KINDS: dict[str, type[Updater]] = {
 
 def setting_names(kind: type[Updater]) -> list[str]:
     own = [name for name in inspect.signature(kind).parameters if name != "options"]
-    return own + list(_Options.__annotations__)
+    return own + list(_Settings.__annotations__)
 
 
 def restored_updater(saved: SavedRule, pairs: Sequence[tuple[Tensor, Tensor]]) -> Updater:

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 
-__all__ = ["Message", "caffe_pb2", "graph_pb2"]
+__all__ = ["Message", "caffe_pb2", "graph_pb2", "resume_pb2"]
 
 # The classes are made at run time, so a type checker cannot know their fields.
 Message: TypeAlias = Any
@@ -47,3 +47,4 @@ def _namespace(pool: descriptor_pool.DescriptorPool, stem: str) -> Any:
 _pool = _load_pool()
 caffe_pb2: Any = _namespace(_pool, "caffe")
 graph_pb2: Any = _namespace(_pool, "graph")
+resume_pb2: Any = _namespace(_pool, "resume")

@@ -11,6 +11,7 @@ from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
 from dragonlite.runtime.executable import Executable
+from dragonlite.runtime.ranks import Ranks
 
 
 class Steps(NamedTuple):
@@ -45,6 +46,10 @@ class UpdateRule(Protocol):
     @property
     def form(self) -> Hashable:
         """The settings that `steps` builds into its graph."""
+
+    @property
+    def ranks(self) -> Ranks:
+        """The processes over which the gradients are averaged."""
 
     def steps(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Steps:
         """The graph of one update, on stand-ins for `pairs`."""
@@ -92,5 +97,6 @@ class UpdatePlan:
     def __call__(self, backend: Backend) -> None:
         if self._rule.form != self._form:
             self._build()
+        self._rule.ranks.average(self._gradients, backend)
         self._rule.prepare()
         self._executable(backend, self._sources, [])

@@ -74,7 +74,7 @@ def test_a_resumed_bar_starts_where_the_snapshot_ended(project):
 def test_an_error_comes_below_the_bar(project):
     project.write_solver(base_lr="inf")
     problem, fix = train(project, status=1)[-2:]
-    assert problem.startswith("NonFiniteError: solver.prototxt:2: ")
+    assert problem.startswith("NonFiniteError: net.prototxt:6: layer 'ip'")
     assert fix.startswith("  fix: ")
 
 

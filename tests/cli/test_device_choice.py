@@ -39,7 +39,7 @@ def test_only_a_written_solver_mode_counts(project, mode, default, choice):
     [
         ("0", "no GPU is available"),
         ("all", "no GPU is available"),
-        ("0,1", "--gpu 0,1 asks for 2 GPUs, and using several is not supported"),
+        ("0,1", "no GPU is available"),
         ("first", "--gpu is 'first'"),
     ],
 )
@@ -49,9 +49,9 @@ def test_a_demand_that_cannot_be_met(project, value, complaint):
     assert "\n  fix: " in log
 
 
-def test_all_of_several_gpus_is_not_supported(monkeypatch):
+def test_only_training_uses_several_gpus(monkeypatch):
     monkeypatch.setattr(device, "gpu_count", lambda: 4)
-    with pytest.raises(DeviceError, match=r"4 GPUs.*not supported"):
+    with pytest.raises(DeviceError, match=r"4 GPUs.*only training"):
         device.choose_device("all")
 
 

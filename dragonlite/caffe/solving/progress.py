@@ -44,3 +44,10 @@ class Progress:
     def tested(self, iteration: int, net: int, outputs: Sequence[Output]) -> None:
         for index, output in enumerate(outputs):
             self.note(f"    Test net output #{index}: {output}")
+
+
+class Silence(Progress):
+    """For every rank but the first."""
+
+    def note(self, message: str) -> None:
+        pass

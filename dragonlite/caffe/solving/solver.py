@@ -3,46 +3,63 @@
 from __future__ import annotations
 
 import math
+import os
 import time
+import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from dragonlite.caffe.mode import current_backend
 from dragonlite.caffe.net import Net
-from dragonlite.caffe.solving import snapshots
-from dragonlite.caffe.solving.progress import Output, Progress
+from dragonlite.caffe.parallel import NCCL
+from dragonlite.caffe.solving import non_finite, snapshots, testing
+from dragonlite.caffe.solving.best import Best
+from dragonlite.caffe.solving.continuity import Continuity
+from dragonlite.caffe.solving.progress import Progress, Silence
 from dragonlite.caffe.solving.rates import Schedule
 from dragonlite.caffe.solving.rules import updater_for
 from dragonlite.caffe.solving.settings import SolverSettings
-from dragonlite.errors import NonFiniteError
+from dragonlite.caffe.weights import SolverState
+from dragonlite.errors import ArgumentError, FileError, NetError
 from dragonlite.files import StrPath
-from dragonlite.graph.memory import Array
 from dragonlite.graph.seeds import set_random_seed
 from dragonlite.graph.storage import Storage
+from dragonlite.proto import Message
+from dragonlite.runtime.mpi import world
+from dragonlite.runtime.ranks import ALONE, Ranks
 from dragonlite.runtime.update import UpdatePlan
+
+# Rising in strength. "suspend" stops with a snapshot, whatever snapshot_after_train says.
+REQUESTS = (None, "snapshot", "stop", "suspend")
+_STOPS = ("stop", "suspend")
 
 
 class Solver:
-    """Trains `net`, and tests `test_nets`, as a solver prototxt says."""
+    """Trains `net`, and tests `test_nets`, as a solver prototxt says.
+
+    With `parallel`, it does so together with the other processes that mpiexec started.
+    """
 
     #: A subclass's rule, which overrides the prototxt's `type`.
     _rule: str | None = None
 
-    def __init__(self, solver_file: StrPath | SolverSettings):
+    def __init__(self, solver_file: StrPath | SolverSettings, *, parallel: bool = False):
+        ranks = world() if parallel else ALONE
         self._settings = settings = (
             solver_file if isinstance(solver_file, SolverSettings) else SolverSettings(solver_file)
         )
         self.param = p = settings.proto
         self.iter = 0
         self.progress = Progress()
-        #: Set by a signal handler or a callback: "stop" or "snapshot", after this iteration.
+        #: Set by a signal handler or a callback: "snapshot", "stop" or "suspend", after this
+        #: iteration.
         self.request: str | None = None
         self._schedule = Schedule(settings)
         self._updater = updater_for(settings, self._rule or settings.type)
-        if p.snapshot:
+        if p.snapshot and not ranks.rank:
             snapshots.check_writable(settings)
         if p.random_seed >= 0:
             set_random_seed(p.random_seed)
@@ -62,51 +79,93 @@ class Solver:
         self._callbacks: list[tuple[Callable[[], Any], Callable[[], Any]]] = []
         self._losses: deque[float] = deque()
         self._last_display = time.perf_counter(), 0
+        self._changed_by_a_pass = non_finite.changed_by_a_pass(self.net)
+        self._continuity = Continuity(self.net, self.test_nets)
+        self._keep_last: int | None = None
+        self._best: Best | None = None
+        #: The last iteration whose snapshot could not be written.
+        self._unsaved: int | None = None
+        self._join(ranks)
+
+    @property
+    def ranks(self) -> Ranks:
+        """Has `rank`, this process's number, and `size`."""
+        return self._updater.ranks
 
     @property
     def lr(self) -> float:
         """The learning rate at this iteration."""
         return self._schedule.rate(self.iter)
 
+    def keep(
+        self, last: int | None = None, best: str | None = None, patience: int | None = None
+    ) -> None:
+        """Delete all but the `last` snapshots, and keep one for the `best` value of a test output.
+
+        `best` is the output's name, perhaps after "min:" or "max:". With `patience`, training
+        stops once that many tests in a row have not bettered it.
+        """
+        for name, count in (("the number of snapshots to keep", last), ("patience", patience)):
+            if count is not None and (not isinstance(count, int) or count < 1):
+                raise ArgumentError(f"{name} is {count!r}", fix="make it 1 or more")
+        if patience and not best:
+            raise ArgumentError("patience has no output to follow", fix="name one to keep the best")
+        self._best = Best(best, patience, self.test_nets) if best else None
+        self._keep_last = last
+        if best and not self.ranks.rank:
+            snapshots.check_writable(self._settings)
+
     def step(self, iters: int) -> None:
+        self._step(iters, tolerant=False)
+
+    def _step(self, iters: int, tolerant: bool) -> None:
+        """If `tolerant`, a snapshot that cannot be written is only warned of."""
         p = self.param
         self._schedule.check()
-        self._losses = deque(maxlen=p.average_loss)
+        self._synchronize()
+        self._losses = deque(self._continuity.take_losses(), maxlen=p.average_loss)
         self._last_display = time.perf_counter(), self.iter
         for _ in range(iters):
             if self._due(p.test_interval) and (self.iter > 0 or p.test_initialization):
-                self._test_all()
-            if self.request == "stop":
+                self._test_all(tolerant)
+            if self._agreed_request() in _STOPS:
                 break
             self._iterate()
-            if self._due(p.snapshot) or self.request == "snapshot":
-                self.snapshot()
-            if self.request == "snapshot":
+            asked = self._agreed_request() == "snapshot"
+            if asked and self.request == "snapshot":
                 self.request = None
+            if asked or self._due(p.snapshot):
+                self._save_together(tolerant)
 
     def solve(self, resume_file: StrPath | None = None) -> None:
         """Train up to `max_iter`, then snapshot and test."""
         p = self.param
         self._schedule.check()
-        if p.snapshot_after_train:
+        if p.snapshot_after_train and not self.ranks.rank:
             snapshots.check_writable(self._settings)
         self.progress.note(f"Solving {self.net._name}")
         self.progress.note(f"Learning Rate Policy: {p.lr_policy}")
         if resume_file is not None:
             self.progress.note(f"Restoring previous solver status from {resume_file}")
             self.restore(resume_file)
-        self.step(p.max_iter - self.iter)
-        if p.snapshot_after_train and not self._due(p.snapshot):
-            self.snapshot()
-        if self.request == "stop":
+        self._synchronize()
+        self._step(p.max_iter - self.iter, tolerant=True)
+        request = self._agreed_request()
+        if self._due(p.snapshot):  # it has been written, unless the disk was full
+            wanted = any(self.ranks.gather(b"?" * (self._unsaved == self.iter)))
+        else:
+            wanted = p.snapshot_after_train or request == "suspend"
+        if wanted:
+            self._save_together(tolerant=False)
+        if request in _STOPS:
             self.request = None
             self.progress.note("Optimization stopped early.")
             return
         if self._due(p.display):
-            self._losses.append(self._forward(self.net))
+            self._losses.append(testing.forward(self.net))
             self.progress.note(f"Iteration {self.iter}, loss = {self._smoothed_loss():g}")
         if self._due(p.test_interval):
-            self._test_all()
+            self._test_all(tolerant=False)
         self.progress.note("Optimization Done.")
 
     def apply_update(self) -> None:
@@ -114,22 +173,88 @@ class Solver:
         self._apply(self.lr)
 
     def add_callback(
-        self, on_start: Callable[[], Any], on_gradients_ready: Callable[[], Any]
+        self,
+        on_start: Callable[[], Any] | NCCL,
+        on_gradients_ready: Callable[[], Any] | None = None,
     ) -> None:
-        self._callbacks.append((on_start, on_gradients_ready))
+        """An `NCCL` alone is taken too, as in pycaffe. It has already joined its solver."""
+        if not isinstance(on_start, NCCL):
+            self._callbacks.append((on_start, on_gradients_ready or (lambda: None)))
 
     def share_weights(self, net: Net) -> None:
         net.share_with(self.net)
 
     def snapshot(self) -> None:
-        step = self._schedule.current_step
-        snapshots.save(
-            self._settings, self.net, self._history(), self.iter, step, self.progress.note
-        )
+        """Only rank 0 writes, and the others need not call this."""
+        self._save(self._continuity.run_state(self.iter, self._losses, together=False))
 
     def restore(self, state_file: StrPath) -> None:
-        state = snapshots.restore(state_file, self.net, self._history())
-        self.iter, self._schedule.current_step = state.iteration, state.current_step
+        self._load(snapshots.read(state_file))
+
+    def resume(self) -> str | None:
+        """Restore the newest whole snapshot and return its solverstate's path, if there is one."""
+        found = None if self.ranks.rank else snapshots.newest(self._settings)
+        if found:
+            self._load(found)
+        path = os.fsdecode(self.ranks.gather(os.fsencode(found.path if found else ""))[0])
+        if path:
+            self._synchronize(again=True)
+        return path or None
+
+    def _load(self, snapshot: snapshots.Snapshot) -> None:
+        snapshots.load(snapshot, self.net, self._history())
+        self.iter = snapshot.state.iteration
+        self._schedule.current_step = snapshot.state.current_step
+        self._continuity.restore(snapshot.run)
+
+    def _save(self, run: Message, best: bool = False) -> None:
+        if self.ranks.rank:
+            return
+        non_finite.require_finite_weights(self.net, self.iter)
+        snapshots.check_writable(self._settings)
+        history = [storage.read() for storage in self._history()]
+        state = SolverState(self.iter, "", history, self._schedule.current_step)
+        label = "best" if best else f"iter_{self.iter}"
+        snapshots.save(self._settings, label, self.net, state, run, self.progress.note)
+        if self._keep_last and not best:
+            snapshots.prune(self._settings, self.iter, self._keep_last)
+
+    def _save_together(self, tolerant: bool, best: bool = False) -> None:
+        try:
+            self._save(self._continuity.run_state(self.iter, self._losses, together=True), best)
+        except (FileError, NetError) as error:
+            if not tolerant:
+                raise
+            self._unsaved = self._unsaved if best else self.iter
+            warnings.warn(f"training goes on without a snapshot: {error}", stacklevel=2)
+
+    def _join(self, ranks: Ranks) -> None:
+        self._updater.ranks = self._continuity.ranks = ranks
+        self._synchronized = ranks.size == 1
+        if ranks.rank:
+            self.progress = Silence()
+
+    def _synchronize(self, again: bool = False) -> None:
+        """Before the first step, every rank takes what rank 0 has built, loaded or restored."""
+        if self.ranks.size > 1 and (again or not self._synchronized):
+            self._synchronized = True
+            counts = Storage.of(np.array([self.iter, self._schedule.current_step]))
+            nets = [self.net, *self.test_nets]
+            weights = [x.blob.data_storage for net in nets for x in net._assembly.parameters]
+            self.ranks.broadcast([counts, *dict.fromkeys(weights), *self._history()])
+            self.iter, self._schedule.current_step = counts.read().tolist()
+            self._continuity.share_out()
+
+    def _agreed_request(self) -> str | None:
+        """Ranks get a signal at different moments, and must act on it at the same iteration."""
+        if self.ranks.size == 1:
+            return self.request
+        votes = np.array([self.request == request for request in REQUESTS], np.int64)
+        self.ranks.add_up(votes)
+        agreed = REQUESTS[max(np.flatnonzero(votes), default=0)]
+        if agreed in _STOPS:
+            self.request = agreed
+        return agreed
 
     def _history(self) -> list[Storage]:
         """In the file's order: every parameter's first array, then every second."""
@@ -140,7 +265,9 @@ class Solver:
         return interval > 0 and self.iter % interval == 0
 
     def _smoothed_loss(self) -> float:
-        return sum(self._losses) / len(self._losses)
+        total = np.array([sum(self._losses) / len(self._losses)])
+        self.ranks.add_up(total)
+        return float(total[0]) / self.ranks.size
 
     def _iterate(self) -> None:
         p, runner = self.param, self.net._runner
@@ -149,14 +276,7 @@ class Solver:
             runner.clear_parameter_diffs()
         for on_start, _ in self._callbacks:
             on_start()
-        passes = (runner.forward_backward(bool(i or self._callbacks)) for i in range(p.iter_size))
-        loss = sum(passes) / p.iter_size
-        if not math.isfinite(loss):
-            raise NonFiniteError(
-                f"the loss is {loss} at iteration {self.iter}, so the weights were not updated",
-                origin=self._settings.source.child("base_lr").origin(),
-                fix="lower base_lr, set clip_gradients, or look for NaN in the data",
-            )
+        loss = sum(self._pass(bool(i or self._callbacks)) for i in range(p.iter_size)) / p.iter_size
         self._losses.append(loss)
         rate = self.lr
         if self._due(p.display):
@@ -165,6 +285,14 @@ class Solver:
             on_gradients_ready()
         self._apply(rate)
         self.progress.stepped(self.iter, loss)
+
+    def _pass(self, accumulate: bool) -> float:
+        before = non_finite.Checkpoint(self._changed_by_a_pass)
+        loss = self.net._runner.forward_backward(accumulate)
+        if not math.isfinite(loss):
+            origin = self._settings.source.child("base_lr").origin()
+            raise non_finite.loss_error(self.net, before, loss, self.iter, origin)
+        return loss
 
     def _apply(self, rate: float) -> None:
         pairs = self._updater.pairs
@@ -181,43 +309,40 @@ class Solver:
         speed = (self.iter - done) / (now - then or 1)
         timing = f"{speed:g} iter/s, {now - then:g}s/{self.param.display} iters"
         self._last_display = now, self.iter
-        outputs = _outputs(self.net, _output_arrays(self.net))
+        outputs = testing.outputs_of(self.net)
         self.progress.displayed(self.iter, timing, self._smoothed_loss(), outputs, rate)
 
-    def _forward(self, net: Net) -> float:
-        last = len(net.layers) - 1
-        net._runner.forward(0, last)
-        return net._runner.loss(0, last)
-
-    def _test_all(self) -> None:
+    def _test_all(self, tolerant: bool) -> None:
+        if not self.test_nets:
+            return
+        self._continuity.before_tests(self.iter, self._losses)
+        # Each rank has kept running statistics of its own. Rank 0's are those of a snapshot.
+        parameters = self.net._assembly.parameters
+        self.ranks.broadcast([x.blob.data_storage for x in parameters if not x.differentiable])
         for index, (net, count) in enumerate(
             zip(self.test_nets, self.param.test_iter, strict=True)
         ):
             self.progress.testing(self.iter, index)
             net.share_with(self.net)
-            loss, means = 0.0, [np.zeros(()) for _ in net.outputs]
-            for _ in range(count):
-                if self.request == "stop":
-                    self.progress.note("Test interrupted.")
-                    return
-                loss += self._forward(net) / count
-                arrays = zip(means, _output_arrays(net), strict=True)
-                means = [mean + values.astype(float) / count for mean, values in arrays]
+            scores = testing.run_test(net, count, self.ranks, lambda: self.request in _STOPS)
+            if scores is None:
+                self.progress.note("Test interrupted.")
+                return
             if self.param.test_compute_loss:
-                self.progress.note(f"Test loss: {loss:g}")
-            self.progress.tested(self.iter, index, _outputs(net, means) if count else [])
+                self.progress.note(f"Test loss: {scores.loss:g}")
+            self.progress.tested(self.iter, index, scores.outputs)
+            if self._best and self._best.net == index:
+                self._judge(self._best, scores, tolerant)
 
-
-def _output_arrays(net: Net) -> list[Array]:
-    return [net.blobs[name].data_storage.read() for name in net.outputs]
-
-
-def _outputs(net: Net, arrays: Sequence[Array]) -> list[Output]:
-    return [
-        Output(name, value, net.blob_loss_weights[name])
-        for name, array in zip(net.outputs, arrays, strict=True)
-        for value in np.ravel(array).tolist()
-    ]
+    def _judge(self, best: Best, scores: testing.Scores, tolerant: bool) -> None:
+        record = best.after(self._continuity.best, self.iter, scores.outputs)
+        self._continuity.best = record
+        if not record.tests_since:
+            self._save_together(tolerant, best=True)
+        self.progress.note(best.describe(record))
+        if best.is_over(record) and self.request not in _STOPS and self.iter != self.param.max_iter:
+            self.progress.note(f"Stopping, since {record.tests_since} tests have not bettered it")
+            self.request = "stop"
 
 
 class SGDSolver(Solver):
@@ -248,7 +373,7 @@ _CLASSES: list[type[Solver]] = [SGDSolver, *SGDSolver.__subclasses__()]
 _SOLVERS = {solver._rule: solver for solver in _CLASSES}
 
 
-def get_solver(solver_file: StrPath) -> Solver:
+def get_solver(solver_file: StrPath, *, parallel: bool = False) -> Solver:
     """The solver of the type that the file names."""
     settings = SolverSettings(solver_file)
-    return _SOLVERS.get(settings.type, Solver)(settings)
+    return _SOLVERS.get(settings.type, Solver)(settings, parallel=parallel)

@@ -1,0 +1,105 @@
+"""The state of a run that Caffe's snapshots lack: places in the data, random counters, carries."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from dragonlite.caffe.data import MemorySource
+from dragonlite.caffe.data.place import Place
+from dragonlite.caffe.engine.layer import Layer, SourceLayer
+from dragonlite.caffe.net import Net
+from dragonlite.errors import FormatError
+from dragonlite.graph.storage import Storage
+from dragonlite.proto import Message, resume_pb2
+from dragonlite.runtime.ranks import Ranks
+
+VERSION = 1
+# Ranks' random keys lie this far apart: 2**32 over the golden ratio, which spreads any number.
+_KEY_SPACING = 0x9E3779B9
+
+#: The training net and then the test nets, each with the ranks that share its data.
+Nets: TypeAlias = Sequence[tuple[Net, Ranks]]
+
+
+class NewerVersionError(FormatError):
+    """The file is whole, so it must not be passed over as a damaged one is."""
+
+
+def parse(content: bytes) -> Message:
+    try:
+        run = resume_pb2.RunState.FromString(content)
+    except (DecodeError, UnicodeDecodeError):
+        run = resume_pb2.RunState()
+    if run.version > VERSION:
+        raise NewerVersionError(
+            f"its run state has version {run.version}, and this DragonLite reads up to {VERSION}",
+            fix="upgrade DragonLite, or load only the .caffemodel",
+        )
+    arrays = (array for rank in run.ranks for layer in rank.layers for array in layer.carried)
+    fit = all(len(a.shape) <= 32 and 4 * math.prod(a.shape) == len(a.values) > 0 for a in arrays)
+    if not (run.version and run.ranks and fit):
+        raise FormatError("its run state is corrupt", fix="copy it again, or use an earlier one")
+    return run
+
+
+def stream_of(layer: Layer) -> Storage | None:
+    return None if layer.owned.stream is None else layer.owned.stream.storage
+
+
+def _stateful(nets: Nets) -> Iterator[tuple[int, Layer, Ranks]]:
+    for number, (net, ranks) in enumerate(nets):
+        for layer in net._assembly.layers:
+            if isinstance(layer, SourceLayer) or stream_of(layer) or layer.owned.carried:
+                yield number, layer, ranks
+
+
+def capture(nets: Nets, losses: Sequence[float]) -> Message:
+    """This rank's state."""
+    state = resume_pb2.RankState(losses=losses)
+    for number, layer, _ in _stateful(nets):
+        entry = state.layers.add(net=number, name=layer.name)
+        if isinstance(layer, SourceLayer):
+            # Samples, not batches, so that the place outlasts a change of batch_size.
+            place, batch_size = layer.source.place, layer.source.shapes[0][0]
+            entry.data_key, entry.samples = place.key, place.first_sample(batch_size)
+        if stream := stream_of(layer):
+            entry.random_key, entry.random_counter = stream.read().tolist()
+        for values in (storage.read() for storage in layer.owned.carried if storage.nbytes):
+            entry.carried.add(shape=values.shape, values=values.astype("<f4").tobytes())
+    return state
+
+
+def apply(run: Message, nets: Nets, ranks: Ranks) -> list[float]:
+    """Take up this rank's state, and return its losses. Layers are matched by name.
+
+    If the run had another number of ranks, each starts from the state of the first.
+    """
+    own = run.rank_count == ranks.size and ranks.rank < len(run.ranks)
+    state = run.ranks[ranks.rank if own else 0]
+    entries: defaultdict[tuple[int, str], deque[Message]] = defaultdict(deque)
+    for entry in state.layers:
+        entries[entry.net, entry.name].append(entry)
+    for number, layer, sharing in _stateful(nets):
+        if not (matches := entries[number, layer.name]):
+            continue
+        entry, shift = matches.popleft(), 0 if own else sharing.rank
+        if isinstance(layer, SourceLayer) and entry.HasField("samples"):
+            batch = entry.samples // layer.source.shapes[0][0]
+            if isinstance(layer.source, MemorySource):  # a script gives each rank its own arrays
+                layer.source.place = Place(batch=batch)
+            else:
+                layer.source.place = Place(entry.data_key, batch + shift, sharing.size)
+        if (stream := stream_of(layer)) and entry.HasField("random_key"):
+            key = (entry.random_key + shift * _KEY_SPACING) % 2**32
+            stream.write(np.array([key, entry.random_counter], np.uint32))
+        for storage in layer.owned.carried:
+            storage.clear()
+        for storage, array in zip(layer.owned.carried, entry.carried, strict=False):
+            storage.write(np.frombuffer(array.values, "<f4").reshape(array.shape))
+    return list(state.losses)

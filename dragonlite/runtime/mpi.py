@@ -1,0 +1,131 @@
+"""The processes that mpiexec started, as ranks. This needs the `mpi` extra."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import platform
+import sys
+import time
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+
+from dragonlite.backends.base import Backend
+from dragonlite.backends.cuda.backend import CudaBackend
+from dragonlite.errors import DeviceError, fall_back
+from dragonlite.graph.memory import Array
+from dragonlite.graph.storage import Storage
+from dragonlite.runtime import nccl
+from dragonlite.runtime.ranks import ALONE, Ranks
+
+INSTALL = 'pip install "dragonlite[mpi]", and pip install mpich if this machine has no MPI'
+# How launchers tell a process the size of its job: MPICH and its kin, Open MPI, MVAPICH.
+_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+# An abort drops the output that the launcher has not passed on yet.
+_SECONDS_TO_FORWARD = 0.3
+
+
+def launched_size() -> int:
+    """How many processes a launcher started along with this one, or 1."""
+    sizes = [os.environ.get(name, "") for name in _SIZE_VARIABLES]
+    if "PMIX_RANK" in os.environ:  # Slurm's srun --mpi=pmix
+        sizes.append(os.environ.get("SLURM_STEP_NUM_TASKS", ""))
+    return next((int(size) for size in sizes if size.isdecimal()), 1)
+
+
+@functools.cache
+def world() -> Ranks:
+    """Starts MPI, which waits for every rank to do the same. With no launcher it needs no MPI."""
+    if (size := launched_size()) <= 1:
+        return ALONE
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:  # RuntimeError: it found no MPI library
+        reason = str(error).partition("\n")[0]
+        raise DeviceError(
+            f"this is one of {size} ranks, but mpi4py cannot be imported ({reason})", fix=INSTALL
+        ) from None
+    if MPI.COMM_WORLD.size != size:
+        raise DeviceError(
+            f"{size} ranks were started, but MPI sees {MPI.COMM_WORLD.size}",
+            fix="use the mpiexec that belongs to the MPI library that mpi4py loads",
+        )
+    ranks = MpiRanks(MPI)
+    ranks.abort_on_uncaught_errors()
+    return ranks
+
+
+def has_started() -> bool:
+    return bool(world.cache_info().currsize)
+
+
+def share_of_cores(mine: Sequence[int], neighbours: Sequence[Sequence[int]]) -> int:
+    """`neighbours` has the cores of each rank on this machine, which a launcher may have bound."""
+    rivals = sum(not set(mine).isdisjoint(cores) for cores in neighbours)
+    return max(len(mine) // rivals, 1)
+
+
+class MpiRanks(Ranks):
+    def __init__(self, mpi: Any):
+        self._mpi, self._world = mpi, mpi.COMM_WORLD
+        self.rank, self.size = self._world.rank, self._world.size
+        affinity = getattr(os, "sched_getaffinity", None)
+        cores = sorted(affinity(0) if affinity else range(os.cpu_count() or 1))
+        places = [json.loads(x) for x in self.gather(json.dumps([platform.node(), cores]).encode())]
+        here = [rank for rank, (machine, _) in enumerate(places) if machine == platform.node()]
+        #: This rank's number among those on its machine, and how many those are.
+        self.local_rank, self.local_size = here.index(self.rank), len(here)
+        threads = share_of_cores(cores, [places[rank][1] for rank in here])
+        if not os.environ.get("DRAGONLITE_NUM_THREADS"):
+            os.environ["DRAGONLITE_NUM_THREADS"] = str(threads)
+        self._carriers: dict[Backend, Ranks | None] = {}
+
+    def add_up(self, array: Array) -> None:
+        self._world.Allreduce(self._mpi.IN_PLACE, array)
+
+    def average(self, gradients: Sequence[Storage], backend: Backend) -> None:
+        if backend not in self._carriers:
+            self._carriers[backend] = self._between_gpus(backend)
+        if carrier := self._carriers[backend]:
+            carrier.average(gradients, backend)
+        else:
+            super().average(gradients, backend)
+
+    def _between_gpus(self, backend: Backend) -> Ranks | None:
+        """NCCL, if every rank has it and a GPU of its own."""
+        on_gpu = isinstance(backend, CudaBackend)
+        name = f"{platform.node()} {nccl.bus_id(backend)}" if on_gpu and nccl.available() else ""
+        names = self.gather(name.encode())
+        if all(names) and len(set(names)) == self.size:
+            uid = self.gather(b"" if self.rank else nccl.new_uid())[0]
+            return nccl.NcclRanks(uid, self.rank, self.size, backend)
+        if on_gpu:
+            fall_back(
+                "some ranks share a GPU" if all(names) else "not every rank has a GPU and NCCL",
+                "gradients go through host memory and MPI",
+                f"give each rank a GPU of its own, and {nccl.INSTALL}",
+            )
+        return None
+
+    def abort(self, status: int = 1) -> None:
+        """End the whole job. The other ranks would wait for this one for ever."""
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        time.sleep(_SECONDS_TO_FORWARD)
+        self._world.Abort(status)
+
+    def abort_on_uncaught_errors(self) -> None:
+        show = sys.excepthook
+
+        def hook(
+            kind: type[BaseException], error: BaseException, trace: TracebackType | None
+        ) -> None:
+            try:
+                error.add_note(f"on rank {self.rank} of {self.size}")
+                show(kind, error, trace)
+            finally:
+                self.abort()
+
+        sys.excepthook = hook
