@@ -117,7 +117,7 @@ def _piece(number: Index, each: Dim, total: Dim) -> tuple[Index, Index]:
 def emit_crossing(body: Body, crossing: Crossing) -> None:
     k, lanes, axis = body.k, body.k.processor.lanes, crossing.column_axis
     height, width, others = crossing.rows.count, crossing.width, crossing.others
-    pitch = min(round_up(width, lanes), _COLUMNS) if isinstance(width, int) else _COLUMNS
+    pitch = min(width + -width % lanes, _COLUMNS) if isinstance(width, int) else _COLUMNS
     most_rows = _BLOCK // _COLUMNS if isinstance(height, int) and height <= 64 else _BLOCK // pitch
     most_rows = round_up(most_rows, lanes)
     each = clamp(_BLOCK // larger(height * width, 1), 1, _BLOCK)

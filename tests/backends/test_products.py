@@ -122,6 +122,22 @@ def test_depthwise_convolution(machine, multiplier):
     check_convolution(cpu_backend(machine), filters, sizes, stride=2, pad=1, group=19)
 
 
+@settings(max_examples=15)
+@given(machines, st.sampled_from([2, 16, 21]), convolutions(st.just(1), 14))
+def test_any_depthwise_convolution(machine, channels, case):
+    case |= {"filters": (channels, 1, *case["filters"][2:]), "group": channels}
+    kinds = check_convolution(cpu_backend(machine), **case)
+    assert kinds >= {"DepthwiseForward", "DepthwiseFilterGrad"}
+
+
+@pytest.mark.parametrize("machine", MACHINES[::3], ids=machine_id)
+def test_winograd_filters_too_large_to_store(machine):
+    sizes = [(4, 8, 8), (1, 3, 5)]
+    kinds = check_convolution(cpu_backend(machine), (261, 259, 3, 3), sizes, tolerance=2e-4, pad=1)
+    assert "WinogradForward" in kinds
+    assert "WinogradFilters" not in kinds
+
+
 @st.composite
 def poolings(draw):
     kernel = draw(pairs(1, 4))
@@ -179,3 +195,28 @@ def test_matmul_of_any_size(machine):
     assert "TiledMatMul" in check_all_passes(
         cpu_backend(machine), lambda a, b: a @ b, inputs, shapes
     )
+
+
+@every_machine
+def test_a_few_rows_times_a_transpose(machine):
+    inputs = [leaf(symbol("rows", 1), 131), leaf(70, 131)]
+    shapes = [[(rows, 131), (70, 131)] for rows in (1, 0, 6, 41)]
+    assert "DotProducts" in check_all_passes(
+        cpu_backend(machine), lambda a, b: a @ b.T, inputs, shapes
+    )
+
+
+@settings(max_examples=25)
+@given(
+    machines,
+    st.tuples(*[st.sampled_from([1, 3, 5, 16, 17, 70])] * 3),
+    st.permutations(range(3)),
+    st.booleans(),
+)
+def test_a_map_over_operands_in_two_orders(machine, shape, axes, symbolic):
+    x = leaf(*(symbol("size", n) if symbolic else n for n in shape))
+    y = leaf(*x.transpose(axes).shape)
+    rng = np.random.default_rng(0)
+    a, b = normal(rng, *shape), normal(rng, *(shape[axis] for axis in axes))
+    (result,) = Graph([x, y], [x.transpose(axes) - y])(cpu_backend(machine), a, b)
+    np.testing.assert_array_equal(result, a.transpose(axes) - b)

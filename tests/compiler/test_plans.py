@@ -16,6 +16,8 @@ from dragonlite.graph.walk import ancestors
 from dragonlite.ops.array import full, narrow
 from tests.support.graphs import Graph, leaf, normal, plan_of
 
+A, B = (dg.constant(np.linspace(low, 2, 6, dtype=np.float32)) for low in (-1, 0.5))
+
 #: For each rule, a function of a (batch, 6) matrix that it shortens.
 SHORTENED = {
     "join_padded_parts": lambda x: dg.grad(narrow(x, 1, 1, 2).sum() + narrow(x, 1, 3, 2).max(), x),
@@ -27,6 +29,10 @@ SHORTENED = {
     "merge_reshapes": lambda x: x.T.reshape((-1,)).reshape((2, -1)),
     "merge_transposes": lambda x: x.reshape((-1, 2, 3)).transpose((1, 0, 2)).transpose((0, 2, 1)),
     "transpose_factors": lambda x: (x.T @ ops.tanh(x)).T,
+    "subtract_by_adding": lambda x: x - A,
+    "merge_shifts": lambda x: x + A + B,
+    "scale_before_shifting": lambda x: (x + A) * B + x * A * B,
+    "factor_out_of_sum": lambda x: (x * A * ops.tanh(x) * B).sum(0),
 }
 
 

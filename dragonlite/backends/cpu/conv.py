@@ -312,8 +312,8 @@ class DirectFilterGrad(DirectPass):
                 block = sums + top * tile.width
                 steps = ((table[i], i) for i in k.loop(count))
                 # Fetch the gradients of the next block, and the input under later taps.
-                column = least(top // tile.rows, tile.vectors - 1) * tile.lanes
-                upcoming = source + ((first + _BLOCK_PIXELS) * (groups * outputs) + column)
+                across = least(top // tile.rows, tile.vectors - 1) * tile.lanes
+                upcoming = source + ((first + _BLOCK_PIXELS) * (groups * outputs) + across)
                 later = x.pointer + tap_offsets[least(top + 3 * tile.rows, tap_count - 1)]
                 ahead = [fetching(upcoming, groups * outputs), fetching_rows(later)]
                 tile.store(k, block, tile.multiply(k, rows, slopes, steps, block, ahead))

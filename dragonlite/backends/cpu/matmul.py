@@ -127,9 +127,9 @@ class DotProducts(Tiled):
                 for i, totals in enumerate(sums):
                     for j, total in enumerate(totals):
                         block[left + (i * each + j)] = across_lanes(k, total.get(), operator.add)
-            for i in k.loop(least(height - top, side)):
+            for down in k.loop(least(height - top, side)):
                 for column in k.vectors(columns):
-                    body.run({0: top + i, 1: column + first}, (block + i * each)[column])
+                    body.run({0: top + down, 1: column + first}, (block + down * each)[column])
 
 
 def lower(machine: Machine, op: Op, a: Tensor, b: Tensor) -> Tensor | None:

@@ -89,9 +89,9 @@ def transform(
             for i, value in enumerate(_times(matrix, [row[j] for row in rows])):
                 store(i, j, value)
         return
-    for i in k.loop(terms):
-        for j, value in enumerate(_times(matrix, [load(i, j) for j in range(terms)])):
-            (middle + i * (side * lanes))[k.across(j * lanes)] = value
+    for line in k.loop(terms):
+        for j, value in enumerate(_times(matrix, [load(line, j) for j in range(terms)])):
+            (middle + line * (side * lanes))[k.across(j * lanes)] = value
     for place in k.loop(side):
         column = [(middle + place * lanes)[k.across(row * side * lanes)] for row in range(terms)]
         for row, value in enumerate(_times(matrix, column)):

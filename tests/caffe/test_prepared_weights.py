@@ -1,0 +1,78 @@
+"""A deployed net packs and folds its weights once. Every way of changing them must still count."""
+
+import numpy as np
+import pytest
+
+import dragonlite as dg
+import dragonlite.caffe as caffe
+from dragonlite import ops
+from dragonlite.compiler.plan import Task, make_plan
+from tests.support.graphs import MACHINES, assert_close, cpu_backend, leaf, normal
+from tests.support.nets import conv, dense, inputs, layer, make_net
+
+NET = (
+    inputs(data=(9, 20, 12, 12))
+    + conv("data", "conv", 24, 3)
+    + layer("BatchNorm", "conv", "conv")
+    + layer("Scale", "conv", "conv", "scale_param { bias_term: true }")
+    + layer("ReLU", "conv", "conv")
+    + dense("conv", "scores", 5)
+)
+
+
+def blobs_of(net):
+    return [blob for blobs in net.params.values() for blob in blobs]
+
+
+@pytest.fixture
+def twins(tmp_path, rng):
+    """A net on the CPU, and a check of its output against the reference's for the same weights."""
+    net, data = make_net(tmp_path, NET, caffe.TEST), normal(rng, 9, 20, 12, 12)
+    for blob in blobs_of(net):
+        blob.data[...] = rng.uniform(0.5, 1, blob.data.shape)
+
+    def check():
+        actual = net.forward(data=data)["scores"].copy()
+        net.save(tmp_path / "weights")
+        with dg.device_scope("reference"):
+            twin = caffe.Net(tmp_path / "net.prototxt", tmp_path / "weights", caffe.TEST)
+            assert_close(actual, twin.forward(data=data)["scores"], 1e-4)
+        return actual
+
+    return net, check
+
+
+def test_each_blob_may_be_edited_between_passes(twins):
+    net, check = twins
+    before = check()
+    for blob in blobs_of(net):
+        blob.data[...] *= 1.5
+        assert not np.array_equal(before, before := check())
+
+
+def test_a_view_may_be_kept_and_written_later(twins):
+    net, check = twins
+    view = net.params["conv"][0].data[:12]
+    before = check()
+    view *= 2
+    assert not np.array_equal(before, before := check())
+    view *= 2
+    del view
+    assert not np.array_equal(before, check())
+
+
+def test_other_weights_may_be_loaded(twins, tmp_path):
+    net, check = twins
+    other = make_net(tmp_path, NET, caffe.TEST)
+    other.save(tmp_path / "other")
+    before = check()
+    net.copy_from(tmp_path / "other")
+    assert not np.array_equal(before, check())
+
+
+@pytest.mark.parametrize("steady", [(), (1,)])
+def test_only_steady_weights_are_prepared(steady):
+    x, w = leaf(None, 20, 12, 12), leaf(24, 20, 3, 3)
+    task = Task([x, w], [ops.conv2d(x, w)], {}, steady)
+    plan = make_plan(task, cpu_backend(MACHINES[3]), prepare=True)
+    assert [i for each in plan.preparations for i in each.inputs] == list(steady)
