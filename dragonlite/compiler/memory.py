@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Container, Sequence
 
 from dragonlite.compiler.fusion import Group, stages
@@ -35,7 +36,7 @@ def share_slots(
 
     slots: list[list[Tensor]] = []
     capacity: list[int] = []
-    free: list[int] = []
+    free: list[int] = []  # by capacity, and then in the order of release
     slot_of: dict[Tensor, int] = {}
     for number, bases in enumerate(written):
         for base in bases:
@@ -47,12 +48,13 @@ def share_slots(
                 slots.append([])
                 capacity.append(0)
             # The smallest slot that fits, or else the largest; of equals, the one still in cache.
-            slot = min(reversed(free), key=lambda s: (capacity[s] < need, abs(capacity[s] - need)))
-            free.remove(slot)
+            fitting = min(bisect.bisect_left(free, need, key=capacity.__getitem__), len(free) - 1)
+            end = bisect.bisect_right(free, capacity[free[fitting]], key=capacity.__getitem__)
+            slot = free.pop(end - 1)
             slots[slot].append(base)
             capacity[slot] = max(capacity[slot], need)
             slot_of[base] = slot
         for base in touched[number]:
             if base in slot_of and last_use[base] == number:
-                free.append(slot_of[base])
+                bisect.insort(free, slot_of[base], key=capacity.__getitem__)
     return slots

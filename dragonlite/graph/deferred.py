@@ -30,6 +30,8 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     """Nested lists, tuples and dicts, with `change` applied to whatever else they hold."""
     if type(value) in (list, tuple):
         return type(value)(mapped(item, change) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple
+        return value._make(mapped(item, change) for item in value)
     if isinstance(value, dict):
         return {key: mapped(item, change) for key, item in value.items()}
     return change(value)
@@ -87,7 +89,7 @@ def defer(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _unknown(value: Any) -> bool:
-    if type(value) in (list, tuple):
+    if isinstance(value, list | tuple):
         return any(map(_unknown, value))
     return is_tensor(value) and value.spec is None
 

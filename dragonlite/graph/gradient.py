@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, overload
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar, overload
 
 from dragonlite.errors import DTypeError, Error, GraphError
 from dragonlite.graph.deferred import Pick, defer
@@ -12,6 +12,8 @@ from dragonlite.graph.scopes import current_origin, origin_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.views import Full
 from dragonlite.graph.walk import ancestors
+
+_Key = TypeVar("_Key")
 
 
 def backpropagate(
@@ -64,16 +66,19 @@ def grad(cost: Tensor | Sequence[Tensor], wrt: Tensor) -> Tensor: ...
 def grad(cost: Tensor | Sequence[Tensor], wrt: list[Tensor]) -> list[Tensor]: ...
 @overload
 def grad(cost: Tensor | Sequence[Tensor], wrt: tuple[Tensor, ...]) -> tuple[Tensor, ...]: ...
+@overload
+def grad(cost: Tensor | Sequence[Tensor], wrt: Mapping[_Key, Tensor]) -> dict[_Key, Tensor]: ...
 
 
-def grad(cost: Tensor | Sequence[Tensor], wrt: Tensor | Sequence[Tensor]) -> Any:
+def grad(cost: Tensor | Sequence[Tensor], wrt: Any) -> Any:
     """The gradient of the sum of one cost or several, for a tensor or for each of several.
 
     The gradient of `w` is named `w_grad`. It is an ordinary tensor, and after a call of a
     function that returns a cost, it also holds its value.
     """
     costs = list(cost) if isinstance(cost, Sequence) else [cost]
-    targets = list(wrt) if isinstance(wrt, Sequence) else [wrt]
+    several = isinstance(wrt, Iterable) and not isinstance(wrt, Tensor)
+    targets = list(wrt.values() if isinstance(wrt, Mapping) else wrt) if several else [wrt]
     if not costs or not all(isinstance(x, Tensor) for x in [*costs, *targets]):
         raise DTypeError(
             "grad takes costs and variables, each as a tensor or a list of tensors",
@@ -96,4 +101,6 @@ def grad(cost: Tensor | Sequence[Tensor], wrt: Tensor | Sequence[Tensor]) -> Any
         y.gradients += tuple(gradient for gradient in results if gradient.name)
     if isinstance(wrt, Tensor):
         return results[0]
+    if isinstance(wrt, Mapping):
+        return dict(zip(wrt, results, strict=True))
     return tuple(results) if isinstance(wrt, tuple) else results

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
@@ -85,6 +86,20 @@ class Node(Symbolic):
         if requirements:
             node.requirements = tuple(requirements)
         return node
+
+    def __deepcopy__(self, memo: object) -> Any:
+        """A leaf with a copy of the value, and a name of its own in the same workspace."""
+        if self.op is not None:
+            raise GraphError(
+                f"{self.label} is computed, so it cannot be copied",
+                fix="copy the variables or the model, and build the graph again",
+            )
+        twin: Any = copy.copy(self)
+        twin.serial, twin.gradients = next(_serials), ()
+        twin.storage = self.storage and Storage.of(self.storage.read())
+        if self.name and self.workspace:
+            twin.name = self.workspace.add(twin, self.name)
+        return twin
 
     def _known(self) -> Spec:
         if self.spec is None:

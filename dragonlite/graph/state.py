@@ -10,7 +10,7 @@ from dragonlite.graph.memory import Array
 from dragonlite.graph.op import Gradients, Op, Spec
 from dragonlite.graph.requirements import require_same_shape
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.walk import ancestors, substitute
+from dragonlite.graph.walk import Either, ancestors, substitute
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,26 @@ def carried_updates(roots: Sequence[Tensor], inputs: Container[Tensor]) -> dict[
 
     A second update of one variable builds on the first. A function's `inputs` are never updated.
     """
+    nodes = [node for node in ancestors(roots, inputs) if node not in inputs]
     updates: dict[Tensor, Tensor] = {}
-    for node in ancestors(roots, inputs):
-        if isinstance(node.op, WithUpdate) and node not in inputs:
+    unaffected: dict[Tensor, set[Tensor]] = {}
+    for node in nodes:
+        if isinstance(node.op, WithUpdate):
             _, leaf, new = node.inputs
+            if leaf in updates:
+                if leaf not in unaffected:
+                    unaffected[leaf] = _independent_of(leaf, nodes)
+                (new,) = substitute([new], {leaf: updates[leaf]}, Either(inputs, unaffected[leaf]))
             if leaf.op is None and leaf not in inputs:
-                earlier = {leaf: updates[leaf]} if leaf in updates else {}
-                (updates[leaf],) = substitute([new], earlier, inputs) if earlier else [new]
+                updates[leaf] = new
     return updates
+
+
+def _independent_of(leaf: Tensor, nodes: Sequence[Tensor]) -> set[Tensor]:
+    """Those whose values do not depend on it. Merely carrying its update does not count."""
+    dependent = {leaf}
+    for node in nodes:
+        read = node.inputs[:1] if isinstance(node.op, WithUpdate) else node.inputs
+        if not dependent.isdisjoint(read):
+            dependent.add(node)
+    return set(nodes) - dependent

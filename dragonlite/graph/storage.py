@@ -42,6 +42,10 @@ class Storage:
         storage.write(array)
         return storage
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy gets memory of its own. Field by field, it would keep the original's address."""
+        return Storage.of, (self.read(),)
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize

@@ -9,6 +9,7 @@ from dragonlite.errors import DTypeError
 from dragonlite.graph.deferred import call_for_several
 from dragonlite.graph.revisions import revisions
 from dragonlite.graph.scopes import current_mode
+from dragonlite.graph.seeds import is_stream, new_stream
 from dragonlite.graph.specialization import Resolution
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model, is_state
@@ -31,7 +32,11 @@ class Graph(Model):
     def _copied(self, inputs: list[Tensor]) -> list[Tensor]:
         givens = {x.resolved(): new for x, new in zip(self._inputs, inputs, strict=True)}
         resolution = Resolution(self._outputs, set(inputs), givens, current_mode(), True)
-        return resolution.specialize(self._outputs, {x: x for x in inputs})
+        done = {x: x for x in inputs}
+        for x in resolution.nodes:
+            if x.op is None and x.storage and is_stream(x.storage):  # each call draws afresh
+                done[x] = Tensor.leaf(x.shape, x.dtype, new_stream())
+        return resolution.specialize(self._outputs, done)
 
     def _own_state(self) -> dict[str, Tensor]:
         inputs = {x.resolved() for x in self._inputs}

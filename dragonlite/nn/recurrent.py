@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from dragonlite import ops
 from dragonlite.errors import ArgumentError, ShapeError, blaming
 from dragonlite.graph.arrays import as_array
+from dragonlite.graph.checks import require_tensor
 from dragonlite.graph.deferred import call_for_several
 from dragonlite.graph.fillers import fill
 from dragonlite.graph.memory import Array
@@ -23,6 +24,7 @@ from dragonlite.nn.model import Model
 from dragonlite.ops.array import full, narrow
 from dragonlite.ops.recurrent import gates_of, lstm_step
 from dragonlite.ops.scan import scan
+from dragonlite.ops.settings import whole_number
 
 _NONLINEARITIES = {"relu": ops.relu, "tanh": ops.tanh}
 
@@ -37,12 +39,8 @@ class _Packed(Model):
         self, input_sizes: Sequence[int], hidden_size: int, name: str | None, dtype: DTypeLike
     ) -> None:
         """`input_sizes` has an entry for each `layer_id`."""
-        if not input_sizes or min(*input_sizes, hidden_size) < 1:
-            raise ArgumentError(
-                "a recurrent net needs sizes and a number of layers of at least 1",
-                origin=current_origin(),
-            )
-        self.input_size, self.hidden_size = input_sizes[0], hidden_size
+        self.input_size = whole_number(input_sizes[0], "input_size", 1)
+        self.hidden_size = whole_number(hidden_size, "hidden_size", 1)
         self._shapes = {
             (kind, layer_id, param_id): (hidden_size, width)[: 2 if kind == "matrix" else 1]
             for kind in ("matrix", "bias")
@@ -119,6 +117,7 @@ class _Packed(Model):
         raise NotImplementedError
 
     def _checked_input(self, x: Tensor, axes: Sequence[str]) -> Tensor:
+        require_tensor(x, f"the input of {type(self).__name__}")
         width = x.shape[-1] if x.ndim else 0
         if x.ndim != len(axes) + 1 or (isinstance(width, int) and width != self.input_size):
             raise ShapeError(
@@ -132,6 +131,7 @@ class _Packed(Model):
         """Zeros if `x` is None."""
         if x is None:
             return full(0, shape, self.weights.dtype)
+        require_tensor(x, f"a state of {type(self).__name__}")
         x = x.astype(self.weights.dtype)
         with blaming(current_origin()):
             return x if x.shape == shape else StandIn(shape, True)(x)
@@ -187,9 +187,9 @@ class _Sequence(_Packed):
         if not 0 <= dropout < 1:
             message, fix = f"the dropout ratio is {dropout}", "make it at least 0 and below 1"
             raise ArgumentError(message, origin=current_origin(), fix=fix)
-        self.num_layers, self.dropout = num_layers, dropout
+        self.num_layers, self.dropout = whole_number(num_layers, "num_layers", 1), dropout
         self.num_directions = directions = 2 if bidirectional else 1
-        sizes = [input_size, *[hidden_size * directions] * num_layers][: max(num_layers, 0)]
+        sizes = [input_size, *[hidden_size * directions] * num_layers][:num_layers]
         self._declare([size for size in sizes for _ in range(directions)], hidden_size, name, dtype)
 
     def build(

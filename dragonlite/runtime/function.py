@@ -11,10 +11,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dragonlite.backends.base import Backend
-from dragonlite.errors import DTypeError, GraphError, NonFiniteError, ShapeError, blaming
+from dragonlite.errors import (
+    BadIndexError,
+    DTypeError,
+    GraphError,
+    NonFiniteError,
+    ShapeError,
+    blaming,
+)
 from dragonlite.files import StrPath
 from dragonlite.graph.arrays import as_array
 from dragonlite.graph.defaults import get_default_workspace
+from dragonlite.graph.op import is_tensor
 from dragonlite.graph.revisions import revisions
 from dragonlite.graph.scopes import Device, current_device, current_mode, current_origin
 from dragonlite.graph.storage import Storage
@@ -108,13 +116,23 @@ class Function:
             self._last_shapes = [storage.shape for storage in self._arguments]
             self._results = [Storage((), y.dtype) for y in form.outputs[: len(graph.fetched)]]
             self._form = form
+        if self._updater and self._update is None:  # all ranks start from the same weights
+            self._updater.ranks.broadcast([x.storage for x in graph.weights if x.storage])
         sources = form.sources(self._arguments)
         if form.on_demand:
             _promise(form.on_demand, self.backend, sources, form.promised)
-        form.main(self.backend, sources, self._results + form.stored)
-        values = [result.read().copy() for result in self._results]
+        # These cost no copy, since updates go to a second buffer.
+        before = [(x.storage, x.storage.snapshot()) for x in form.updates if x.storage]
+        try:
+            form.main(self.backend, sources, self._results + form.stored)
+            values = [result.read().copy() for result in self._results]
+            if self._updater and graph.pairs:
+                _check_costs(graph, values)
+        except (BadIndexError, NonFiniteError):  # a bad batch must not reach the statistics either
+            for storage, snapshot in before:
+                storage.write(snapshot.read())
+            raise
         if self._updater and graph.pairs:
-            _check_costs(graph, values)
             self._apply_update(graph, self._updater)
         return values
 
@@ -175,7 +193,8 @@ def _listed(tensors: Tensors, role: str) -> list[Tensor]:
 
 
 def _paired(pairs: Pairs, role: str) -> dict[Tensor, Tensor]:
-    items = list(pairs.items() if isinstance(pairs, Mapping) else pairs or ())
+    given: Any = pairs.items() if isinstance(pairs, Mapping) else () if pairs is None else pairs
+    items = list(given) if isinstance(given, Iterable) and not is_tensor(given) else [given]
     for item in items:
         if not isinstance(item, Sequence) or [isinstance(x, Tensor) for x in item] != [True, True]:
             raise DTypeError(
@@ -204,6 +223,11 @@ def function(
     outputs are computed, each key of `updates` takes its value, and `updater` makes its step.
     """
     with blaming(current_origin()):
+        if updater is not None and (isinstance(updater, type) or not hasattr(updater, "pairs")):
+            raise DTypeError(
+                f"a function's updater cannot be {updater!r}",
+                fix="make one, such as updaters.SGD(0.01), and append the weights to it",
+            )
         definition = Definition(
             _listed(inputs, "inputs"),
             _listed(outputs, "outputs"),

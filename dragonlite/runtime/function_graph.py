@@ -67,7 +67,9 @@ class FunctionGraph:
         self.pairs = pairs
         self.inputs = [x.resolved() for x in definition.inputs]
         self.weights = [weight.resolved() for weight, _ in pairs]
-        self.applied = [gradient.resolved() for _, gradient in pairs]
+        gradients = (gradient.resolved() for _, gradient in pairs)
+        # A variable that serves as a gradient is read with the rest, before any update of it.
+        self.applied = [x.copy() if x.op is None else x for x in gradients]
         self._updates = {x.resolved(): new for x, new in definition.updates.items()}
         for x in [*self.weights, *self._updates]:
             if x.op is not None or x in self.inputs:

@@ -41,6 +41,7 @@ class Pipeline:
         nodes = [node for node in ancestors(results, given) if node not in given]
         requirements = [r for node in nodes for r in node.requirements]
         self._binder = Binder([x.shape for x in inputs], requirements)
+        requirements = self._binder.requirements  # with no repeats
         self._binder.forget_the_undetermined()
         self._hosts = [node for node in nodes if isinstance(node.op, HostOp)]
         self._items: dict[Tensor, list[Tensor]] = {}
@@ -52,17 +53,20 @@ class Pipeline:
         reads, kept = self._share_out(demands, given)
         self._stretches = []
         # A stretch also gets the tensors that determine sizes, whether it reads them or not.
-        sizing = [x for x in inputs if any(isinstance(dim, Size) for dim in x.shape)]
+        sizing = {dim: x for x in reversed(inputs) for dim in x.shape if isinstance(dim, Size)}
         for number, demand in enumerate(demands):
             last = number == len(self._hosts)
-            takes = list(dict.fromkeys([*sizing, *reads[number], *(updates if last else ())]))
+            takes = [*sizing.values(), *reads[number], *(updates if last else ())]
+            # Binding the last host operator's results checks their shapes.
+            found = self._results_of(self._hosts[number - 1]) if number else []
+            takes = list(dict.fromkeys([*takes, *found]))
             gives = outputs if last else [x for x in demand if x not in takes] + kept[number]
             gives = list(gives if last else dict.fromkeys(gives))
             known = _determined(takes, requirements)
             executable = Executable(takes, gives, updates if last else None, (), known)
             self._stretches.append(_Stretch(executable, takes, gives))
-            if not last:
-                sizing += self._results_of(self._hosts[number])
+            for x in () if last else self._results_of(self._hosts[number]):
+                sizing |= {dim: x for dim in x.shape if isinstance(dim, Size) and dim not in sizing}
         self._storages = {
             x: Storage((), x.dtype)
             for stretch, host in zip(self._stretches, self._hosts, strict=False)
@@ -101,9 +105,11 @@ class Pipeline:
     ) -> None:
         held = self._storages | dict(zip(self._inputs, sources, strict=True))
         for stretch, host in zip(self._stretches, self._hosts, strict=False):
-            if stretch.outputs:
-                taken, given = ([held[x] for x in xs] for xs in (stretch.inputs, stretch.outputs))
+            taken, given = ([held[x] for x in xs] for xs in (stretch.inputs, stretch.outputs))
+            if given:
                 stretch.executable(backend, taken, given)
+            else:
+                stretch.executable.bind(tuple([source.shape for source in taken]))
             assert host.op is not None
             with blaming(host.origin):
                 found = host.op.reference(*(held[x].read().copy() for x in host.inputs))

@@ -53,8 +53,9 @@ def test_every_layer_and_its_gradient(name, reloaded, tmp_path, reference):
     tops = [net.blobs[top].tensor for top in net.outputs]
     bottoms = [net.blobs[bottom].tensor for bottom in case.varied]
     cost = sum((x * x).sum() for x in tops + bottoms)
-    run = dg.function(bottoms, tops + dg.grad(cost, bottoms))
-    arrays = [x.get_value() for x in bottoms]
+    inputs = [net.blobs[blob].tensor for blob in case.given]
+    run = dg.function(inputs, tops + dg.grad(cost, bottoms))
+    arrays = [x.get_value() for x in inputs]
     try:
         loaded = reloaded(run)
     except GraphError as error:
