@@ -16,6 +16,7 @@ import typer
 from dragonlite.caffe.alias import install
 from dragonlite.caffe.python2 import note_python2
 from dragonlite.cli.messages import reporting_problems
+from dragonlite.dnn.patch import restore_importer
 from dragonlite.errors import ArgumentError, Error, FileError
 from dragonlite.files import missing_file
 
@@ -34,6 +35,7 @@ def run(
 ) -> None:
     """Run a Python script or module unchanged, with `import caffe` giving DragonLite's."""
     install()
+    restore_importer()
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     try:

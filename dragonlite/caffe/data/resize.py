@@ -8,12 +8,17 @@ from numpy.typing import NDArray
 _ONE = 2048  # weights have 11 bits after the point
 
 
-def resize(image: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
-    """A CHW image. Unlike Pillow, this does not smooth when it shrinks."""
+def resize(
+    image: NDArray[np.uint8], height: int, width: int, factor: float | None = None
+) -> NDArray[np.uint8]:
+    """A CHW image. Unlike Pillow, this does not smooth when it shrinks.
+
+    `factor` is the exact scale, for sizes that were rounded from it.
+    """
     if image.shape[1:] == (height, width):
         return image
-    columns, across = _taps(image.shape[2], width)
-    rows, down = _taps(image.shape[1], height)
+    columns, across = _taps(image.shape[2], width, factor)
+    rows, down = _taps(image.shape[1], height, factor)
     across[:, columns[0] == columns[1]] = [[_ONE], [0]]
     total = np.full((len(image), height, width), 2, np.int32)
     for row, weight in zip(rows, down, strict=True):
@@ -23,9 +28,12 @@ def resize(image: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint
     return (total >> 2).astype(np.uint8)
 
 
-def _taps(size: int, new_size: int) -> tuple[NDArray[np.intp], NDArray[np.int32]]:
+def _taps(
+    size: int, new_size: int, factor: float | None
+) -> tuple[NDArray[np.intp], NDArray[np.int32]]:
     """The two pixels on either side of each new pixel's centre, and their weights."""
-    centres = ((np.arange(new_size) + 0.5) * (1 / (new_size / size)) - 0.5).astype(np.float32)
+    step = 1 / (factor or new_size / size)
+    centres = ((np.arange(new_size) + 0.5) * step - 0.5).astype(np.float32)
     before = np.floor(centres)
     fraction = centres - before
     pixels = np.clip([before, before + 1], 0, size - 1).astype(np.intp)

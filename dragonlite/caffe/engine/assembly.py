@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from dragonlite.caffe.blob import Blob
@@ -11,7 +13,7 @@ from dragonlite.caffe.engine.host import HostLayer
 from dragonlite.caffe.engine.layer import InputLayer, Layer, SourceLayer
 from dragonlite.caffe.engine.layer_mode import GraphLayer
 from dragonlite.caffe.layers.context import Declarations
-from dragonlite.caffe.layers.registry import type_of
+from dragonlite.caffe.layers.registry import LayerType, type_of
 from dragonlite.caffe.parameters import ParameterTable
 from dragonlite.caffe.splits import with_splits
 from dragonlite.errors import blaming
@@ -30,7 +32,13 @@ _CLASSES: dict[str, type[Layer]] = {
 
 
 class Assembly:
-    def __init__(self, definition: NetDefinition, workspace: Workspace):
+    def __init__(
+        self,
+        definition: NetDefinition,
+        workspace: Workspace,
+        types: Callable[[LayerSpec], LayerType] = type_of,
+    ):
+        self._type_of = types
         self.layers: list[Layer] = []
         self.blobs: dict[str, Blob] = {}
         self.loss_weights: dict[str, float] = {}
@@ -74,7 +82,7 @@ class Assembly:
         return True
 
     def _add(self, spec: LayerSpec, phase: int) -> Layer:
-        proto, kind = spec.proto, type_of(spec)
+        proto, kind = spec.proto, self._type_of(spec)
         bottoms = [self.blobs[name] for name in proto.bottom]
         self._unused.difference_update(proto.bottom)
         tops = [self._top(spec, index) for index in range(len(proto.top))]

@@ -81,9 +81,14 @@ class Parser:
             field = self._registered_block(message, name.text)
             # Only identifiers are looked up: a stray byte is not a string that protobuf can take.
             if field is None and (not name.text.isidentifier() or name.text not in fields):
-                raise self._not_a_field(name, message)
-            self._field(message, field or fields[name.text], source, name.line)
+                self._unknown_field(name, message, source)
+            else:
+                self._field(message, field or fields[name.text], source, name.line)
             self._accept(",", ";")
+
+    def _unknown_field(self, name: Token, message: Message, source: Source) -> None:
+        """A subclass may read the field's value instead."""
+        raise self._not_a_field(name, message)
 
     def _field_name(self) -> Token:
         """protobuf prints a registered block as `[package.name]`, which stands for the name."""

@@ -19,6 +19,10 @@ class CaffeFinder:
     def find_spec(self: Any, name: str, path: Any, target: Any = None) -> "ModuleSpec | None":
         if name == "caffe" and find_spec("dragonlite"):
             return spec_from_loader(name, self)
+        if name == "cv2" and find_spec("dragonlite"):  # OpenCV 5 gets a Caffe importer
+            patch = import_module("dragonlite.dnn.patch")
+            patch.restore_importer()
+            return patch.finder.find_spec(name, path)  # type: ignore[no-any-return]
         return None
 
     def create_module(self, spec: ModuleSpec) -> None:

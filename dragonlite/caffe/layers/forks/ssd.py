@@ -65,7 +65,7 @@ def _pair(ctx: LayerContext, both: str, stem: str) -> tuple[float, float] | None
     return getattr(p, names[0]), getattr(p, names[1])
 
 
-def _box_sizes(ctx: LayerContext) -> list[tuple[float, float]]:
+def _box_sizes(ctx: LayerContext, cut: bool) -> list[tuple[float, float]]:
     """The width and height of each box of a cell."""
     p = ctx.proto.prior_box_param
     if not p.min_size:
@@ -82,10 +82,11 @@ def _box_sizes(ctx: LayerContext) -> list[tuple[float, float]]:
         if all(abs(ratio - known) >= 1e-6 for known in ratios):
             ratios += [ratio, 1 / ratio] if p.flip else [ratio]
     sizes: list[tuple[float, float]] = []
-    for index, side in enumerate(map(int, p.min_size)):  # SSD cuts both sizes to whole pixels
+    least, most = ([int(x) if cut else x for x in sides] for sides in (p.min_size, p.max_size))
+    for index, side in enumerate(least):
         sizes.append((side, side))
         if p.max_size:
-            middle = math.sqrt(side * int(p.max_size[index]))
+            middle = math.sqrt(side * most[index])
             sizes.append((middle, middle))
         sizes += [(side * math.sqrt(ratio), side / math.sqrt(ratio)) for ratio in ratios[1:]]
     return sizes
@@ -101,9 +102,14 @@ def _cell_table(p: Message, sizes: Sequence[tuple[float, float]]) -> Array:
 
 
 @layer("PriorBox", bottoms=2, tops=1, constants=[0, 1])
-def prior_box(ctx: LayerContext, features: Tensor, image: Tensor) -> Tensor:
-    """It reads only its bottoms' sizes, and is one pass over its top: boxes, then variances."""
-    p, sizes = ctx.proto.prior_box_param, _box_sizes(ctx)
+def prior_box(
+    ctx: LayerContext, features: Tensor, image: Tensor, cut: bool = True, clip: bool = False
+) -> Tensor:
+    """It reads only its bottoms' sizes, and is one pass over its top: boxes, then variances.
+
+    SSD cuts `min_size` and `max_size` to whole pixels. OpenCV does not, and clips by default.
+    """
+    p, sizes = ctx.proto.prior_box_param, _box_sizes(ctx, cut)
     if len(p.variance) not in (0, 1, 4):
         raise ctx.error(f"it has {len(p.variance)} variances", f"{_PRIOR}.variance", "give 1 or 4")
     fixed, steps = _pair(ctx, "img_size", "img"), _pair(ctx, "step", "step")
@@ -118,7 +124,7 @@ def prior_box(ctx: LayerContext, features: Tensor, image: Tensor) -> Tensor:
     is_x, is_y, added = (narrow(table, 0, i, 1).reshape(table.shape[1:]) for i in range(3))
     is_box = is_x + is_y > 0
     boxes = (x * is_x + y * is_y + added) / (width * is_x + height * is_y + (1 - is_x - is_y))
-    if p.clip:
+    if p.clip or clip:
         boxes = ops.where(is_box, ops.clip(boxes, 0, 1), boxes)
     return boxes.reshape((1, 2, rows * columns * len(sizes) * 4))
 

@@ -1,0 +1,46 @@
+"""A layer as OpenCV shows it: a name, a type and weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dragonlite.dnn.opencv import public
+from dragonlite.errors import DTypeError
+from dragonlite.graph.arrays import as_array
+from dragonlite.graph.memory import Array
+from dragonlite.graph.op import FLOAT32
+
+
+def as_mat(array: Array) -> Array:
+    """A copy with two axes or more, as all of OpenCV's arrays have."""
+    return array.copy() if array.ndim > 1 else array.reshape(-1, 1).copy()
+
+
+class Layer:
+    def __init__(self, name: str, type: str, weights: Iterable[Array], changed: set[Layer]):
+        self.name = name
+        self.type = type
+        self._weights = list(weights)
+        #: Where the net learns which layers have new weights.
+        self._changed = changed
+
+    @property
+    def blobs(self) -> tuple[Array, ...]:
+        """Copies of the weights. Assign a list to replace them."""
+        return tuple(map(as_mat, self._weights))
+
+    @blobs.setter
+    @public
+    def blobs(self, arrays: Iterable[ArrayLike]) -> None:
+        if not isinstance(arrays, list | tuple):
+            message = f"the blobs of layer {self.name!r} cannot be a {type(arrays).__name__}"
+            raise DTypeError(message, fix="give a list of arrays, even of one")
+        what = f"a blob of layer {self.name!r}"
+        self._weights = [np.array(as_array(array, FLOAT32, what)) for array in arrays]
+        self._changed.add(self)
+
+    def __repr__(self) -> str:
+        return f"Layer({self.name!r}, type={self.type!r})"

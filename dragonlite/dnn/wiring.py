@@ -1,0 +1,61 @@
+"""A net's layers as OpenCV names and joins them, before any input has a size."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+
+from dragonlite.caffe.definition import LayerSpec, NetDefinition
+from dragonlite.caffe.splits import with_splits
+from dragonlite.proto import caffe_pb2
+
+
+def _copy(spec: LayerSpec) -> LayerSpec:
+    proto = caffe_pb2.LayerParameter()
+    proto.CopyFrom(spec.proto)
+    return LayerSpec(proto, spec.source)
+
+
+class Wiring:
+    """No layer works in place, so each one's own result can be asked for."""
+
+    def __init__(self, definition: NetDefinition):
+        with_splits(definition)  # raises on a bottom that nothing makes
+        self._definition = definition
+        self._all = [_copy(spec) for spec in definition.layers]
+        latest: dict[str, str] = {}
+        for number, proto in enumerate(spec.proto for spec in self._all):
+            read = list(proto.bottom)
+            proto.bottom[:] = [latest[name] for name in read]
+            for index, name in enumerate(list(proto.top)):
+                latest[name] = f"{name}@{number}" if name in read else name
+                proto.top[index] = latest[name]
+        #: Every layer but the inputs.
+        self.layers = [spec for spec in self._all if spec.proto.type != "Input"]
+        self.inputs = [x for s in self._all if s.proto.type == "Input" for x in s.proto.top]
+
+    def names(self) -> list[str]:
+        """A name that comes again gets _1, _2 and so on."""
+        seen: Counter[str] = Counter()
+        names = []
+        for name in (spec.proto.name for spec in self.layers):
+            names.append(f"{name}_{seen[name]}" if seen[name] else name)
+            seen[name] += 1
+        return names
+
+    def ends(self) -> list[int]:
+        """The places of the layers that no other reads."""
+        read = {name for spec in self.layers for name in spec.proto.bottom}
+        return [place for place, spec in enumerate(self.layers) if read.isdisjoint(spec.proto.top)]
+
+    def sized(self, shapes: Mapping[str, tuple[int, ...]]) -> NetDefinition:
+        """The net, with these shapes for the inputs that they name."""
+        layers = [_copy(spec) if spec.proto.type == "Input" else spec for spec in self._all]
+        for proto in (spec.proto for spec in layers if spec.proto.type == "Input"):
+            declared = [tuple(shape.dim) for shape in proto.input_param.shape] or [(0,)]
+            proto.ClearField("input_param")
+            for index, name in enumerate(proto.top):
+                default = declared[min(index, len(declared) - 1)]
+                proto.input_param.shape.add(dim=shapes.get(name, default))
+        return dataclasses.replace(self._definition, layers=layers)
