@@ -11,9 +11,11 @@ from dragonlite import __version__
 from dragonlite.cli.compute_image_mean import compute_image_mean
 from dragonlite.cli.convert_imageset import convert_imageset
 from dragonlite.cli.device_query import device_query
+from dragonlite.cli.export import export
 from dragonlite.cli.extract_features import extract_features
 from dragonlite.cli.flags import with_plain_switches, with_two_dashes
 from dragonlite.cli.messages import reporting_problems
+from dragonlite.cli.predict import predict
 from dragonlite.cli.run import run, starts_a_script
 from dragonlite.cli.test import test
 from dragonlite.cli.time import time
@@ -34,6 +36,8 @@ for command in (
     convert_imageset,
     compute_image_mean,
     extract_features,
+    predict,
+    export,
     upgrade,
     run,
 ):

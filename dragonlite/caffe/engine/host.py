@@ -59,7 +59,9 @@ class HostLayer(Layer):
         )
         inputs = [*(x.astype(FLOAT32) for x in bottoms), *(p.tensor for p in self.parameters)]
         with origin_scope(self.spec.origin):
-            call = _LayerCall(self._run_on, self._slope_on, specs, "the layer", len(bottoms))
+            call = LayerCall(
+                self._run_on, self._slope_on, specs, "the layer", len(bottoms), self._object
+            )
             return call.on(*inputs)
 
     def _run_on(self, *arrays: Array) -> tuple[Array, ...]:
@@ -104,10 +106,12 @@ def _blobs_of(arrays: Sequence[Array]) -> BlobVec:
 
 
 @dataclass(frozen=True, eq=False)
-class _LayerCall(PythonCall):
+class LayerCall(PythonCall):
     """Each gradient is a call of its own, so that `propagate_down` marks only what is used."""
 
     bottoms: int
+    #: The object that runs.
+    layer: object
 
     def grad(self, dy: ItemGradients, y: Tensor, *inputs: Tensor) -> Gradients:
         assert self.backward is not None

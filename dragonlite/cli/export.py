@@ -1,0 +1,51 @@
+"""`dragonlite export`."""
+
+from __future__ import annotations
+
+import os
+from typing import Annotated
+
+import typer
+
+from dragonlite.caffe import TEST
+from dragonlite.cli import flags, messages
+from dragonlite.cli.deploy import Deploy, Size, Trained, resize_input
+from dragonlite.cli.model import load_net
+from dragonlite.errors import ArgumentError
+from dragonlite.files import atomic_write
+from dragonlite.onnx import checking
+from dragonlite.onnx.exporting import net_as_onnx
+from dragonlite.onnx.model import onnx_package
+
+
+def export(
+    model: Deploy,
+    weights: Trained,
+    output: Annotated[str, typer.Argument(metavar="OUT.onnx", help="The file to write.")],
+    outputs: Annotated[
+        str, typer.Option(metavar="A,B", help="Give these blobs, not the net's own outputs.")
+    ] = "",
+    size: Size = "",
+    check: Annotated[
+        bool, typer.Option("--check/--nocheck", help="Compare the result in ONNX Runtime.")
+    ] = True,
+    level: flags.Level = None,
+    stage: flags.Stages = "",
+) -> None:
+    """Write a trained net as an ONNX file. Its batch is free, and so is its size without --size."""
+    onnx_package()
+    if os.path.realpath(output) in map(os.path.realpath, (model, *flags.comma_list(weights))):
+        message = f"{output!r} is one of the files to read"
+        raise ArgumentError(message, fix="name a new file last, such as net.onnx")
+    net = load_net(model, TEST, weights, level, stage)
+    resize_input(net, size)
+    content = net_as_onnx(net, flags.comma_list(outputs), fixed_size=bool(size))
+    verdict = "It was not checked."
+    if check and checking.runtime():
+        error = checking.largest_difference(net, content)
+        verdict = f"ONNX Runtime gives the net's outputs, to {error:.0e} of their largest values."
+    elif check:
+        verdict = "To have it checked, pip install onnxruntime."
+    with atomic_write(output) as file:
+        file.write(content)
+    messages.result(f"Wrote {output}. {verdict}")

@@ -1,0 +1,173 @@
+"""`dragonlite predict`."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+from collections import Counter
+from enum import StrEnum, auto
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from dragonlite.caffe import TEST, Net
+from dragonlite.caffe.io import load_image
+from dragonlite.caffe.prototxt import parse_prototxt
+from dragonlite.caffe.weights import read_blob_file
+from dragonlite.cli import flags
+from dragonlite.cli.deploy import Deploy, Size, Trained, image_input, resize_input
+from dragonlite.cli.device import choose_device
+from dragonlite.cli.drawing import Box, draw_boxes
+from dragonlite.cli.model import load_net
+from dragonlite.dnn import blobFromImage
+from dragonlite.errors import ArgumentError, FormatError, NetError, ShapeError
+from dragonlite.files import decode_text, read_bytes, write_failure
+from dragonlite.graph.memory import Array
+from dragonlite.proto import caffe_pb2
+
+_GRAY = np.array([0.299, 0.587, 0.114])  # OpenCV's weights, with which Caffe read its images
+
+
+class Order(StrEnum):
+    BGR = auto()
+    RGB = auto()
+
+
+def _scale(text: str) -> float:
+    numerator, _, denominator = str(text).partition("/")
+    try:
+        return float(numerator) / float(denominator or 1)
+    except (ValueError, ZeroDivisionError):
+        raise typer.BadParameter("give a number or a fraction, such as 1/255") from None
+
+
+def predict(
+    model: Deploy,
+    weights: Trained,
+    images: Annotated[list[str], typer.Argument(metavar="IMAGE...")],
+    mean: Annotated[
+        str,
+        typer.Option(metavar="A,B,C|FILE", help="Subtracted from pixels of 0 to 255, by channel."),
+    ] = "0",
+    scale: Annotated[
+        float, typer.Option(metavar="X", parser=_scale, help="Multiplies, after the mean.")
+    ] = 1,
+    channels: Annotated[
+        Order, typer.Option(case_sensitive=False, help="The order that the net takes.")
+    ] = Order.BGR,
+    labels: Annotated[
+        str, typer.Option(metavar="FILE", help="A class name on each line, or SSD's label map.")
+    ] = "",
+    size: Size = "",
+    blob: Annotated[str, typer.Option(metavar="NAME", help="The blob that has the scores.")] = "",
+    top: Annotated[int, typer.Option(metavar="N", min=1, help="How many classes to show.")] = 5,
+    threshold: Annotated[float, typer.Option(metavar="X", help="A box's least score.")] = 0.5,
+    output: Annotated[
+        str, typer.Option(metavar="FOLDER", help="Where a detector's pictures go.")
+    ] = ".",
+    gpu: flags.Gpu = "",
+) -> None:
+    """Show each image's top classes, or draw a detector's boxes on it."""
+    if gpu:
+        choose_device(gpu)
+    net = load_net(model, TEST, weights, None, "")
+    resize_input(net, size)
+    data, names = image_input(net), _read_labels(labels) if labels else {}
+    if net.inputs != [data.name] or data.channels not in (1, 3):
+        shapes = {name: net.blobs[name].shape for name in net.inputs}
+        message = f"predict needs one Input, of 1 or 3 channels, but the net has {shapes}"
+        raise NetError(message, fix="use a deploy prototxt, or fill the inputs from Python")
+    means, (blob, detects) = _read_mean(mean, data.channels), _result(net, blob)
+    stems: Counter[str] = Counter()
+    for path in images:
+        rgb = np.rint(load_image(path).clip(0, 1) * 255).astype(np.uint8)
+        pixels = rgb if data.channels == 3 else np.rint(rgb @ _GRAY).astype(np.uint8)
+        swap = channels == Order.BGR
+        data.data_storage.write(blobFromImage(pixels, scale, data.shape[:1:-1], means, swap))
+        values = net.forward([blob])[blob]
+        if not detects:
+            print(path, *_top_classes(blob, values, names, top), sep="\n  ")
+            continue
+        stem = Path(path).stem
+        stems[stem] += 1
+        picture = os.path.join(output, f"{stem}{f'-{stems[stem]}' * (stems[stem] > 1)}.boxes.png")
+        boxes = _boxes(values, threshold, names, rgb)
+        try:
+            os.makedirs(output or ".", exist_ok=True)
+        except OSError as error:
+            raise write_failure(picture, error) from None
+        draw_boxes(rgb, boxes, picture)
+        count = f"{len(boxes)} box{'es' * (len(boxes) != 1)}"
+        lines = [f"{box.caption} at {box.corners}" for box in boxes]
+        print(f"{path}: {count}, drawn in {os.path.normpath(picture)}", *lines, sep="\n  ")
+
+
+def _result(net: Net, chosen: str) -> tuple[str, bool]:
+    """The blob to report, and whether it holds detections."""
+    makers = [(x.type, top.name) for x in net._assembly.layers for top in x.tops]
+    for kind in ("DetectionOutput", "Softmax"):
+        if found := [name for maker, name in makers if maker == kind and name in net.outputs]:
+            chosen = chosen or found[-1]
+    if not chosen and len(net.outputs) != 1:
+        message = f"the net has the outputs {net.outputs}, and none is a Softmax's"
+        raise NetError(message, fix="name the one that has the scores with --blob")
+    chosen = chosen or net.outputs[0]
+    return chosen, ("DetectionOutput", chosen) in makers
+
+
+def _top_classes(blob: str, values: Array, names: dict[int, str], count: int) -> list[str]:
+    if np.squeeze(values).ndim > 1:
+        raise ShapeError(
+            f"blob {blob!r} has shape {values.shape}, which is not one score for each class",
+            fix="name another with --blob; predict is for classifiers and for DetectionOutput",
+        )
+    scores = values.ravel()
+    best = np.argsort(-scores, kind="stable")[:count].tolist()
+    return [f"{scores[label]:.4f}  {names.get(label, f'class {label}')}" for label in best]
+
+
+def _boxes(values: Array, threshold: float, names: dict[int, str], rgb: Array) -> list[Box]:
+    rows, (height, width) = values.reshape(-1, 7), rgb.shape[:2]
+    rows = rows[(rows[:, 1] >= 0) & (rows[:, 2] >= threshold) & np.isfinite(rows).all(1)]
+    boxes = []
+    for row in rows[np.argsort(-rows[:, 2], kind="stable")]:
+        corners = np.rint(row[3:].reshape(2, 2) * [width, height]).clip(0, [width - 1, height - 1])
+        left, top, right, bottom = map(int, np.sort(corners, 0).ravel())
+        label = int(row[1])
+        caption = f"{names.get(label, f'class {label}')} {row[2]:.2f}"
+        boxes.append(Box(label, caption, (left, top, right, bottom)))
+    return boxes
+
+
+def _read_labels(path: str) -> dict[int, str]:
+    text = decode_text(read_bytes(path, "label file"))
+    if re.search(r"(?m)^\s*item\s*:?\s*\{", text):
+        items = parse_prototxt(text, caffe_pb2.LabelMap, path)[0].item
+        return {item.label: item.display_name or item.name for item in items}
+    lines = text.encode(errors="replace").decode().split("\n")
+    return {label: line.strip() for label, line in enumerate(lines) if line.strip()}
+
+
+def _read_mean(given: str, channels: int) -> Array:
+    """A mean image gives the mean of each of its channels."""
+    try:
+        means = np.array([float(part) for part in flags.comma_list(given)] or [0])
+    except ValueError:
+        image = _read_npy(given) if given.endswith(".npy") else read_blob_file(given)
+        means = image.mean((-2, -1)).ravel() if image.ndim > 1 else image.ravel()
+    if len(means) not in (1, channels):
+        message = f"--mean has {len(means)} channels, but the net takes {channels}"
+        raise ArgumentError(message, fix="give one number, or one for each channel")
+    return np.broadcast_to(means, channels)
+
+
+def _read_npy(path: str) -> Array:
+    content = read_bytes(path, "mean file")
+    try:
+        return np.asarray(np.load(io.BytesIO(content)), np.float32)
+    except (ValueError, EOFError):
+        fix = "write the mean image with numpy.save"
+        raise FormatError(f"{path!r} holds no array of numbers", fix=fix) from None

@@ -1,0 +1,227 @@
+"""The host layers that pick boxes or samples, rebuilt from operators around ONNX's suppression.
+
+On the host they rank first and decode few boxes. Here every box is decoded, and masks choose.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dragonlite import ops
+from dragonlite.caffe.engine.host import LayerCall
+from dragonlite.caffe.layers.forks.proposal import Proposal
+from dragonlite.caffe.layers.forks.ssd import DetectionOutput
+from dragonlite.caffe.layers.host import Filter
+from dragonlite.compiler.rewrite import Rule
+from dragonlite.graph.gather import Gather, ScatterAdd, take_unchecked
+from dragonlite.graph.multiple import Item
+from dragonlite.graph.nonzero import TruePlaces
+from dragonlite.graph.op import BOOL, FLOAT32, INT64, Op, Spec
+from dragonlite.graph.sizes import Dim, product, smaller
+from dragonlite.graph.specialization import StandIn
+from dragonlite.graph.tensor import Tensor
+from dragonlite.onnx.graph import Value
+from dragonlite.onnx.writer import ExportError, Writer, rule
+from dragonlite.ops.array import Concat, along, arange, full, narrow
+from dragonlite.ops.detection import AnchorGrid, Detections, Proposals, Propose
+from dragonlite.ops.python import PythonCall
+from dragonlite.ops.ranking import TopIndices
+
+_NEVER = -math.inf  # the score of a box that is out
+
+
+@dataclass(frozen=True)
+class _Survivors(Op):
+    """For boxes (groups, count, 4) and their scores: a mask of each group's first survivors."""
+
+    max_overlap: float
+    limit: Dim
+
+    def infer(self, boxes: Tensor, scores: Tensor) -> Spec:
+        return Spec(scores.shape, BOOL)
+
+
+@rule(_Survivors)
+def _survivors(w: Writer, op: _Survivors, y: Tensor, boxes: Tensor, scores: Tensor) -> Value:
+    chosen = w.add(
+        "NonMaxSuppression",
+        *(w[boxes], w.add("Unsqueeze", w[scores], [1]), w.sizes.size(op.limit)),
+        w.constant([min(op.max_overlap, 1)], FLOAT32),
+        w.constant([np.finfo(np.float32).min], FLOAT32),
+        dtype=INT64,
+    )
+    places = w.add("Gather", chosen, [0, 2], axis=1)  # of (group, class, box)
+    ones = w.add("Expand", w.constant(1), w.add("Shape", chosen, start=0, end=1))
+    zeros = w.add("Expand", w.constant(0), w.sizes.vector(y.shape))
+    return w.cast(w.add("ScatterND", zeros, places, ones), BOOL)
+
+
+def _join(axis: int, *parts: Tensor) -> Tensor:
+    return Concat(axis % parts[0].ndim)(*parts) if len(parts) > 1 else parts[0]
+
+
+def _halves(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    return narrow(boxes, boxes.ndim - 1, 0, 2), narrow(boxes, boxes.ndim - 1, 2, 2)
+
+
+def _moved(centre: Tensor, size: Tensor, moves: Tensor) -> Tensor:
+    shift, growth = _halves(moves)
+    centre, half = shift * size + centre, ops.exp(growth) * size / 2
+    return _join(-1, centre - half, centre + half)
+
+
+def _best(scores: Tensor, count: int | None) -> Tensor:
+    """The places of each row's highest scores."""
+    length = scores.shape[1]
+    return TopIndices(1, smaller(length, count) if count is not None else length, False)(scores)  # type: ignore[arg-type]
+
+
+def _picked(boxes: Tensor, places: Tensor) -> Tensor:
+    return Gather(1)(boxes, places.reshape((*places.shape, 1)))
+
+
+def _kept(boxes: Tensor, scores: Tensor, overlap: float, limit: int | None, margin: int) -> Tensor:
+    # ONNX would turn an inside-out box the right way, where we give it no area.
+    first, last = _halves(boxes)
+    boxes = _join(-1, first, ops.maximum(last + margin if margin else last, first))
+    return _Survivors(overlap, scores.shape[1] if limit is None else limit)(boxes, scores)
+
+
+def _rows(mask: Tensor, *columns: Tensor) -> Tensor:
+    """One row for each true place. A column has the mask's axes, and then its width."""
+    parts = [x.astype(FLOAT32).broadcast_to((*mask.shape, x.shape[-1])) for x in columns]
+    table = _join(-1, *parts)
+    return take_unchecked(table.reshape((mask.size, table.shape[-1])), TruePlaces()(mask), 0)
+
+
+def _decoded(d: Detections, offsets: Tensor, priors: Tensor) -> Tensor:
+    """Boxes as (images, 1 or classes, priors, 4)."""
+    count = product(priors.shape[2:]) // 4
+    first = narrow(priors, 0, 0, 1)
+    moves = offsets.reshape((offsets.shape[0], count, 1 if d.shared_boxes else d.classes, 4))
+    moves = moves.transpose((0, 2, 1, 3))
+    if d.scaled:
+        moves = moves * narrow(first, 1, 1, 1).reshape((count, 4))
+    prior = narrow(first, 1, 0, 1).reshape((count, 4))
+    low, high = _halves(prior)
+    size = high - low
+    if d.coding == "CENTER_SIZE":
+        boxes = _moved((low + high) / 2, size, moves)
+    else:
+        boxes = prior + (moves if d.coding == "CORNER" else moves * _join(1, size, size))
+    return ops.clip(boxes, 0, 1) if d.clip else boxes
+
+
+def _detections(d: Detections, offsets: Tensor, scores: Tensor, priors: Tensor) -> Tensor:
+    if d.eta < 1 and d.max_overlap > 0.5:
+        message = "ONNX has no suppression whose threshold adapts"
+        raise ExportError(message, fix="remove eta from nms_param")
+    boxes = _decoded(d, offsets, priors)
+    images, count, classes = boxes.shape[0], boxes.shape[2], d.classes
+    scores = scores.reshape((images, count, classes)).transpose((0, 2, 1))
+    is_object = ops.not_equal(along(arange(classes), 1, 3), d.background)
+    scores = ops.where((scores > d.min_score) & is_object, scores, _NEVER)
+    scores = scores.reshape((images * classes, count))
+
+    places = _best(scores, d.per_class)
+    each = places.shape[1]
+    scores = Gather(1)(scores, places)
+    if d.shared_boxes:
+        boxes = _picked(boxes.reshape((images, count, 4)), places.reshape((images, classes * each)))
+    else:
+        boxes = _picked(boxes.reshape((images * classes, count, 4)), places)
+    kept = _kept(boxes.reshape((images * classes, each, 4)), scores, d.max_overlap, d.per_image, 0)
+    if d.per_image is not None:
+        alive = ops.where(kept, scores, _NEVER).reshape((images, classes * each))
+        best = _best(alive, d.per_image)
+        ranked = ScatterAdd(1, classes * each)(full(1, best.shape, FLOAT32), best)
+        kept = kept & (ranked > 0).reshape(kept.shape)
+
+    grid = images, classes, each
+    numbers = along(arange(images), 0, 4), along(arange(classes), 1, 4)
+    rows = _rows(
+        kept.reshape(grid), *numbers, scores.reshape((*grid, 1)), boxes.reshape((*grid, 4))
+    )
+    blank = images - smaller(rows.shape[0], 1) * images  # with no box, a row of -1 for each image
+    blanks = _join(1, along(arange(blank), 0, 2).astype(FLOAT32), full(-1, (blank, 6), FLOAT32))
+    rows = _join(0, rows, blanks)
+    return rows.reshape((1, 1, *rows.shape))
+
+
+def _anchors(grid: AnchorGrid, features: Tensor) -> Tensor:
+    """Rows of x, y, width and height, by anchor, row and column."""
+    cells = len(grid.sizes), *features.shape[2:]
+    x, y = (
+        along(arange(cells[axis]).astype(FLOAT32) * grid.stride + grid.base / 2, axis, 4)
+        for axis in (2, 1)
+    )
+    sizes = Tensor.of(np.array(grid.sizes, np.float32).reshape(-1, 1, 1, 2))
+    parts = [part.broadcast_to((*cells, part.shape[3])) for part in (x, y, sizes)]
+    return _join(3, *parts).reshape((product(cells), 4))
+
+
+def _proposals(p: Proposals, inputs: Sequence[Tensor]) -> Tensor:
+    """Rows of (image, left, top, right, bottom, score)."""
+    scores, offsets, facts = inputs[-3:]
+    anchors = _join(0, *map(_anchors, p.grids, inputs))
+    images, count, total = scores.shape[0], anchors.shape[0], product(scores.shape[1:])
+    scores = narrow(scores.reshape((images, total)), 1, total - count, count)
+    if len(p.grids) == 1:
+        moves = offsets.reshape((images, len(p.grids[0].sizes), 4, product(inputs[0].shape[2:])))
+    else:
+        moves = offsets.reshape((images, 1, 4, count))
+    boxes = _moved(*_halves(anchors), moves.transpose((0, 1, 3, 2)).reshape((images, count, 4)))
+    facts = facts.reshape((images, 1, facts.size // images))
+    height, width, scale = (narrow(facts, 2, i, 1) for i in range(3))
+    boxes = ops.maximum(ops.minimum(boxes, _join(2, width, height, width, height) - 1), 0)
+    first, last = _halves(boxes)
+    large = (last - first + 1 >= p.min_size * scale).astype(FLOAT32).sum(2) > 1
+
+    if p.keeps_small:
+        places = _best(scores, p.before)
+        boxes, scores = _picked(boxes, places), Gather(1)(scores * large, places)
+    else:
+        scores = ops.where(large, scores, _NEVER)
+    places = _best(scores, p.before)
+    boxes, scores = _picked(boxes, places), Gather(1)(scores, places)
+    kept = _kept(boxes, scores, p.max_overlap, p.after, margin=1)
+    return _rows(kept, along(arange(images), 0, 3), boxes, scores.reshape((*scores.shape, 1)))
+
+
+def _layer_top(item: Item, call: Tensor) -> Tensor | None:
+    if not isinstance(call.op, LayerCall):
+        return None
+    layer, bottoms = call.op.layer, call.inputs
+    if isinstance(layer, DetectionOutput):
+        top = _detections(layer._detections, *bottoms[:3])
+    elif isinstance(layer, Proposal):
+        if layer._share:
+            message = "regions that are shared among a pyramid's levels have no ONNX form"
+            raise ExportError(message, fix="export the blobs before this layer")
+        top = narrow(_proposals(layer._proposals, bottoms), 1, *((5, 1) if item.index else (0, 5)))
+    elif isinstance(layer, Filter):
+        top = take_unchecked(bottoms[item.index], TruePlaces()(bottoms[-1]), 0)
+    else:
+        return None
+    # Later operators name its sizes by the symbols of the layer's own top.
+    shape = call.op.specs[item.index].shape
+    return StandIn(shape, False)(top.reshape(top.shape + (1,) * (len(shape) - top.ndim)))
+
+
+@rule(Propose)
+def _proposed(w: Writer, op: Propose, y: Tensor, *inputs: Tensor) -> Value:
+    return w.write([narrow(_proposals(op.proposals, inputs), 1, 0, 5)])[0]
+
+
+@rule(PythonCall)
+def _python(*arguments: object) -> Value:
+    message = "it runs Python code, which has no ONNX form"
+    fix = "write it with operators, as register_layer does; or export outputs that come before it"
+    raise ExportError(message, fix=fix)
+
+
+HOST_LAYERS = Rule(Item, _layer_top)

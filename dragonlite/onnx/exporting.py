@@ -1,0 +1,96 @@
+"""`export`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from numpy.typing import ArrayLike
+
+from dragonlite.caffe import Net
+from dragonlite.errors import ArgumentError, DTypeError
+from dragonlite.files import StrPath, atomic_write
+from dragonlite.graph.sizes import Dim, Size
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.walk import ancestors
+from dragonlite.nn.model import Model
+from dragonlite.onnx import rules, sources  # noqa: F401
+from dragonlite.onnx.graph import Node, Value
+from dragonlite.onnx.idioms import use_idioms
+from dragonlite.onnx.lowering import lowered
+from dragonlite.onnx.model import onnx_package, serialized
+from dragonlite.onnx.writer import ExportError, Writer
+from dragonlite.runtime.function import Function
+
+_IMAGE_AXES = "batch", "channels", "height", "width"
+
+
+def export(
+    model: Model | Function,
+    path: StrPath,
+    *,
+    examples: Sequence[ArrayLike] | None = None,
+    outputs: str | Sequence[str] | None = None,
+    fixed_size: bool = False,
+) -> None:
+    """Write a Caffe net, a function or a model as an ONNX file, with its weights as they are now.
+
+    For a net, `outputs` names blobs to give in place of its own outputs. Its batch is free, and
+    so is its image size, unless its layers or `fixed_size` hold that as the blobs have it now.
+    `examples` has an array for each input of a model, or of a function that declares no shapes.
+    """
+    if isinstance(model, Net) and examples is None:
+        content = net_as_onnx(model, [outputs] if isinstance(outputs, str) else outputs, fixed_size)
+    elif not isinstance(model, Model | Function):
+        message = f"a {type(model).__name__} cannot be exported"
+        raise DTypeError(message, fix="give a caffe.Net, a function or an nn.Model")
+    elif isinstance(model, Net) or outputs or fixed_size:
+        fix = "for a net, reshape its input blobs; for a function, declare its tensors' shapes"
+        raise ArgumentError(
+            "only a net takes outputs and fixed_size, and it takes no examples", fix=fix
+        )
+    elif isinstance(model, Function):
+        content = _as_onnx(sources.of_function(model, examples))
+    else:
+        content = _as_onnx(sources.of_model(model, examples))
+    with atomic_write(path) as file:
+        file.write(content)
+
+
+def net_as_onnx(net: Net, outputs: Sequence[str] | None, fixed_size: bool) -> bytes:
+    *freer, last = sources.of_net(net, outputs, fixed_size)
+    for source in freer:
+        with suppress(ExportError):  # SPP, for one, has a form only for a known size
+            return _as_onnx(source)
+    return _as_onnx(last)
+
+
+def _as_onnx(source: sources.Source) -> bytes:
+    onnx_package()
+    leaves = {x: Tensor.leaf(x.shape, x.dtype) for x in source.inputs}
+    named = zip(leaves.values(), source.input_names, strict=True)
+    requirements = [r for x in ancestors(source.outputs, leaves) for r in x.requirements]
+    writer = Writer({x: Value(name, x.dtype) for x, name in named}, requirements)
+    roots, body = lowered(source.outputs, leaves), writer.body
+    body.outputs = writer.write(roots)
+    use_idioms(body)
+    made = {y for node in body.nodes for y in node.outputs}
+    for index, (y, name) in enumerate(zip(body.outputs, source.output_names, strict=True)):
+        if y in made:
+            made.remove(y)
+            y.name = name
+        else:  # an input, a constant or an earlier output
+            body.outputs[index] = Value(name, y.dtype)
+            body.nodes.append(Node("Identity", [y], [body.outputs[index]], {}))
+    shapes = [x.shape for x in (*source.inputs, *roots)]
+    return serialized(body, source.title, shapes, _symbol_names(source))
+
+
+def _symbol_names(source: sources.Source) -> dict[Dim, str]:
+    names: dict[Dim, str] = {}
+    for x, owner in zip(source.inputs, source.input_names, strict=True):
+        for axis, dim in enumerate(x.shape):
+            if isinstance(dim, Size):
+                name = _IMAGE_AXES[axis] if x.ndim == 4 or not axis else f"axis{axis}"
+                names.setdefault(dim, f"{owner}_{name}" if len(source.inputs) > 1 else name)
+    return names

@@ -1,0 +1,129 @@
+"""Arithmetic, element by element."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dragonlite.graph import arithmetic as powers
+from dragonlite.graph import elementwise as basic
+from dragonlite.graph.op import BOOL, INT32, INT64, DType, Op
+from dragonlite.graph.tensor import Tensor
+from dragonlite.onnx.graph import Value
+from dragonlite.onnx.writer import ExportError, Writer, rule
+from dragonlite.ops import activation, arithmetic
+from dragonlite.ops.random import RandomUniform
+
+_Formula = Callable[..., Value]
+
+_NAMES: dict[type[Op], str] = {
+    basic.Add: "Add",
+    basic.Subtract: "Sub",
+    basic.Multiply: "Mul",
+    basic.Divide: "Div",
+    basic.Negate: "Neg",
+    powers.Abs: "Abs",
+    powers.Log: "Log",
+    powers.Power: "Pow",
+    arithmetic.Exp: "Exp",
+    arithmetic.Sqrt: "Sqrt",
+    arithmetic.Sin: "Sin",
+    arithmetic.Cos: "Cos",
+    arithmetic.Maximum: "Max",
+    arithmetic.Minimum: "Min",
+    activation.Sigmoid: "Sigmoid",
+    activation.Tanh: "Tanh",
+    activation.Softplus: "Softplus",
+}
+_RELATIONS = {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal", "not_equal": "Equal"}
+
+
+def wide(dtype: DType) -> DType:
+    """Few ONNX operators take booleans or unsigned numbers, so those are computed as int64."""
+    return dtype if dtype.kind == "f" or dtype == INT32 else INT64
+
+
+def _formula(*kinds: type[Op]) -> Callable[[_Formula], _Formula]:
+    """Registers `formula(writer, op, *values)`."""
+
+    def register(formula: _Formula) -> _Formula:
+        @rule(*kinds)
+        def write(w: Writer, op: Op, y: Tensor, *inputs: Tensor) -> Value:
+            values = [w.cast(w.written[x].value, wide(x.dtype)) for x in inputs]
+            return w.cast(formula(w, op, *values), y.dtype)
+
+        return formula
+
+    return register
+
+
+@_formula(*_NAMES)
+def _named(w: Writer, op: Op, *values: Value) -> Value:
+    return w.add(_NAMES[type(op)], *values)
+
+
+@_formula(powers.FixedPower)
+def _fixed_power(w: Writer, op: powers.FixedPower, x: Value) -> Value:
+    return w.add("Pow", x, op.exponent)
+
+
+@_formula(arithmetic.Floor)
+def _floor(w: Writer, op: Op, x: Value) -> Value:
+    return w.add("Floor", x) if x.dtype.kind == "f" else x
+
+
+@_formula(powers.Remainder)
+def _remainder(w: Writer, op: Op, a: Value, b: Value) -> Value:
+    if a.dtype.kind != "f":  # x % 0 is 0, as x % 1 is
+        return w.add("Mod", a, w.where(w.test("Equal", b, 0), w.constant(1, b.dtype), b))
+    rest = w.add("Mod", a, b, fmod=1)  # which has the dividend's sign
+    opposed = w.test("Less", w.add("Mul", w.add("Sign", rest), b), 0)
+    return w.where(opposed, w.add("Add", rest, b), rest)
+
+
+@_formula(powers.FloorDivide)
+def _floor_divide(w: Writer, op: Op, a: Value, b: Value) -> Value:
+    multiple = w.add("Sub", a, _remainder(w, op, a, b))
+    if a.dtype.kind == "f":
+        return w.add("Round", w.add("Div", multiple, b))
+    by_zero, zero, one = w.test("Equal", b, 0), w.constant(0, b.dtype), w.constant(1, b.dtype)
+    return w.where(by_zero, zero, w.add("Div", multiple, w.where(by_zero, one, b)))
+
+
+@_formula(basic.Compare)
+def _compare(w: Writer, op: basic.Compare, a: Value, b: Value) -> Value:
+    found = w.test(_RELATIONS[op.relation], a, b)
+    return w.add("Not", found) if op.relation == "not_equal" else found
+
+
+@_formula(activation.Relu)
+def _relu(w: Writer, op: activation.Relu, x: Value) -> Value:
+    return w.add("LeakyRelu", x, alpha=op.slope) if op.slope else w.add("Relu", x)
+
+
+@_formula(activation.Elu)
+def _elu(w: Writer, op: activation.Elu, x: Value) -> Value:
+    return w.add("Elu", x, alpha=op.alpha)
+
+
+@rule(basic.Bitwise)
+def _bitwise(w: Writer, op: basic.Bitwise, y: Tensor, *inputs: Tensor) -> Value:
+    kind = ("" if y.dtype == BOOL else "Bitwise") + op.operation.title()
+    return w.add(kind, *(w.written[x].value for x in inputs))
+
+
+@rule(basic.Where)
+def _where(w: Writer, op: Op, y: Tensor, condition: Tensor, *choices: Tensor) -> Value:
+    a, b = (w.cast(w.written[x].value, wide(x.dtype)) for x in choices)
+    return w.cast(w.where(w.written[condition].value, a, b), y.dtype)
+
+
+@rule(basic.Cast, basic.Identity)
+def _cast(w: Writer, op: Op, y: Tensor, x: Tensor) -> Value:
+    return w.cast(w.written[x].value, y.dtype)
+
+
+@rule(RandomUniform)
+def _random(*arguments: Any) -> Value:
+    message = "it draws random numbers, which ONNX would draw differently"
+    raise ExportError(message, fix="export the TEST phase, or outputs that do not depend on it")

@@ -1,0 +1,86 @@
+"""Symbolic sizes, as arithmetic on the results of ONNX's Shape."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+
+from dragonlite.graph.op import INT64
+from dragonlite.graph.requirements import Requirement
+from dragonlite.graph.sizes import Atom, Dim, Shape, Size, UnboundSymbol, solved_for, symbols_in
+from dragonlite.onnx.graph import Graph, Value
+
+
+def _never_negative(dim: Dim) -> bool:
+    if isinstance(dim, int):
+        return dim >= 0
+    return all(
+        scale > 0 and all(_never_negative(x) for atom in atoms for x in atom.operands)
+        for atoms, scale in dim.terms.items()
+    )
+
+
+class SizeWriter:
+    """A size is a vector of one int64."""
+
+    def __init__(self, graph: Graph, requirements: Iterable[Requirement]):
+        self._graph = graph
+        self._equations = [r.slack for r in requirements if r.exact]
+        self._sources: dict[Atom, tuple[Value, int, int]] = {}
+
+    def learn(self, x: Value, shape: Shape) -> None:
+        """`x` has this shape, and so gives the value of any new symbol in it."""
+        for axis, dim in enumerate(shape):
+            if isinstance(dim, Size) and (shifted := dim.as_shifted_atom()):
+                self._sources.setdefault(shifted[0], (x, axis, shifted[1]))
+
+    def vector(self, dims: Sequence[Dim]) -> Value:
+        if all(isinstance(dim, int) for dim in dims):
+            return self._graph.constant(dims)
+        parts = [self.size(dim) for dim in dims]
+        return parts[0] if len(parts) == 1 else self._graph.add("Concat", *parts, axis=0)
+
+    def scalar(self, dim: Dim) -> Value:
+        if isinstance(dim, int):
+            return self._graph.constant(dim)
+        return self._graph.add("Squeeze", self.size(dim))
+
+    def size(self, dim: Dim) -> Value:
+        graph = self._graph
+        if isinstance(dim, int):
+            return graph.constant([dim])
+        if dim not in graph.known:
+            terms = []
+            for atoms, scale in dim.terms.items():
+                factors = [self._atom(atom) for atom in atoms]
+                factors += [self.size(scale)] * (scale != 1 or not atoms)
+                terms.append(functools.reduce(functools.partial(graph.add, "Mul"), factors))
+            graph.known[dim] = functools.reduce(functools.partial(graph.add, "Add"), terms)
+        found: Value = graph.known[dim]
+        return found
+
+    def _atom(self, atom: Atom) -> Value:
+        graph = self._graph
+        if atom in self._sources:
+            x, axis, shift = self._sources[atom]
+            length = graph.add("Shape", x, dtype=INT64, start=axis, end=axis + 1)
+            return graph.add("Sub", length, [shift]) if shift else length
+        if not atom.operands:
+            return self.size(self._solved(atom))
+        a, b = map(self.size, atom.operands)
+        if atom.kind == "min":
+            return graph.add("Min", a, b)
+        if b.array is None:  # an empty tensor has no rows to share out
+            b = graph.add("Max", b, [1])
+        if not _never_negative(atom.operands[0]):  # Div rounds towards zero, and Mod down
+            a = graph.add("Sub", a, graph.add("Mod", a, b))
+        return graph.add("Div", a, b)
+
+    def _solved(self, atom: Atom) -> Dim:
+        for slack in self._equations:
+            if symbols_in(slack, self._sources) == {atom}:
+                value = solved_for(slack, atom)
+                if value is not None:
+                    return value
+        message = f"the inputs' shapes do not determine the size {atom.kind}"
+        raise UnboundSymbol(message, fix="make the tensor that has this size an input too")

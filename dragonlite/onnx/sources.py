@@ -1,0 +1,137 @@
+"""What can be exported, as one graph of primitives: a net, a function or a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dragonlite.caffe import Net
+from dragonlite.errors import ArgumentError, ShapeError
+from dragonlite.graph.deferred import tensors_in
+from dragonlite.graph.op import FLOAT32
+from dragonlite.graph.requirements import Binder
+from dragonlite.graph.scopes import phase_scope
+from dragonlite.graph.sizes import Shape, Size, example, replaced, symbol
+from dragonlite.graph.storage import Storage
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.walk import ancestors, leaves
+from dragonlite.nn.model import Model
+from dragonlite.onnx.writer import ExportError
+from dragonlite.runtime.function import Function, function
+
+# A net whose images can grow by one of these takes other sizes. U-shaped nets need a multiple.
+_GROWTHS = (64, 192, 480)
+
+
+class Source(NamedTuple):
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    input_names: list[str]
+    output_names: list[str]
+    title: str = ""
+
+
+def _names(tensors: Sequence[Tensor], stem: str) -> list[str]:
+    numbered = len(tensors) > 1
+    return [x.name or (f"{stem}_{i}" if numbered else stem) for i, x in enumerate(tensors)]
+
+
+def of_function(call: Function, examples: Sequence[ArrayLike] | None = None) -> Source:
+    definition = call._definition
+    if call._updater or definition.updates or not definition.outputs:
+        message = "an ONNX graph only computes outputs, and changes no variable"
+        raise ExportError(message, fix="export a function with outputs, and no updater or updates")
+    graph = call._graph()
+    if examples is not None:
+        if len(examples) != len(graph.inputs):
+            message = f"there are {len(examples)} examples for {len(graph.inputs)} inputs"
+            raise ArgumentError(message, fix="give a list with an array for each input")
+        form = graph.form_for([Storage(np.shape(x)) for x in examples])
+    elif all(x.spec for x in graph.inputs):
+        form = graph.specialize((), tuple(tuple(map(example, x.shape)) for x in graph.inputs))
+    elif call._form:
+        form = call._form
+    else:
+        unknown = next(x for x in graph.inputs if not x.spec)
+        fix = "declare its shape, call the function once, or pass examples=[array, ...]"
+        raise ExportError(f"the shape of {unknown.label} is not known", fix=fix)
+    outputs = form.outputs[: len(definition.outputs)]
+    names = _names(graph.inputs, "input"), _names(definition.outputs, "output")
+    return Source(form.inputs, outputs, *names)
+
+
+def of_model(model: Model, examples: Sequence[ArrayLike] | None) -> Source:
+    if examples is None:
+        fix = "pass examples=[array, ...], with an array for each of its inputs"
+        raise ExportError(f"the inputs of {type(model).__name__} are not known", fix=fix)
+    dtypes = [np.asarray(x).dtype for x in examples]
+    inputs = [Tensor(dtype=FLOAT32 if dtype.kind == "f" else dtype) for dtype in dtypes]
+    with phase_scope("TEST"):
+        call = function(inputs, tensors_in(model(*inputs)))
+    return of_function(call, examples)._replace(title=type(model).__name__)
+
+
+def of_net(net: Net, outputs: Sequence[str] | None, fixed_size: bool) -> Iterator[Source]:
+    """The forms to try, from the one with most sizes left free to the one with only the batch."""
+    shapes = [blob.shape for blob in net._scripted.feeds]
+    names = list(outputs or _ends(net))
+    if not fixed_size:
+        # A recurrent net's inputs are (time, batch, ...); any other's are (batch, channels, ...).
+        recurrent = any(layer.type in ("LSTM", "RNN") for layer in net.layers)
+        free = [[1] if recurrent else range(2, len(shape)) for shape in shapes]
+        try:
+            source = _called(
+                net, [_freed(s, [0, *axes]) for s, axes in zip(shapes, free, strict=True)], names
+            )
+        except ShapeError:
+            pass
+        else:
+            if recurrent or _takes_other_sizes(source):
+                yield source
+    yield _called(net, [_freed(shape, [0]) for shape in shapes], names)
+
+
+def _ends(net: Net) -> list[str]:
+    """The net's outputs; or, if Silence layers take them all, what those take."""
+    silenced = (x for x in net._assembly.layers if x.type == "Silence")
+    return net.outputs or [blob.name for layer in silenced for blob in layer.bottoms]
+
+
+def _freed(shape: tuple[int, ...], axes: Sequence[int]) -> Shape:
+    dims: Shape = shape
+    for axis in axes:
+        if axis < len(shape):
+            dims = replaced(dims, axis, symbol(f"size {axis}", max(shape[axis], 1)))
+    return dims
+
+
+def _called(net: Net, shapes: Sequence[Shape], outputs: list[str]) -> Source:
+    inputs = [Tensor.leaf(shape, FLOAT32) for shape in shapes]
+    with phase_scope("TEST"):
+        source = of_function(function(inputs, net(*inputs, outputs=outputs)))
+    read = set(leaves(source.outputs))
+    feeds = zip(source.inputs, net._scripted.feeds, strict=True)
+    used = {x: blob.name for x, blob in feeds if x in read or blob.name in net.inputs}
+    return Source(list(used), source.outputs, list(used.values()), outputs, net._name)
+
+
+def _takes_other_sizes(source: Source) -> bool:
+    requirements = [r for node in ancestors(source.outputs) for r in node.requirements]
+    binder = Binder([x.shape for x in source.inputs], requirements)
+    binder.forget_the_undetermined()
+    for growth in _GROWTHS:
+        shapes = [
+            tuple(
+                example(d) + growth * (i > 1 and isinstance(d, Size)) for i, d in enumerate(x.shape)
+            )
+            for x in source.inputs
+        ]
+        try:
+            binder.bind(shapes, source.input_names)
+        except ShapeError:
+            continue
+        return True
+    return False
