@@ -12,8 +12,11 @@ from dragonlite.compiler.rewrite import rule
 from dragonlite.compiler.steady import is_steady
 from dragonlite.graph.elementwise import Add, Multiply, Subtract
 from dragonlite.graph.reduce import Sum
+from dragonlite.graph.sizes import product
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.views import Broadcast
+from dragonlite.ops.arithmetic import where
+from dragonlite.ops.array import full
 
 # How far into a product `factor_out_of_sum` looks.
 _DEPTH = 3
@@ -73,4 +76,9 @@ def factor_out_of_sum(op: Sum, x: Tensor) -> Tensor | None:
     rest = without_constants(x, _DEPTH)
     if rest is None or not outside or x.dtype.kind != "f":
         return None
-    return op(rest) * functools.reduce(operator.mul, outside)
+    total = op(rest) * functools.reduce(operator.mul, outside)
+    count = product(x.shape[axis] for axis in op.axes)
+    if isinstance(count, int):
+        return total if count else None
+    # A sum of no terms is zero even if c is NaN, as the statistics of an empty batch are.
+    return where(full(count, total.shape, x.dtype) > 0, total, 0)

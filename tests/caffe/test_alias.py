@@ -8,7 +8,7 @@ import pytest
 
 import dragonlite.caffe as caffe
 from dragonlite.caffe.python2 import python2_remedy
-from dragonlite.errors import DeviceError
+from dragonlite.errors import ArgumentError
 
 FACTORY_WINS = """
 import dragonlite.caffe as ours
@@ -54,11 +54,10 @@ def test_every_listed_name_resolves():
         caffe.proto.caffe_pb2.NetParameters()
 
 
-def test_only_one_solver_is_allowed():
-    caffe.set_solver_count(1)
-    assert (caffe.has_nccl(), caffe.solver_count(), caffe.solver_rank()) == (False, 1, 0)
-    with pytest.raises(DeviceError, match="iter_size"):
-        caffe.set_solver_count(2)
+def test_a_process_is_one_solver_until_told_otherwise():
+    assert (caffe.solver_count(), caffe.solver_rank()) == (1, 0)
+    with pytest.raises(ArgumentError, match="1 or more"):
+        caffe.set_solver_count(0)
 
 
 def test_the_timer_measures_from_its_first_start(monkeypatch):

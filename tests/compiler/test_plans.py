@@ -59,6 +59,12 @@ def test_a_simplification_applies_and_keeps_the_value(name, rng):
         Graph([x], [y]).check(WithRules(rules), normal(rng, 5, 6))
 
 
+def test_a_sum_of_no_terms_is_zero_whatever_its_factor(compiled):
+    x = leaf(None, 2)
+    graph = Graph([x], [(x * x.mean(0)).sum(0)])
+    assert graph(compiled, np.ones((0, 2), np.float32))[0].tolist() == [0, 0]
+
+
 def test_zeros_of_opposite_sign_are_not_merged(compiled):
     x = leaf(1)
     results = Graph([x], [1 / (x * 0.0), 1 / (x * -0.0)])(compiled, np.ones(1, np.float32))
