@@ -18,6 +18,8 @@ from tests.support.nets import dense, layer
 ROOT = Path(__file__).resolve().parents[2]
 # Only a guard against a hang.
 PATIENCE = 300
+# Compiling would take most of these short runs' time.
+DEVICE = os.environ.get("DRAGONLITE_TEST_DEVICE", "reference")
 # A prime, so that passes end in the middle of batches.
 SAMPLES = 23
 
@@ -63,6 +65,7 @@ def classifier(*between):
 
 def write_run(folder, max_iter, snapshot, settings=""):
     """Every source at once, with BatchNorm and Dropout."""
+    folder.mkdir(exist_ok=True)
     write_data(folder)
     kinds = sorted(SOURCES, key=lambda kind: kind != "HDF5Data")  # whose tops have fixed names
     tops = ["data label", *(f"data{i} label{i}" for i in range(1, len(kinds)))]
@@ -82,13 +85,15 @@ def write_run(folder, max_iter, snapshot, settings=""):
 
 
 def mpiexec(ranks):
-    return [str(Path(sys.executable).with_name("mpiexec")), "-n", str(ranks)] if ranks > 1 else []
+    launcher = str(Path(sys.executable).with_name("mpiexec"))
+    return [launcher, "-hosts", "127.0.0.1", "-n", str(ranks)] if ranks > 1 else []
 
 
 def start(folder, *arguments, ranks=1, **variables):
     """Python with these arguments, on `ranks` processes. All they print comes through `stdout`."""
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT), str(folder)]))
     fixed = {"PYTHONPATH": path, "GLOG_minloglevel": "0", "DRAGONLITE_NUM_THREADS": "1"}
+    fixed["DRAGONLITE_DEVICE"] = DEVICE
     return subprocess.Popen(
         [*mpiexec(ranks), sys.executable, *arguments],
         cwd=folder,
