@@ -65,6 +65,8 @@ class Net:
             arrays = next(turns.get(spec.proto.name, iter(())), [])
             net._ids.setdefault(name, len(net._layers))
             net._layers.append(Layer(name, spec.proto.type, arrays, net._changed))
+        for number, spec in enumerate(net._wiring.layers, 1):  # a Convolution's own name works too
+            net._ids.setdefault(spec.proto.name, number)
         return net
 
     def empty(self) -> bool:

@@ -36,12 +36,17 @@ class Wiring:
         self.inputs = [x for s in self._all if s.proto.type == "Input" for x in s.proto.top]
 
     def names(self) -> list[str]:
-        """A name that comes again gets _1, _2 and so on."""
+        """A name that comes again gets _1, _2 and so on. A Convolution takes its top's, if free."""
         seen: Counter[str] = Counter()
         names = []
         for name in (spec.proto.name for spec in self.layers):
             names.append(f"{name}_{seen[name]}" if seen[name] else name)
             seen[name] += 1
+        for place, proto in enumerate(spec.proto for spec in self.layers):
+            if proto.type == "Convolution" and len(proto.top) == 1:
+                (top,) = proto.top
+                if top not in names and "@" not in top:
+                    names[place] = top
         return names
 
     def ends(self) -> list[int]:

@@ -17,6 +17,7 @@ from dragonlite.caffe.layers.forks.proposal import Proposal
 from dragonlite.caffe.layers.forks.ssd import DetectionOutput
 from dragonlite.caffe.layers.host import Filter
 from dragonlite.compiler.rewrite import Rule
+from dragonlite.errors import blaming
 from dragonlite.graph.gather import Gather, ScatterAdd, take_unchecked
 from dragonlite.graph.multiple import Item
 from dragonlite.graph.nonzero import TruePlaces
@@ -224,4 +225,9 @@ def _python(*arguments: object) -> Value:
     raise ExportError(message, fix=fix)
 
 
-HOST_LAYERS = Rule(Item, _layer_top)
+def _named_on_failure(item: Item, call: Tensor) -> Tensor | None:
+    with blaming(call.origin):
+        return _layer_top(item, call)
+
+
+HOST_LAYERS = Rule(Item, _named_on_failure)
