@@ -7,8 +7,8 @@ import re
 import tempfile
 import warnings
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from dragonlite.caffe.hdf5_files import is_hdf5
@@ -19,7 +19,7 @@ from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.caffe.transfer import save_caffemodel, save_hdf5
 from dragonlite.caffe.weights import SolverState, read_solverstate, write_solverstate
 from dragonlite.errors import FileError, FormatError, MissingFileError, Origin, blaming
-from dragonlite.files import StrPath, missing_file, remove_unfinished
+from dragonlite.files import StrPath, missing_file, remove_unfinished, temporary_name
 from dragonlite.graph.storage import Storage
 from dragonlite.proto import Message
 
@@ -67,14 +67,33 @@ def save(
     remove_unfinished(weights_file)
     remove_unfinished(state_file)
     note(f"Snapshotting to {kind} file {weights_file}")
-    if hdf5:
-        save_hdf5(layers, weights_file, p.snapshot_diff)
-    else:
-        save_caffemodel(layers, net._name, weights_file, p.snapshot_diff)
-    note(f"Snapshotting solver state to {kind} file {state_file}")
-    run.weights_crc32 = _checksum(weights_file)
-    state.learned_net, state.run_state = weights_file, run.SerializeToString()
-    (write_hdf5_state if hdf5 else write_solverstate)(state_file, state)
+    with _put_back_on_failure(weights_file):
+        if hdf5:
+            save_hdf5(layers, weights_file, p.snapshot_diff)
+        else:
+            save_caffemodel(layers, net._name, weights_file, p.snapshot_diff)
+        note(f"Snapshotting solver state to {kind} file {state_file}")
+        run.weights_crc32 = _checksum(weights_file)
+        state.learned_net, state.run_state = weights_file, run.SerializeToString()
+        (write_hdf5_state if hdf5 else write_solverstate)(state_file, state)
+
+
+@contextmanager
+def _put_back_on_failure(path: str) -> Iterator[None]:
+    """An old solverstate that could not be replaced still needs its own weights."""
+    target = os.path.realpath(path)
+    spare = temporary_name(target)
+    with suppress(OSError):  # there is no old file, or the disk has no hard links
+        os.link(target, spare)
+    try:
+        yield
+    except FileError:
+        with suppress(OSError):
+            os.replace(spare, target)
+        raise
+    finally:
+        with suppress(OSError):
+            os.remove(spare)
 
 
 def _checksum(path: str) -> int:

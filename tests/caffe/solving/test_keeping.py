@@ -168,6 +168,21 @@ def test_a_full_disk_leaves_the_snapshots_whole_and_the_solver_usable(fill_disk,
     assert solver_for(SGD).resume().startswith("solver_iter_6.")
 
 
+def test_a_disk_that_fills_between_the_two_files_leaves_the_old_best_whole(monkeypatch):
+    solver = scoring(1, 2, best="score")
+    solver.step(1)
+    before = {name: Path(name).read_bytes() for name in files()}
+
+    def sync(file):
+        if Path("solver_best.caffemodel").read_bytes() != before["solver_best.caffemodel"]:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", sync)
+    with pytest.raises(FileError, match=r"solver_best\.solverstate"):
+        solver.step(1)
+    assert {name: Path(name).read_bytes() for name in files()} == before
+
+
 @pytest.mark.parametrize("lasting", [False, True])
 def test_solve_outlasts_a_full_disk_but_not_its_last_snapshot(monkeypatch, lasting):
     solver = solver_for(f"{SGD} snapshot: 2 max_iter: 6")
