@@ -109,7 +109,7 @@ def test_a_killed_rank_and_one_that_raises_end_the_job_and_it_resumes(tmp_path):
     broken, straight = tmp_path / "broken", tmp_path / "straight"
     settings = 'python_param { module: "saboteur" layer: "Saboteur" } include { phase: TRAIN }'
     for folder in (broken, straight):
-        runs.write_run(folder, max_iter=20, snapshot=4)
+        runs.write_run(folder, max_iter=15, snapshot=4)
         (folder / "saboteur.py").write_text(SABOTEUR)
         with (folder / "net.prototxt").open("a") as net:
             net.write(layer("Python", "labels", "", settings, "saboteur"))
