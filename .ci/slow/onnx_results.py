@@ -1,0 +1,51 @@
+"""Exports the trained nets of the zoo in sys.argv[1], and compares them in ONNX Runtime."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from trained_nets import trained_nets
+
+import dragonlite.caffe as caffe
+from dragonlite.onnx import export
+
+TOLERANCE = 1e-3
+
+
+def difference(actual, expected):
+    if actual.shape != expected.shape:
+        return np.inf
+    if actual.shape[:2] + actual.shape[3:] == (1, 1, 7):
+        # Boxes whose scores tie to rounding may swap, so each row meets its nearest.
+        gaps = np.abs(actual[0, 0, :, None] - expected[0, 0]).max(2)
+        scores = np.abs(actual[..., :3] - expected[..., :3]).max()
+        return max(gaps.min(0).max(), gaps.min(1).max(), scores)
+    return np.abs(actual - expected).max() / np.abs(expected).max()
+
+
+def largest_difference(net, session, inputs):
+    for name, array in inputs.items():
+        net.blobs[name].reshape(*array.shape)
+    expected = net.forward(**inputs)
+    return max(map(difference, session.run(list(expected), inputs), expected.values()))
+
+
+failed = compared = 0
+with tempfile.TemporaryDirectory() as folder:
+    path = Path(folder, "net.onnx")
+    for entry, prototxt, weights, inputs in trained_nets(sys.argv[1]):
+        net = caffe.Net(prototxt, caffe.TEST, weights=weights)
+        export(net, path)
+        model = onnx.load(path)
+        onnx.checker.check_model(model, full_check=True)
+        session = onnxruntime.InferenceSession(path)
+        doubled = {name: np.concatenate([x, x[..., ::-1]]) for name, x in inputs.items()}
+        error = max(largest_difference(net, session, batch) for batch in (inputs, doubled))
+        good = error <= TOLERANCE and not any(node.domain for node in model.graph.node)
+        failed, compared = failed + (not good), compared + 1
+        verdict = "ok  " if good else "FAIL"
+        print(f"{verdict} {entry['id']}: {error:.1e}, {len(model.graph.node)} nodes", flush=True)
+sys.exit(failed > 0 or not compared)
