@@ -18,7 +18,7 @@ from dragonlite.runtime.function import function
 from dragonlite.runtime.immediate import run_operator
 
 if TYPE_CHECKING:
-    from dragonlite import train
+    from dragonlite import caffe, dnn, onnx, train
 
 __version__ = "0.1.0"
 
@@ -26,14 +26,17 @@ __all__ = [
     "Error",
     "Tensor",
     "Workspace",
+    "caffe",
     "constant",
     "device_scope",
+    "dnn",
     "function",
     "get_default_workspace",
     "grad",
     "load_function",
     "name_scope",
     "nn",
+    "onnx",
     "ops",
     "phase_scope",
     "reset_default_workspace",
@@ -48,7 +51,7 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> ModuleType:
-        """`train` loads on first use, since it brings the Caffe side with it."""
-        if name != "train":
+        """What brings the Caffe side with it loads on first use."""
+        if name not in ("caffe", "dnn", "onnx", "train"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return importlib.import_module("dragonlite.train")
+        return importlib.import_module(f"{__name__}.{name}")

@@ -118,8 +118,8 @@ def emit_crossing(body: Body, crossing: Crossing) -> None:
     k, lanes, axis = body.k, body.k.processor.lanes, crossing.column_axis
     height, width, others = crossing.rows.count, crossing.width, crossing.others
     pitch = min(width + -width % lanes, _COLUMNS) if isinstance(width, int) else _COLUMNS
-    most_rows = _BLOCK // _COLUMNS if isinstance(height, int) and height <= 64 else _BLOCK // pitch
-    most_rows = round_up(most_rows, lanes)
+    short = isinstance(height, int) and height <= 64
+    most_rows = round_up(_BLOCK // (_COLUMNS if short else pitch), lanes)
     each = clamp(_BLOCK // larger(height * width, 1), 1, _BLOCK)
     band, across, down = k.split_tasks(
         ceil_div(others.count, each), ceil_div(width, pitch), ceil_div(height, most_rows)
