@@ -62,6 +62,7 @@ conformance() {
 
 zoo() {
     local ids
-    ids=$(python "$root/.ci/zoo_entries.py" "$shared/zoo/manifest.json" | without_wrong_cases)
+    ids=$(python -c 'import json, sys; [print(x["id"]) for x in json.load(sys.stdin)["entries"]]' \
+        <"$shared/zoo/manifest.json" | without_wrong_cases)
     DRAGONLITE_STRICT=1 python "$shared/zoo/check.py" -k "^(${ids//$'\n'/|})\$" | grep -v '^ok '
 }
