@@ -12,7 +12,7 @@ from dragonlite.kernels.elementwise import maximum
 from dragonlite.kernels.language import Kernel, in_active_lanes
 from dragonlite.kernels.values import Index, Value, least, most, select
 
-_COMBINE: dict[type, Callable[[Value, Value], Value]] = {Sum: operator.add, Max: maximum}
+COMBINE: dict[type, Callable[[Value, Value], Value]] = {Sum: operator.add, Max: maximum}
 
 # A source does several loads for each element, so fewer elements make a task.
 _SOURCE_COST = 4
@@ -105,9 +105,9 @@ def emit_fold(body: Body) -> None:
             ):
                 value = values[node.inputs[0]]
                 value = in_active_lanes(k, value, neutral) if along_rows else value
-                total.set(_COMBINE[type(reducer)](total.get(), value))
+                total.set(COMBINE[type(reducer)](total.get(), value))
         for node, reducer, total in zip(folds, reducers, totals, strict=True):
-            result, combine = total.get(), _COMBINE[type(reducer)]
+            result, combine = total.get(), COMBINE[type(reducer)]
             if along_rows:
                 result = across_lanes(k, result, combine)
             elif fresh is not None:

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from dragonlite.backends.cuda.gpu import Gpu, GpuBuffer
+from dragonlite.backends.cuda.kernels import trace_kernel
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, print_kernel
+from dragonlite.backends.cuda.skeletons import SCALAR
 from dragonlite.compiler.fusion import stages
 from dragonlite.compiler.plan import Plan, Task, make_plan
 from dragonlite.graph.memory import Memory
 from dragonlite.graph.op import BOOL
 from dragonlite.graph.sizes import Sizes
-from dragonlite.kernels.language import Address, Processor
+from dragonlite.kernels.language import Address
 from dragonlite.kernels.lowering import shared_lowerings
-from dragonlite.kernels.trace import trace
 
-PROCESSOR = Processor(lanes=1, grain=64, shares=1024, has_math=True)
 # Threads loop over the tasks beyond this many blocks.
 _MAX_BLOCKS = 1 << 16
 
@@ -27,7 +27,7 @@ _MAX_BLOCKS = 1 << 16
 class CudaBackend:
     name = "cuda"
     runs = 0
-    lowerings = shared_lowerings(PROCESSOR)
+    lowerings = shared_lowerings(SCALAR)
 
     def __init__(self, index: int):
         self.gpu = Gpu(index)
@@ -41,7 +41,7 @@ class CudaProgram:
         assert not plan.constants
         self.plan = plan
         self.gpu = gpu
-        kernels = {group: trace(plan, group, PROCESSOR) for group in plan.groups}
+        kernels = {group: trace_kernel(plan, group) for group in plan.groups}
         functions = gpu.load([print_kernel(kernel) for kernel in kernels.values()])
         launches = {
             group: (function, kernel.tasks, kernel.arguments)

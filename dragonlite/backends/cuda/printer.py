@@ -11,7 +11,7 @@ from dragonlite.kernels.language import Kernel
 KERNEL_NAME = "KERNEL"
 BLOCK_THREADS = 256
 
-_TYPES = {
+C_TYPES = {
     "float32": "float",
     "float64": "double",
     "int32": "int",
@@ -33,11 +33,11 @@ def _literal(value: float, dtype: DType) -> str:
         return f"__int_as_float((int){np.float32(value).view(np.uint32):#x}u)"
     if dtype == np.float64:
         return f"__longlong_as_double((long long){np.float64(value).view(np.uint64):#x}ull)"
-    return f"(({_TYPES[dtype.name]}){int(value) % 2**64:#x}ull)"
+    return f"(({C_TYPES[dtype.name]}){int(value) % 2**64:#x}ull)"
 
 
 def _cast(x: str, old: DType, new: DType) -> str:
-    plain = f"({_TYPES[new.name]}){x}"
+    plain = f"({C_TYPES[new.name]}){x}"
     if old.kind != "f" or new.kind == "f":
         return plain
     limits = np.iinfo(new)
@@ -64,7 +64,7 @@ def print_kernel(kernel: Kernel) -> str:
 
 
 def _type(value: Instruction) -> str:
-    return _TYPES[value.dtype.name] + "*" * value.pointer
+    return C_TYPES[value.dtype.name] + "*" * value.pointer
 
 
 class _Printer:
