@@ -3,72 +3,85 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
+import json
 import sys
+from pathlib import Path
 from statistics import median
 
 import numpy as np
 from contenders import CONTENDERS, SUBJECT
 from timing import describe_machine
 from worker import Worker
-from workloads import WORKLOADS
+from workloads import GENERAL, HEADLINE, WORKLOADS
 
 # As a share of the results' range, which in training is the fall in the loss. Rounding can change
-# which element a max pool picks, and so the later losses.
-TRAINING_TOLERANCE, INFERENCE_TOLERANCE = 1e-2, 1e-4
+# which element a max pool picks, or the sign under a ReLU, and so the later losses.
+TRAINING_TOLERANCE, INFERENCE_TOLERANCE = 5e-2, 1e-4
+#: The fastest peers, for training and for inference.
+USUAL = {True: ["torch-nchw", "torch-nhwc"], False: ["onnxruntime"]}
+SETS = {"headline": HEADLINE, "general": GENERAL}
 
 
 def parse_arguments() -> argparse.Namespace:
-    peers = [name for name in CONTENDERS if name != SUBJECT]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"default: {' '.join(WORKLOADS)}")
-    parser.add_argument("--against", nargs="+", choices=peers, default=peers)
+    parser.add_argument("workloads", nargs="*", default=["headline"], help="names, or sets of them")
+    parser.add_argument("--against", nargs="+", choices=[x for x in CONTENDERS if x != SUBJECT])
     parser.add_argument("--rounds", type=int, default=7, metavar="N", help="default: 7")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the ratios, for chart.py")
     arguments = parser.parse_args()
+    arguments.workloads = [x for name in arguments.workloads for x in SETS.get(name, [name])]
     if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
-        parser.error(f"there is no workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}")
+        choices = ", ".join([*SETS, *WORKLOADS])
+        parser.error(f"there is no workload {unknown[0]!r}: choose from {choices}")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    for name in arguments.against:
-        if importlib.util.find_spec(package := CONTENDERS[name].package) is None:
-            parser.error(f"{name} is not installed: run `pip install {package}`")
+    for workload in arguments.workloads:
+        if not (peers := peers_for(workload, arguments.against)):
+            parser.error(f"none of those contenders can run {workload}")
+        if missing := [name for name in peers if not CONTENDERS[name].available]:
+            parser.error(f"{missing[0]} is not installed: see benchmarks/README.md")
     return arguments
 
 
-def compare(name: str, peers: list[str], rounds: int) -> bool:
-    """Print one workload's table, and say whether the contenders' results agree."""
+def peers_for(workload: str, chosen: list[str] | None) -> list[str]:
+    trains = WORKLOADS[workload].trains
+    return [name for name in chosen or USUAL[trains] if trains in CONTENDERS[name].trains]
+
+
+def compare(name: str, peers: list[str], rounds: int) -> tuple[bool, dict[str, float]]:
+    """Print one workload's table. Gives whether the results agree, and each contender's ratio."""
     workload = WORKLOADS[name]
     workers = [Worker(contender, workload) for contender in (SUBJECT, *peers)]
     for _ in range(rounds):
         for worker in workers:
             worker.run_round()
-    for worker in workers:
-        worker.close()
 
     subject = workers[0]
     tolerance = TRAINING_TOLERANCE if workload.trains else INFERENCE_TOLERANCE
     agree, ratios = True, {}
-    print(f"\n{name:16}{'ms a step':>10}{'ratio':>8}{'difference':>12}")
+    print(f"\n{name:18}{'ms a step':>10}{'ratio':>8}{'peak MB':>9}{'difference':>12}")
     for worker in workers:
         # A machine's speed drifts, so times are compared within each round.
         ratio = ratios[worker.name] = float(np.median(np.divide(worker.rounds, subject.rounds)))
         difference = np.abs(worker.results - subject.results).max() / np.ptp(subject.results)
         agree &= bool(difference <= tolerance)
-        print(
-            f"  {worker.name:14}{median(worker.rounds) * 1e3:10.2f}{ratio:8.2f}{difference:12.0e}"
-        )
+        figures = f"{median(worker.rounds) * 1e3:10.3f}{ratio:8.2f}{worker.close():9.0f}"
+        print(f"  {worker.name:16}{figures}{difference:12.0e}")
     fastest = min(peers, key=ratios.__getitem__)
     verdict = "the results agree" if agree else "THE RESULTS DISAGREE"
-    print(f"  {SUBJECT} is {ratios[fastest]:.2f} times as fast as {fastest}; {verdict}")
-    return agree
+    print(f"  {SUBJECT} is {ratios[fastest]:.2f} times as fast as {fastest}; {verdict}", flush=True)
+    return agree, ratios
 
 
 def main() -> int:
     arguments = parse_arguments()
-    print(describe_machine(CONTENDERS[name].package for name in (SUBJECT, *arguments.against)))
-    names = arguments.workloads or WORKLOADS
-    agreements = [compare(name, arguments.against, arguments.rounds) for name in names]
-    return 0 if all(agreements) else 1
+    peers = {name: peers_for(name, arguments.against) for name in arguments.workloads}
+    field = [SUBJECT, *(peer for names in peers.values() for peer in names)]
+    print(describe_machine(filter(None, (CONTENDERS[name].package for name in field))))
+    results = {name: compare(name, peers[name], arguments.rounds) for name in peers}
+    if arguments.json:
+        arguments.json.write_text(json.dumps({name: x[1] for name, x in results.items()}))
+    return 0 if all(agree for agree, _ in results.values()) else 1
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from statistics import median
 
 import numpy as np
 from timing import describe_machine
+from workloads import WORKLOADS
 
 import dragonlite.caffe as caffe
 from dragonlite.caffe.data import write_lmdb
@@ -33,8 +34,8 @@ SOLVER = 'base_lr: 0.01 momentum: 0.9 weight_decay: 0.0005 lr_policy: "fixed" ra
 
 
 def make_solver(feed: str) -> caffe.Solver:
-    lenet = (Path(__file__).resolve().parent / "nets" / "lenet.prototxt").read_text()
-    layers = [f"layer{x}" for x in lenet.split("\nlayer")[1:] if '"Input"' not in x]
+    lenet = WORKLOADS["lenet-train"].prototxt.read_text()
+    layers = [line for line in lenet.splitlines() if '"Input"' not in line]
     first = f'layer {{ name: "data" top: "data" top: "label" {FEEDS[feed]} }}'
     filler = r'\g<0> weight_filler { type: "xavier" }'
     Path("net.prototxt").write_text(re.sub(r"num_output: \d+", filler, "\n".join([first, *layers])))

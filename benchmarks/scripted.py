@@ -14,12 +14,13 @@ from statistics import median
 
 import numpy as np
 from timing import describe_machine
+from workloads import WORKLOADS
 
 import dragonlite as dg
 import dragonlite.caffe as caffe
 from dragonlite import nn, ops, train
 
-LENET = Path(__file__).resolve().parent / "nets" / "lenet.prototxt"
+LENET = WORKLOADS["lenet-train"].prototxt
 SOLVER = 'base_lr: 0.01 momentum: 0.9 weight_decay: 0.0005 lr_policy: "fixed"'
 BATCH, STEPS_A_ROUND = 64, 20
 GREATEST_RATIO, GREATEST_DIFFERENCE = 1.1, 1e-3

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
 import platform
 import re
 import time
 from collections.abc import Iterable, Sequence
-from importlib.metadata import version
+from importlib import import_module
 from pathlib import Path
 from statistics import median
 
@@ -33,10 +34,17 @@ def time_round(step: Step, batches: Sequence[Blobs]) -> float:
     return median(times)
 
 
+def peak_megabytes() -> float:
+    """Of this process. NaN where Linux's figure is not to be had."""
+    status = Path("/proc/self/status")
+    peak = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    return int(peak[1]) / 1024 if peak else math.nan
+
+
 def describe_machine(packages: Iterable[str]) -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
     processor = model[1] if model else platform.processor() or platform.machine()
     software = [f"Python {platform.python_version()}"]
-    software += [f"{name} {version(name)}" for name in dict.fromkeys(packages)]
+    software += [f"{name} {import_module(name).__version__}" for name in dict.fromkeys(packages)]
     return f"{processor}, {thread_count()} threads, {platform.system()}\n{', '.join(software)}"

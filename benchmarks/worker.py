@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from contenders import CONTENDERS
-from timing import time_round
+from timing import peak_megabytes, time_round
 from workloads import Array, Workload
 
 CHECKED_STEPS = 4
@@ -35,9 +35,12 @@ class Worker:
         self._pipe.send(True)
         self.rounds.append(self._receive())
 
-    def close(self) -> None:
+    def close(self) -> float:
+        """Gives the most megabytes that the process has held."""
         self._pipe.send(False)
+        peak: float = self._receive()
         self._process.join()
+        return peak
 
     def _receive(self) -> Any:
         try:
@@ -55,3 +58,4 @@ def _serve(name: str, workload: Workload, pipe: Connection) -> None:
     )
     while pipe.recv():
         pipe.send(time_round(step, batches))
+    pipe.send(peak_megabytes())

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 import math
+import shutil
+import tempfile
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import nets
 import numpy as np
+from layers import Layers
 from numpy.typing import NDArray
 
 from dragonlite.caffe.prototxt import read_prototxt
@@ -27,40 +33,109 @@ LABELS_USED = 5
 
 @dataclass(frozen=True)
 class Workload:
-    """A net in nets/, with Input layers `data` and, if it trains, `label`."""
+    """A net whose input `data` has this shape. One that trains has a `label` and a `loss`."""
 
-    net: str
+    net: Callable[[Layers, str], str]
+    shape: tuple[int, ...]
     trains: bool
+
+    @functools.cached_property
+    def _layers(self) -> Layers:
+        n = Layers()
+        scores = self.net(n, n.input("data", self.shape))
+        if self.trains:
+            axis = 2 if "cont" in n.inputs else 1
+            bottoms = [scores, n.input("label", self.shape[:axis])]
+            n.add("SoftmaxWithLoss", "loss", bottoms, "loss", f"softmax_param {{ axis: {axis} }}")
+        return n
 
     @property
     def prototxt(self) -> Path:
-        return Path(__file__).resolve().parent / "nets" / f"{self.net}.prototxt"
+        return self.write("net.prototxt", str(self._layers))
+
+    @property
+    def solver(self) -> Path:
+        return self.write(
+            "solver.prototxt",
+            f'train_net: "{self.prototxt.as_posix()}" lr_policy: "fixed" solver_mode: CPU\n'
+            f"base_lr: {LEARNING_RATE} momentum: {MOMENTUM} weight_decay: {WEIGHT_DECAY}\n",
+        )
+
+    @property
+    def folder(self) -> Path:
+        """For this workload's files, until the process ends."""
+        return _folder(self)
+
+    def write(self, name: str, text: str) -> Path:
+        (self.folder / name).write_text(text, encoding="utf-8")
+        return self.folder / name
 
     def layers(self) -> list[Message]:
         return list(read_prototxt(self.prototxt, caffe_pb2.NetParameter)[0].layer)
 
     def batches(self, count: int = 4) -> list[Blobs]:
-        random = np.random.default_rng(0)
-        inputs = [layer for layer in self.layers() if layer.type == "Input"]
-        shapes = {layer.top[0]: tuple(layer.input_param.shape[0].dim) for layer in inputs}
+        random, shapes = np.random.default_rng(0), self._layers.inputs
 
         def draw(name: str) -> Array:
             if name == "label":
                 return random.integers(LABELS_USED, size=shapes[name]).astype(np.float32)
+            if name == "cont":  # each batch is whole sequences
+                return np.sign(np.indices(shapes[name], np.float32)[0])
             return random.standard_normal(shapes[name], np.float32)
 
         return [{name: draw(name) for name in shapes} for _ in range(count)]
 
 
-def initial_weights(layer: str, shape: tuple[int, ...]) -> Array:
-    """A layer's weight or bias, in Caffe's layout, scaled to keep activations near 1."""
-    random = np.random.default_rng([zlib.crc32(layer.encode()), *shape])
-    deviation = math.sqrt(1.5 / math.prod(shape[1:])) if len(shape) > 1 else 0.05
-    return random.normal(0, deviation, shape).astype(np.float32)
+@functools.cache
+def _folder(workload: Workload) -> Path:
+    folder = tempfile.mkdtemp(prefix="dragonlite-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
+
+def initial_weights(layer: str, index: int, shape: tuple[int, ...]) -> Array:
+    """One of a layer's blobs, in Caffe's layout, scaled to keep activations near 1."""
+    random = np.random.default_rng([zlib.crc32(layer.encode()), index])
+    if layer.startswith("bn") and index == 2:  # the count that divides the statistics
+        return np.ones(shape, np.float32)
+    if layer.startswith("bn") and index == (0 if layer.endswith("/scale") else 1):
+        return random.uniform(0.8, 1.2, shape).astype(np.float32)
+    deviation = math.sqrt(1.5 / math.prod(shape[1:])) if len(shape) > 1 else 0.05
+    return random.standard_normal(shape, np.float32) * np.float32(deviation)
+
+
+HEADLINE = {
+    "lenet-train": Workload(nets.lenet, (64, 1, 28, 28), trains=True),
+    "cifar-train": Workload(nets.cifar_quick, (100, 3, 32, 32), trains=True),
+    "resnet18-train": Workload(nets.resnet18, (8, 3, 224, 224), trains=True),
+    "mobilenet-train": Workload(nets.mobilenet, (8, 3, 224, 224), trains=True),
+    "lstm-train": Workload(nets.lstm, (35, 20, 256), trains=True),
+    "squeezenet-infer": Workload(nets.squeezenet, (1, 3, 227, 227), trains=False),
+    "mobilenet-infer": Workload(nets.mobilenet, (1, 3, 224, 224), trains=False),
+    "resnet50-infer": Workload(nets.resnet50, (1, 3, 224, 224), trains=False),
+}
+
+#: A net, the shape of one item, and the batch for training. Inference takes one item.
+_OTHERS = [
+    (nets.inception, (3, 160, 160), 8),
+    (nets.densenet, (3, 128, 128), 8),
+    (nets.inverted, (3, 160, 160), 8),
+    (nets.grouped, (3, 160, 160), 8),
+    (nets.dilated, (3, 160, 160), 4),
+    (nets.alexnet, (3, 227, 227), 8),
+    (nets.hourglass, (3, 128, 128), 8),
+    (nets.odd, (3, 101, 87), 19),
+    (nets.dense, (784,), 128),
+]
+GENERAL = {
+    f"{net.__name__}-{mode}": Workload(net, (batch if trains else 1, *item), trains)
+    for mode, trains in (("train", True), ("infer", False))
+    for net, item, batch in _OTHERS
+}
 
 WORKLOADS = {
-    "lenet-train": Workload("lenet", trains=True),
-    "cifar-train": Workload("cifar_quick", trains=True),
-    "pnet-infer": Workload("pnet", trains=False),
+    **HEADLINE,
+    **GENERAL,
+    "pnet-infer": Workload(nets.pnet, (1, 3, 180, 240), trains=False),
+    "rnet-infer": Workload(nets.rnet, (32, 3, 24, 24), trains=False),
 }

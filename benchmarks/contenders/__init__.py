@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import importlib
+import os
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
 from workloads import Step, Workload
 
 
 @dataclass(frozen=True)
 class Contender:
-    #: The package that it needs.
-    package: str
+    #: The package that it needs. Real Caffe has a Python of its own.
+    package: str | None
     #: Imported only by the contender's own process, so that no two share a thread pool.
     module: str
     options: dict[str, object] = field(default_factory=dict)
+    #: The values of `Workload.trains` that it takes.
+    trains: tuple[bool, ...] = (True, False)
+
+    @property
+    def available(self) -> bool:
+        return bool(find_spec(self.package) if self.package else os.environ.get("CAFFE_PYTHON"))
 
     def build(self, workload: Workload) -> Step:
         module = importlib.import_module(f"{__name__}.{self.module}")
@@ -27,4 +35,9 @@ CONTENDERS = {
     SUBJECT: Contender("dragonlite", "pycaffe"),
     "torch-nchw": Contender("torch", "pytorch", {"channels_last": False}),
     "torch-nhwc": Contender("torch", "pytorch", {"channels_last": True}),
+    "torch-compile": Contender("torch", "pytorch", {"channels_last": True, "compiled": True}),
+    "onnxruntime": Contender("onnxruntime", "onnx_runtime", trains=(False,)),
+    "opencv": Contender("cv2", "opencv", trains=(False,)),
+    "caffe": Contender(None, "real_caffe"),
+    "by-layer": Contender("dragonlite", "pycaffe", {"by_layer": True}, trains=(True,)),
 }

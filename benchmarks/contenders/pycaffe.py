@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import json
-import tempfile
 from pathlib import Path
 
-from workloads import LEARNING_RATE, MOMENTUM, WEIGHT_DECAY, Blobs, Step, Workload, initial_weights
+from workloads import Blobs, Step, Workload, initial_weights
 
 import dragonlite.caffe as caffe
 
 
-def build(workload: Workload) -> Step:
-    return net_and_step(workload)[1]
+def build(workload: Workload, by_layer: bool = False) -> Step:
+    return net_and_step(workload, by_layer)[1]
 
 
-def net_and_step(workload: Workload) -> tuple[caffe.Net, Step]:
+def net_and_step(workload: Workload, by_layer: bool = False) -> tuple[caffe.Net, Step]:
+    """`by_layer` trains through `forward()` and `backward()`, which fill every blob."""
     caffe.set_mode_cpu()
-    solver = _solver(workload) if workload.trains else None
-    net = solver.net if solver else caffe.Net(workload.prototxt, caffe.TEST)
-    for name, blobs in net.params.items():
-        for blob in blobs:
-            blob.data[...] = initial_weights(name, blob.shape)
+    solver = caffe.get_solver(workload.solver) if workload.trains else None
+    net = _filled(solver.net if solver else caffe.Net(workload.prototxt, caffe.TEST))
 
     def step(batch: Blobs) -> Blobs:
         for name, values in batch.items():
+            net.blobs[name].reshape(*values.shape)
             net.blobs[name].data[...] = values
-        if solver:
+        if solver and by_layer:
+            net.clear_param_diffs()
+            net.forward()
+            net.backward()
+            solver.apply_update()
+        elif solver:
             solver.step(1)
         else:
             net.forward()
@@ -35,13 +37,15 @@ def net_and_step(workload: Workload) -> tuple[caffe.Net, Step]:
     return net, step
 
 
-def _solver(workload: Workload) -> caffe.Solver:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "solver.prototxt")
-        path.write_text(
-            f"train_net: {json.dumps(str(workload.prototxt), ensure_ascii=False)}\n"
-            f'lr_policy: "fixed" base_lr: {LEARNING_RATE}\n'
-            f"momentum: {MOMENTUM} weight_decay: {WEIGHT_DECAY}\n",
-            encoding="utf-8",
-        )
-        return caffe.get_solver(path)
+def saved_weights(workload: Workload) -> tuple[caffe.Net, Path]:
+    """For the contenders that read Caffe's files."""
+    net = _filled(caffe.Net(workload.prototxt, caffe.TEST))
+    net.save(path := workload.folder / "weights.caffemodel")
+    return net, path
+
+
+def _filled(net: caffe.Net) -> caffe.Net:
+    for name, blobs in net.params.items():
+        for index, blob in enumerate(blobs):
+            blob.data[...] = initial_weights(name, index, tuple(blob.shape))
+    return net

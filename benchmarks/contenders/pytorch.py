@@ -1,8 +1,8 @@
-"""PyTorch in eager mode with its fused SGD, on a module for each layer of the prototxt."""
+"""PyTorch with its fused SGD, on a module for each layer of the prototxt."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -13,30 +13,75 @@ from dragonlite.proto import Message
 
 def _convolution(layer: Message, x: Tensor) -> nn.Module:
     p = layer.convolution_param
+    kind = nn.Conv2d if layer.type == "Convolution" else nn.ConvTranspose2d
     (kernel,), (stride,), (pad,) = p.kernel_size, p.stride or [1], p.pad or [0]
-    return nn.Conv2d(x.shape[1], p.num_output, kernel, stride, pad, 1, p.group, p.bias_term)
+    options = {"dilation": (p.dilation or [1])[0], "groups": p.group, "bias": p.bias_term}
+    return kind(x.shape[1], p.num_output, kernel, stride, pad, **options)
 
 
 def _pooling(layer: Message, x: Tensor) -> nn.Module:
     p = layer.pooling_param
+    if p.global_pooling:
+        return nn.AdaptiveAvgPool2d(1)
     kind = nn.MaxPool2d if p.pool == p.MAX else nn.AvgPool2d
     return kind(p.kernel_size, p.stride, p.pad, ceil_mode=True)
 
 
 def _inner_product(layer: Message, x: Tensor) -> nn.Module:
-    linear = nn.Linear(x[0].numel(), layer.inner_product_param.num_output)
-    return linear if x.ndim == 2 else nn.Sequential(nn.Flatten(), linear)
+    p = layer.inner_product_param
+    linear = nn.Linear(x.shape[p.axis :].numel(), p.num_output)
+    return linear if x.ndim == p.axis + 1 else nn.Sequential(nn.Flatten(p.axis), linear)
+
+
+class _Call(nn.Module):
+    def __init__(self, function: Callable[..., Tensor]):
+        super().__init__()
+        self.forward = function
+
+
+class _Lstm(nn.LSTM):
+    def forward(self, x: Tensor, cont: Tensor) -> Tensor:
+        return super().forward(x)[0]
+
+
+def _loss(scores: Tensor, labels: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(scores.flatten(0, -2), labels.flatten())
 
 
 #: By layer type: makes the module from the layer and a sample of its first bottom.
 MODULES: dict[str, Callable[[Message, Tensor], nn.Module]] = {
     "Convolution": _convolution,
+    "Deconvolution": _convolution,
     "Pooling": _pooling,
     "InnerProduct": _inner_product,
+    "BatchNorm": lambda layer, x: nn.BatchNorm2d(x.shape[1]),
+    "Scale": lambda layer, x: nn.Identity(),  # it is part of PyTorch's BatchNorm
+    "LRN": lambda layer, x: nn.LocalResponseNorm(layer.lrn_param.local_size, layer.lrn_param.alpha),
     "ReLU": lambda layer, x: nn.ReLU(inplace=layer.top[0] == layer.bottom[0]),
+    "PReLU": lambda layer, x: nn.PReLU(x.shape[1]),
+    "Eltwise": lambda layer, x: _Call(torch.add),
+    "Concat": lambda layer, x: _Call(lambda *parts: torch.cat(parts, 1)),
+    "LSTM": lambda layer, x: _Lstm(x.shape[2], layer.recurrent_param.num_output),
     "Softmax": lambda layer, x: nn.Softmax(dim=1),
-    "SoftmaxWithLoss": lambda layer, x: nn.CrossEntropyLoss(),
+    "SoftmaxWithLoss": lambda layer, x: _Call(_loss),
 }
+
+
+def _load(name: str, module: nn.Module) -> None:
+    def blobs(layer: str, tensors: Iterable[Tensor]) -> None:
+        for index, x in enumerate(tensors):
+            x.data = torch.from_numpy(initial_weights(layer, index, tuple(x.shape)))
+
+    if isinstance(module, nn.BatchNorm2d):
+        blobs(name, [module.running_mean, module.running_var])
+        blobs(f"{name}/scale", module.parameters())
+    elif isinstance(module, nn.LSTM):
+        blobs(name, weights := [module.weight_ih_l0, module.bias_ih_l0, module.weight_hh_l0])
+        for x in weights:  # Caffe's gates are i, f, o, g, with one bias
+            x.data = x.unflatten(0, (4, -1))[[0, 1, 3, 2]].flatten(0, 1)
+        module.bias_hh_l0.requires_grad_(False).zero_()
+    else:
+        blobs(name, module.parameters())
 
 
 class Net:
@@ -51,7 +96,10 @@ class Net:
                 self._add(layer, blobs, workload.trains)
 
     def __call__(self, batch: Blobs) -> dict[str, Tensor]:
-        blobs = self._tensors(batch)
+        return self.forward(self._tensors(batch))
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        blobs = dict(inputs)
         for module, bottoms, top in self._layers:
             blobs[top] = module(*[blobs[name] for name in bottoms])
         return {name: blobs[name] for name in self._outputs}
@@ -60,9 +108,9 @@ class Net:
         bottoms, (top,) = list(layer.bottom), layer.top
         module = MODULES[layer.type](layer, blobs[bottoms[0]]).train(trains)
         with torch.no_grad():
+            _load(layer.name, module)
             for parameter in module.parameters():
-                values = initial_weights(layer.name, tuple(parameter.shape))
-                parameter.data = self._laid_out(torch.from_numpy(values))
+                parameter.data = self._laid_out(parameter.data)
                 self.parameters.append(parameter)
             blobs[top] = module(*[blobs[name] for name in bottoms])
         self._layers.append((module, bottoms, top))
@@ -79,8 +127,10 @@ class Net:
         return x.to(memory_format=self._layout) if x.ndim == 4 else x
 
 
-def build(workload: Workload, channels_last: bool) -> Step:
+def build(workload: Workload, channels_last: bool, compiled: bool = False) -> Step:
     net = Net(workload, channels_last)
+    if compiled:
+        net.forward = torch.compile(net.forward)
     sgd = torch.optim.SGD(
         net.parameters, LEARNING_RATE, MOMENTUM, weight_decay=WEIGHT_DECAY, fused=True
     )
