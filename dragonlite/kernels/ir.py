@@ -17,6 +17,7 @@ class Instruction:
     neg, and, or, xor, shl, shr, lt, le, eq, ne, select, fma, call, cast, bitcast; offset, load;
     variable, get. For vectors: splat, ramp, mask, pack, lane, shuffle, gather.
     Statements: store, scatter, prefetch, set, loop, when.
+    Between the threads of a GPU's block: exchange, and the statement barrier.
     """
 
     op: str
@@ -35,7 +36,7 @@ class Block:
     instructions: list[Instruction] = field(default_factory=list)
 
 
-_STATEMENTS = frozenset({"store", "scatter", "prefetch", "set", "loop", "when"})
+_STATEMENTS = frozenset({"store", "scatter", "prefetch", "set", "loop", "when", "barrier"})
 
 
 def _flattened(block: Block) -> Iterator[Instruction]:

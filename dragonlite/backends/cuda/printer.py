@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from dragonlite.backends.cuda.alignment import LANES, Alignment
+from dragonlite.backends.cuda.bundle import BLOCK_THREADS as BLOCK_THREADS
+from dragonlite.backends.cuda.bundle import Bundle, Member
 from dragonlite.graph.op import DType
 from dragonlite.kernels.ir import Block, Instruction, live_instructions
 from dragonlite.kernels.language import Kernel
 
 KERNEL_NAME = "KERNEL"
-BLOCK_THREADS = 256
+WARP_THREADS = 32
 
 C_TYPES = {
     "float32": "float",
@@ -25,6 +30,27 @@ _OPERATORS = {
     "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "quot": "/",
 }  # fmt: skip
 _WRAPPING = ("add", "sub", "mul", "shl")
+_VECTOR_TYPES = {"float32": "float4", "int32": "int4", "uint32": "uint4"}
+
+# Dividing 64-bit numbers takes several times as long, and few tensors need it.
+_DIVISION = """\
+__device__ __forceinline__ long long index_div(long long a, long long b) {
+  return (a | b) >> 32 ? a / b : (long long)((unsigned)a / (unsigned)b);
+}
+__device__ __forceinline__ long long index_rem(long long a, long long b) {
+  return a - index_div(a, b) * b;
+}"""
+_EXCHANGE = f"""\
+template <class T> __device__ __forceinline__ T between_warps(T mine, int distance) {{
+  __shared__ T offered[{BLOCK_THREADS}];
+  offered[threadIdx.x] = mine;
+  __syncthreads();
+  T theirs = offered[threadIdx.x ^ distance];
+  __syncthreads();
+  return theirs;
+}}"""
+#: By how their calls start. Kernels are compiled together, so each has an include guard.
+_HELPERS = {"index_": _DIVISION, "between_warps": _EXCHANGE}
 
 
 def _literal(value: float, dtype: DType) -> str:
@@ -47,64 +73,143 @@ def _cast(x: str, old: DType, new: DType) -> str:
 
 
 def print_kernel(kernel: Kernel) -> str:
-    """The first parameter is the number of tasks; `kernel.arguments` follow."""
-    printer = _Printer(kernel)
-    printer.block(kernel.root)
-    parameters = "".join(f", {_type(p)} p{p.detail}" for p in kernel.parameters)
-    return "\n".join(
+    """The first parameter is the number of tasks; `kernel.arguments` follow.
+
+    It must be launched with blocks of `BLOCK_THREADS`.
+    """
+    functions, lines = _bundle(kernel) if isinstance(kernel, Bundle) else ([], _lines(kernel))
+    text = "\n".join(
         [
+            *functions,
             f'extern "C" __global__ void __launch_bounds__({BLOCK_THREADS})',
-            f"{KERNEL_NAME}(long long tasks{parameters}) {{",
+            f"{KERNEL_NAME}(long long tasks{_parameters(kernel)}) {{",
             "for (long long task = blockIdx.x * (long long)blockDim.x + threadIdx.x; task < tasks;",
             "     task += gridDim.x * (long long)blockDim.x) {",
-            *printer.lines,
+            *lines,
             "}}\n",
         ]
     )
+    helpers = [
+        f"#ifndef HAS_{name}\n#define HAS_{name}\n{source}\n#endif\n"
+        for name, source in _HELPERS.items()
+        if name in text
+    ]
+    return "".join(helpers) + text
 
 
 def _type(value: Instruction) -> str:
     return C_TYPES[value.dtype.name] + "*" * value.pointer
 
 
+def _parameters(kernel: Kernel) -> str:
+    return "".join(f", {_type(p)} p{p.detail}" for p in kernel.parameters)
+
+
+def _given(value: Instruction) -> str:
+    return _literal(value.detail, value.dtype) if value.op == "constant" else f"p{value.detail}"
+
+
+def _lines(kernel: Kernel) -> list[str]:
+    printer = _Printer(kernel)
+    printer.block(kernel.root)
+    return printer.lines
+
+
+def _bundle(bundle: Bundle) -> tuple[list[str], list[str]]:
+    """A function for each kind, and the lines that call the one whose task this is."""
+    functions, lines = [], []
+    for number, (kernel, members) in enumerate(bundle.kinds):
+        name = f"{KERNEL_NAME}_{number}"
+        functions += [
+            f"__device__ __forceinline__ void {name}(long long task{_parameters(kernel)}) {{",
+            *_lines(kernel),
+            "}",
+        ]
+        arguments = "".join(f", a{p.detail}" for p in kernel.parameters)
+        lines += [
+            f"{'else ' * bool(number)}if (task < {_given(members[-1].stop)}) {{",
+            "long long first;",
+            *(f"{_type(p)} a{p.detail};" for p in kernel.parameters),
+            *_find_member(members),
+            f"first = (first + {BLOCK_THREADS - 1}) & -{BLOCK_THREADS};",
+            f"if (task >= first) {name}(task - first{arguments});",
+            "}",
+        ]
+    return functions, lines
+
+
+def _find_member(members: Sequence[Member]) -> list[str]:
+    if half := len(members) // 2:
+        early, late = _find_member(members[:half]), _find_member(members[half:])
+        return [f"if (task < {_given(members[half].after)}) {{", *early, "} else {", *late, "}"]
+    taken = "".join(f" a{i} = {_given(x)};" for i, x in enumerate(members[0].arguments))
+    return [f"first = {_given(members[0].after)};{taken}"]
+
+
 class _Printer:
+    """A vector becomes a variable for each lane: only loads and stores are wide on a GPU."""
+
     def __init__(self, kernel: Kernel):
         self._live = live_instructions(kernel.root)
-        self._names: dict[Instruction, str] = {}
+        self._alignment = Alignment(kernel)
+        #: For each lane. A scalar has the same in all.
+        self._names: dict[Instruction, list[str]] = {}
         self.lines: list[str] = []
 
     def block(self, block: Block) -> None:
         for instruction in block.instructions:
             if instruction in self._live and instruction not in self._names:
-                self._instruction(instruction, [self._names[arg] for arg in instruction.args])
+                self._instruction(instruction)
 
-    def _instruction(self, instruction: Instruction, args: list[str]) -> None:
-        name = self._names[instruction] = f"v{len(self._names)}"
-        match instruction.op:
-            case "constant":
-                self._names[instruction] = _literal(instruction.detail, instruction.dtype)
-            case "parameter":
-                self._names[instruction] = f"p{instruction.detail}"
+    def _instruction(self, value: Instruction) -> None:
+        name, args = f"v{len(self._names)}", [self._names[arg] for arg in value.args]
+        names = [f"{name}_{i}" for i in range(LANES)] if value.vector else [name] * LANES
+        self._names[value] = names
+        lanes = [[arg[i] for arg in args] for i in range(LANES if value.vector else 1)]
+        match value.op:
+            case "constant" | "parameter":
+                self._names[value] = [_given(value)] * LANES
             case "task":
-                self._names[instruction] = "task"
+                self._names[value] = ["task"] * LANES
+            case "splat":
+                self._names[value] = args[0]
+            case "lane":
+                self._names[value] = [args[0][value.detail]] * LANES
+            case "pack":
+                self._names[value] = [arg[0] for arg in args]
             case "variable":
-                self.lines.append(f"{_type(instruction)} {name};")
+                self.lines.append(f"{_type(value)} {', '.join(names[: len(lanes)])};")
             case "set":
-                self.lines.append(f"{args[0]} = {args[1]};")
+                self.lines += [f"{cell} = {x};" for cell, x in lanes]
+            case "store" if self._is_wide(value, unmasked=2):
+                self.lines.append(_wide_store(value.dtype, args[0][0], args[1]))
             case "store":
-                self.lines.append(f"*{args[0]} = {args[1]};")
+                self.lines += [f"{at}[{i}] = {x};" for i, (at, x) in enumerate(lanes)]
+            case "scatter":
+                self.lines += [f"{at}[{i}] = {x};" for at, i, x in lanes]
+            case "barrier":
+                self.lines.append("__syncthreads();")
             case "when":
-                self._nested(f"if ({args[0]})", instruction.detail)
+                self._nested(f"if ({args[0][0]})", value.detail)
             case "loop":
-                self._names[instruction.detail.instructions[0]] = name
-                header = (
-                    f"for (long long {name} = {args[0]}; {name} < {args[1]}; {name} += {args[2]})"
-                )
-                self._nested(header, instruction.detail)
+                self._names[value.detail.instructions[0]] = names
+                self._alignment.enter(value)
+                start, stop, step = lanes[0]
+                header = f"for (long long {name} = {start}; {name} < {stop}; {name} += {step})"
+                self._nested(header, value.detail)
+            case "load" if self._is_wide(value, unmasked=1):
+                load, self._names[value] = _wide_load(value.dtype, name, args[0][0])
+                self.lines.append(load)
             case _:
-                self.lines.append(
-                    f"{_type(instruction)} {name} = {_expression(instruction, args)};"
-                )
+                self.lines += [
+                    f"{_type(value)} {names[i]} = {_expression(value, lane, i)};"
+                    for i, lane in enumerate(lanes)
+                ]
+
+    def _is_wide(self, access: Instruction, unmasked: int) -> bool:
+        """`unmasked` is how many arguments it has if all its lanes are active."""
+        whole = access.vector and len(access.args) == unmasked and access.dtype.itemsize <= 4
+        return whole and self._alignment.of(access.args[0]) == LANES
 
     def _nested(self, header: str, body: Block) -> None:
         self.lines.append(f"{header} {{")
@@ -112,7 +217,26 @@ class _Printer:
         self.lines.append("}")
 
 
-def _expression(value: Instruction, args: list[str]) -> str:
+def _wide_load(dtype: DType, name: str, address: str) -> tuple[str, list[str]]:
+    """The statement, and each lane of its result. Bytes travel in one word."""
+    if vector := _VECTOR_TYPES.get(dtype.name):
+        return f"{vector} {name} = *({vector}*){address};", [f"{name}.{lane}" for lane in "xyzw"]
+    lanes = [f"((unsigned char)({name} >> {8 * i}))" for i in range(LANES)]
+    return f"unsigned {name} = *(unsigned*){address};", lanes
+
+
+def _wide_store(dtype: DType, address: str, lanes: Sequence[str]) -> str:
+    if vector := _VECTOR_TYPES.get(dtype.name):
+        return f"*({vector}*){address} = make_{vector}({', '.join(lanes)});"
+    word = " | ".join(f"(unsigned){x} << {8 * i}" for i, x in enumerate(lanes))
+    return f"*(unsigned*){address} = {word};"
+
+
+def _masked(load: str, mask: Sequence[str]) -> str:
+    return f"{mask[0]} ? {load} : 0" if mask else load
+
+
+def _expression(value: Instruction, args: list[str], lane: int) -> str:
     suffix = "f" if value.dtype == np.float32 else ""
     match value.op:
         case op if op in _WRAPPING and value.dtype.kind == "i":
@@ -120,6 +244,8 @@ def _expression(value: Instruction, args: list[str]) -> str:
             return f"({_type(value)})({unsigned}{args[0]} {_OPERATORS[op]} {unsigned}{args[1]})"
         case "rem" if value.dtype.kind == "f":
             return f"fmod{suffix}({args[0]}, {args[1]})"
+        case "div" | "rem" if value.dtype == np.int64:
+            return f"index_{value.op}({args[0]}, {args[1]})"
         case op if op in _OPERATORS:
             return f"{args[0]} {_OPERATORS[op]} {args[1]}"
         case "neg":
@@ -133,7 +259,15 @@ def _expression(value: Instruction, args: list[str]) -> str:
         case "offset":
             return f"{args[0]} + {args[1]}"
         case "load":
-            return f"*{args[0]}"
+            return _masked(f"{args[0]}[{lane}]", args[1:])
+        case "gather":
+            return _masked(f"{args[0]}[{args[1]}]", args[2:])
+        case "ramp":
+            return f"{args[0]} + {lane} * {args[1]}"
+        case "exchange" if value.detail < WARP_THREADS:
+            return f"__shfl_xor_sync(0xffffffffu, {args[0]}, {value.detail})"
+        case "exchange":
+            return f"between_warps({args[0]}, {value.detail})"
         case "get":
             return args[0]
     raise AssertionError(f"{value.op} has no CUDA form")
