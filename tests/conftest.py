@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import dragonlite as dg
-from dragonlite.backends.cuda.gpu import require_gpu
+from dragonlite.backends.cuda.driver import require_gpu
 from dragonlite.errors import DeviceError
 from dragonlite.graph.scopes import Device
 from dragonlite.runtime.devices import backend_for

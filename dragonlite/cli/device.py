@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dragonlite.backends.cuda.gpu import gpu_count, require_gpu
+from dragonlite.backends.cuda.driver import gpu_count, require_gpu
 from dragonlite.caffe import mode
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.cli.flags import comma_list

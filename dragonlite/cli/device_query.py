@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from dragonlite.backends.cpu.machine import thread_count
-from dragonlite.backends.cuda.gpu import gpu_count, require_gpu
+from dragonlite.backends.cuda.driver import gpu_count, require_gpu
 from dragonlite.cli import messages
 from dragonlite.cli.device import gpu_indices
 from dragonlite.errors import DeviceError

@@ -7,7 +7,7 @@ import functools
 from dragonlite.backends.base import Backend
 from dragonlite.backends.cpu.backend import CpuBackend
 from dragonlite.backends.cuda.backend import CudaBackend
-from dragonlite.backends.cuda.gpu import require_gpu
+from dragonlite.backends.cuda.driver import require_gpu
 from dragonlite.backends.reference import ReferenceBackend
 from dragonlite.errors import DeviceError, fall_back
 from dragonlite.graph.scopes import Device

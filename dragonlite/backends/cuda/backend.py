@@ -1,54 +1,71 @@
-"""The CUDA back end: one launch for each kernel of the plan."""
+"""The CUDA back end: compiles a plan into launches, and hands each run to the GPU's queue."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
-
-from dragonlite.backends.cuda.gpu import Gpu, GpuBuffer
-from dragonlite.backends.cuda.kernels import trace_kernel
-from dragonlite.backends.cuda.printer import BLOCK_THREADS, print_kernel
-from dragonlite.backends.cuda.skeletons import SCALAR
-from dragonlite.compiler.fusion import stages
+from dragonlite.backends.cuda.gpu import Gpu, Pointer
+from dragonlite.backends.cuda.graphs import Work
+from dragonlite.backends.cuda.kernels import trace_kernel, trace_wave
+from dragonlite.backends.cuda.launches import Wave, gather_launches
+from dragonlite.backends.cuda.libraries.choice import Libraries
+from dragonlite.backends.cuda.lowering import gpu_lowerings
+from dragonlite.backends.cuda.printer import print_kernel
+from dragonlite.backends.cuda.settings import Settings, current_settings
+from dragonlite.backends.cuda.steps import (
+    LIBRARY_ALIGNMENT,
+    KernelStep,
+    LibraryStep,
+    calls_library,
+    library_result,
+)
+from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.plan import Plan, Task, make_plan
 from dragonlite.graph.memory import Memory
-from dragonlite.graph.op import BOOL
 from dragonlite.graph.sizes import Sizes
-from dragonlite.kernels.language import Address
-from dragonlite.kernels.lowering import shared_lowerings
+from dragonlite.kernels.language import Kernel
 
-# Threads loop over the tasks beyond this many blocks.
-_MAX_BLOCKS = 1 << 16
+_names = itertools.count()
 
 
 class CudaBackend:
     name = "cuda"
     runs = 0
-    lowerings = shared_lowerings(SCALAR)
 
     def __init__(self, index: int):
         self.gpu = Gpu(index)
+        self.libraries = Libraries(self.gpu)
+        self.lowerings = gpu_lowerings(self.gpu.multiprocessors)
 
     def compile(self, task: Task) -> CudaProgram:
-        return CudaProgram(make_plan(task, self), self.gpu)
+        plan = gather_launches(make_plan(task, self), task)
+        return CudaProgram(plan, self.gpu, self.libraries)
+
+
+def trace_kernels(plan: Plan, group: Group) -> list[Kernel]:
+    """A group that is a library call and nothing more has none."""
+    if isinstance(group, Wave):
+        return trace_wave(plan, group)
+    if not calls_library(group):
+        return [trace_kernel(plan, group)]
+    return [trace_kernel(plan, group, library_result)] if len(group.nodes) > 1 else []
 
 
 class CudaProgram:
-    def __init__(self, plan: Plan, gpu: Gpu):
+    def __init__(self, plan: Plan, gpu: Gpu, libraries: Libraries):
         assert not plan.constants
         self.plan = plan
         self.gpu = gpu
-        kernels = {group: trace_kernel(plan, group) for group in plan.groups}
-        functions = gpu.load([print_kernel(kernel) for kernel in kernels.values()])
-        launches = {
-            group: (function, kernel.tasks, kernel.arguments)
-            for (group, kernel), function in zip(kernels.items(), functions, strict=True)
-        }
+        kernels = {group: trace_kernels(plan, group) for group in plan.groups}
+        functions = iter(gpu.load([print_kernel(k) for run in kernels.values() for k in run]))
+        steps: dict[Group, Sequence[KernelStep | LibraryStep]] = {}
+        for group, run in kernels.items():
+            steps[group] = ours = [KernelStep(gpu, next(functions), kernel) for kernel in run]
+            if calls_library(group):
+                steps[group] = [LibraryStep(libraries, plan, group, ours[0] if ours else None)]
         self.stages = [
-            (loop.count if loop else 1, [launches[group] for group in run])
+            (loop.count if loop else 1, [step for group in run for step in steps[group]])
             for loop, run in stages(plan.groups)
         ]
 
@@ -60,33 +77,44 @@ class BoundProgram:
     def __init__(self, program: CudaProgram, sizes: Sizes):
         self._program = program
         self._sizes = sizes
-        *self._slots, self._arena_bytes = program.plan.slot_offsets(sizes)
+        self._schedule: _Schedule | None = None
 
     def __call__(self, inputs: Sequence[Memory], outputs: Sequence[Memory]) -> None:
-        gpu, sizes = self._program.gpu, self._sizes
-        with gpu.current():
+        gpu, settings = self._program.gpu, current_settings()
+        with gpu.ahead():
+            if self._schedule is None or self._schedule.settings is not settings:
+                self._schedule = _Schedule(self._program, self._sizes, settings)
+            schedule = self._schedule
             # An output is uploaded too: it may fill only the start of its memory.
-            buffers = [memory.device(gpu) for memory in (*inputs, *outputs)]
-            arena = gpu.arena(self._arena_bytes)
-            homes = [(buffer, 0) for buffer in buffers] + [(arena, start) for start in self._slots]
-            for repeats, launches in self._program.stages:
-                for step, (function, tasks, arguments) in itertools.product(
-                    range(sizes(repeats)), launches
-                ):
-                    if count := sizes(tasks):
-                        blocks = min(-(-count // BLOCK_THREADS), _MAX_BLOCKS)
-                        values = [self._argument(item, homes, step) for item in (count, *arguments)]
-                        function((blocks,), (BLOCK_THREADS,), tuple(values))
+            buffers = [gpu.buffer(memory) for memory in (*inputs, *outputs)]
+
+            def issue(arena: Pointer) -> None:
+                schedule.issue([buffer.pointer for buffer in buffers], arena)
+
+            gpu.queue.submit(
+                Work(schedule.name, buffers, schedule.arena_bytes, schedule.launches, issue)
+            )
             for memory in outputs:
                 memory.device_written()
 
-    def _argument(self, item: Any, homes: Sequence[tuple[Any, int]], step: int) -> Any:
-        """CuPy checks nothing, so every number is given its exact type."""
-        if not isinstance(item, Address):
-            return np.int64(self._sizes(item))
-        buffer, start = homes[item.home]
-        assert isinstance(buffer, GpuBuffer)
-        nbytes = self._sizes(item.nbytes)
-        offset = min(self._sizes(item.offset) + step * self._sizes(item.per_step), nbytes)
-        dtype = np.dtype(np.uint8) if item.dtype == BOOL else item.dtype
-        return buffer.array(start + offset, nbytes - offset, dtype)
+
+class _Schedule:
+    """A program's launches for one size, with every library plan chosen and checked."""
+
+    def __init__(self, program: CudaProgram, sizes: Sizes, settings: Settings):
+        self.name, self.settings = next(_names), settings
+        self._stages = [
+            (sizes(repeats), [step.bind(sizes, settings) for step in steps])
+            for repeats, steps in program.stages
+        ]
+        *slots, end = program.plan.slot_offsets(sizes)
+        self._starts = [*slots, end + -end % LIBRARY_ALIGNMENT]
+        scratch = [x.scratch_bytes for _, launches in self._stages for x in launches]
+        self.arena_bytes = self._starts[-1] + max(scratch, default=0)
+        self.launches = sum(repeats * len(launches) for repeats, launches in self._stages)
+
+    def issue(self, given: Sequence[Pointer], arena: Pointer) -> None:
+        homes = [*given, *(arena + start for start in self._starts)]
+        for repeats, launches in self._stages:
+            for step, launch in itertools.product(range(repeats), launches):
+                launch.issue(homes, step)

@@ -4,7 +4,9 @@ import ctypes
 import functools
 import itertools
 import os
+import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 
 from cupy_backends.cuda.api import runtime
@@ -67,11 +69,20 @@ _objects: dict[int, object] = {
 }
 
 
+#: How often each function below has been called, by its name here.
+calls: Counter[str] = Counter()
+
+
 def entry_point(*names: str) -> Callable:
     def register(function: Callable) -> Callable:
+        is_finalizing = sys.is_finalizing
+
         @functools.wraps(function)
         def locked(*arguments, **keywords):
+            if is_finalizing():  # CuPy releases its objects after this module has been cleared
+                return 0
             with _lock:
+                calls[function.__name__] += 1
                 return function(*arguments, **keywords)
 
         ENTRY_POINTS.update(dict.fromkeys(names, locked))
@@ -276,6 +287,13 @@ def synchronize_stream(stream):
 def query_stream(stream):
     _refuse_in_capture(_get(stream).capture)
     return SUCCESS if _get(stream).poll(_get(stream).issued) else NOT_READY
+
+
+def enqueue(stream: int, work: streams.Work) -> None:
+    """For the stand-ins of libraries."""
+    with _lock:
+        calls["enqueue"] += 1
+        _get(stream).enqueue(work)
 
 
 @entry_point("launchHostFunc")

@@ -13,6 +13,9 @@ from . import cache
 # The redirection uses CuPy's private interfaces, so the version is exact.
 CUPY = ("cupy-cuda13x==14.2.0", "cuda-pathfinder==1.10.2")
 TOOLKIT = "cuda-toolkit[cudart,nvrtc,crt,cccl]==13.0.2"
+# Later versions of cuDNN do not load without a driver.
+LIBRARIES = ("nvidia-cudnn-cu13==9.19.0.56", "nvidia-cublas==13.1.0.3")
+CUDNN_VARIABLE = "CUDA_ON_HOST_CUDNN"
 
 
 class SetupError(RuntimeError):
@@ -32,6 +35,17 @@ def toolkit() -> Path:
     name = f"toolkit-{cache.digest(TOOLKIT)}"
     packages = cache.folder(name, lambda path: _install(path, TOOLKIT), "installing NVRTC")
     return packages / "nvidia" / "cu13"
+
+
+def wants_libraries() -> bool:
+    return os.environ.get(CUDNN_VARIABLE) == "1"
+
+
+@functools.cache
+def libraries() -> Path:
+    """The folder that holds cuDNN in cudnn/ and cuBLAS in cu13/, each with lib/ and include/."""
+    name, notice = f"libraries-{cache.digest(LIBRARIES)}", "installing cuDNN and cuBLAS"
+    return cache.folder(name, lambda to: _install(to, "--no-deps", *LIBRARIES), notice) / "nvidia"
 
 
 def make_venv(path: Path) -> None:

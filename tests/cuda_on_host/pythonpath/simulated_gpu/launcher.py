@@ -20,6 +20,8 @@ def main(command: list[str]) -> int:
         host_compiler.runtime_library()
         install.toolkit()
         install.cupy()
+        if install.wants_libraries():
+            install.libraries()
         python = project.python()
         environment = _environment(python)
     except install.SetupError as error:
@@ -48,6 +50,7 @@ def _environment(python: Path) -> dict[str, str]:
         # Children that change HOME or XDG_CACHE_HOME must not install everything again.
         "CUDA_ON_HOST_CACHE": str(cache.root()),
     }
+    environment.setdefault("DRAGONLITE_GPU_CUDNN", str(int(install.wants_libraries())))
     environment.pop("CUDA_VISIBLE_DEVICES", None)
     return environment
 

@@ -72,8 +72,9 @@ def replace_cuda_api() -> None:
 def replace_compiler() -> None:
     from cupy.cuda import compiler
 
-    from . import modules
+    from . import libraries, modules
 
+    libraries.replace_finder()
     compiler._compile_module_with_cache = modules.compile_module
 
 

@@ -1,0 +1,1 @@
+"""Matrix products and convolutions through NVIDIA's libraries, and what stands in for them."""

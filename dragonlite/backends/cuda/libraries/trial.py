@@ -1,0 +1,96 @@
+"""Tries library plans at their real size, on made-up data, against the plain kernel."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from dragonlite.backends.cuda.gpu import Gpu
+from dragonlite.backends.cuda.libraries.loading import LibraryError
+from dragonlite.backends.cuda.libraries.plain import Plain
+from dragonlite.backends.cuda.libraries.problems import Convolution, Problem, Routine
+from dragonlite.graph.memory import Array
+from dragonlite.graph.op import INT64
+
+# One thread sums each sample, over the whole batch for a filter gradient.
+_SAMPLES = 64
+# As a share of the typical element. Direct engines are exact here; Winograd and FFT round.
+_TOLERANCE = 0.03
+_TIMED_RUNS = 3
+_NAN_BYTE = 0xFF
+
+
+class Trial:
+    def __init__(self, gpu: Gpu, plain: Plain, problem: Problem):
+        self._gpu, self._plain, self._problem = gpu, plain, problem
+        self._pointers = [gpu.reserve(n * problem.dtype.itemsize) for n in problem.counts]
+        self._arrays = list(map(plain.array, self._pointers, problem.counts))
+        self._fill()
+        total = problem.counts[-1]
+        inner = np.random.default_rng(0).integers(total, size=_SAMPLES - 2)
+        self._places = np.unique([0, *inner, total - 1]).astype(INT64)
+        self._listed = gpu.array(gpu.reserve(self._places.nbytes), self._places.size, INT64)
+        gpu.copy_in(self._listed.data, self._places)
+        self._samples = plain.array(gpu.reserve(self._places.nbytes), self._places.size)
+
+    def _fill(self) -> None:
+        for index, operand in enumerate(self._arrays[:-1]):
+            self._plain.launch("scatter_digits", operand.size, np.int64(index << 40), operand)
+
+    def _read(self, array: Array) -> Array:
+        host = np.empty(array.size, array.dtype)
+        self._gpu.copy_out(host, array.data)
+        return host
+
+    @cached_property
+    def _expected(self) -> Array:
+        a, b, *_ = self._pointers
+        self._plain.solve(self._problem, a, b, self._samples, self._listed)
+        values = self._read(self._samples)
+        if isinstance(self._problem, Convolution) and self._problem.bias_relu:
+            bias = self._read(self._arrays[2])
+            values = np.maximum(values + bias[self._places % bias.size], 0)
+        return values
+
+    def _nans_after(self, routine: Routine) -> int:
+        gpu, result = self._gpu, self._arrays[-1]
+        gpu.fill(result.data, _NAN_BYTE, result.nbytes)
+        routine.run(self._pointers, gpu.reserve(routine.workspace_bytes))
+        total = gpu.array(gpu.reserve(INT64.itemsize), 1, INT64)
+        gpu.fill(total.data, 0, total.nbytes)
+        self._plain.launch("count_nans", result.size, result, total)
+        return int(self._read(total)[0])
+
+    def check(self, routine: Routine) -> None:
+        """Raises `LibraryError` unless the routine writes every element, and the samples agree."""
+        expected = self._expected
+        if missed := self._nans_after(routine):
+            raise LibraryError(f"it left {missed} elements unwritten or NaN")
+        self._plain.launch("pick", expected.size, self._listed, self._arrays[-1], self._samples)
+        found = self._read(self._samples)
+        worst = np.abs(found - expected).argmax()
+        if abs(found[worst] - expected[worst]) > _TOLERANCE * math.sqrt(self._problem.terms):
+            raise LibraryError(
+                f"element {self._places[worst]} is {found[worst]:g}, "
+                f"where the plain kernel gives {expected[worst]:g}"
+            )
+
+    def keeps_nans(self, routine: Routine) -> bool:
+        """Whether a fused ReLU passes NaN on. If not, it would hide a run that has diverged."""
+        bias = self._arrays[2]
+        self._gpu.fill(bias.data, _NAN_BYTE, bias.nbytes)
+        try:
+            return self._nans_after(routine) == self._problem.counts[-1]
+        finally:
+            self._fill()
+
+    def milliseconds(self, routine: Routine) -> float:
+        cuda, stream = self._gpu.cupy.cuda, self._gpu.stream
+        workspace, start = self._gpu.reserve(routine.workspace_bytes), stream.record()
+        for _ in range(_TIMED_RUNS):
+            routine.run(self._pointers, workspace)
+        end = stream.record()
+        end.synchronize()
+        return float(cuda.get_elapsed_time(start, end)) / _TIMED_RUNS

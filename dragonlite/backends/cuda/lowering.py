@@ -1,0 +1,93 @@
+"""What the GPU hands to libraries, and how it splits reductions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from dragonlite.backends.cuda.libraries.plain import RANK
+from dragonlite.backends.cuda.printer import BLOCK_THREADS
+from dragonlite.backends.cuda.skeletons import SCALAR
+from dragonlite.compiler.lowered import Anchor, Fold, Order, Reused, arranged, channels_last
+from dragonlite.compiler.rewrite import Rule
+from dragonlite.graph.matmul import BatchMatMul, MatMul
+from dragonlite.graph.op import Op, Spec
+from dragonlite.graph.reduce import Reduce
+from dragonlite.graph.sizes import clamp, example, larger, product, smaller
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.views import Transpose
+from dragonlite.kernels.lowering import images, shared_lowerings
+from dragonlite.ops.convolution import ConvPass
+
+# As many as a multiprocessor of an A100 or an H100 holds at once.
+_BLOCKS_PER_MULTIPROCESSOR = 8
+# A sum of no more terms is over before a second kernel would have started. A whole block can
+# share a row whose terms lie side by side; across memory, only 32 threads do.
+_SHORT_SUM, _SHORT_ROW = 1024, 8192
+_LEAST_TERMS = 64
+# Enough elements for each thread of a block to load eight vectors.
+_LEAST_ELEMENTS = 32 * BLOCK_THREADS
+# What a block takes at most, of the results of a long sum: eight vectors.
+_RESULTS_PER_BLOCK = 32
+
+
+@dataclass(frozen=True)
+class LibraryProduct(Anchor):
+    op: Op
+    transposed: tuple[bool, bool]
+
+    def infer(self, a: Tensor, b: Tensor) -> Spec:
+        return Spec((*a.shape[:-1], b.shape[-1]), a.dtype)
+
+
+@dataclass(frozen=True)
+class LibraryConvolution(Anchor):
+    op: ConvPass
+
+    def infer(self, *inputs: Tensor) -> Spec:
+        return self.op.infer(*inputs)
+
+    def order(self, ndim: int) -> Order:
+        return channels_last(ndim)
+
+
+def _product(op: Op, *factors: Tensor) -> Tensor | None:
+    if factors[0].dtype.kind != "f":
+        return None
+    rank = factors[0].ndim
+    turned = (*range(rank - 2), rank - 1, rank - 2)
+    a, b = (x.inputs[0] if isinstance(x.op, Reused) else x for x in factors)
+    left, right = (isinstance(x.op, Transpose) and x.op.axes == turned for x in (a, b))
+    return LibraryProduct(op, (left, right))(
+        arranged(a, turned if left else None), arranged(b, turned if right else None)
+    )
+
+
+def _convolution(op: ConvPass, *inputs: Tensor) -> Tensor | None:
+    return LibraryConvolution(op)(*map(images, inputs)) if 2 <= op.window.rank <= RANK else None
+
+
+def _fold(blocks: int, op: Reduce, x: Tensor) -> Tensor:
+    """A long sum with few results is cut into enough shares to give every block one."""
+    shape = op.infer(x).shape
+    terms = product(x.shape[axis] for axis in op.axes)
+    results = example(product(shape))
+    in_rows = len(op.axes) == 1 and example(product(shape[op.axes[0] :])) == 1
+    short, per_block = (_SHORT_ROW, 1) if in_rows else (_SHORT_SUM, _RESULTS_PER_BLOCK)
+    if example(terms) <= short or results >= blocks // 2 * per_block:
+        return Fold(op, 1)(x).reshape(shape)
+    wanted = blocks * per_block // larger(product(shape), 1)
+    worthwhile = smaller(terms // _LEAST_TERMS, x.size // _LEAST_ELEMENTS)
+    parts = clamp(smaller(wanted, worthwhile), 1, blocks)
+    shares = Fold(op, parts)(x)
+    return (shares if parts == 1 else Fold(replace(op, axes=(0,)), 1)(shares)).reshape(shape)
+
+
+def gpu_lowerings(multiprocessors: int) -> list[Rule]:
+    return [
+        Rule(MatMul, _product),
+        Rule(BatchMatMul, _product),
+        Rule(ConvPass, _convolution),
+        Rule(Reduce, partial(_fold, multiprocessors * _BLOCKS_PER_MULTIPROCESSOR)),
+        *shared_lowerings(SCALAR),
+    ]

@@ -1,0 +1,57 @@
+"""Copies to the GPU through pinned memory, so that the host does not wait for them."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING
+
+from dragonlite.graph.memory import Array
+
+if TYPE_CHECKING:
+    from dragonlite.backends.cuda.gpu import Gpu, Pointer
+
+_LEAST_BYTES = 4096
+# Small sizes get more than two slots, since one step may send several: labels, rates and so on.
+_RING_BYTES, _MOST_SLOTS = 8 << 20, 64
+# A smaller copy is over before a second stream would have been told of it.
+OVERLAPPED_FROM = 64 << 10
+
+
+def slot_bytes(nbytes: int) -> int:
+    return max(1 << (nbytes - 1).bit_length(), _LEAST_BYTES)
+
+
+class Ring:
+    """Slots of one size, used in turn. The host waits only if it is a whole ring ahead."""
+
+    def __init__(self, gpu: Gpu, nbytes: int):
+        count = min(max(_RING_BYTES // nbytes, 2), _MOST_SLOTS)
+        pinned = gpu.pinned(count * nbytes).reshape(count, nbytes)
+        self._slots = itertools.cycle([_Slot(gpu, row) for row in pinned])
+
+    def send(self, target: Pointer, host: Array) -> None:
+        next(self._slots).send(target, host)
+
+
+class _Slot:
+    def __init__(self, gpu: Gpu, pinned: Array):
+        self._gpu, self._pinned = gpu, pinned
+        self._landing = gpu.reserve(pinned.size) if pinned.size >= OVERLAPPED_FROM else None
+        self._arrived, self._delivered = gpu.event(), gpu.event()
+        self._delivered.record(gpu.stream)  # queued work may still use the landing's memory
+
+    def send(self, target: Pointer, host: Array) -> None:
+        """A large copy lands beside the running step, which may be reading `target`."""
+        main, side = self._gpu.stream, self._gpu.copy_stream
+        self._arrived.synchronize()
+        self._pinned[: host.size] = host
+        if self._landing is None:
+            target.copy_from_host_async(self._pinned.ctypes.data, host.size, main)
+            self._arrived.record(main)
+            return
+        side.wait_event(self._delivered)
+        self._landing.copy_from_host_async(self._pinned.ctypes.data, host.size, side)
+        self._arrived.record(side)
+        main.wait_event(self._arrived)
+        target.copy_from_device_async(self._landing, host.size, main)
+        self._delivered.record(main)
