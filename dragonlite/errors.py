@@ -29,7 +29,7 @@ class Origin:
         if self.layer is not None:
             kind = f" ({self.layer_type})" if self.layer_type else ""
             parts.append(f"layer {self.layer!r}{kind}")
-        return ": ".join(parts)
+        return printable(": ".join(parts))
 
 
 class Error(Exception):
@@ -53,6 +53,10 @@ class GraphError(Error, ValueError):
 
 class ShapeError(Error, ValueError):
     """Shapes do not fit together."""
+
+
+class LimitError(ShapeError, RuntimeError, MemoryError):
+    """Something exceeds a stated limit, or the memory there is."""
 
 
 class DTypeError(Error, TypeError):
@@ -118,6 +122,18 @@ def blaming(origin: Origin | None) -> Iterator[None]:
     except Error as error:
         error.origin = error.origin or origin
         raise
+    except MemoryError as error:
+        message = f"there is not enough memory: {error}".removesuffix(": ")
+        raise LimitError(message, origin=origin, fix="look for a size that is too large") from None
+
+
+def printable(name: str) -> str:
+    """With escapes, so that a name can neither start a line of a log nor command a terminal."""
+    if name.isprintable():
+        return name
+    return "".join(
+        char if char.isprintable() or char == "\t" else repr(char)[1:-1] for char in name
+    )
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str | None:

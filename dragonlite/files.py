@@ -9,9 +9,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, TypeAlias
 
-from dragonlite.errors import Error, FileError, FormatError, MissingFileError, did_you_mean
+from dragonlite.errors import (
+    Error,
+    FileError,
+    FormatError,
+    LimitError,
+    MissingFileError,
+    did_you_mean,
+)
+from dragonlite.limits import require_memory, size_text
 
 StrPath: TypeAlias = str | os.PathLike[str]
+
+_MAX_STREAM_BYTES = 2 << 30  # the most that protobuf, and so Caffe, reads
 
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _BYTE_ORDER_MARKS = (
@@ -58,25 +68,43 @@ def missing_file(path: StrPath, kind: str) -> MissingFileError:
     )
 
 
-def read_bytes(path: StrPath, kind: str) -> bytes:
+def read_bytes(path: StrPath, kind: str, limit: int | None = None) -> bytes:
     """The whole of a file that should be a `kind`: neither empty nor a failed download."""
     name = os.fspath(path)
     try:
         with open(name, "rb") as file:
-            content = file.read()
+            content = _read_within(file, f"the {kind} {name!r}", limit)
+    except Error:
+        raise
     except (FileNotFoundError, NotADirectoryError, ValueError):  # ValueError: a NUL in the name
         raise missing_file(name, kind) from None
     except OSError as error:
         fix = "name a file inside it" if os.path.isdir(name) else "check the file's permissions"
         raise FileError(f"cannot read the {kind} {name!r}: {error.strerror}", fix=fix) from None
-    if not content:
-        raise FormatError(f"the {kind} {name!r} is empty", fix="download or write it again")
     reject_impostor(content, name, kind)
     return content
 
 
+def _read_within(file: BinaryIO, what: str, limit: int | None) -> bytes:
+    fix = "check that it is the right file, and the order of the arguments"
+    size, chunks = os.fstat(file.fileno()).st_size, []
+    if size and (limit is None or size <= limit):
+        require_memory(2 * size, what, fix)  # its bytes, and what they are decoded to
+        return file.read()
+    limit = limit or _MAX_STREAM_BYTES
+    while size <= limit:  # a pipe or a device states no size, and may never end
+        chunks.append(file.read(1 << 20))
+        if not chunks[-1]:
+            return b"".join(chunks)
+        size += len(chunks[-1])
+        require_memory(2 * size, what, fix)
+    raise LimitError(f"{what} is larger than the limit of {size_text(limit)}", fix=fix)
+
+
 def reject_impostor(content: bytes, name: str, kind: str) -> None:
     """Raise if `content` starts like something that often arrives in place of a wanted file."""
+    if not content:
+        raise FormatError(f"the {kind} {name!r} is empty", fix="download or write it again")
     start = content[:512].removeprefix(codecs.BOM_UTF8).lstrip().lower()
     for signatures, description, fix in _IMPOSTORS:
         if start.startswith(signatures):
@@ -93,7 +121,19 @@ def decode_text(content: bytes) -> str:
         text = content.decode(encoding, errors="replace")
     else:
         text = content.decode("utf-8-sig", errors="surrogateescape")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # Windows' `copy` ends what it joins with Ctrl-Z.
+    return text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(path: StrPath, kind: str) -> list[str]:
+    """The lines of a list. One that was joined from several files has their byte order marks."""
+    text = decode_text(read_bytes(path, kind))
+    if "\0" in text:
+        raise FormatError(
+            f"the {kind} {os.fspath(path)!r} is a binary file, or mixes encodings",
+            fix="name a text file, saved as UTF-8",
+        )
+    return text.replace("\ufeff", "").split("\n")
 
 
 def _wide_encoding(content: bytes) -> str | None:

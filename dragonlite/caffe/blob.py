@@ -10,6 +10,7 @@ from dragonlite.errors import DTypeError, NetError, ShapeError
 from dragonlite.graph.memory import Array
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
+from dragonlite.limits import LARGE_BYTES, require_memory
 
 _MAX_AXES = 32
 _MAX_COUNT = 2**40  # a larger blob is a typo, on any machine
@@ -68,11 +69,16 @@ class Blob:
                 f"blob {self.name!r} cannot take the shape {dims}",
                 fix="give whole numbers, one by one: blob.reshape(*array.shape)",
             ) from None
-        if len(shape) > _MAX_AXES or min(shape, default=0) < 0 or math.prod(shape) > _MAX_COUNT:
+        count = math.prod(shape)
+        extent = count or math.prod(filter(None, shape))  # NumPy refuses huge sizes beside a zero
+        if len(shape) > _MAX_AXES or min(shape, default=0) < 0 or extent > _MAX_COUNT:
             raise ShapeError(
                 f"blob {self.name!r} cannot take the shape {shape}",
                 fix=f"use at most {_MAX_AXES} sizes, none negative, that fit in memory",
             )
+        if 4 * count >= LARGE_BYTES and shape != self.shape:
+            what = f"blob {self.name!r} of shape {shape}" if self.name else f"shape {shape}"
+            require_memory(4 * count, what, "use smaller sizes", more=False)
         self.data_storage.resize(shape)
 
     def _legacy_size(self, axis: int) -> int:

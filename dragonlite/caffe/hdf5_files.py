@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dragonlite.errors import Error, FileError, FormatError
 from dragonlite.files import StrPath, atomic_write, reject_impostor
+from dragonlite.limits import require_memory
 
 _SIGNATURE = b"\x89HDF"
+# It raises all of these for bad bytes.
+_H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, MemoryError)
 
 
 def is_hdf5(path: StrPath) -> bool:
@@ -42,11 +49,19 @@ def reading_hdf5(path: StrPath) -> Iterator[Any]:
             yield file
     except Error:
         raise
-    except (OSError, KeyError, RuntimeError, ValueError) as error:  # all are h5py's for bad bytes
+    except _H5PY_ERRORS as error:
         raise FormatError(
             f"cannot read {name!r} as an HDF5 file: {error}",
             fix="check that it is complete, and that the program that wrote it has closed it",
         ) from None
+
+
+def read_floats(dataset: Any) -> NDArray[np.float32]:
+    """A small file can declare a dataset of any size."""
+    what = f"{dataset.name!r} of shape {dataset.shape} in {dataset.file.filename!r}"
+    nbytes = math.prod(dataset.shape) * (dataset.dtype.itemsize + 4 * (dataset.dtype != np.float32))
+    require_memory(nbytes, what, "split the data into several files: one is in memory at a time")
+    return np.asarray(dataset[()], np.float32)
 
 
 @contextmanager

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dragonlite.caffe.hdf5_files import reading_hdf5, writing_hdf5
+from dragonlite.caffe.hdf5_files import read_floats, reading_hdf5, writing_hdf5
 from dragonlite.caffe.stored_blob import StoredBlob
 from dragonlite.caffe.weights import SolverState
 from dragonlite.errors import FormatError
 from dragonlite.files import StrPath
+from dragonlite.limits import require_memory
 
 _RUN_STATE = "dragonlite_run_state"
 _USES = "a .caffemodel.h5 holds weights; a .solverstate.h5 resumes training"
@@ -74,10 +75,19 @@ def read_hdf5_state(path: StrPath) -> SolverState:
     with reading_hdf5(path) as file:
         history = _group(file, "history", path, "a solver state")
         arrays = [_numbers(history[str(index)], path) for index in range(len(history))]
-        iteration, step = (int(np.asarray(file[name]).item()) for name in ("iter", "current_step"))
-        weights = file["learned_net"][()] if "learned_net" in file else b""
-        run = np.asarray(file.get(_RUN_STATE, ())).tobytes()
-        return SolverState(iteration, os.fsdecode(bytes(weights)), arrays, step, run)
+        iteration, step = (_member(file, name, "iu").item() for name in ("iter", "current_step"))
+        weights = _member(file, "learned_net", "SO").item() if "learned_net" in file else b""
+        run = _member(file, _RUN_STATE, "u").tobytes() if _RUN_STATE in file else b""
+        return SolverState(iteration, os.fsdecode(weights), arrays, step, run)
+
+
+def _member(file: Any, name: str, kinds: str) -> NDArray[Any]:
+    """`kinds` has the NumPy kinds that the dataset may be of."""
+    dataset = file.get(name)
+    if getattr(dataset, "shape", None) is None or dataset.dtype.kind not in kinds:
+        raise FormatError(f"{file.filename!r} has no valid dataset {name!r}", fix=_USES)
+    require_memory(dataset.nbytes, f"{name!r} in {file.filename!r}", "copy the file again")
+    return np.asarray(dataset[()])
 
 
 def write_hdf5_state(path: StrPath, state: SolverState) -> None:
@@ -115,4 +125,4 @@ def _numbers(dataset: Any, path: StrPath) -> NDArray[np.float32]:
             f"{dataset.name!r} in {os.fspath(path)!r} is not an array of numbers",
             fix="store each parameter as a float32 dataset",
         )
-    return np.asarray(dataset[()], np.float32)
+    return read_floats(dataset)

@@ -20,6 +20,8 @@ from dragonlite.files import StrPath
 #: A layer's stored parameters, by their numbers.
 _Blobs = dict[int, StoredBlob]
 
+_MOST_NAMED = 20
+
 
 def _by_name(layers: Sequence[Layer]) -> dict[str, Layer]:
     """Nets reuse names for layers without weights; one with weights comes first."""
@@ -108,6 +110,15 @@ def load_weights(layers: Sequence[Layer], path: StrPath) -> None:
         warnings.warn(
             f"{source} has weights for no layer of this net ({', '.join(waiting[:5])}), only for "
             f"({', '.join(sorted(weighted)[:5])}); layers are matched by name",
+            stacklevel=3,
+        )
+        return
+    loaded = {layer.parameters[index] for layer, blobs in matches for index in blobs}
+    if left := [layer.name for layer in layers if not loaded.issuperset(layer.parameters)]:
+        more = f" and {len(left) - _MOST_NAMED} more" if len(left) > _MOST_NAMED else ""
+        warnings.warn(
+            f"{source} has no weights for the layers {left[:_MOST_NAMED]}{more}, which keep the "
+            "values they had; layers are matched by name",
             stacklevel=3,
         )
 

@@ -15,6 +15,7 @@ from rich.table import Column
 from dragonlite.caffe import Net, Solver
 from dragonlite.caffe.solving.progress import Output, Progress
 from dragonlite.cli import messages
+from dragonlite.errors import printable
 
 # Steps draw the bar themselves: Rich's own thread would take a core from the kernels.
 _SECONDS_BETWEEN_DRAWS = 0.1
@@ -66,7 +67,7 @@ class Bar(Progress):
 
     def note(self, message: str) -> None:
         self._last_step = None
-        messages.show(message, "dim")
+        messages.show(printable(message), "dim")
 
     def stepped(self, iteration: int, loss: float) -> None:
         now = time.perf_counter()
@@ -89,7 +90,9 @@ class Bar(Progress):
     def tested(self, iteration: int, net: int, outputs: Sequence[Output]) -> None:
         if net == 0:
             self._read_accuracy(outputs, self._test_accuracy)
-        results = [f"{output.name} {output.value:.4g}" for output in outputs[:_OUTPUTS_SHOWN]]
+        results = [
+            f"{printable(output.name)} {output.value:.4g}" for output in outputs[:_OUTPUTS_SHOWN]
+        ]
         if len(outputs) > _OUTPUTS_SHOWN:
             results.append(f"and {len(outputs) - _OUTPUTS_SHOWN} more")
         test = f"test net #{net}" if self._several_tests else "test"

@@ -10,7 +10,7 @@ import numpy as np
 from dragonlite.caffe.definition import define
 from dragonlite.caffe.hdf5_files import is_hdf5
 from dragonlite.caffe.hdf5_weights import read_hdf5_weights
-from dragonlite.caffe.prototxt import is_text
+from dragonlite.caffe.prototxt import MAX_PROTOTXT_BYTES, is_text
 from dragonlite.caffe.weights import read_caffemodel
 from dragonlite.dnn import opencv
 from dragonlite.dnn.net import Net
@@ -30,7 +30,7 @@ def _is_path(value: object) -> TypeGuard[StrPath]:
 
 def _content(value: Any, kind: str) -> bytes:
     if _is_path(value):
-        return read_bytes(value, kind)
+        return read_bytes(value, kind, MAX_PROTOTXT_BYTES if kind == "prototxt" else None)
     if isinstance(value, bytes | bytearray | memoryview) or (
         isinstance(value, np.ndarray) and value.itemsize == 1
     ):

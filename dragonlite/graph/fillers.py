@@ -12,6 +12,7 @@ import numpy as np
 from dragonlite.errors import GraphError, ShapeError, did_you_mean
 from dragonlite.graph.memory import Array
 from dragonlite.graph.seeds import new_generator
+from dragonlite.limits import require_memory
 
 _Shape = tuple[int, ...]
 
@@ -94,4 +95,6 @@ def fill(kind: str, shape: _Shape, **options: Any) -> Array:
         raise GraphError(
             f"filler {kind!r} has no option {unknown[0]!r}", fix=f"it takes {', '.join(known)}"
         )
+    copies = 1 if filler is _constant else 2  # the draw, and the variable that takes it
+    require_memory(4 * copies * math.prod(shape), f"values of shape {shape}", "use smaller sizes")
     return filler(shape, **options)

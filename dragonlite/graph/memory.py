@@ -9,6 +9,9 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from dragonlite.errors import blaming
+from dragonlite.limits import LARGE_BYTES, count_as_held, require_memory
+
 Array: TypeAlias = NDArray[Any]
 
 ALIGNMENT = 64  # a cache line, and the widest vector
@@ -30,7 +33,11 @@ class Allocator(Protocol):
 
 
 def aligned_zeros(nbytes: int) -> Array:
-    block = np.zeros(nbytes + ALIGNMENT, np.uint8)
+    require_memory(nbytes, "an array", "use a smaller batch or smaller images")
+    with blaming(None):
+        block = np.zeros(nbytes + ALIGNMENT, np.uint8)
+    if nbytes >= LARGE_BYTES:
+        count_as_held(block, nbytes)
     start = -block.ctypes.data % ALIGNMENT
     return block[start : start + nbytes]
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dragonlite.graph.memory import Array, Memory
+from dragonlite.limits import LARGE_BYTES
 
 
 class Storage:
@@ -56,6 +57,9 @@ class Storage:
             self.shape = shape
             if self.nbytes > self.memory.nbytes:
                 self.memory, self._snapshot = Memory(self.nbytes), None
+            elif self.memory.nbytes - self.nbytes >= LARGE_BYTES and self.memory.untouched:
+                # The larger size may be one that there was no memory for.
+                self.memory, self._snapshot, self._spare = Memory(self.nbytes), None, None
 
     def read(self) -> Array:
         """The value, on loan until the next write. Do not change it."""
@@ -105,6 +109,12 @@ class Storage:
             else:
                 self._snapshot = weakref.ref(snapshot)
         return snapshot
+
+    def take_back(self, snapshot: Storage) -> None:
+        """Undo a `for_overwriting` after which nothing was written."""
+        self.shape = snapshot.shape
+        if not self.memory.lent:
+            self.memory, self._snapshot, self._spare = snapshot.memory, weakref.ref(snapshot), None
 
     def _shaped(self, data: Array) -> Array:
         return data[: self.nbytes].view(self.dtype).reshape(self.shape)

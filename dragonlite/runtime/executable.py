@@ -9,7 +9,7 @@ import numpy as np
 
 from dragonlite.backends.base import Backend, Program, Run
 from dragonlite.compiler.plan import Task
-from dragonlite.errors import ShapeError
+from dragonlite.errors import LimitError
 from dragonlite.graph.checks import NO_FAULT, CheckedIndices
 from dragonlite.graph.requirements import Binder, Requirement
 from dragonlite.graph.scopes import origin_scope
@@ -112,9 +112,16 @@ class Executable:
                 target.resize(shape)
             run(reads, [target.for_overwriting() for target in targets])
         except MemoryError as error:
+            replaced = (sources[position] for position, in_place in self._updated if not in_place)
+            for source, old in zip(replaced, old_values, strict=True):
+                source.take_back(old)
+            for result in results:  # so that a smaller size finds room
+                if not result.memory.lent:
+                    result.clear()
             shapes = [source.shape for source in sources[:2]]
-            raise ShapeError(
-                f"there is not enough memory for inputs of shapes {shapes}: {error}",
+            reason = error.message if isinstance(error, LimitError) else error
+            raise LimitError(
+                f"inputs of shapes {shapes} need too much memory: {reason}",
                 fix="use a smaller batch or smaller images",
             ) from None
         backend.runs += 1

@@ -40,6 +40,17 @@ class CMA:
         self.t += 1
 
 
+def _inert(cell: object) -> str:
+    """A spreadsheet would run text that starts like a formula. Numbers stay as they are."""
+    text = str(cell)
+    if text.startswith(("=", "+", "-", "@", "\t", "\r")):
+        try:
+            float(text.removesuffix("%"))
+        except ValueError:
+            return f"'{text}"
+    return text
+
+
 class MetricLogger:
     """Starts a CSV file afresh, with a column for each name and a format such as "%.4f" for it."""
 
@@ -75,7 +86,7 @@ class MetricLogger:
         if self._file.closed:
             raise FileError("the MetricLogger is closed", fix="log inside its `with` block")
         try:
-            csv.writer(self._file).writerow(row)
+            csv.writer(self._file).writerow(map(_inert, row))
             self._file.flush()
         except OSError as error:
             raise write_failure(self._path, error) from None

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.data.source import Batch, closed_error, require_settings
-from dragonlite.caffe.hdf5_files import is_hdf5, reading_hdf5
+from dragonlite.caffe.hdf5_files import is_hdf5, read_floats, reading_hdf5
 from dragonlite.errors import FormatError, NetError, ShapeError, did_you_mean
-from dragonlite.files import decode_text, missing_file, read_bytes
+from dragonlite.files import missing_file, read_lines
 from dragonlite.proto import Message
 
 
@@ -125,7 +125,7 @@ def _read_file_list(path: str) -> list[str]:
             fix=f"write the line {path} into a text file, and name that as the source",
         )
     files = []
-    lines = decode_text(read_bytes(path, "HDF5 list")).split("\n")
+    lines = read_lines(path, "HDF5 list")
     for number, line in enumerate(lines, start=1):
         for name in _names_on(line):
             if not os.path.isfile(name):
@@ -181,4 +181,4 @@ def _read_table(file: Any, path: str, name: str) -> NDArray[np.float32]:
             f"the dataset {name!r} in {path!r} has type {dataset.dtype} and shape {dataset.shape}",
             fix="store an array of numbers, with one row for each sample",
         )
-    return np.asarray(dataset[...], np.float32)
+    return read_floats(dataset)

@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from dragonlite.errors import FormatError
-from dragonlite.files import decode_text, read_bytes
+from dragonlite.files import read_lines
 
 # The label follows the last space or tab, so a path may have spaces. "3.0" is 3, as NumPy saves it.
 _LABELLED = re.compile(r"(.+?)\s+([+-]?[0-9]+(?:\.0*)?|[+-]?[0-9]\.[0-9]+[eE]\+?[0-9]{1,2})")
@@ -25,10 +25,9 @@ class ListedImage(NamedTuple):
 
 def read_image_list(path: str, root: str) -> list[ListedImage]:
     """A list may have no labels at all, which makes them 0. The images are not opened."""
-    text = decode_text(read_bytes(path, "image list"))
     lines = [
         (f"{path}:{number}", line)
-        for number, line in enumerate(map(str.strip, text.split("\n")), start=1)
+        for number, line in enumerate(map(str.strip, read_lines(path, "image list")), start=1)
         if line and not (line.startswith("#") and not _is_image_line(line, root))
     ]
     if not lines:

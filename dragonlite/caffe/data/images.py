@@ -3,16 +3,36 @@
 from __future__ import annotations
 
 import io
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dragonlite.caffe.data.source import naming
-from dragonlite.errors import FormatError
+from dragonlite.errors import Error, FormatError
 from dragonlite.files import read_bytes
+from dragonlite.limits import require_memory
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 # OpenCV's defaults.
 _ENCODER_OPTIONS: dict[str, dict[str, int]] = {"JPEG": {"quality": 95}, "WEBP": {"lossless": True}}
+
+
+# OpenCV's. Pillow has others, and hands PostScript to Ghostscript, which would run it.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "SUN")
+
+
+def open_image(content: bytes) -> Image.Image:
+    """Raises Pillow's own errors, which differ from format to format."""
+    from PIL import Image, features
+
+    formats = (*_FORMATS, "AVIF") if "avif" in features.modules else _FORMATS
+    image = Image.open(io.BytesIO(content), formats=formats)
+    what = f"an image of {image.height} x {image.width}"
+    require_memory(16 * image.height * image.width, what, "store a smaller one")
+    return image
 
 
 def read_image(path: str, color: bool) -> NDArray[np.uint8]:
@@ -49,7 +69,7 @@ def decode_image(content: bytes, color: bool | None = None) -> NDArray[np.uint8]
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
-        image: Image.Image = Image.open(io.BytesIO(content))
+        image = open_image(content)
         if color is False:
             image.draft("L", None)  # a JPEG's own luma, which is what OpenCV takes
         if color is not None:
@@ -64,7 +84,9 @@ def decode_image(content: bytes, color: bool | None = None) -> NDArray[np.uint8]
         else:
             mode = "RGBA" if "A" in image.mode or "transparency" in image.info else "RGB"
         pixels = np.asarray(image.convert(mode))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Error:
+        raise
+    except Exception as error:  # Pillow's decoders raise nearly any type for bad bytes
         unknown = isinstance(error, UnidentifiedImageError)
         raise FormatError(
             f"the image cannot be decoded: {'its format is unknown' if unknown else error}",

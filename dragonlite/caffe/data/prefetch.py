@@ -52,9 +52,11 @@ class Prefetcher:
             self._ahead = self._ahead.following()
 
     def next_batch(self) -> Batch:
-        """An error is raised in place of the batch that it spoiled, and of all later ones."""
+        """An error comes in place of the batch that it spoiled. The next call tries that again."""
         if not self._stop.alive:
             raise closed_error()
+        if self._failure:
+            self.place = self._place
         while self._failure is None:
             if not self._worker.is_alive() and self._worker.results.empty():
                 raise NetError(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from dragonlite.limits import require_memory
+
 _ONE = 2048  # weights have 11 bits after the point
 
 
@@ -17,6 +19,8 @@ def resize(
     """
     if image.shape[1:] == (height, width):
         return image
+    working_bytes = 16 * len(image) * height * width + 64 * (height + width)
+    require_memory(working_bytes, f"an image of {height} x {width}", "resize it to less")
     columns, across = _taps(image.shape[2], width, factor)
     rows, down = _taps(image.shape[1], height, factor)
     across[:, columns[0] == columns[1]] = [[_ONE], [0]]

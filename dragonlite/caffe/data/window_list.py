@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from dragonlite.caffe.data.image_list import under
 from dragonlite.errors import FormatError
-from dragonlite.files import decode_text, read_bytes
+from dragonlite.files import read_lines
 
 _T = TypeVar("_T")
 
@@ -29,10 +30,10 @@ class Window(NamedTuple):
 class _Words:
     """Caffe reads the file word by word, wherever its lines break."""
 
-    def __init__(self, path: str) -> None:
-        lines = decode_text(read_bytes(path, "window file")).split("\n")
+    def __init__(self, path: str, root: str) -> None:
+        lines = enumerate(read_lines(path, "window file"), start=1)
         self._path = path
-        self._words = ((n, word) for n, line in enumerate(lines, start=1) for word in line.split())
+        self._words = ((n, word) for n, line in lines for word in _words_on(line, root))
         self.line = 1
         self.upcoming = next(self._words, None)
 
@@ -48,8 +49,21 @@ class _Words:
         raise FormatError(f"{self._path}:{self.line}: expected {what}, found {found}", fix=_SYNTAX)
 
 
+def _words_on(line: str, root: str) -> list[str]:
+    """A whole line that names a file is one word. Lines of numbers are spared the look."""
+    words, whole = line.split(), line.strip()
+    is_path = len(words) > 1 and not words[-1].isdecimal() and os.path.isfile(under(root, whole))
+    return [whole] if is_path else words
+
+
+def _int32(word: str) -> int:
+    if not -(2**31) <= (number := int(word)) < 2**31:
+        raise ValueError(word)
+    return number
+
+
 def read_window_list(path: str, root: str) -> list[Window]:
-    words = _Words(path)
+    words = _Words(path, root)
     windows = []
     while words.upcoming is not None:
         words.take("'#'", ["#"].index)
@@ -58,7 +72,7 @@ def read_window_list(path: str, root: str) -> list[Window]:
         for size in ("channels", "height", "width"):
             words.take(f"the image's {size}", int)
         for _ in range(words.take("the number of windows", int)):
-            label, overlap = words.take("a class", int), words.take("an overlap", float)
-            box = tuple(words.take(f"a whole {name}", int) for name in ("x1", "y1", "x2", "y2"))
+            label, overlap = words.take("a class", _int32), words.take("an overlap", float)
+            box = tuple(words.take(f"a whole {name}", _int32) for name in ("x1", "y1", "x2", "y2"))
             windows.append(Window(image, label, overlap, box, words.line))
     return windows

@@ -16,6 +16,7 @@ from dragonlite.caffe.data.transform import read_mean
 from dragonlite.caffe.data.window_list import Window, read_window_list
 from dragonlite.errors import FormatError, NetError, ShapeError
 from dragonlite.files import read_bytes
+from dragonlite.limits import require_memory
 from dragonlite.proto import Message
 
 _CHANNELS = 3  # every image is read in colour
@@ -163,6 +164,7 @@ def _check_layer(layer: Message) -> None:
     require_settings(layer, "window_data_param", "source", "batch_size")
     require_settings(layer, "transform_param", "crop_size")
     settings, size = layer.window_data_param, layer.transform_param.crop_size
+    require_memory(4 * _CHANNELS * size**2, f"a crop of {size} x {size}", "lower crop_size")
     if not 0 <= settings.fg_fraction <= 1:
         raise NetError(f"fg_fraction is {settings.fg_fraction:g}", fix="keep it from 0 to 1")
     if 2 * settings.context_pad >= size:

@@ -10,13 +10,14 @@ import numpy as np
 from dragonlite.caffe.engine.layer import Layer
 from dragonlite.caffe.glog import log
 from dragonlite.caffe.parameters import Parameter, param_spec
+from dragonlite.errors import printable
 from dragonlite.graph.storage import Storage
 
 
 def _line(direction: str, layer: Layer, what: str, storage: Storage) -> None:
     values = storage.read()
     mean = np.abs(values).sum(dtype=float) / max(values.size, 1)
-    log(f"    [{direction}] Layer {layer.name}, {what}: {mean:g}", "net.cpp")
+    log(printable(f"    [{direction}] Layer {layer.name}, {what}: {mean:g}"), "net.cpp")
 
 
 def log_forward(layer: Layer) -> None:

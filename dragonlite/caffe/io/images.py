@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Iterable
 from typing import Any, BinaryIO
@@ -10,7 +9,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dragonlite.errors import FileError, FormatError, ShapeError
+from dragonlite.caffe.data.images import open_image
+from dragonlite.errors import Error, FileError, FormatError, ShapeError
 from dragonlite.files import StrPath, read_bytes
 
 # scikit-image's weights of red, green and blue. Pillow and OpenCV use older ones.
@@ -33,7 +33,7 @@ def load_image(filename: StrPath | BinaryIO, color: bool = True) -> NDArray[np.f
 
 def _read_pixels(file: StrPath | BinaryIO) -> NDArray[np.float32]:
     """Gray with no channel axis, RGB or RGBA."""
-    from PIL import Image, UnidentifiedImageError
+    from PIL import UnidentifiedImageError
 
     if isinstance(file, str) and file.startswith(("http://", "https://", "ftp://")):
         raise FileError(f"the image {file!r} is a URL", fix="download it, and give the file's path")
@@ -45,7 +45,7 @@ def _read_pixels(file: StrPath | BinaryIO) -> NDArray[np.float32]:
     else:
         name, content = getattr(file, "name", "<stream>"), file.read()
     try:
-        image = Image.open(io.BytesIO(content))
+        image = open_image(content)
         if image.mode == "F":
             return np.array(image, np.float32)
         if image.mode.startswith("I"):
@@ -55,7 +55,9 @@ def _read_pixels(file: StrPath | BinaryIO) -> NDArray[np.float32]:
         else:
             mode = "RGBA" if image.mode in ("RGBA", "PA") else "RGB"
         return np.asarray(image.convert(mode), np.float32) / np.float32(255)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Error:
+        raise
+    except Exception as error:  # Pillow's decoders raise nearly any type for bad bytes
         reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise _UnreadableImageError(
             f"the image {name!r} cannot be decoded: {reason}",

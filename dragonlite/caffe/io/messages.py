@@ -10,6 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import ArrayLike, NDArray
 
+from dragonlite.caffe.data.images import decode_image
 from dragonlite.errors import FormatError, ShapeError
 from dragonlite.proto import Message, caffe_pb2
 
@@ -76,8 +77,6 @@ def array_to_datum(arr: ArrayLike, label: int | None = None) -> Message:
 def datum_to_array(datum: Message) -> NDArray[Any]:
     """The CHW array in a Datum. An encoded one is decoded as the Data layer would, to BGR."""
     if datum.encoded:
-        from dragonlite.caffe.data.images import decode_image
-
         return np.array(decode_image(datum.data))
     pixels = bytearray(datum.data)  # so that the array is writable
     return _shaped(

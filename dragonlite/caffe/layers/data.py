@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 
 from dragonlite.caffe.data import (
@@ -18,7 +19,11 @@ from dragonlite.caffe.data.hdf5_output import Hdf5Output
 from dragonlite.caffe.layers.context import LayerContext
 from dragonlite.caffe.layers.registry import layer
 from dragonlite.caffe.upgrade.v1 import TRANSFORM_FIELDS
+from dragonlite.errors import LimitError
 from dragonlite.graph.seeds import new_generator
+from dragonlite.limits import require_memory
+
+_MAX_PREFETCH = 256  # reading further ahead changes no result, and gains nothing
 
 
 @layer("Input", bottoms=0, tops=(1, None), kind="input")
@@ -32,7 +37,16 @@ def input_layer(ctx: LayerContext) -> list[tuple[int, ...]]:
 
 def _read_ahead(ctx: LayerContext, source: BatchSource) -> BatchSource:
     """As in Caffe, the depth is in data_param, whatever the layer's type."""
-    return Prefetcher(source, ctx.proto.data_param.prefetch)
+    depth = min(ctx.proto.data_param.prefetch, _MAX_PREFETCH)
+    # The thread starts to read at once. One more batch is being made, and one is in the tops.
+    nbytes = 4 * (depth + 2) * sum(map(math.prod, source.shapes))
+    try:
+        what = f"{depth + 2} batches of shape {source.shapes[0]}"
+        require_memory(nbytes, what, "lower batch_size, or prefetch in data_param")
+    except LimitError:
+        source.close()
+        raise
+    return Prefetcher(source, depth)
 
 
 def _warn_if_misplaced(ctx: LayerContext, block: str, fields: tuple[str, ...], home: str) -> None:

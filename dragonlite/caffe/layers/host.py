@@ -23,10 +23,11 @@ from dragonlite.errors import ShapeError, did_you_mean
 def python(ctx: LayerContext) -> Layer:
     p = ctx.proto.python_param
     stand_in = STAND_INS.get((p.module, p.layer))
-    if os.environ.get("DRAGONLITE_PYTHON_LAYERS") == "0":
+    switch = os.environ.get("DRAGONLITE_PYTHON_LAYERS") or "1"
+    if switch != "1":  # so that "off" or "false" cannot leave them on
         if stand_in:
             return stand_in(ctx)
-        message = f"it would run code from module {p.module!r}, and DRAGONLITE_PYTHON_LAYERS is 0"
+        message = f"it would run module {p.module!r}, and DRAGONLITE_PYTHON_LAYERS is {switch}"
         raise ctx.error(message, "type", "unset that variable, if you trust this net")
     if not all(part for part in p.module.split(".")) or not p.layer:
         raise ctx.error("it names no class", "python_param", "set module and layer in python_param")

@@ -13,9 +13,12 @@ from dragonlite.caffe.prototxt.parser import Parser
 from dragonlite.caffe.prototxt.source import Source
 from dragonlite.errors import FormatError
 from dragonlite.files import StrPath, decode_text, read_bytes
+from dragonlite.limits import LARGE_BYTES
 from dragonlite.proto import Message
 
-__all__ = ["Source", "is_text", "parse_prototxt", "read_prototxt"]
+__all__ = ["MAX_PROTOTXT_BYTES", "Source", "is_text", "parse_prototxt", "read_prototxt"]
+
+MAX_PROTOTXT_BYTES = 256 << 20  # a net of a thousand layers takes a thousandth of this
 
 # All but white space, and the escape that starts a terminal's colour codes.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
@@ -29,9 +32,10 @@ def is_text(text: str) -> bool:
 def read_prototxt(path: StrPath, message_type: type[Message]) -> tuple[Message, Source]:
     """The `message_type` in a text file, and where each of its fields stands."""
     name = os.fspath(path)
-    text = decode_text(read_bytes(name, "prototxt"))
+    text = decode_text(read_bytes(name, "prototxt", MAX_PROTOTXT_BYTES))
     try:
-        return parse_prototxt(text, message_type, name)
+        if len(text) < LARGE_BYTES or is_text(text):
+            return parse_prototxt(text, message_type, name)
     except FormatError:
         if is_text(text):
             raise

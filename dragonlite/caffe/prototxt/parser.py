@@ -19,8 +19,10 @@ from dragonlite.caffe.prototxt.tokens import (
 )
 from dragonlite.caffe.prototxt.user_blocks import block_of, is_block_name
 from dragonlite.errors import FormatError, Origin
+from dragonlite.limits import require_memory
 from dragonlite.proto import Message
 
+_PARSED_BYTES = 48  # for each character: its share of the tokens and their positions
 _CLOSER_OF = {"{": "}", "<": ">"}
 _LAYER_MESSAGES = ("LayerParameter", "V1LayerParameter", "V0LayerParameter")
 
@@ -48,6 +50,8 @@ class Parser:
     """Fills one message from one text, by recursive descent."""
 
     def __init__(self, text: str, file_name: str) -> None:
+        fix = "check that it is a prototxt, and keep weights in a caffemodel"
+        require_memory(_PARSED_BYTES * len(text), f"parsing {file_name!r}", fix)
         self._file = file_name
         self._tokens = tokenize(text)
         self._position = 0

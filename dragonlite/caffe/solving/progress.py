@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dragonlite.caffe.glog import log
+from dragonlite.errors import printable
 
 
 class Output(NamedTuple):
@@ -25,7 +26,7 @@ class Progress:
     """Writes Caffe's lines, which its log parsers read. A subclass can show them otherwise."""
 
     def note(self, message: str) -> None:
-        log(message, "solver.cpp")
+        log(printable(message), "solver.cpp")
 
     def stepped(self, iteration: int, loss: float) -> None:
         """After every update."""

@@ -114,6 +114,9 @@ def read(state_file: StrPath) -> Snapshot:
     path = os.fspath(state_file)
     state = read_hdf5_state(path) if is_hdf5(path) else read_solverstate(path)
     with blaming(Origin(path)):
+        if not all(0 <= count < 2**31 for count in (state.iteration, state.current_step)):
+            message = f"its iteration is {state.iteration} and its step {state.current_step}"
+            raise FormatError(message, fix="copy it again, or use an earlier one")
         run = run_state.parse(state.run_state) if state.run_state else None
         if not (named := state.learned_net):
             return Snapshot(path, state, run, "", paired=False)

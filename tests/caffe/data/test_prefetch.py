@@ -43,12 +43,15 @@ def test_it_reads_ahead_by_its_depth_and_no_further():
     prefetcher.close()
 
 
-def test_an_error_comes_after_the_good_batches_and_stays():
-    prefetcher = Prefetcher(CountingSource(fail_at=2), 4)
+def test_an_error_comes_after_the_good_batches_and_stays_until_it_is_mended():
+    source = CountingSource(fail_at=2)
+    prefetcher = Prefetcher(source, 4)
     assert [prefetcher.next_batch()[0].item() for _ in range(2)] == [1, 2]
     for _ in range(2):
         with pytest.raises(FormatError, match="bad record"):
             prefetcher.next_batch()
+    source.fail_at = None
+    assert [prefetcher.next_batch()[0].item() for _ in range(6)] == [3, 4, 5, 6, 7, 8]
 
 
 def test_setting_the_place_drops_what_was_read_ahead_and_any_error():
