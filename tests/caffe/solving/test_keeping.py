@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from dragonlite.caffe.solving import snapshots
 from dragonlite.caffe.weights import read_solverstate
 from dragonlite.errors import ArgumentError, FileError, NonFiniteError
 from dragonlite.files import temporary_name
@@ -181,6 +182,27 @@ def test_a_disk_that_fills_between_the_two_files_leaves_the_old_best_whole(monke
     with pytest.raises(FileError, match=r"solver_best\.solverstate"):
         solver.step(1)
     assert {name: Path(name).read_bytes() for name in files()} == before
+
+
+def test_a_kill_between_the_two_files_of_the_best_is_mended_by_resuming():
+    solver = scoring(1, 2, best="score")
+    solver.step(1)
+    old_state = Path("solver_best.solverstate").read_bytes()
+    solver.step(1)
+    best = Path("solver_best.caffemodel").read_bytes()
+    # As the kill leaves them.
+    Path("solver_best.solverstate").write_bytes(old_state)
+    for name in pairs("iter_2"):
+        os.remove(name)
+
+    with pytest.warns(UserWarning, match="solver_best.caffemodel has changed"):
+        scoring(1, 2).restore("solver_best.solverstate")
+    resumed = scoring(1, 2, best="score")
+    resumed.resume()
+    resumed.step(1)
+    mended = snapshots.read("solver_best.solverstate")
+    assert (mended.paired, mended.state.iteration) == (True, 1)
+    assert Path("solver_best.caffemodel").read_bytes() == best
 
 
 @pytest.mark.parametrize("lasting", [False, True])

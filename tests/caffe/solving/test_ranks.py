@@ -1,6 +1,7 @@
 """Training under mpiexec, on this machine."""
 
 import importlib.util
+import os
 import re
 import shutil
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import dragonlite.caffe as caffe
+from dragonlite.runtime.mpi import share_of_cores
 from tests.support import runs
 from tests.support.nets import SGD, conv, layer, weights
 
@@ -58,6 +60,26 @@ nccl.bcast()
 solver.add_callback(nccl)
 solver.step(20)
 np.savez(f"rank_{rank}", scripted=w.get_value(), solved=solver.net.params["scores"][0].data)
+"""
+
+
+CORES_AND_BUCKETS = """
+import numpy as np
+from dragonlite.backends.cpu.machine import thread_count
+from dragonlite.graph.storage import Storage
+from dragonlite.runtime.mpi import world
+from dragonlite.runtime.ranks import BUCKET_BYTES
+
+ranks, full = world(), BUCKET_BYTES // 4
+# Two and a bit buckets, one exactly, small ones that overflow one together, and another type.
+sizes = [3, 2 * full + 5, full, 0, *[full // 3 + 1] * 4]
+arrays = [np.arange(n, dtype="f4") + n for n in sizes] + [np.arange(7.0)]
+averaged, copied = ([Storage.of(x * (1 + 2 * ranks.rank)) for x in arrays] for _ in range(2))
+ranks.average(averaged, None)
+ranks.broadcast(copied)
+errors = [np.abs(a.read() - 2 * x).sum() + np.abs(c.read() - x).sum()
+          for x, a, c in zip(arrays, averaged, copied)]
+np.savez(f"rank_{ranks.rank}", errors=errors, threads=thread_count())
 """
 
 
@@ -139,3 +161,46 @@ def test_scripts_match_one_process(tmp_path):
     for name in ("scripted", "solved"):
         np.testing.assert_array_equal(first[name], second[name])
         np.testing.assert_allclose(first[name], alone[name], rtol=0, atol=1e-5)
+
+
+def test_ranks_share_the_cores_and_gradients_span_buckets(tmp_path):
+    runs.finish(runs.start(tmp_path, "-c", CORES_AND_BUCKETS, ranks=2, DRAGONLITE_NUM_THREADS=""))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    for rank in range(2):
+        with np.load(tmp_path / f"rank_{rank}.npz") as result:
+            assert result["errors"].tolist() == [0] * 9
+            assert result["threads"] == max(cores // 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("neighbours", "threads"),
+    [
+        ([range(8)] * 3, 2),
+        ([range(2)] * 4, 1),
+        ([range(4), range(4, 8)], 4),
+        ([range(4), range(4), range(4, 8), range(4, 8)], 2),
+    ],
+)
+def test_only_ranks_on_the_same_cores_divide_them(neighbours, threads):
+    assert share_of_cores(neighbours[0], neighbours) == threads
+
+
+@pytest.mark.usefixtures("reference")
+def test_resuming_with_another_number_of_ranks(tmp_path, monkeypatch):
+    """One rank, two, then one again. The whole batch stays 8, so the run is the unbroken one."""
+    monkeypatch.chdir(write_plain_run(tmp_path / "whole", 8))
+    unbroken = caffe.get_solver("solver.prototxt")
+    unbroken.step(7)
+    unbroken.snapshot()
+    unbroken.step(19)
+
+    shared = write_plain_run(tmp_path / "shared", 4)
+    for name in runs.snapshot_files(tmp_path / "whole"):
+        shutil.copy(name, shared)
+    log = runs.finish(runs.start_training(shared, "--resume", ranks=2))
+    assert "Resuming from run_iter_7.solverstate" in log
+
+    resumed = caffe.get_solver("solver.prototxt")
+    resumed.restore(shared / "run_iter_20.solverstate")
+    resumed.step(6)
+    np.testing.assert_allclose(weights(resumed.net), weights(unbroken.net), rtol=0, atol=1e-5)
