@@ -3,10 +3,10 @@
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
 
 import dragonlite as dg
 from dragonlite.backends.cuda.driver import require_gpu
@@ -16,14 +16,17 @@ from dragonlite.runtime.devices import backend_for
 
 pytest.register_assert_rewrite("tests.support")
 
-settings.register_profile(
-    "repeatable",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("repeatable")
+with suppress(ModuleNotFoundError):  # benchmarks/gpu.py does without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "repeatable",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("repeatable")
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 

@@ -17,7 +17,7 @@ def net_and_step(workload: Workload, by_layer: bool = False) -> tuple[caffe.Net,
     """`by_layer` trains through `forward()` and `backward()`, which fill every blob."""
     caffe.set_mode_cpu()
     solver = caffe.get_solver(workload.solver) if workload.trains else None
-    net = _filled(solver.net if solver else caffe.Net(workload.prototxt, caffe.TEST))
+    net = filled(solver.net if solver else caffe.Net(workload.prototxt, caffe.TEST))
 
     def step(batch: Blobs) -> Blobs:
         for name, values in batch.items():
@@ -39,12 +39,12 @@ def net_and_step(workload: Workload, by_layer: bool = False) -> tuple[caffe.Net,
 
 def saved_weights(workload: Workload) -> tuple[caffe.Net, Path]:
     """For the contenders that read Caffe's files."""
-    net = _filled(caffe.Net(workload.prototxt, caffe.TEST))
+    net = filled(caffe.Net(workload.prototxt, caffe.TEST))
     net.save(path := workload.folder / "weights.caffemodel")
     return net, path
 
 
-def _filled(net: caffe.Net) -> caffe.Net:
+def filled(net: caffe.Net) -> caffe.Net:
     for name, blobs in net.params.items():
         for index, blob in enumerate(blobs):
             blob.data[...] = initial_weights(name, index, tuple(blob.shape))

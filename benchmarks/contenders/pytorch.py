@@ -104,6 +104,12 @@ class Net:
             blobs[top] = module(*[blobs[name] for name in bottoms])
         return {name: blobs[name] for name in self._outputs}
 
+    def move(self, device: str, batch: Blobs) -> dict[str, Tensor]:
+        """Put the net on `device`, and return `batch` there, as `forward` takes it."""
+        for module, _, _ in self._layers:
+            module.to(device)
+        return {name: x.to(device) for name, x in self._tensors(batch).items()}
+
     def _add(self, layer: Message, blobs: dict[str, Tensor], trains: bool) -> None:
         bottoms, (top,) = list(layer.bottom), layer.top
         module = MODULES[layer.type](layer, blobs[bottoms[0]]).train(trains)

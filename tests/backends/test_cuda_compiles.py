@@ -1,0 +1,137 @@
+"""NVRTC compiles our kernels for three generations of GPU, and none spills its registers.
+
+This is a sample. With DRAGONLITE_TEST_KERNELS=all, it is the operator table and the benchmark nets.
+"""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dragonlite as dg
+import dragonlite.caffe as caffe
+from dragonlite.backends.cuda import skeletons
+from dragonlite.backends.cuda.backend import CudaProgram
+from dragonlite.backends.cuda.gpu import Gpu
+from dragonlite.backends.cuda.libraries import plain
+from dragonlite.backends.cuda.printer import KERNEL_NAME
+from dragonlite.graph.checks import NO_FAULT
+from dragonlite.graph.scopes import Device
+from dragonlite.runtime.devices import backend_for
+from tests.ops import test_operator_table as table
+from tests.support.graphs import REFERENCE
+
+pytestmark = pytest.mark.gpu
+
+EVERYTHING = os.environ.get("DRAGONLITE_TEST_KERNELS") == "all"
+ARCHITECTURES = ("sm_75", "sm_90", "sm_100")
+SPILLS = re.compile(r"properties for (\w+)\n.* (\d+) bytes spill stores, (\d+) bytes spill loads")
+
+PLANTED_SPILL = """
+extern "C" __global__ void __launch_bounds__(1024) greedy(float* x, int n) {
+  float kept[96];
+  #pragma unroll
+  for (int i = 0; i < 96; i++) kept[i] = x[i * n];
+  for (int turn = 0; turn < n; turn++) {
+    #pragma unroll
+    for (int i = 0; i < 96; i++) kept[i] = kept[i] * kept[(i + 1) % 96] + x[turn];
+  }
+  #pragma unroll
+  for (int i = 0; i < 96; i++) x[i * n] = kept[i];
+}
+"""
+
+_checked = set()
+
+
+def spilling(source, architecture):
+    """The functions that spill, with the bytes that they store. The options are CuPy's."""
+    from cupy.cuda import nvrtc
+
+    if nvrtc.getVersion() < (13, 0):
+        pytest.skip("the check is written for NVRTC 13")
+    options = ["--std=c++17", "-ftz=true", f"-arch={architecture}"]
+    options += ["--ptxas-options=-v", "--no-cache"]
+    program = nvrtc.createProgram(source, "kernels.cu", (), ())
+    try:
+        try:
+            nvrtc.compileProgram(program, options)
+        except nvrtc.NVRTCError:
+            pytest.fail(nvrtc.getProgramLog(program))
+        reports = SPILLS.findall(nvrtc.getProgramLog(program))
+    finally:
+        nvrtc.destroyProgram(program)
+    assert len(reports) >= source.count("__global__") > 0
+    return {name: int(stores) for name, stores, loads in reports if int(stores) or int(loads)}
+
+
+def assert_no_spills(texts):
+    assert texts
+    named = {"k" + hashlib.sha256(text.encode()).hexdigest()[:12]: text for text in texts}
+    new = {name: text for name, text in named.items() if name not in _checked}
+    source = "".join(text.replace(KERNEL_NAME, name) for name, text in new.items())
+    for architecture in ARCHITECTURES if new else ():
+        found = spilling(source, architecture)
+        assert not found, f"on {architecture}: {found}\n{new.get(next(iter(found)))}"
+    _checked.update(new)
+
+
+@pytest.fixture
+def sources(monkeypatch):
+    """What the GPU is asked to compile. It loads nothing, and its programs do nothing."""
+    texts = []
+
+    def run(inputs, outputs):
+        if outputs[-1].nbytes == 4:  # a net with labels reports the worst one last
+            outputs[-1].host(write=True).view(np.float32)[0] = NO_FAULT
+
+    monkeypatch.setattr(Gpu, "load", lambda self, new: texts.extend(new) or [None] * len(new))
+    monkeypatch.setattr(CudaProgram, "bind", lambda self, sizes: run)
+    return texts
+
+
+@pytest.fixture
+def workloads(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    from gpu_race import RACES
+    from workloads import WORKLOADS
+
+    return WORKLOADS | {name: workload for name, (workload, _) in RACES.items()}
+
+
+def test_a_planted_spill_is_caught():
+    assert list(spilling(PLANTED_SPILL, "sm_90")) == ["greedy"]
+
+
+@pytest.mark.parametrize("name", table.CASES if EVERYTHING else ["softmax_cross_entropy"])
+@pytest.mark.parametrize("vectors", [False, True] if EVERYTHING else [True])
+def test_the_operator_table(name, vectors, sources, monkeypatch, rng):
+    monkeypatch.setattr(skeletons, "LEAST_FOR_VECTORS", 0 if vectors else 2**62)
+    backend = backend_for(Device("gpu"))
+    compile_for_gpu = backend.compile
+    # An operator that runs in Python needs real values.
+    monkeypatch.setattr(backend, "compile", lambda t: compile_for_gpu(t) and REFERENCE.compile(t))
+    table.check_kernels(backend, table.CASES[name], "float32", 1, rng, 1e-4)
+    if sources:
+        assert_no_spills(sources)
+
+
+def test_the_benchmark_nets(sources, workloads):
+    for name in workloads if EVERYTHING else ["lenet"]:
+        workload = workloads[name]
+        with dg.device_scope("gpu"):
+            if workload.trains:
+                caffe.get_solver(workload.solver).step(1)
+            else:
+                caffe.Net(workload.prototxt, caffe.TEST).forward()
+        assert_no_spills(sources)
+        sources.clear()
+
+
+@pytest.mark.skipif(not EVERYTHING, reason="not in the sample")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_plain_products_and_convolutions(dtype):
+    assert_no_spills([plain.source(np.dtype(dtype))])
