@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -11,12 +12,15 @@ from dragonlite import __version__
 from dragonlite.cli.compute_image_mean import compute_image_mean
 from dragonlite.cli.convert_imageset import convert_imageset
 from dragonlite.cli.device_query import device_query
+from dragonlite.cli.draw import draw
 from dragonlite.cli.export import export
 from dragonlite.cli.extract_features import extract_features
 from dragonlite.cli.flags import with_plain_switches, with_two_dashes
 from dragonlite.cli.messages import reporting_problems
+from dragonlite.cli.plot import plot
 from dragonlite.cli.predict import predict
 from dragonlite.cli.run import run, starts_a_script
+from dragonlite.cli.summary import summary
 from dragonlite.cli.test import test
 from dragonlite.cli.time import time
 from dragonlite.cli.train import train
@@ -28,20 +32,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    train,
-    test,
-    time,
-    device_query,
-    convert_imageset,
-    compute_image_mean,
-    extract_features,
-    predict,
-    export,
-    upgrade,
-    run,
-):
-    app.command(command.__name__)(command)  # Typer would turn Caffe's underscores into dashes
+_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Run a net": (train, test, predict, extract_features, run),
+    "See what it does": (summary, draw, plot, time, device_query),
+    "Data and files": (convert_imageset, compute_image_mean, export, upgrade),
+}
+for panel, commands in _PANELS.items():
+    for command in commands:
+        # Typer would turn Caffe's underscores into dashes.
+        app.command(command.__name__, rich_help_panel=panel)(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -15,6 +15,7 @@ from dragonlite.caffe.data.records import RecordReader
 from dragonlite.cli import flags, messages
 from dragonlite.errors import ShapeError
 from dragonlite.files import atomic_write
+from dragonlite.progress import tracked
 from dragonlite.proto import caffe_pb2
 
 
@@ -42,7 +43,7 @@ def compute_image_mean(
 def _mean_image(reader: RecordReader) -> NDArray[np.float64]:
     total: NDArray[np.float64] = np.zeros(0)
     count = 0
-    for key, value in one_pass(reader):
+    for key, value in tracked(one_pass(reader), "Averaging images"):
         with naming_record(reader, key):
             image, _ = decode_datum(value)
             if not count:
@@ -55,7 +56,7 @@ def _mean_image(reader: RecordReader) -> NDArray[np.float64]:
         total += image
         count += 1
         if count % 10000 == 0:
-            messages.note(f"Processed {count} files.")
+            messages.log_only(f"Processed {count} files.")
     if count % 10000:
         messages.note(f"Processed {count} files.")
     return total / count

@@ -11,7 +11,7 @@ from typing import Annotated, TypeAlias
 
 import typer
 
-from dragonlite.backends.cpu.machine import thread_count
+from dragonlite.backends.cpu.threads import thread_count
 from dragonlite.caffe.data.image_list import ListedImage, read_image_list
 from dragonlite.caffe.data.images import decode_image, encode_image, image_format
 from dragonlite.caffe.data.resize import resize
@@ -21,6 +21,7 @@ from dragonlite.cli import flags, messages
 from dragonlite.errors import FileError, FormatError, ShapeError
 from dragonlite.files import missing_file, read_bytes
 from dragonlite.graph.seeds import new_generator
+from dragonlite.progress import tracked
 from dragonlite.proto import caffe_pb2
 
 #: A serialised Datum, and the shape of its image.
@@ -38,8 +39,14 @@ def convert_imageset(
     shuffle: Annotated[
         bool, typer.Option("--shuffle/--noshuffle", help="Store in a random order.")
     ] = False,
-    resize_height: Annotated[int, typer.Option("--resize_height", min=0, metavar="N")] = 0,
-    resize_width: Annotated[int, typer.Option("--resize_width", min=0, metavar="N")] = 0,
+    resize_height: Annotated[
+        int,
+        typer.Option("--resize_height", min=0, metavar="N", help="Stretch images to this height."),
+    ] = 0,
+    resize_width: Annotated[
+        int,
+        typer.Option("--resize_width", min=0, metavar="N", help="Stretch images to this width."),
+    ] = 0,
     check_size: Annotated[
         bool, typer.Option("--check_size/--nocheck_size", help="Fail if the images' sizes differ.")
     ] = False,
@@ -71,7 +78,8 @@ def convert_imageset(
     digits, count = max(8, len(str(len(images)))), 0
     first: tuple[int, ...] | None = None
     with new_database(database, backend) as put:
-        for index, (image, future) in enumerate(_in_parallel(convert, images)):
+        converted = tracked(_in_parallel(convert, images), "Converting images", len(images))
+        for index, (image, future) in enumerate(converted):
             try:
                 record, shape = future.result()
             except (FileError, FormatError) as error:
@@ -86,7 +94,7 @@ def convert_imageset(
             put(b"%0*d_%s" % (digits, index, os.fsencode(image.name)), record)
             count += 1
             if count % 1000 == 0 and index + 1 < len(images):
-                messages.note(f"Processed {count} files.")
+                messages.log_only(f"Processed {count} files.")
         if not count:
             raise FormatError(f"no image in {listing!r} can be read", fix="see the warnings above")
     messages.result(f"Processed {count} files.")

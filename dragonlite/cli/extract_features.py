@@ -19,6 +19,7 @@ from dragonlite.cli.device import choose_device
 from dragonlite.cli.model import load_net
 from dragonlite.errors import NetError, Origin, ShapeError, UnknownNameError, did_you_mean
 from dragonlite.graph.memory import Array
+from dragonlite.progress import tracked
 from dragonlite.proto import caffe_pb2
 
 
@@ -32,10 +33,12 @@ def extract_features(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A prototxt with a data layer.")],
     blobs: Annotated[str, typer.Argument(metavar="BLOB,...", help="The blobs to store.")],
     databases: Annotated[str, typer.Argument(metavar="DB,...", help="A new one for each blob.")],
-    batches: Annotated[int, typer.Argument(metavar="BATCHES", min=1)],
-    backend: Annotated[flags.Database, typer.Argument(case_sensitive=False)],
-    mode: Annotated[Mode, typer.Argument(case_sensitive=False)] = Mode.CPU,
-    device_id: Annotated[int, typer.Argument(metavar="[DEVICE_ID]", min=0)] = 0,
+    batches: Annotated[int, typer.Argument(metavar="BATCHES", min=1, help="How many to run.")],
+    backend: Annotated[
+        flags.Database, typer.Argument(case_sensitive=False, help="The kind of database.")
+    ],
+    mode: Annotated[Mode, typer.Argument(case_sensitive=False, help="Where to run.")] = Mode.CPU,
+    device_id: Annotated[int, typer.Argument(metavar="[DEVICE_ID]", min=0, help="Which GPU.")] = 0,
 ) -> None:
     """Run a trained net, and store each sample of the named blobs as a Datum."""
     names, paths = flags.comma_list(blobs), flags.comma_list(databases)
@@ -56,7 +59,7 @@ def extract_features(
     numbers = [count() for _ in names]
     with ExitStack() as stack:
         writers = [stack.enter_context(new_database(path, backend)) for path in paths]
-        for _ in range(batches):
+        for _ in tracked(range(batches), "Extracting batches"):
             net._runner.forward(0, len(net.layers) - 1, wanted)
             for name, storage, put, number in zip(names, wanted, writers, numbers, strict=True):
                 for record in _datums(name, storage.read()):

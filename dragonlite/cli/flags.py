@@ -21,6 +21,11 @@ class Database(StrEnum):
     LEVELDB = auto()
 
 
+class Phase(StrEnum):
+    TRAIN = "TRAIN"
+    TEST = "TEST"
+
+
 def _checked_level(level: int | None) -> int | None:
     if level is not None and not -(2**31) <= level < 2**31:
         raise typer.BadParameter(f"{level} does not fit 32 bits")

@@ -47,7 +47,9 @@ def _scale(text: str) -> float:
 def predict(
     model: Deploy,
     weights: Trained,
-    images: Annotated[list[str], typer.Argument(metavar="IMAGE...")],
+    images: Annotated[
+        list[str], typer.Argument(metavar="IMAGE...", help="The pictures to run it on.")
+    ],
     mean: Annotated[
         str,
         typer.Option(metavar="A,B,C|FILE", help="Subtracted from pixels of 0 to 255, by channel."),

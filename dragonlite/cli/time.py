@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from enum import StrEnum
 from time import perf_counter
 from typing import Annotated
 
 import typer
 
+from dragonlite.backends.cpu.backend import CpuBackend
+from dragonlite.backends.cpu.timing import TimingBackend
 from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.caffe import TEST, TRAIN, Net
+from dragonlite.caffe.engine.fused import FusedPass
 from dragonlite.caffe.mode import current_backend
 from dragonlite.cli import flags, messages
 from dragonlite.cli.device import choose_device
+from dragonlite.cli.flags import Phase
 from dragonlite.cli.model import Iterations, Model, load_net
-
-
-class Phase(StrEnum):
-    TRAIN = "TRAIN"
-    TEST = "TEST"
+from dragonlite.cli.time_table import LayerTime, time_table, tracks
+from dragonlite.progress import tracked
+from dragonlite.report.chrome_trace import write_trace
+from dragonlite.report.profile import Profile
 
 
 def time(
@@ -32,12 +34,21 @@ def time(
     gpu: flags.Gpu = "",
     level: flags.Level = None,
     stage: flags.Stages = "",
+    trace: Annotated[
+        str, typer.Option(metavar="FILE", help="Write a Chrome trace, for ui.perfetto.dev.")
+    ] = "",
 ) -> None:
     """Time a net layer by layer, as Caffe does, and then fused, as it normally runs."""
     choose_device(gpu)
     net = load_net(model, TRAIN if phase is Phase.TRAIN else TEST, weights, level, stage)
-    _time_layers(net, iterations)
+    times = _time_layers(net, iterations)
     _time_fused(net, iterations)
+    profile = _time_kernels(net, iterations)
+    for line in time_table(times, profile):
+        messages.result(line)
+    if trace:
+        write_trace(tracks(times, profile), trace)
+        messages.result(f"Wrote {trace}")
     messages.note("*** Benchmark ends ***")
 
 
@@ -49,7 +60,7 @@ def _milliseconds(action: Callable[..., object], *arguments: object) -> float:
     return (perf_counter() - start) * 1000
 
 
-def _time_layers(net: Net, iterations: int) -> None:
+def _time_layers(net: Net, iterations: int) -> list[LayerTime]:
     layers, backend = net._assembly.layers, current_backend()
 
     def one_pass() -> tuple[list[float], list[float]]:
@@ -61,31 +72,35 @@ def _time_layers(net: Net, iterations: int) -> None:
         return forward, backward[::-1]
 
     messages.note("Performing Forward")
-    for layer in layers:  # this compiles, and so does the first backward pass
+    for layer in tracked(layers, "Compiling layers"):
         layer.forward(backend)
     messages.note(f"Initial loss: {net._runner.loss(0, len(layers) - 1):g}")
     messages.note("Performing Backward")
-    one_pass()
+    for layer in tracked([x for x in reversed(layers) if x.needs_backward], "Compiling layers"):
+        layer.backward(backend)
 
     messages.note("*** Benchmark begins ***")
     messages.note(f"Testing for {iterations} iterations.")
     passes = []
-    for number in range(1, iterations + 1):
+    for number in tracked(range(1, iterations + 1), "Timing layers"):
         passes.append(one_pass())
         elapsed = sum(map(sum, passes[-1]))
-        messages.note(f"Iteration: {number} forward-backward time: {elapsed:g} ms.")
+        messages.log_only(f"Iteration: {number} forward-backward time: {elapsed:g} ms.")
     forward, backward = (
         [sum(times) / iterations for times in zip(*direction, strict=True)]
         for direction in zip(*passes, strict=True)
     )
-    messages.result("Average time per layer: ")
-    for layer, ahead, back in zip(layers, forward, backward, strict=True):
-        messages.result(f"{layer.name:>10}\tforward: {ahead:g} ms.")
-        messages.result(f"{layer.name:>10}\tbackward: {back:g} ms.")
+    times = list(map(LayerTime, layers, forward, backward))
+    if not messages.on_terminal():  # for scripts; the table has the same figures
+        messages.result("Average time per layer: ")
+        for layer, ahead, back in times:
+            messages.result(f"{layer.name:>10}\tforward: {ahead:g} ms.")
+            messages.result(f"{layer.name:>10}\tbackward: {back:g} ms.")
     messages.result(f"Average Forward pass: {sum(forward):g} ms.")
     messages.result(f"Average Backward pass: {sum(backward):g} ms.")
     messages.result(f"Average Forward-Backward: {sum(forward + backward):g} ms.")
     messages.result(f"Total Time: {sum(forward + backward) * iterations:g} ms.")
+    return times
 
 
 def _time_fused(net: Net, iterations: int) -> None:
@@ -97,5 +112,27 @@ def _time_fused(net: Net, iterations: int) -> None:
         passes["forward and backward"] = lambda: net._runner.forward_backward(accumulate=False)
     for name, run in passes.items():
         _milliseconds(run)  # compiles
-        mean = sum(_milliseconds(run) for _ in range(iterations)) / iterations
+        mean = sum(_milliseconds(run) for _ in tracked(range(iterations), "Timing")) / iterations
         messages.result(f"Fused {name}: {mean:g} ms.")
+
+
+def _time_kernels(net: Net, iterations: int) -> Profile | None:
+    """Only on the CPU. A net with a host layer in its midst has no fused backward pass."""
+    backend = current_backend()
+    if not isinstance(backend, CpuBackend):
+        return None
+    timer, stages = TimingBackend(backend), net._runner._training_stages
+    backward = any(layer.needs_backward for layer in net._assembly.layers) and all(
+        isinstance(stage, FusedPass) or not stage.bottoms for stage in stages
+    )
+    for number in tracked(range(iterations + 1), "Timing kernels"):
+        for stage in stages if backward else net._runner._forward_stages:
+            if isinstance(stage, FusedPass):
+                stage.run(timer, set())
+            else:
+                stage.forward(backend)
+        if not number:  # it compiled, and packed the weights
+            timer.restart()
+    scope = "forward and backward" if backward else "a forward pass"
+    messages.result(f"Each layer alone, and then its kernels when fused, for {scope}:")
+    return Profile(timer.timings, iterations)

@@ -15,6 +15,7 @@ from dragonlite.cli.device import choose_device
 from dragonlite.cli.job import as_one_job
 from dragonlite.cli.signals import Effect, handling_signals
 from dragonlite.errors import NetError
+from dragonlite.train.tensorboard import TensorBoard
 
 _FLOAT_BYTES = 4
 
@@ -44,6 +45,9 @@ def train(
         int | None,
         typer.Option(metavar="N", min=1, help="Stop after N tests with no new best."),
     ] = None,
+    tensorboard: Annotated[
+        str, typer.Option(metavar="DIR", help="Also log to this folder, for TensorBoard.")
+    ] = "",
     gpu: Annotated[
         str, typer.Option(metavar="A,B|all", help="Train on these GPUs, with a process for each.")
     ] = "",
@@ -81,6 +85,8 @@ def train(
             else:
                 for net in (solver.net, *solver.test_nets):
                     glog.log(f"Memory required for data: {_data_bytes(net)}", "net.cpp")
+            if tensorboard and not solver.ranks.rank:
+                display.enter_context(TensorBoard(tensorboard)).follow(solver)
             solver.solve()
 
 

@@ -10,6 +10,7 @@ from dragonlite.train.hooks import Hook, HookHandle, WeightNormClipHook
 from dragonlite.train.inspection import model_size, net_info, recursive_visit, total_param_num
 from dragonlite.train.metrics import CMA, MetricLogger, norm
 from dragonlite.train.saving import SaveManager
+from dragonlite.train.tensorboard import TensorBoard
 from dragonlite.train.weights import freeze_bn, init_weights, purge_model_nan, set_lr_mult
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "HookHandle",
     "MetricLogger",
     "SaveManager",
+    "TensorBoard",
     "WeightNormClipHook",
     "clip_global_norm",
     "finite_difference_check",

@@ -1,0 +1,1 @@
+"""What a net looks like, found without its weights or its data."""

@@ -1,0 +1,40 @@
+"""The likely shapes of a data layer whose files are not here."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from dragonlite.caffe.weights import read_blob_file
+from dragonlite.errors import Error
+from dragonlite.proto import Message
+
+_BLOCKS = {
+    "ImageData": "image_data_param",
+    "WindowData": "window_data_param",
+    "HDF5Data": "hdf5_data_param",
+}
+# By a word in the source's path. Nets for these sets seldom crop, so nothing else gives the size.
+_WELL_KNOWN = {"mnist": (1, 28, 28), "cifar": (3, 32, 32)}
+_USUAL = (3, 224, 224)
+
+
+def assumed_shapes(layer: Message, first: tuple[int, ...] | None) -> list[tuple[int, ...]]:
+    """Images, unless the `first` top is given, and then labels."""
+    settings = getattr(layer, _BLOCKS.get(layer.type, "data_param"))
+    first = first or (settings.batch_size, *_image(settings, layer.transform_param))
+    return [first] + [first[:1]] * (len(layer.top) - 1)
+
+
+def _image(settings: Message, transform: Message) -> tuple[int, int, int]:
+    named = (shape for word, shape in _WELL_KNOWN.items() if word in settings.source.lower())
+    channels, height, width = next(named, _USUAL)
+    if transform.mean_file:
+        with suppress(Error, ValueError):
+            channels, height, width = read_blob_file(transform.mean_file).shape[-3:]
+    if len(transform.mean_value) > 1:
+        channels = len(transform.mean_value)
+    if transform.force_gray or not getattr(settings, "is_color", True):
+        channels = 1
+    height = transform.crop_size or getattr(settings, "new_height", 0) or height
+    width = transform.crop_size or getattr(settings, "new_width", 0) or width
+    return channels, height, width

@@ -1,0 +1,25 @@
+"""The survey of a net that exists already."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dragonlite.caffe.definition import LayerSpec
+from dragonlite.caffe.engine.layer import Layer
+from dragonlite.caffe.survey.walk import Facts, survey
+from dragonlite.proto import caffe_pb2
+
+
+def survey_built(layers: Sequence[Layer]) -> list[Facts]:
+    """At the inputs' present sizes, and as the user wrote it: with no automatic Split."""
+    unsplit = {top.name: x.bottoms[0].name for x in layers if x.spec.automatic for top in x.tops}
+    specs = []
+    for layer in layers:
+        if not layer.spec.automatic:
+            proto = caffe_pb2.LayerParameter()
+            proto.CopyFrom(layer.spec.proto)
+            proto.bottom[:] = [unsplit.get(name, name) for name in proto.bottom]
+            proto.phase = layer.phase
+            specs.append(LayerSpec(proto, layer.spec.source))
+    shapes = {top.name: top.shape for layer in layers for top in layer.tops}
+    return survey(specs, caffe_pb2.TEST, shapes)

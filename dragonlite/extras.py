@@ -1,0 +1,20 @@
+"""Packages that come with one of pip's extras."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from dragonlite.errors import Error
+
+
+class MissingPackageError(Error, ImportError):
+    """An optional package is not installed."""
+
+
+def import_extra(module: str, purpose: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        message = f"{purpose} needs {module.partition('.')[0]}: {error}"
+        raise MissingPackageError(message, fix=f"pip install 'dragonlite[{extra}]'") from None

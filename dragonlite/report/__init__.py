@@ -1,0 +1,1 @@
+"""Drawings, tables, curves and traces. Nothing here knows of Caffe's nets."""
