@@ -76,7 +76,7 @@ def last_lines(text: str, count: int) -> str:
 def run_tests(paths: list[str], deadline: float) -> bool:
     """In several processes, since most of the time goes to compiling."""
     shards = min(os.cpu_count() or 1, MOST_TEST_PROCESSES)
-    command = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", "-p", "tests.support.bare"]
+    command = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", "-p", "tests.bare"]
     command += ["-p", "no:cacheprovider", "--ignore=tests/cuda_on_host", *paths]
 
     def run(shard: int) -> tuple[int | None, str]:

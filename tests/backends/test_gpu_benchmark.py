@@ -68,6 +68,8 @@ def test_only_a_missing_optional_package_is_forgiven(
 ):
     (tmp_path / "test_sample.py").write_text(SAMPLE.format(other))
     (tmp_path / "test_whole.py").write_text("raise ModuleNotFoundError(name='hypothesis')")
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/conftest.py").write_text("raise ModuleNotFoundError(name='typer')")
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     assert benchmark.run_tests([str(tmp_path)], time.monotonic() + 120) == (other == "pass")

@@ -37,18 +37,16 @@ def _skipping_missing_packages():
         yield
     except Exception as error:
         if package := _missing_package(error):
-            pytest.skip(f"needs {package}", allow_module_level=True)
+            pytest.skip(f"needs {package}")
         raise
 
 
-class _Module(pytest.Module):
-    def collect(self):
-        with _skipping_missing_packages():
-            return super().collect()
-
-
-def pytest_pycollect_makemodule(module_path, parent):
-    return _Module.from_parent(parent, path=module_path)
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed and (package := _missing_package(report.call.excinfo.value)):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 1, f"needs {package}")
+    return report
 
 
 @pytest.hookimpl(wrapper=True)
