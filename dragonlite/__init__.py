@@ -1,24 +1,23 @@
 """DragonLite: a define-then-run deep-learning runtime. `dragonlite.caffe` is pycaffe on it."""
 
-import importlib
-from types import ModuleType
 from typing import TYPE_CHECKING
 
-from dragonlite import nn, ops
-from dragonlite.errors import Error
-from dragonlite.graph.defaults import get_default_workspace
-from dragonlite.graph.gradient import grad
-from dragonlite.graph.scopes import device_scope, name_scope, phase_scope
-from dragonlite.graph.seeds import set_random_seed
-from dragonlite.graph.tensor import Tensor, constant
-from dragonlite.graph.workspace import Workspace, reset_default_workspace, shared
-from dragonlite.nn import updaters
-from dragonlite.nn.saved import load_function
-from dragonlite.runtime.function import function
-from dragonlite.runtime.immediate import run_operator
+from dragonlite.lazy import import_on_use
 
 if TYPE_CHECKING:
-    from dragonlite import caffe, dnn, onnx, train
+    from dragonlite import caffe, dnn, gpu, nn, onnx, ops, train
+    from dragonlite.errors import Error
+    from dragonlite.graph.defaults import get_default_workspace
+    from dragonlite.graph.gradient import grad
+    from dragonlite.graph.scopes import device_scope, name_scope, phase_scope
+    from dragonlite.graph.seeds import set_random_seed
+    from dragonlite.graph.tensor import Tensor, constant
+    from dragonlite.graph.workspace import Workspace, reset_default_workspace, shared
+    from dragonlite.nn import updaters
+    from dragonlite.nn.saved import load_function
+    from dragonlite.runtime.devices import get_num_threads, set_num_threads
+    from dragonlite.runtime.function import function
+    from dragonlite.runtime.immediate import run_operator
 
 __version__ = "0.1.0"
 
@@ -32,6 +31,8 @@ __all__ = [
     "dnn",
     "function",
     "get_default_workspace",
+    "gpu",
+    "get_num_threads",
     "grad",
     "load_function",
     "name_scope",
@@ -41,17 +42,25 @@ __all__ = [
     "phase_scope",
     "reset_default_workspace",
     "run_operator",
+    "set_num_threads",
     "set_random_seed",
     "shared",
     "train",
     "updaters",
 ]
 
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> ModuleType:
-        """What brings the Caffe side with it loads on first use."""
-        if name not in ("caffe", "dnn", "onnx", "train"):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return importlib.import_module(f"{__name__}.{name}")
+_SUBMODULES = ("caffe", "dnn", "errors", "gpu", "nn", "nn.updaters", "onnx", "ops", "train")
+_MEMBERS = {
+    "errors": "Error",
+    "graph.defaults": "get_default_workspace",
+    "graph.gradient": "grad",
+    "graph.scopes": "device_scope name_scope phase_scope",
+    "graph.seeds": "set_random_seed",
+    "graph.tensor": "Tensor constant",
+    "graph.workspace": "Workspace reset_default_workspace shared",
+    "nn.saved": "load_function",
+    "runtime.devices": "get_num_threads set_num_threads",
+    "runtime.function": "function",
+    "runtime.immediate": "run_operator",
+}
+import_on_use(__name__, _SUBMODULES, _MEMBERS)

@@ -10,9 +10,10 @@ import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
+from dragonlite.cgroups import memory_limits, text_of
 from dragonlite.errors import ArgumentError, LimitError
 
 #: Anything smaller is neither checked nor counted, so small steps pay nothing.
@@ -67,31 +68,11 @@ def system_ceilings(root: Path) -> Iterator[Ceiling]:
     for kind, flag in ((resource.RLIMIT_AS, "-v"), (resource.RLIMIT_DATA, "-d")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             yield Ceiling(limit, f"ulimit {flag}")
-    swap = re.search(r"SwapTotal: +([0-9]+) kB", _text_of(root / "proc/meminfo"))
+    swap = re.search(r"SwapTotal: +([0-9]+) kB", text_of(root / "proc/meminfo"))
     with suppress(ValueError, OSError):
         physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         yield Ceiling(physical + (int(swap[1]) << 10 if swap else 0), "this machine")
-    for path in _control_files(root):
-        if (text := _text_of(path).strip()).isdecimal():
-            yield Ceiling(int(text), "this container")
-
-
-def _control_files(root: Path) -> Iterator[Path]:
-    """Those of the process's control groups and their parents, in cgroup v2 and v1."""
-    groups = re.findall(r"(?m)^[0-9]+:([^:]*):/(.*)$", _text_of(root / "proc/self/cgroup"))
-    for controllers, group in groups:
-        for folder in (PurePosixPath(group), *PurePosixPath(group).parents):
-            if not controllers:
-                yield root / "sys/fs/cgroup" / folder / "memory.max"
-            elif "memory" in controllers.split(","):
-                yield root / "sys/fs/cgroup/memory" / folder / "memory.limit_in_bytes"
-
-
-def _text_of(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
+    yield from (Ceiling(limit, "this container") for limit in memory_limits(root))
 
 
 def require_memory(nbytes: int, what: str, fix: str, *, more: bool = True) -> None:

@@ -1,12 +1,11 @@
 """pycaffe, on DragonLite: `import dragonlite.caffe as caffe`."""
 
-import importlib
 from typing import TYPE_CHECKING
 
-from dragonlite.graph.seeds import set_random_seed
+from dragonlite.lazy import import_on_use
 
 if TYPE_CHECKING:
-    from dragonlite.caffe import classifier, coord_map, detector, io, net_spec, proto, pycaffe
+    from dragonlite.caffe import classifier, coord_map, detector, draw, io, net_spec, proto, pycaffe
     from dragonlite.caffe.alias import install
     from dragonlite.caffe.blob import Blob, BlobVec
     from dragonlite.caffe.classifier import Classifier
@@ -38,6 +37,7 @@ if TYPE_CHECKING:
         get_solver,
     )
     from dragonlite.caffe.timer import Timer
+    from dragonlite.graph.seeds import set_random_seed
 
 TRAIN, TEST = 0, 1
 
@@ -66,6 +66,7 @@ __all__ = [
     "classifier",
     "coord_map",
     "detector",
+    "draw",
     "get_solver",
     "has_nccl",
     "init_log",
@@ -91,18 +92,19 @@ __all__ = [
     "to_proto",
 ]
 
-# Each name is imported when it is first used, so that a script pays only for what it needs.
 _SUBMODULES = (
     "_caffe",
     "classifier",
     "coord_map",
     "detector",
+    "draw",
     "io",
     "net_spec",
     "proto",
     "pycaffe",
 )
 _MEMBERS = {
+    "_caffe": "set_random_seed",
     "alias": "install",
     "blob": "Blob BlobVec",
     "classifier": "Classifier",
@@ -123,25 +125,4 @@ _MEMBERS = {
     ),
     "timer": "Timer",
 }
-_HOMES = {name: module for module, names in _MEMBERS.items() for name in names.split()}
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_SUBMODULES, *_HOMES})
-
-
-if not TYPE_CHECKING:  # or a type checker would accept any name
-
-    def __getattr__(name: str) -> object:
-        if name in _SUBMODULES:
-            return importlib.import_module(f"{__name__}.{name}")
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
-        value = globals()[name] = getattr(home, name)
-        return value
-
-
-# The package of layer types would hide NetSpec's factory of the same name.
-importlib.import_module(f"{__name__}.layers")
-del globals()["layers"]
+import_on_use(__name__, _SUBMODULES, _MEMBERS)

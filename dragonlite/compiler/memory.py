@@ -1,13 +1,16 @@
-"""Shares memory between temporaries whose lives do not overlap."""
+"""Shares one arena between temporaries whose lives do not overlap."""
 
 from __future__ import annotations
 
-import bisect
-from collections.abc import Container, Sequence
+import math
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.layout import Layout
-from dragonlite.graph.sizes import Dim, example
+from dragonlite.graph.memory import ALIGNMENT
+from dragonlite.graph.sizes import Dim, Sizes, example
 from dragonlite.graph.tensor import Tensor
 
 
@@ -15,13 +18,77 @@ def nbytes(node: Tensor) -> Dim:
     return node.size * node.dtype.itemsize
 
 
-def share_slots(
-    groups: Sequence[Group], layout: Layout, external: Container[Tensor]
-) -> list[list[Tensor]]:
-    """Lists of temporaries that take turns in one slot.
+def _aligned(count: int) -> int:
+    return count + -count % ALIGNMENT
 
-    The sharing holds for every size, so binding only has to find each slot's largest member.
-    """
+
+@dataclass(frozen=True)
+class Arena:
+    """An order from the bottom up, which keeps live tensors apart at every size."""
+
+    tensors: list[Tensor]
+    #: For each tensor, the numbers of earlier ones that it must lie above.
+    supports: list[list[int]]
+
+    @cached_property
+    def needs(self) -> list[Dim]:
+        return [nbytes(x) for x in self.tensors]
+
+    def offsets(self, sizes: Sizes) -> list[int]:
+        """Where each tensor starts, and last, where the arena ends."""
+        starts: list[int] = []
+        ends: list[int] = []
+        for need, supports in zip(self.needs, self.supports, strict=True):
+            starts.append(max([ends[number] for number in supports], default=0))
+            ends.append(starts[-1] + _aligned(sizes(need)))
+        return [*starts, max(ends, default=0)]
+
+
+@dataclass(eq=False)
+class _Block:
+    start: int
+    end: int
+    #: Its live neighbours.
+    below: _Block | None = None
+    above: _Block | None = None
+    supports: list[_Block] = field(default_factory=list)
+
+
+class _Heap:
+    """A best-fit allocator, run once at the example sizes."""
+
+    def __init__(self) -> None:
+        #: The free bytes above each live block that has any. The first block is only a floor.
+        self._holes: dict[_Block, float] = {_Block(0, 0): math.inf}
+
+    def take(self, need: int) -> _Block:
+        # Of equal holes, the last one made is still in the cache.
+        fitting = (block for block in reversed(self._holes) if self._holes[block] >= need)
+        below = min(fitting, key=self._holes.__getitem__)
+        block = _Block(below.end, below.end + need, below, below.above, [below])
+        if below.above:
+            below.above.below = block
+            below.above.supports.append(block)
+        below.above = block
+        if rest := self._holes.pop(below) - need:
+            self._holes[block] = rest
+        return block
+
+    def release(self, block: _Block) -> None:
+        below, above = block.below, block.above
+        assert below
+        below.above = above
+        if above:
+            above.below = below
+        self._holes.pop(block, None)
+        self._holes.pop(below, None)
+        self._holes[below] = above.start - below.end if above else math.inf
+
+
+def plan_arena(
+    groups: Sequence[Group], layout: Layout, external: Container[Tensor], lasting: Iterable[Tensor]
+) -> Arena:
+    """The `lasting` tensors come first, and share with nothing."""
     # Everything that a loop touches lives through all of it.
     steps = [
         step
@@ -34,27 +101,21 @@ def share_slots(
     ]
     last_use = {base: number for number, bases in enumerate(touched) for base in bases}
 
-    slots: list[list[Tensor]] = []
-    capacity: list[int] = []
-    free: list[int] = []  # by capacity, and then in the order of release
-    slot_of: dict[Tensor, int] = {}
+    heap = _Heap()
+
+    def take(x: Tensor) -> _Block:
+        return heap.take(_aligned(max(example(nbytes(x)), 1)))
+
+    kept = {x: take(x) for x in lasting}
+    blocks: dict[Tensor, _Block] = {}
     for number, bases in enumerate(written):
         for base in bases:
-            if base in external or base in slot_of:
-                continue
-            need = example(nbytes(base))
-            if not free:
-                free.append(len(slots))
-                slots.append([])
-                capacity.append(0)
-            # The smallest slot that fits, or else the largest; of equals, the one still in cache.
-            fitting = min(bisect.bisect_left(free, need, key=capacity.__getitem__), len(free) - 1)
-            end = bisect.bisect_right(free, capacity[free[fitting]], key=capacity.__getitem__)
-            slot = free.pop(end - 1)
-            slots[slot].append(base)
-            capacity[slot] = max(capacity[slot], need)
-            slot_of[base] = slot
+            if base not in external and base not in kept and base not in blocks:
+                blocks[base] = take(base)
         for base in touched[number]:
-            if base in slot_of and last_use[base] == number:
-                bisect.insort(free, slot_of[base], key=capacity.__getitem__)
-    return slots
+            if base in blocks and last_use[base] == number:
+                heap.release(blocks[base])
+    placed = dict(sorted((kept | blocks).items(), key=lambda item: item[1].start))
+    numbers = {block: number for number, block in enumerate(placed.values())}
+    supports = [[numbers[x] for x in block.supports if x in numbers] for block in numbers]
+    return Arena(list(placed), supports)

@@ -5,21 +5,18 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Protocol
 
 from dragonlite.compiler.fusion import Group, fuse, is_computed, takes_registers
 from dragonlite.compiler.layout import Layout, View
 from dragonlite.compiler.loops import gather_loops, opening_scans
 from dragonlite.compiler.lowered import Copy
-from dragonlite.compiler.memory import nbytes, share_slots
+from dragonlite.compiler.memory import Arena, plan_arena
 from dragonlite.compiler.recompute import recompute_cheap_values
 from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.compiler.simplify import EXPANSIONS, SIMPLIFICATIONS
 from dragonlite.compiler.steady import independent_sets, mark_steady, worth_preparing
-from dragonlite.graph.memory import ALIGNMENT
 from dragonlite.graph.scopes import origin_scope
-from dragonlite.graph.sizes import Dim, Sizes
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.ops.array import Concat
@@ -55,35 +52,23 @@ class Preparation:
 class Plan:
     """Kernels in order, and a home for every tensor that they read or write.
 
-    Homes are numbered: the inputs, the outputs, the constants, then the slots.
-    `preparations` cover the first groups. Their results are in the first `lasting` slots.
+    Homes are numbered: the inputs, the outputs, the constants, then the arena's tensors.
+    `preparations` cover the first groups. Their results are the first `lasting` in the arena.
     """
 
     groups: list[Group]
     layout: Layout
     homes: dict[Tensor, int]
     constants: list[Tensor]
-    slots: list[list[Tensor]]
+    arena: Arena
     preparations: list[Preparation]
     lasting: int
-
-    @cached_property
-    def _needs(self) -> list[set[Dim]]:
-        return [{nbytes(x) for x in slot} for slot in self.slots]
-
-    def slot_offsets(self, sizes: Sizes) -> list[int]:
-        """Where each slot starts in the arena, and last, where the arena ends."""
-        offsets = [0]
-        for needs in self._needs:
-            need = max(map(sizes, needs))
-            offsets.append(offsets[-1] + need + -need % ALIGNMENT)
-        return offsets
 
 
 def make_plan(
     task: Task, target: Target, simplify: Sequence[Rule] = SIMPLIFICATIONS, prepare: bool = False
 ) -> Plan:
-    """With `prepare`, the caller promises to keep the lasting slots from run to run."""
+    """With `prepare`, the caller promises to keep the lasting tensors from run to run."""
     inputs = [Tensor.leaf(x.shape, x.dtype) for x in task.inputs]
     mark_steady(inputs[position] for position in task.steady if prepare)
     outputs = rewrite(
@@ -111,14 +96,13 @@ def make_plan(
 
     groups = [*itertools.chain(*prepared), *groups]
     homes = {node: home for home, node in enumerate(inputs + bases + constants)}
-    slots = [[x] for x in lasting] + share_slots(groups, layout, homes.keys() | lasting.keys())
-    first_slot = len(homes)
-    homes.update({node: first_slot + i for i, slot in enumerate(slots) for node in slot})
+    arena = plan_arena(groups, layout, homes, lasting)
+    homes |= {node: home for home, node in enumerate(arena.tensors, len(homes))}
     preparations = []
     for members in prepared:
         read = {layout[x].base for group in members for x in group.reads}
         preparations.append(Preparation(len(members), [given[x] for x in read if x in given]))
-    return Plan(groups, layout, homes, constants, slots, preparations, len(lasting))
+    return Plan(groups, layout, homes, constants, arena, preparations, len(lasting))
 
 
 def _row_major_copy(x: Tensor, layout: Layout) -> Tensor:

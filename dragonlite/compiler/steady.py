@@ -23,7 +23,7 @@ def mark_steady(leaves: Iterable[Tensor]) -> None:
 
 def is_steady(x: Tensor) -> bool:
     """Whether it comes from marked leaves and constants alone, whatever the sizes are."""
-    for node in ancestors([x], _steady):
+    for node in () if x in _steady else ancestors([x], _steady):
         if node not in _steady:
             known = node.storage is not None if node.op is None else True
             known = known and all(_steady[part] for part in node.inputs)

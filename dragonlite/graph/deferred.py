@@ -88,10 +88,14 @@ def defer(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
     return inputs[0].node(Deferred(function, arguments, current_mode()), tuple(inputs), None)
 
 
-def _unknown(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_unknown, value))
-    return is_tensor(value) and value.spec is None
+def _unknown(values: Iterable[Any]) -> bool:
+    for value in values:  # a plain loop, since every operator passes through it
+        if is_tensor(value):
+            if value.spec is None:
+                return True
+        elif isinstance(value, (list, tuple)) and _unknown(value):
+            return True
+    return False
 
 
 def call_for_several(
@@ -119,7 +123,7 @@ def with_tensors(value: Any, tensors: Iterable[Tensor]) -> Any:
 def deferrable(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
-        if _unknown(args) or _unknown(tuple(kwargs.values())):
+        if _unknown(args) or (kwargs and _unknown(kwargs.values())):
             return defer(function, *args, **kwargs)
         try:
             return function(*args, **kwargs)

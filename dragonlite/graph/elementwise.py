@@ -82,8 +82,10 @@ def _operand(value: object, like: Tensor) -> Tensor | float | Size:
 
 
 def common_shape(shapes: Sequence[Shape]) -> Shape:
-    result: Shape = ()
+    result: Shape = shapes[0] if shapes else ()
     for shape in shapes:
+        if shape == result:
+            continue
         dims: list[Dim] = []
         for a, b in itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1):
             if isinstance(a, int) and isinstance(b, int) and 1 not in (a, b):

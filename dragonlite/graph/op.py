@@ -96,6 +96,8 @@ class Composite(Op):
 
 
 def as_dtype(dtype: Any) -> DType:
+    if dtype is FLOAT32:  # the usual case, and a dtype's name is slow to get
+        return FLOAT32
     try:
         known = np.dtype(dtype)
     except TypeError:

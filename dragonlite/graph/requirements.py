@@ -96,6 +96,8 @@ def require_at_least(
 def require_same_shape(
     a: Shape, b: Shape, message: str, *details: Dim | Shape, fix: str | None = None
 ) -> Shape:
+    if a == b:
+        return a
     require_equal(len(a), len(b), message, *details, fix=fix)
     return tuple(require_equal(m, n, message, *details, fix=fix) for m, n in zip(a, b, strict=True))
 

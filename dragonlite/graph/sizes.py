@@ -54,6 +54,8 @@ class Size:
         )
 
     def __add__(self, other: Dim) -> Dim:
+        if type(other) is int and other == 0:
+            return self
         if not isinstance(other, int | Size):
             return NotImplemented
         terms = dict(self.terms)
@@ -62,12 +64,14 @@ class Size:
         return _polynomial(terms)
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Size):
+        if isinstance(other, int):
+            return (
+                self if other == 1 else _polynomial({a: s * other for a, s in self.terms.items()})
+            )
+        if not isinstance(other, Size):
             return NotImplemented
         terms: _Terms = {}
-        for (left, a), (right, b) in itertools.product(
-            self.terms.items(), _terms_of(other).items()
-        ):
+        for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
             atoms = tuple(sorted(left + right, key=lambda atom: atom.serial))
             terms[atoms] = terms.get(atoms, 0) + a * b
         return _polynomial(terms)
@@ -79,6 +83,8 @@ class Size:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
+        if other is self:
+            return 0
         return self + -other if isinstance(other, int | Size) else NotImplemented
 
     def __rsub__(self, other: int) -> Dim:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+from numbers import Integral
 
 from dragonlite.backends.base import Backend
 from dragonlite.backends.cpu.backend import CpuBackend
+from dragonlite.backends.cpu.threads import MOST_THREADS, choose_thread_count, thread_count
 from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.backends.cuda.driver import require_gpu
 from dragonlite.backends.reference import ReferenceBackend
-from dragonlite.errors import DeviceError, fall_back
+from dragonlite.errors import ArgumentError, DeviceError, fall_back
 from dragonlite.graph.scopes import Device
 
 CPU = Device("cpu")
@@ -17,9 +19,28 @@ CPU = Device("cpu")
 
 @functools.cache
 def backend_for(device: Device) -> Backend:
+    return _backend(device, thread_count() if device.kind == "cpu" else 0)
+
+
+@functools.cache
+def _backend(device: Device, threads: int) -> Backend:
+    """Plans are tiled for a number of threads, so each number has a back end of its own."""
     if device.kind == "gpu":
         return CudaBackend(device.index)
     return ReferenceBackend() if device.kind == "reference" else CpuBackend()
+
+
+def set_num_threads(count: int | None) -> None:
+    """Set the CPU's threads for all later work. None goes back to the default."""
+    if count is not None and not (isinstance(count, Integral) and 1 <= count <= MOST_THREADS):
+        fix = f"give a whole number from 1 to {MOST_THREADS}"
+        raise ArgumentError(f"the number of threads is {count!r}", fix=fix)
+    choose_thread_count(count and int(count))
+    backend_for.cache_clear()
+
+
+def get_num_threads() -> int:
+    return thread_count()
 
 
 def host_device() -> Device:

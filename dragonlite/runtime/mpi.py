@@ -9,11 +9,13 @@ import platform
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from dragonlite.backends.base import Backend
 from dragonlite.backends.cuda.backend import CudaBackend
+from dragonlite.cgroups import core_quotas
 from dragonlite.errors import DeviceError, fall_back
 from dragonlite.graph.memory import Array
 from dragonlite.graph.storage import Storage
@@ -78,6 +80,7 @@ class MpiRanks(Ranks):
         #: This rank's number among those on its machine, and how many those are.
         self.local_rank, self.local_size = here.index(self.rank), len(here)
         threads = share_of_cores(cores, [places[rank][1] for rank in here])
+        threads = min([threads, *(max(int(x / len(here)), 1) for x in core_quotas(Path("/")))])
         if not os.environ.get("DRAGONLITE_NUM_THREADS"):
             os.environ["DRAGONLITE_NUM_THREADS"] = str(threads)
         self._carriers: dict[Backend, Ranks | None] = {}

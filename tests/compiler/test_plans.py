@@ -11,6 +11,7 @@ from dragonlite.compiler import simplify
 from dragonlite.compiler.plan import make_plan
 from dragonlite.compiler.rewrite import rewrite
 from dragonlite.graph.op import FLOAT32, INT64
+from dragonlite.graph.sizes import Sizes
 from dragonlite.graph.views import Pad
 from dragonlite.graph.walk import ancestors
 from dragonlite.ops.array import full, narrow
@@ -105,11 +106,11 @@ def test_equal_nodes_are_computed_once():
 
 
 def test_a_chain_of_products_takes_turns_in_two_slots():
-    y = x = leaf(None, 8)
+    y = x = leaf(4, 8)
     w = leaf(8, 8)
     for _ in range(9):
         y = y @ w
-    assert len(plan_of([x, w], [y]).slots) == 2
+    assert plan_of([x, w], [y]).arena.offsets(Sizes({}))[-1] == 2 * 4 * 8 * 4
 
 
 def test_a_graph_deeper_than_the_recursion_limit(compiled):

@@ -40,11 +40,10 @@ def test_live_temporaries_never_overlap(seed, values):
     plan = plan_of(graph.inputs, graph.outputs)
     atoms = (size.as_shifted_atom()[0] for size in graph.symbols)
     sizes = Sizes(dict(zip(atoms, values, strict=True)))
-    offsets = plan.slot_offsets(sizes)
+    offsets = plan.arena.offsets(sizes)
     extents = {
         x: range(start, start + sizes(nbytes(x)))
-        for start, slot in zip(offsets, plan.slots, strict=False)
-        for x in slot
+        for start, x in zip(offsets, plan.arena.tensors, strict=False)
     }
     uses = {x: [] for x in extents}
     for time, group in enumerate(plan.groups):

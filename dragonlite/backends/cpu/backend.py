@@ -6,8 +6,9 @@ from functools import partial
 
 from dragonlite.backends.cpu import conv, depthwise, matmul, winograd_choice
 from dragonlite.backends.cpu.jit import jit
-from dragonlite.backends.cpu.machine import Machine, thread_count
+from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.program import CpuProgram
+from dragonlite.backends.cpu.threads import thread_count
 from dragonlite.compiler.plan import Task, make_plan
 from dragonlite.compiler.rewrite import Rule
 from dragonlite.graph.matmul import BatchMatMul, MatMul

@@ -10,6 +10,21 @@ from typing import Any
 
 from dragonlite.backends.cpu import cache
 from dragonlite.backends.cpu.printer import KERNEL_NAME
+from dragonlite.progress import tracked
+
+
+def compile_object(text: str, machine: Any) -> bytes:
+    """`machine` is LLVM's description of the target."""
+    import llvmlite.binding as llvm
+
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    # Tracing has hoisted and merged already. More passes double the time and gain nothing.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    passes.run(module, llvm.create_pass_builder(machine, options))
+    return bytes(machine.emit_object(module))
 
 
 class Jit:
@@ -40,27 +55,18 @@ class Jit:
         target = self._llvm.Target.from_default_triple()
         return target.create_target_machine(self._cpu, self.features.flatten(), opt=2, jit=True)
 
-    def _compile(self, text: str) -> bytes:
-        llvm = self._llvm
-        module = llvm.parse_assembly(text)
-        module.triple, module.data_layout = self.triple, str(self._machine.target_data)
-        # Tracing has hoisted and merged already. More passes double the time and gain nothing.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        options = llvm.create_pipeline_tuning_options(speed_level=1)
-        passes.run(module, llvm.create_pass_builder(self._machine, options))
-        return bytes(self._machine.emit_object(module))
-
     def load(self, texts: Sequence[str], suffixes: Sequence[str] = ("",)) -> list[int]:
         """For each module, the address of the function KERNEL_NAME + suffix for each suffix."""
         keys = [hashlib.sha256((self._identity + text).encode()).hexdigest()[:40] for text in texts]
         with self._lock:
-            for key, text in zip(keys, texts, strict=True):
+            for key, text in tracked(zip(keys, texts, strict=True), "Compiling", len(keys)):
                 if key in self._loaded:
                     continue
                 code = cache.load(key)
                 if code is None:
-                    code = self._compile(text.replace(f"@{KERNEL_NAME}", f"@k{key}"))
+                    code = compile_object(
+                        text.replace(f"@{KERNEL_NAME}", f"@k{key}"), self._machine
+                    )
                     cache.save(key, code)
                 self._engine.add_object_file(self._llvm.ObjectFileRef.from_data(code))
                 self._loaded.add(key)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dragonlite.errors import DeviceError
 from dragonlite.kernels.language import Processor
 
 
@@ -33,14 +31,3 @@ class Machine:
     def tasks(self) -> int:
         """Enough heavy tasks that the threads finish together."""
         return 1 if self.threads == 1 else 2 * self.threads
-
-
-def thread_count() -> int:
-    """DRAGONLITE_NUM_THREADS, or else the cores that this process may use."""
-    text = os.environ.get("DRAGONLITE_NUM_THREADS")
-    if not text:
-        affinity = getattr(os, "sched_getaffinity", None)
-        return len(affinity(0)) if affinity else os.cpu_count() or 1
-    if not text.isdecimal() or not 1 <= int(text) <= 1024:
-        raise DeviceError(f"DRAGONLITE_NUM_THREADS is {text!r}", fix="set it from 1 to 1024")
-    return int(text)

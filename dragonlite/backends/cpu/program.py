@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from dragonlite.compiler.plan import Plan
 from dragonlite.graph.memory import Array, Memory
 from dragonlite.graph.sizes import Dim, Sizes
 from dragonlite.kernels.language import Address, Kernel
+from dragonlite.kernels.sharing import Launch, launches_of
 from dragonlite.kernels.trace import trace
 
 _WORD = 8
@@ -32,7 +33,9 @@ class _Arena(threading.local):
 
     def address(self, nbytes: int) -> int:
         if nbytes > self.memory.nbytes:
-            self.memory = Memory(nbytes)
+            self.memory, larger = Memory(0), Memory(nbytes)
+            larger.host(True)  # if there is no room for it, smaller programs must still run
+            self.memory = larger
         return self.memory.host_address(True)
 
 
@@ -46,19 +49,23 @@ class _Stage:
     """
 
     def __init__(
-        self, repeats: Dim, launches: Sequence[tuple[int, Kernel]], number: Callable[[Dim], int]
+        self,
+        repeats: Dim,
+        launches: Sequence[Launch],
+        functions: Mapping[Kernel, int],
+        number: Callable[[Dim], int],
     ):
         heads: list[tuple[Dim, Dim, int]] = []
         arguments: list[tuple[Dim, Dim, int]] = []
-        width = _WORD * sum(len(kernel.arguments) for _, kernel in launches)
-        for function, kernel in launches:
-            start = _WORD * len(arguments)
+        width = _WORD * sum(len(launch.arguments) for launch in launches)
+        for kernel, passed in launches:
+            function, start = functions[kernel], _WORD * len(arguments)
             heads += [(function, 0, _NOTHING), (start, width, _TABLE), (kernel.tasks, 0, _NOTHING)]
             arguments += [
                 (item.offset, item.per_step, item.home)
                 if isinstance(item, Address)
                 else (item, 0, _NOTHING)
-                for item in kernel.arguments
+                for item in passed
             ]
         self.repeats = repeats
         self.heads, self.arguments = (
@@ -77,19 +84,19 @@ class CpuProgram:
     def __init__(self, plan: Plan, machine: Machine):
         self.plan = plan
         self.threads = machine.threads
-        kernels = [trace(plan, group, machine.processor) for group in plan.groups]
-        functions = jit().load([print_kernel(kernel) for kernel in kernels])
-        launches = dict(zip(plan.groups, zip(functions, kernels, strict=True), strict=True))
+        launches = launches_of(plan, lambda group: trace(plan, group, machine.processor))
+        kernels = list(dict.fromkeys(launch.kernel for launch in launches.values()))
+        functions = dict(zip(kernels, jit().load(list(map(print_kernel, kernels))), strict=True))
         self.scratch_needs = {kernel.scratch_bytes for kernel in kernels}
         self.constants = [x.storage.memory.host_address(False) for x in plan.constants if x.storage]
         self.lasting = Memory(0)
         self.watched = [i for preparation in plan.preparations for i in preparation.inputs]
-        #: Those of the watched inputs, when the lasting slots were last filled.
+        #: Those of the watched inputs, when the lasting tensors were last filled.
         self.versions: list[int] | None = None
         self.lock = threading.Lock()
         self.formulas: dict[Dim, int] = {}
         self.stages = [
-            _Stage(loop.count if loop else 1, [launches[group] for group in run], self._number)
+            _Stage(loop.count if loop else 1, [launches[x] for x in run], functions, self._number)
             for loop, run in stages(plan.groups)
         ]
 
@@ -122,32 +129,35 @@ class BoundProgram:
         for head, words in zip(heads, arguments, strict=True):
             head[0, 1::_LAUNCH_WORDS] += _WORD * start
             start += words.shape[1]
-        self._offsets, self._bases = np.hstack([np.empty((2, 0), np.int64), *heads, *arguments])
-        self._table = np.empty_like(self._offsets)
+        numbers, homes = np.hstack([np.empty((2, 0), np.int64), *heads, *arguments])
+        self._table = np.empty_like(numbers)
         self._table_address = self._table.ctypes.data
         self._prepared = sum(preparation.groups for preparation in program.plan.preparations)
-        offsets, lasting = program.plan.slot_offsets(sizes), program.plan.lasting
+        offsets, lasting = program.plan.arena.offsets(sizes), program.plan.lasting
         with program.lock:
             if program.lasting.nbytes < offsets[lasting]:  # once: it is the same for all sizes
                 program.lasting = Memory(offsets[lasting])
-        self._lasting = [program.lasting.host_address(True) + x for x in offsets[:lasting]]
-        *self._slots, self._slots_end = (x - offsets[lasting] for x in offsets[lasting:])
+        kept = [program.lasting.host_address(True) + x for x in offsets[:lasting]]
+        *passing, self._arena_bytes = (x - offsets[lasting] for x in offsets[lasting:])
+        # Only the inputs, the outputs and the arena can move between runs. The rest is added now.
+        known = [*program.constants, *kept, *passing, self._table_address, 0]
+        given = len(program.plan.homes) + 2 - len(known)
+        self._offsets = numbers + np.array([0] * given + known)[homes]
+        fixed = [given + 1] * (len(program.constants) + lasting)
+        moving = [*range(given), *fixed, *[given] * len(passing), given + 1, given + 1]
+        self._bases = np.array(moving)[homes]
         self._scratch_stride = max(map(sizes, program.scratch_needs), default=0)
         self._addresses: list[int] = []
 
     def __call__(self, inputs: Sequence[Memory], outputs: Sequence[Memory]) -> None:
         program = self._program
-        arena = _arena.address(self._slots_end + program.threads * self._scratch_stride)
+        arena = _arena.address(self._arena_bytes + program.threads * self._scratch_stride)
         addresses = [memory.host_address(False) for memory in inputs]
         addresses += [memory.host_address(True) for memory in outputs]
-        addresses.append(arena)
+        addresses += arena, 0
         with program.lock:
             if addresses != self._addresses:
-                slots = [*self._lasting, *(arena + offset for offset in self._slots)]
-                bases = np.array(
-                    [*addresses[:-1], *program.constants, *slots, self._table_address, 0]
-                )
-                np.add(self._offsets, bases[self._bases], out=self._table)
+                np.add(self._offsets, np.array(addresses)[self._bases], out=self._table)
                 self._addresses = addresses
             versions = [inputs[position].version for position in program.watched]
             if versions != program.versions:
@@ -158,4 +168,6 @@ class BoundProgram:
 
     def _launch(self, first: int, count: int, arena: int) -> None:
         table = self._table_address + first * _LAUNCH_WORDS * _WORD
-        pool(self._program.threads).run(table, count, arena + self._slots_end, self._scratch_stride)
+        pool(self._program.threads).run(
+            table, count, arena + self._arena_bytes, self._scratch_stride
+        )

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.layout import Layout, View
-from dragonlite.compiler.memory import nbytes, share_slots
+from dragonlite.compiler.memory import nbytes, plan_arena
 from dragonlite.compiler.plan import Plan, Task
 from dragonlite.graph.sizes import Dim, example
 from dragonlite.graph.tensor import Tensor
@@ -123,7 +123,7 @@ class _Stage:
 def gather_launches(plan: Plan, task: Task) -> Plan:
     """`plan`, with all its groups in `Wave`s except those that have an anchor."""
     assert not plan.preparations
-    temporaries = {x for slot in plan.slots for x in slot}
+    temporaries = set(plan.arena.tensors)
     homes = {x: home for x, home in plan.homes.items() if x not in temporaries}
     inputs = {len(task.inputs) + output: home for output, home in task.overwrites.items()}
     shared: dict[Tensor, Hashable] = {x: inputs.get(home, home) for x, home in homes.items()}
@@ -135,8 +135,10 @@ def gather_launches(plan: Plan, task: Task) -> Plan:
         launches += stage.launches
     for launch in launches:
         if isinstance(launch, Wave):
-            launch.stored = [x for chain in launch.chains for group in chain for x in group.stored]
-    # All that a launch touches is in use at once, so the slots are dealt again.
-    slots = share_slots(launches, plan.layout, homes)
-    homes |= {x: len(homes) + number for number, slot in enumerate(slots) for x in slot}
-    return replace(plan, groups=launches, homes=homes, slots=slots)
+            members = [group for chain in launch.chains for group in chain]
+            launch.nodes = [x for group in members for x in group.nodes]
+            launch.stored = [x for group in members for x in group.stored]
+    # All that a launch touches is in use at once, so the arena is planned again.
+    arena = plan_arena(launches, plan.layout, homes, ())
+    homes |= {x: home for home, x in enumerate(arena.tensors, len(homes))}
+    return replace(plan, groups=launches, homes=homes, arena=arena)
