@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import dragonlite as dg
-from dragonlite.backends.cpu.machine import thread_count
+from dragonlite.backends.cpu.threads import thread_count, usable_cores
 from dragonlite.errors import DeviceError
 from tests.support.graphs import MACHINES, Graph, assert_close, cpu_backend, leaf, normal
 
@@ -96,3 +96,60 @@ def test_a_bad_thread_count_is_explained(text, monkeypatch):
     monkeypatch.setenv("DRAGONLITE_NUM_THREADS", text)
     with pytest.raises(DeviceError, match="DRAGONLITE_NUM_THREADS"):
         thread_count()
+
+
+def test_the_thread_count_may_change_between_calls():
+    more = """
+for count in (5, 1, None):
+    dg.set_num_threads(count)
+    assert works() and dg.get_num_threads() == (count or 2)
+assert threading.active_count() == 1 + 1 + 4
+"""
+    run_script(more, DRAGONLITE_NUM_THREADS=2)
+    with pytest.raises(dg.Error, match="from 1 to"):
+        dg.set_num_threads(0)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "350000 100000\n"}, 3),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "6400000 100000"}, 8),
+        ("3:cpu,cpuacct:/x", {"cpu/cpu.cfs_quota_us": "200\n", "cpu/cpu.cfs_period_us": "100"}, 2),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 8),
+    ],
+)
+def test_a_containers_quota_limits_the_threads(groups, files, cores, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8), raising=False)
+    paths = {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{x}": y for x, y in files.items()}
+    for path, text in paths.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+    assert usable_cores(tmp_path) == cores
+
+
+def test_idle_workers_go_to_sleep():
+    more = """
+import time
+def used():
+    return time.process_time() - time.thread_time()
+while (before := used(), time.sleep(0.2), used() - before)[2] > 0.002:
+    pass
+"""
+    run_script(more, DRAGONLITE_NUM_THREADS=3, OPENBLAS_NUM_THREADS=1)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_ctrl_c_stops_a_loop_and_leaves_the_pool_working():
+    more = """
+signal.signal(signal.SIGINT, signal.default_int_handler)
+for turn in range(20):
+    try:
+        threading.Timer(turn / 2000, os.kill, (os.getpid(), signal.SIGINT)).start()
+        while True:
+            assert works()
+    except KeyboardInterrupt:
+        assert works()
+"""
+    run_script(more, DRAGONLITE_NUM_THREADS=3)

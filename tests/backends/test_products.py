@@ -115,6 +115,21 @@ def test_winograd_convolution(machine, filters, pad):
     assert not any(kind.startswith("Direct") for kind in kinds)
 
 
+@pytest.mark.parametrize(
+    ("machine", "options"),
+    [
+        (MACHINES[0], {"dilation": 2, "pad": 2}),
+        (MACHINES[2], {"dilation": 3, "pad": (7, 1)}),
+        (MACHINES[1], {"group": 2, "pad": 1}),
+    ],
+)
+def test_dilated_and_grouped_winograd(machine, options):
+    sizes, filters = [(16, 24, 24), (2, 13, 6), (1, 1, 5)], (78, 41, 3, 3)
+    kinds = check_convolution(cpu_backend(machine), filters, sizes, tolerance=2e-4, **options)
+    assert kinds >= {"WinogradForward", "WinogradFilterGrad"}
+    assert not any(kind.startswith("Direct") for kind in kinds)
+
+
 @pytest.mark.parametrize("machine", MACHINES[::2], ids=machine_id)
 @pytest.mark.parametrize("multiplier", [1, 2])
 def test_depthwise_convolution(machine, multiplier):

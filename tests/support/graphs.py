@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 
-from dragonlite.backends.cpu.backend import CpuBackend
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.reference import ReferenceBackend
 from dragonlite.compiler.plan import Task, make_plan
@@ -13,6 +12,7 @@ from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
 from dragonlite.runtime.executable import Executable
+from tests.support.guards import GuardedBackend
 
 REFERENCE = ReferenceBackend()
 
@@ -25,7 +25,7 @@ MACHINES = [
     Machine(lanes=16, registers=32, threads=5),
 ]
 
-cpu_backend = functools.cache(CpuBackend)
+cpu_backend = functools.cache(GuardedBackend)
 
 
 def machine_id(machine):

@@ -21,6 +21,7 @@ from dragonlite.kernels.values import Index, Value, fma, least
 
 # Each row needs a general register for its pointer.
 _LEAST_ROWS, _MAX_ROWS = 4, 8
+_MAX_VECTORS = 4
 # Two FMA units with a latency of four need this many independent sums.
 _SUMS_IN_FLIGHT = 8
 
@@ -36,11 +37,14 @@ class Tile:
     lanes: int
 
     @classmethod
-    def choose(cls, machine: Machine, columns: Dim, rows: Dim | None = None) -> Tile:
-        """The tile that covers the result in the fewest cycles."""
+    def choose(
+        cls, machine: Machine, columns: Dim, rows: Dim | None = None, panels: int = 1
+    ) -> Tile:
+        """The tile that covers the result in the fewest cycles, with so many panels if it can."""
+        widest = min(max(math.ceil(example(columns) / machine.lanes) // panels, 1), _MAX_VECTORS)
         tiles = [
             cls(height, vectors, machine.lanes)
-            for vectors in range(1, 5)
+            for vectors in range(1, 1 + (widest if panels > 1 else _MAX_VECTORS))
             for height in range(_MAX_ROWS, 0, -1)
             if (height + 1) * vectors < machine.registers
         ]

@@ -46,6 +46,10 @@ _Load = Callable[[Index, int], Value]
 _Store = Callable[[int, Index, Value], None]
 
 
+def tile_grid(shape: Shape, step: int, gap: int) -> list[Dim]:
+    return [shape[0], *(ceil_div(size, step * gap) * gap for size in shape[2:])]
+
+
 @dataclass(frozen=True)
 class WinogradPass(Tiled):
     machine: Machine
@@ -53,6 +57,8 @@ class WinogradPass(Tiled):
     kernel: int
     #: The side of a tile of outputs.
     step: int
+    #: A tile's pixels are this far apart, so the tiles of a dilated convolution interleave.
+    gap: int
 
     @property
     def side(self) -> int:
@@ -67,7 +73,13 @@ class WinogradPass(Tiled):
         return toom_cook.transforms(self.kernel, self.step)
 
     def grid(self, shape: Shape) -> list[Dim]:
-        return [shape[0], ceil_div(shape[2], self.step), ceil_div(shape[3], self.step)]
+        return tile_grid(shape, self.step, self.gap)
+
+    def corner(self, number: Value) -> Value:
+        """The first pixel of a tile, along one axis."""
+        if self.gap == 1:
+            return number * self.step
+        return number // self.gap * (self.gap * self.step) + number % self.gap
 
     def transform(self, k: Kernel, matrix: Array, load: _Load, store: _Store) -> None:
         middle = k.scratch(self.points * self.tile.lanes)
@@ -92,13 +104,13 @@ class WinogradPass(Tiled):
         def spread(
             where: list[Value], first: Index, count: Index, planes: Pointer, stride: Dim
         ) -> None:
-            top, left = where[1] * self.step - pad[0], where[2] * self.step - pad[1]
+            top, left = self.corner(where[1]) - pad[0], self.corner(where[2]) - pad[1]
             corner = x.pointer + x.offset([where[0], first, 0, 0])
             for c in k.vectors(count):
                 channel = k.first_lane(c)
 
                 def load(i: Index, j: int, channel: Index = channel) -> Value:
-                    row, column = top + i, left + j
+                    row, column = top + i * self.gap, left + j * self.gap
                     outside = (
                         (row < 0) | (row >= x.shape[2]) | ((column < 0) | (column >= x.shape[3]))
                     )
@@ -126,8 +138,9 @@ class WinogradFilters(WinogradPass):
 
     def emit(self, body: Body, w: Operand) -> None:
         k, (panels, channels, _, width) = body.k, constant_shape(w.shape)
-        panel, band = k.split_tasks(panels, ceil_div(channels, _FILTER_BLOCK))
-        for c in k.loop(band * _FILTER_BLOCK, least((band + 1) * _FILTER_BLOCK, channels)):
+        each = clamp(panels * channels // self.machine.tasks, 1, _FILTER_BLOCK)
+        panel, band = k.split_tasks(panels, ceil_div(channels, each))
+        for c in k.loop(band * each, least((band + 1) * each, channels)):
             for column in k.loop(0, width, self.tile.lanes):
 
                 def store(i: int, j: Index, value: Value, at: Any = (c, column)) -> None:
@@ -249,14 +262,18 @@ class WinogradForward(WinogradPass):
 
             self.transform(k, self.matrices.output, load, store)
 
-        pixels, top, left = body.span((0, 2, 3)), where[1] * step, where[2] * step
-        for i in k.loop(least(height - top, step)):
-            first = (where[0] * height + top + i) * width + left
+        pixels, gap, (top, left) = body.span((0, 2, 3)), self.gap, map(self.corner, where[1:])
+
+        def inside(size: Dim, start: Value) -> Index:
+            return least(size - start if gap == 1 else (size + (gap - 1) - start) // gap, step)
+
+        for i in k.loop(inside(height, top)):
+            first = (where[0] * height + top + i * gap) * width + left
 
             def use(j: Index, column: Value, value: Value, first: Value = first) -> None:
-                body.run({**pixels.place(first + j), 1: column + panel * tile.width}, value)
+                body.run({**pixels.place(first + j * gap), 1: column + panel * tile.width}, value)
 
-            tile.finish(k, block + i * (step * tile.width), least(width - left, step), columns, use)
+            tile.finish(k, block + i * (step * tile.width), inside(width, left), columns, use)
 
 
 @dataclass(frozen=True)
@@ -264,9 +281,10 @@ class WinogradFilterGrad(WinogradPass):
     """Gives (parts, channel, r, s, output), to be summed."""
 
     pad: tuple[int, ...]
+    channels_each: int
 
     def infer(self, x: Tensor, dy: Tensor) -> Spec:
-        pieces = ceil_div(x.shape[1], BLOCK_CHANNELS) * self.tile.panels(dy.shape[1])
+        pieces = ceil_div(x.shape[1], self.channels_each) * self.tile.panels(dy.shape[1])
         blocks = ceil_div(product(self.grid(dy.shape)), BLOCK_TILES)
         parts = clamp(blocks, 1, ceil_div(self.machine.tasks, pieces))
         return Spec((parts, x.shape[1], self.kernel, self.kernel, dy.shape[1]), FLOAT32)
@@ -274,7 +292,7 @@ class WinogradFilterGrad(WinogradPass):
     def emit(self, body: Body, x: Operand, dy: Operand) -> None:
         k, tile = body.k, self.tile
         parts, (channels, outputs) = body.shape[0], constant_shape(body.shape[1::3])
-        each = min(channels, BLOCK_CHANNELS)
+        each = self.channels_each
         part, band, panel = k.split_tasks(parts, ceil_div(channels, each), tile.panels(outputs))
         height = least(channels - band * each, each) if channels % each else each
         columns = tile.columns_in(panel, outputs)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from dragonlite.backends.cpu.conv import summed_parts, tiled_filters
 from dragonlite.backends.cpu.machine import Machine
@@ -15,11 +16,13 @@ from dragonlite.backends.cpu.winograd import (
     WinogradFilterGrad,
     WinogradFilters,
     WinogradForward,
+    tile_grid,
 )
 from dragonlite.compiler.steady import is_steady
-from dragonlite.graph.sizes import Dim, Shape, ceil_div, constant_shape, example, product
+from dragonlite.graph.sizes import Dim, Shape, constant_shape, example, product
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.lowering import images
+from dragonlite.ops.array import concat, split
 from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
 
 # Measured, in the cycles of `Tile.cycles`, for one vector of one point: to transform an image's
@@ -27,6 +30,8 @@ from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvP
 _IMAGE_CYCLES, _FILTER_CYCLES, _READ_CYCLES = 2.5, 1.5, 2.5
 # What each point adds to all the work, since more planes fit less well in the cache.
 _SPILL = 0.005
+# Groups become convolutions of their own, which costs copies, and kernels to compile.
+_MOST_GROUPS, _SPLIT_COST = 4, 1.2
 # Transformed filters of more floats than this are never stored.
 _MOST_STORED = 1 << 20
 
@@ -39,8 +44,18 @@ class _Choice:
     stored: bool
 
 
-def _tiles(result: Shape, step: int) -> Dim:
-    return result[0] * product(ceil_div(size, step) for size in result[2:])
+def _gap(op: ConvPass) -> int:
+    return constant_shape(op.window.dilation)[0]
+
+
+def _tiles(op: ConvPass, result: Shape, step: int) -> Dim:
+    return product(tile_grid(result, step, _gap(op)))
+
+
+def _by_group(op: ConvPass, inputs: Sequence[tuple[Tensor, int]], axis: int) -> Tensor:
+    """Each group as a convolution of its own. The inputs come with their axes of channels."""
+    parts = zip(*(split(x, op.groups, along) for x, along in inputs), strict=True)
+    return concat([replace(op, groups=1)(*each) for each in parts], axis)
 
 
 def _choose(
@@ -50,11 +65,12 @@ def _choose(
     window = op.window
     if (
         window.kernel not in ((3, 3), (5, 5))
-        or (op.groups, window.stride, window.dilation) != (1, (1, 1), (1, 1))
+        or (window.stride, window.dilation) != ((1, 1), (_gap(op),) * 2)
+        or op.groups > _MOST_GROUPS
         or not tiled_filters(op, x, (result[1], channels))
     ):
         return None
-    kernel, channels, outputs = constant_shape((window.kernel[0], channels, result[1]))
+    kernel, channels, outputs = constant_shape((window.kernel[0], channels, result[1] // op.groups))
     inward, outward = (math.ceil(count / machine.lanes) for count in (channels, outputs))
 
     def products(rows: Dim) -> float:
@@ -62,7 +78,7 @@ def _choose(
 
     choices = []
     for step in TILES[kernel]:
-        points, tiles = (step + kernel - 1) ** 2, _tiles(result, step)
+        points, tiles = (step + kernel - 1) ** 2, _tiles(op, result, step)
         common = products(tiles) + example(tiles) * (inward + outward) * _IMAGE_CYCLES
         common *= 1 + points * _SPILL
         filters = channels * outward
@@ -72,40 +88,54 @@ def _choose(
             once = _READ_CYCLES if is_steady(w) else _READ_CYCLES + _FILTER_CYCLES
             choices.append(_Choice(points * (common + filters * once), step, True))
     best = min(choices)
-    return best if best.cycles < kernel**2 * products(_tiles(result, 1)) else None
+    direct = kernel**2 * products(result[0] * product(result[2:]))
+    return best if best.cycles * (1 if op.groups == 1 else _SPLIT_COST) < direct else None
 
 
 def _convolve(
-    machine: Machine, choice: _Choice, x: Tensor, w: Tensor, pad: Shape, out: Shape, flipped: bool
+    machine: Machine, op: ConvPass, choice: _Choice, x: Tensor, w: Tensor, out: Shape
 ) -> Tensor:
+    """The gradient of the input is a convolution too, with the filters flipped."""
     outputs, channels, kernel, _ = constant_shape(w.shape)
-    tile = Tile.choose(machine, outputs, _tiles((x.shape[0], outputs, *out), choice.step))
+    flipped, pad = isinstance(op, ConvDataGrad), constant_shape(op.window.pad)
+    if flipped:
+        pad = tuple((kernel - 1) * _gap(op) - side for side in pad)
+    tiles = _tiles(op, (x.shape[0], outputs, *out), choice.step)
+    tile = Tile.choose(machine, outputs, tiles)
+    bands = math.ceil(example(tiles) / (tile.rows if choice.stored else BAND_TILES))
+    tile = Tile.choose(machine, outputs, tiles, math.ceil(machine.threads / max(bands, 1)))
     filters = tile.packed(w.reshape((outputs, channels, kernel**2)), 0, (0, 2, 3, 1))
-    form = machine, tile, kernel, choice.step
+    form = machine, tile, kernel, choice.step, _gap(op)
     if choice.stored:
         filters = WinogradFilters(*form, flipped)(filters)
     pending = None if choice.stored else flipped
-    return WinogradForward(*form, constant_shape(pad), outputs, out, pending)(images(x), filters)
+    return WinogradForward(*form, pad, outputs, out, pending)(images(x), filters)
 
 
 def lower_forward(machine: Machine, op: Conv, x: Tensor, w: Tensor) -> Tensor | None:
     result = op(x, w).shape
     if not (choice := _choose(machine, op, x, w.shape[1], result, w)):
         return None
-    return _convolve(machine, choice, x, w, op.window.pad, result[2:], flipped=False)
+    if op.groups > 1:
+        return _by_group(op, [(x, 1), (w, 0)], 1)
+    return _convolve(machine, op, choice, x, w, result[2:])
 
 
 def lower_data_grad(machine: Machine, op: ConvDataGrad, dy: Tensor, w: Tensor) -> Tensor | None:
-    if not (choice := _choose(machine, op, dy, w.shape[0], op(dy, w).shape, w)):
+    if not (choice := _choose(machine, op, dy, w.shape[0] // op.groups, op(dy, w).shape, w)):
         return None
-    pad = tuple(w.shape[2] - 1 - pad for pad in op.window.pad)
-    return _convolve(machine, choice, dy, w.transpose((1, 0, 2, 3)), pad, op.size, flipped=True)
+    if op.groups > 1:
+        return _by_group(op, [(dy, 1), (w, 0)], 1)
+    return _convolve(machine, op, choice, dy, w.transpose((1, 0, 2, 3)), op.size)
 
 
 def lower_filter_grad(machine: Machine, op: ConvFilterGrad, x: Tensor, dy: Tensor) -> Tensor | None:
-    if not (choice := _choose(machine, op, x, x.shape[1], dy.shape, None)):
+    if not (choice := _choose(machine, op, x, x.shape[1] // op.groups, dy.shape, None)):
         return None
+    if op.groups > 1:
+        return _by_group(op, [(x, 1), (dy, 1)], 0)
     outputs, channels, kernel, _ = constant_shape(op(x, dy).shape)
-    tile = Tile.choose(machine, outputs, min(channels, BLOCK_CHANNELS))
-    grad = WinogradFilterGrad(machine, tile, kernel, choice.step, constant_shape(op.window.pad))
+    each = min(channels, BLOCK_CHANNELS)
+    form = machine, Tile.choose(machine, outputs, each), kernel, choice.step, _gap(op)
+    grad = WinogradFilterGrad(*form, constant_shape(op.window.pad), each)
     return summed_parts(grad(images(x), images(dy))).transpose((3, 0, 1, 2))

@@ -1,0 +1,90 @@
+"""A CPU back end that puts guard zones round every buffer, and checks them after each run.
+
+The pattern is a NaN, and fills the temporaries too, so a stray read spoils the result.
+"""
+
+from dataclasses import replace
+
+from dragonlite.backends.cpu import program
+from dragonlite.backends.cpu.backend import CpuBackend
+from dragonlite.compiler.fusion import stages
+from dragonlite.compiler.memory import Arena, nbytes
+from dragonlite.compiler.plan import make_plan
+from dragonlite.graph.memory import Memory
+
+ZONE, PATTERN = 256, 0xFF
+
+
+class _Fenced(Memory):
+    def __init__(self, contents):
+        super().__init__(contents.size + 2 * ZONE)
+        self.bytes = self.host(write=True)
+        self.bytes[:] = PATTERN
+        self.inside = self.bytes[ZONE : ZONE + contents.size]
+        self.inside[:] = contents
+
+    def host_address(self, write):
+        return super().host_address(write) + ZONE
+
+    def intact(self):
+        zones = self.bytes[:ZONE], self.bytes[ZONE + self.inside.size :]
+        return all((zone == PATTERN).all() for zone in zones)
+
+
+class _SpacedArena(Arena):
+    @property
+    def needs(self):
+        return [nbytes(x) + ZONE for x in self.tensors]
+
+
+class _GuardedRun(program.BoundProgram):
+    """Temporaries share memory, so their zones are laid and checked around each launch."""
+
+    def __init__(self, owner, sizes):
+        super().__init__(owner, sizes)
+        plan, offsets = owner.plan, owner.plan.arena.offsets(sizes)
+        self._scratch_stride += ZONE
+        self._end = self._arena_bytes + owner.threads * self._scratch_stride
+        scratch = range(self._end - ZONE, self._arena_bytes - 1, -self._scratch_stride)
+        starts = list(zip(plan.arena.tensors, offsets, strict=False))[plan.lasting :]
+        ends = {x: start - offsets[plan.lasting] + sizes(nbytes(x)) for x, start in starts}
+        self._zones = [
+            [*scratch, *(ends[y] for x in group.stored if (y := plan.layout[x].base) in ends)]
+            for group in unrolled_groups(plan, sizes)
+        ]
+
+    def __call__(self, inputs, outputs):
+        fenced = {x: _Fenced(x.host(write=False)[: x.nbytes]) for x in (*inputs, *outputs)}
+        program._arena.address(self._end)
+        program._arena.memory.host(write=True)[: self._end] = PATTERN
+        super().__call__([fenced[x] for x in inputs], [fenced[x] for x in outputs])
+        assert all(x.intact() for x in fenced.values()), "a write beside an input or output"
+        for x in outputs:
+            x.host(write=True)[: x.nbytes] = fenced[x].inside
+
+    def _launch(self, first, count, arena):
+        memory = program._arena.memory.host(write=True)
+        for launch in range(first, first + count):
+            zones = [memory[start : start + ZONE] for start in self._zones[launch]]
+            for zone in zones:
+                zone[:] = PATTERN
+            super()._launch(launch, 1, arena)
+            assert all((zone == PATTERN).all() for zone in zones), "a write beyond a temporary"
+
+
+def unrolled_groups(plan, sizes):
+    for loop, run in stages(plan.groups):
+        yield from run * (sizes(loop.count) if loop else 1)
+
+
+class _GuardedProgram(program.CpuProgram):
+    def bind(self, sizes):
+        return _GuardedRun(self, sizes)
+
+
+class GuardedBackend(CpuBackend):
+    def compile(self, task):
+        plan = make_plan(task, self, prepare=True)
+        return _GuardedProgram(
+            replace(plan, arena=_SpacedArena(plan.arena.tensors, plan.arena.supports)), self.machine
+        )
