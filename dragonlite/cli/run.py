@@ -7,6 +7,7 @@ import importlib.util
 import os
 import pkgutil
 import sys
+import traceback
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Annotated, Any, NoReturn
@@ -140,5 +141,7 @@ def _fail(error: Exception) -> NoReturn:
     ):
         frames = frames.tb_next
     note_python2(error)
-    sys.excepthook(type(error), error.with_traceback(frames), frames)
+    # The built-in hook of an early Python 3.11 leaves out the notes of a SyntaxError.
+    hook = traceback.print_exception if sys.excepthook is sys.__excepthook__ else sys.excepthook
+    hook(type(error), error.with_traceback(frames), frames)
     sys.exit(1)
