@@ -47,6 +47,7 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
 from dragonlite.nn.model import Model, Prediction
 from dragonlite.proto import caffe_pb2
+from dragonlite.runtime.gpu_arrays import is_on_gpu, write_blob
 
 _V = TypeVar("_V")
 _Outputs = str | Sequence[str | Blob] | None
@@ -299,6 +300,14 @@ class Net(Model):
         if not isinstance(callback, NCCL):  # gradients are averaged once, just before the update
             self._runner.callbacks["after_backward"].append(callback)
 
+    def _repr_svg_(self) -> str:
+        """How a notebook shows it. The drawing code loads only now."""
+        from dragonlite.caffe.survey.built import survey_built
+        from dragonlite.caffe.survey.diagram import net_diagram
+        from dragonlite.report.svg import as_svg
+
+        return as_svg(net_diagram(self._name, survey_built(self._assembly.layers)))
+
     def _batch_size(self) -> int:
         return next(iter(self.blobs.values())).num
 
@@ -328,6 +337,9 @@ class Net(Model):
             raise NetError(message, fix="give all of them, or none")
         for name, value in given.items():
             storage = storage_of(self.blobs[name])
+            if type(value) is not np.ndarray and is_on_gpu(value):
+                write_blob(value, storage, f"the array for {name!r}")
+                continue
             array = as_array(value, storage.dtype, f"the array for {name!r}")
             if array.shape[:1] != storage.shape[:1] or not _spreads(array.shape, storage.shape):
                 raise ShapeError(

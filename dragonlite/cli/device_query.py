@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
-from dragonlite.backends.cpu.machine import thread_count
+from dragonlite.backends.cpu.threads import thread_count
 from dragonlite.backends.cuda.driver import gpu_count, require_gpu
 from dragonlite.cli import messages
 from dragonlite.cli.device import gpu_indices
+from dragonlite.cli.gpu_check import check_gpu
 from dragonlite.errors import DeviceError
 
 # Caffe's labels, and CUDA's names for the values. CUDA 13 no longer reports some of them.
@@ -38,6 +39,7 @@ _YES_OR_NO = ("deviceOverlap", "kernelExecTimeoutEnabled")
 
 def device_query(
     gpu: Annotated[str, typer.Option(metavar="A,B|all", help="Describe only these GPUs.")] = "",
+    check: Annotated[bool, typer.Option("--check", help="Also run a self-test on each.")] = False,
 ) -> None:
     """Describe the CPU and every GPU, or say why there is no GPU."""
     if gpu:
@@ -47,9 +49,13 @@ def device_query(
         try:
             require_gpu(0)
         except DeviceError as error:
+            if check:
+                raise
             messages.result(f"{error.message}; {error.fix}")
     for index in gpu_indices(gpu) if gpu else range(gpu_count()):
         _describe(index)
+        if check:
+            check_gpu(index, _show)
 
 
 def _describe(index: int) -> None:

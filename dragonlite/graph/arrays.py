@@ -19,7 +19,8 @@ _DLPACK_PINNED = 3
 def _imported(value: Any, what: str) -> Array:
     if value.__dlpack_device__()[0] not in (DLPACK_HOST[0], _DLPACK_PINNED):
         raise DeviceError(
-            f"{what} is not in host memory", fix="copy it to the host first, with .cpu() or .get()"
+            f"{what} is not in host memory",
+            fix="copy it to the host first, with .cpu() or .get(); or use dragonlite.gpu.feed",
         )
     try:
         return np.from_dlpack(value)

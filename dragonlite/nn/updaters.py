@@ -143,6 +143,9 @@ class Updater:
             self._numbers.write(np.array(numbers))
             self._stored = numbers
 
+    def take_back(self) -> None:
+        self.iteration -= 1
+
     def steps(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Steps:
         count = 2 + len(self._settings())
         total = count + 2 * len(weights)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from dragonlite.backends.base import Backend, Program, Run
 from dragonlite.compiler.plan import Task
-from dragonlite.errors import LimitError
+from dragonlite.errors import BadIndexError, LimitError
 from dragonlite.graph.checks import NO_FAULT, CheckedIndices
 from dragonlite.graph.requirements import Binder, Requirement
 from dragonlite.graph.scopes import origin_scope
@@ -28,6 +30,18 @@ class Binding(NamedTuple):
     sizes: Sizes
     output_shapes: list[tuple[int, ...]]
     runs: dict[Backend, Run]
+
+
+class Alarm(NamedTuple):
+    #: Holds the worst bad index of a run, or NO_FAULT.
+    storage: Storage
+    error: Callable[[float], BadIndexError]
+
+
+#: While it is set, runs on that back end list their alarms there, and do not wait to read them.
+postponed_alarms: ContextVar[tuple[Backend, list[Alarm]] | None] = ContextVar(
+    "postponed_alarms", default=None
+)
 
 
 class Executable:
@@ -127,6 +141,9 @@ class Executable:
         backend.runs += 1
 
         for check, node, alarm in self._checks:
-            if (label := float(alarm.read())) != NO_FAULT:
+            if backend.name == "cuda" and (later := postponed_alarms.get()) and later[0] is backend:
+                error_for = partial(check.error, sizes=binding.sizes, origin=node.origin)
+                later[1].append(Alarm(alarm, error_for))
+            elif (label := float(alarm.read())) != NO_FAULT:
                 raise check.error(label, binding.sizes, node.origin)
         return binding.sizes

@@ -5,12 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dragonlite.backends.base import Backend
+from dragonlite.backends.cuda.backend import CudaBackend
+from dragonlite.backends.cuda.exchange import copy_of
 from dragonlite.errors import (
     BadIndexError,
     DTypeError,
@@ -31,11 +33,18 @@ from dragonlite.graph.workspace import Workspace
 from dragonlite.runtime.devices import backend_for
 from dragonlite.runtime.executable import Executable
 from dragonlite.runtime.function_graph import Definition, Form, FunctionGraph
+from dragonlite.runtime.gpu_arrays import GpuArray, is_on_gpu
+from dragonlite.runtime.lookahead import Lookahead
 from dragonlite.runtime.saved.writer import save_form
 from dragonlite.runtime.update import UpdatePlan, UpdateRule
 
+if TYPE_CHECKING:
+    from dragonlite.report.diagram import Diagram
+
 Tensors: TypeAlias = Tensor | Sequence[Tensor] | None
 Pairs: TypeAlias = Mapping[Tensor, Tensor] | Iterable[tuple[Tensor, Tensor]] | None
+#: Each storage that a call changes, with its old value.
+_Snapshots: TypeAlias = list[tuple[Storage, Storage]]
 
 
 class Function:
@@ -56,6 +65,7 @@ class Function:
         self._resolved: FunctionGraph | None = None
         self._revision = revisions.latest
         self._last_shapes: list[tuple[int, ...]] | None = None
+        self._lookahead: Lookahead | None = None
         self._turn = threading.RLock()  # calls share the storages of arguments and results
 
     @property
@@ -74,6 +84,42 @@ class Function:
         """
         with self._turn, blaming(current_origin()):
             save_form(path, self._present_form(), self._returns, self._updater)
+
+    # What follows imports on use, since most scripts never look at their functions.
+    def explain(self) -> None:
+        """Print the compiled plan: each kernel, what it computes, and the lines it comes from."""
+        from dragonlite.runtime.explanation import explanation
+
+        with self._turn, blaming(current_origin()):
+            lines = explanation(self._present_form().main, self.backend)
+            if self._update:
+                lines += ["", "The update:", *explanation(self._update._executable, self.backend)]
+        print(*lines, sep="\n")
+
+    def draw(self, path: StrPath, rankdir: str = "TB") -> None:
+        """Write a diagram of the outputs' graph, in the format that `path` ends with."""
+        from dragonlite.report.drawing import write_diagram
+
+        with blaming(current_origin()):
+            write_diagram(self._diagram(), path, rankdir)
+
+    def _repr_svg_(self) -> str | None:
+        """How a notebook shows it, once its shapes are known."""
+        from dragonlite.report.svg import as_svg
+
+        try:
+            return as_svg(self._diagram())
+        except GraphError:
+            return None
+
+    def _diagram(self) -> Diagram:
+        from dragonlite.report.graphs import graph_diagram
+        from dragonlite.runtime.explanation import last_sizes
+
+        form = self._present_form()
+        names = [y.name or f"output {n}" for n, y in enumerate(self._definition.outputs)]
+        sizes = last_sizes(form.main) if isinstance(form.main, Executable) else None
+        return graph_diagram(form.inputs, list(zip(names, form.returned, strict=True)), sizes)
 
     def _present_form(self) -> Form:
         """The graph in primitives, for arguments like those of the last call."""
@@ -99,7 +145,7 @@ class Function:
 
     def __call__(self, *arguments: ArrayLike) -> Any:
         with self._turn:
-            values = self._run(arguments)[: len(self._definition.outputs)]
+            values = self._run(arguments)
         return values[0] if self._returns is Tensor else values if self._returns else None
 
     def _run(self, arguments: Sequence[ArrayLike]) -> list[Any]:
@@ -109,8 +155,14 @@ class Function:
             raise DTypeError(
                 f"the function takes {len(graph.inputs)} arguments ({names}), got {len(arguments)}"
             )
+        gpu = None  # if an argument is on one, the results go there too
         for x, storage, value in zip(graph.inputs, self._arguments, arguments, strict=True):
-            storage.write(as_array(value, storage.dtype, f"the value for {x.label}"))
+            if type(value) is not np.ndarray and is_on_gpu(value):
+                array = GpuArray(value, storage.dtype, f"the value for {x.label}")
+                array.write_to(storage)
+                gpu = array.gpu
+            else:
+                storage.write(as_array(value, storage.dtype, f"the value for {x.label}"))
         form = graph.form_for(self._arguments)
         if form is not self._form:
             self._last_shapes = [storage.shape for storage in self._arguments]
@@ -123,20 +175,61 @@ class Function:
             _promise(form.on_demand, self.backend, sources, form.promised)
         # These cost no copy, since updates go to a second buffer.
         before = [(x.storage, x.storage.snapshot()) for x in form.updates if x.storage]
+        if self.device.kind == "gpu" and self._trains_in_one_launch(graph, form):
+            self._train_in_one_launch(graph, form, sources, before)
+        else:
+            self._run_in_stages(graph, form, sources, before)
+        results = self._results[: len(self._definition.outputs)]
+        return [copy_of(gpu, x) if gpu else x.read().copy() for x in results]
+
+    def _run_in_stages(
+        self, graph: FunctionGraph, form: Form, sources: list[Storage], before: _Snapshots
+    ) -> None:
         try:
             form.main(self.backend, sources, self._results + form.stored)
-            values = [result.read().copy() for result in self._results]
             if self._updater and graph.pairs:
-                _check_costs(graph, values)
+                pairs = zip(graph.fetched, self._results, strict=True)
+                _check_costs([(y, result.read()) for y, result in pairs if y in graph.costs])
         except (BadIndexError, NonFiniteError):  # a bad batch must not reach the statistics either
             for storage, snapshot in before:
                 storage.write(snapshot.read())
             raise
         if self._updater and graph.pairs:
-            self._apply_update(graph, self._updater)
-        return values
+            self._update_plan(graph, self._updater)(self.backend)
 
-    def _apply_update(self, graph: FunctionGraph, updater: UpdateRule) -> None:
+    def _trains_in_one_launch(self, graph: FunctionGraph, form: Form) -> bool:
+        alone = self._updater is not None and self._updater.ranks.size == 1
+        return alone and bool(graph.pairs) and isinstance(form.main, Executable)
+
+    def _train_in_one_launch(
+        self, graph: FunctionGraph, form: Form, sources: list[Storage], before: _Snapshots
+    ) -> None:
+        """The GPU checks the costs and the indices itself, and a bad update is undone."""
+        backend, updater = self.backend, self._updater
+        assert isinstance(backend, CudaBackend) and updater
+        if self._lookahead is None or self._lookahead.backend is not backend:
+            self._lookahead = Lookahead(backend)
+        results = zip(graph.fetched, self._results, strict=True)
+        costs = {y: result for y, result in results if y in graph.costs}
+
+        def conclude(values: list[Any], failed: bool, bad_index: BadIndexError | None) -> None:
+            if failed:
+                updater.take_back()
+            if bad_index:
+                raise bad_index
+            _check_costs(zip(costs, values, strict=True))
+
+        try:
+            with self._lookahead.step():
+                form.main(backend, sources, self._results + form.stored)
+                update = self._update_plan(graph, updater)
+                state = [*((x, x) for x in update.updated), *before]
+                self._lookahead.check(list(costs.values()), state, conclude)
+                update(backend)
+        finally:
+            self._lookahead.settle()
+
+    def _update_plan(self, graph: FunctionGraph, updater: UpdateRule) -> UpdatePlan:
         weights = [x.storage for x in graph.weights if x.storage]
         if self._update is None or self._update.weights != weights:  # nets can swap storages
             gradients = [x.storage for x in graph.applied if x.storage]
@@ -148,12 +241,12 @@ class Function:
                         fix="append each weight with its own gradient",
                     )
             self._update = UpdatePlan(updater, weights, gradients, leave_steps=False)
-        self._update(self.backend)
+        return self._update
 
 
-def _check_costs(graph: FunctionGraph, values: Sequence[Any]) -> None:
-    for y, value in zip(graph.fetched, values, strict=True):
-        if y in graph.costs and not np.isfinite(value).all():
+def _check_costs(costs: Iterable[tuple[Tensor, Any]]) -> None:
+    for y, value in costs:
+        if not np.isfinite(value).all():
             raise NonFiniteError(
                 f"the cost is {value.sum()}, so the weights were not updated",
                 origin=y.origin,

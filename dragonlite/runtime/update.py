@@ -57,6 +57,9 @@ class UpdateRule(Protocol):
     def prepare(self) -> None:
         """Called before each update, to store the rates that its graph reads."""
 
+    def take_back(self) -> None:
+        """Undo `prepare`, for an update that has been undone."""
+
 
 @runtime_checkable
 class SavableRule(Protocol):
@@ -90,6 +93,8 @@ class UpdatePlan:
         amounts, state = rule.steps(old, slopes)
         in_place = state | (dict(zip(slopes, amounts, strict=True)) if self._leave_steps else {})
         updates = {w: w - amount for w, amount in zip(old, amounts, strict=True)} | in_place
+        #: The weights, and the rule's own state.
+        self.updated = [*weights, *(x.storage for x in state if x.storage)]
         inputs = leaves([*old, *slopes, *updates.values()])
         self._sources = [x.storage for x in inputs if x.storage]
         self._executable = Executable(inputs, [], updates, in_place)

@@ -92,3 +92,6 @@ class Descent:
         if isinstance(self._opt, Solver):
             self._updater.base_lr, self._updater.iteration = self._opt.lr, self._opt.iter
         self._updater.prepare()
+
+    def take_back(self) -> None:
+        self._updater.take_back()

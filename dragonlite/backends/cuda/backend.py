@@ -77,12 +77,13 @@ class BoundProgram:
     def __init__(self, program: CudaProgram, sizes: Sizes):
         self._program = program
         self._sizes = sizes
-        self._schedule: _Schedule | None = None
+        with program.gpu.ahead():
+            self._schedule = _Schedule(program, sizes, current_settings())
 
     def __call__(self, inputs: Sequence[Memory], outputs: Sequence[Memory]) -> None:
         gpu, settings = self._program.gpu, current_settings()
         with gpu.ahead():
-            if self._schedule is None or self._schedule.settings is not settings:
+            if self._schedule.settings is not settings:
                 self._schedule = _Schedule(self._program, self._sizes, settings)
             schedule = self._schedule
             # An output is uploaded too: it may fill only the start of its memory.
@@ -107,7 +108,7 @@ class _Schedule:
             (sizes(repeats), [step.bind(sizes, settings) for step in steps])
             for repeats, steps in program.stages
         ]
-        *slots, end = program.plan.slot_offsets(sizes)
+        *slots, end = program.plan.arena.offsets(sizes)
         self._starts = [*slots, end + -end % LIBRARY_ALIGNMENT]
         scratch = [x.scratch_bytes for _, launches in self._stages for x in launches]
         self.arena_bytes = self._starts[-1] + max(scratch, default=0)

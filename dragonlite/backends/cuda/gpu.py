@@ -16,7 +16,7 @@ from dragonlite.backends.cuda.graphs import Queue
 from dragonlite.backends.cuda.libraries.loading import LibraryError
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, KERNEL_NAME
 from dragonlite.backends.cuda.staging import Ring, slot_bytes
-from dragonlite.errors import DeviceError
+from dragonlite.errors import DeviceError, LimitError
 from dragonlite.graph.memory import Array, Memory
 from dragonlite.graph.op import DType
 
@@ -34,7 +34,7 @@ class Gpu:
         self.cupy = cupy
         self.index = index
         self.failures = cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError
-        with self._reporting(), cupy.cuda.Device(index):
+        with self.reporting(), cupy.cuda.Device(index):
             properties = cupy.cuda.runtime.getDeviceProperties(index)
             require_compiler(cupy, (properties["major"], properties["minor"]))
             self.stream = cupy.cuda.Stream(non_blocking=True)
@@ -48,11 +48,11 @@ class Gpu:
         self._lock = threading.RLock()
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def reporting(self) -> Iterator[None]:
         try:
             yield
         except self.cupy.cuda.memory.OutOfMemoryError as error:
-            raise DeviceError(
+            raise LimitError(
                 f"GPU {self.index} is out of memory: {error}",
                 fix="use a smaller batch, with iter_size to make up for it; "
                 "nvidia-smi shows what else is using the GPU",
@@ -66,7 +66,7 @@ class Gpu:
     @contextmanager
     def ahead(self) -> Iterator[None]:
         """Hold the GPU. What is put on the stream goes ahead of the work in `queue`."""
-        with self._lock, self._reporting(), self.cupy.cuda.Device(self.index), self.stream:
+        with self._lock, self.reporting(), self.cupy.cuda.Device(self.index), self.stream:
             yield
 
     @contextmanager

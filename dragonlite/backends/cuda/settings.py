@@ -61,5 +61,7 @@ def configure(**changes: str | bool) -> Settings:
             fix=did_you_mean(name, _NAMES) or f"choose among {', '.join(_NAMES)}",
         )
     stated: dict[str, Any] = changes
-    _chosen = replace(_chosen or _from_environment(), **stated)
+    settings = replace(_chosen or _from_environment(), **stated)
+    if _chosen is None or settings != _chosen:  # programs choose their plans again for a new object
+        _chosen = settings
     return _chosen

@@ -116,7 +116,7 @@ class LibraryStep:
         anchor = self.group.anchor
         assert anchor is not None
         operands = [self._place(x, sizes) for x in anchor.inputs]
-        if bias := self._bias_before_relu(anchor):
+        if (bias := self._bias_before_relu(anchor)) is not None:
             places = [*operands, *(self._place(x, sizes) for x in (bias, *self.group.stored))]
             problem = _problem(anchor, sizes, places)
             assert isinstance(problem, Convolution)

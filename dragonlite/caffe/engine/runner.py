@@ -169,10 +169,8 @@ class Runner:
 
     def forward_backward(self, accumulate: bool) -> float:
         """One pass of training. Without `accumulate`, the parameters' diffs start from zero."""
-        self._follow_settings()
         last = len(self._layers) - 1
-        on_host = any(layer.bottoms and not isinstance(layer, GraphLayer) for layer in self._layers)
-        if on_host or self._observed or self._fleeting or self._owner._hooks:
+        if not self.fuses_training():
             if not accumulate:
                 self.clear_parameter_diffs()
             self._backward_followed = True
@@ -180,11 +178,24 @@ class Runner:
             loss = self.loss(0, last)
             self.backward(last, 0)
             return loss
+        self.train_fused(accumulate)
+        return self.loss(0, last)
+
+    def fuses_training(self) -> bool:
+        self._follow_settings()
+        on_host = any(layer.bottoms and not isinstance(layer, GraphLayer) for layer in self._layers)
+        return not (on_host or self._observed or self._fleeting or self._owner._hooks)
+
+    def train_fused(self, accumulate: bool) -> None:
         if not accumulate:
             for storage in self._without_gradient:
                 storage.clear()
         self._run_fused(self._training_stages, (), accumulate)
-        return self.loss(0, last)
+
+    def loss_factors(self) -> list[Storage]:
+        """Each loss, followed by its weight."""
+        tops = itertools.chain(*self._losses)
+        return [storage for top in tops for storage in (top.data_storage, top.diff_storage)]
 
     def _restore_loss_weights(self, start: int, end: int) -> None:
         for top in itertools.chain(*self._losses[start : end + 1]):

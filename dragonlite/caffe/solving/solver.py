@@ -8,14 +8,17 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.caffe.mode import current_backend
 from dragonlite.caffe.net import Net
 from dragonlite.caffe.parallel import NCCL
 from dragonlite.caffe.solving import non_finite, snapshots, testing
+from dragonlite.caffe.solving.ahead import RunAhead
 from dragonlite.caffe.solving.best import Best
 from dragonlite.caffe.solving.continuity import Continuity
 from dragonlite.caffe.solving.progress import Progress, Silence
@@ -23,7 +26,7 @@ from dragonlite.caffe.solving.rates import Schedule
 from dragonlite.caffe.solving.rules import updater_for
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.caffe.weights import SolverState
-from dragonlite.errors import ArgumentError, FileError, NetError
+from dragonlite.errors import ArgumentError, BadIndexError, FileError, NetError, NonFiniteError
 from dragonlite.files import StrPath
 from dragonlite.graph.seeds import set_random_seed
 from dragonlite.graph.storage import Storage
@@ -76,6 +79,7 @@ class Solver:
             if x.differentiable:
                 self._updater.append((x.tensor, x.gradient), x.lr_mult, x.decay_mult)
         self._update: UpdatePlan | None = None
+        self._ahead: RunAhead | None = None
         self._callbacks: list[tuple[Callable[[], Any], Callable[[], Any]]] = []
         self._losses: deque[float] = deque()
         self._last_display = time.perf_counter(), 0
@@ -125,17 +129,23 @@ class Solver:
         self._synchronize()
         self._losses = deque(self._continuity.take_losses(), maxlen=p.average_loss)
         self._last_display = time.perf_counter(), self.iter
-        for _ in range(iters):
-            if self._due(p.test_interval) and (self.iter > 0 or p.test_initialization):
-                self._test_all(tolerant)
-            if self._agreed_request() in _STOPS:
-                break
-            self._iterate()
-            asked = self._agreed_request() == "snapshot"
-            if asked and self.request == "snapshot":
-                self.request = None
-            if asked or self._due(p.snapshot):
-                self._save_together(tolerant)
+        iterate = self._choose_iteration()
+        try:
+            for _ in range(iters):
+                if self._due(p.test_interval) and (self.iter > 0 or p.test_initialization):
+                    self._settle()
+                    self._test_all(tolerant)
+                if self._agreed_request() in _STOPS:
+                    break
+                iterate()
+                asked = self._agreed_request() == "snapshot"
+                if asked and self.request == "snapshot":
+                    self.request = None
+                if asked or self._due(p.snapshot):
+                    self._settle()
+                    self._save_together(tolerant)
+        finally:
+            self._settle()
 
     def solve(self, resume_file: StrPath | None = None) -> None:
         """Train up to `max_iter`, then snapshot and test."""
@@ -286,12 +296,49 @@ class Solver:
         self._apply(rate)
         self.progress.stepped(self.iter, loss)
 
+    def _choose_iteration(self) -> Callable[[], None]:
+        backend = current_backend()
+        if not isinstance(backend, CudaBackend) or self.ranks.size > 1:
+            return self._iterate
+        if self._ahead is None or self._ahead.backend is not backend:
+            self._ahead = RunAhead(backend, self.net)
+        weights = [x.blob.data_storage for x in self.net._assembly.parameters if x.differentiable]
+        return partial(self._iterate_ahead, self._ahead, [*weights, *self._history()])
+
+    def _settle(self) -> None:
+        """Wait for the iterations that a GPU still has, and raise the error of one that failed."""
+        if self._ahead:
+            self._ahead.settle()
+
+    def _iterate_ahead(self, ahead: RunAhead, updated: list[Storage]) -> None:
+        p, runner = self.param, self.net._runner
+        runner.debug_info = False
+        if self._due(p.display) or self._callbacks or not runner.fuses_training():
+            ahead.settle()  # the host looks between the pass and the update
+            self._iterate()
+            return
+        start = self.iter, self._schedule.current_step
+
+        def passed(loss: float) -> None:
+            self._losses.append(loss)
+            self.progress.stepped(start[0] + 1, loss)
+
+        def failed(loss: float, bad_index: BadIndexError | None) -> None:
+            self.iter, self._schedule.current_step = start
+            before = non_finite.Checkpoint(self._changed_by_a_pass)
+            raise bad_index or self._loss_error(before, loss)
+
+        ahead.iterate(p.iter_size, lambda: self._apply(self.lr), updated, passed, failed)
+
+    def _loss_error(self, before: non_finite.Checkpoint, loss: float) -> NonFiniteError:
+        origin = self._settings.source.child("base_lr").origin()
+        return non_finite.loss_error(self.net, before, loss, self.iter, origin)
+
     def _pass(self, accumulate: bool) -> float:
         before = non_finite.Checkpoint(self._changed_by_a_pass)
         loss = self.net._runner.forward_backward(accumulate)
         if not math.isfinite(loss):
-            origin = self._settings.source.child("base_lr").origin()
-            raise non_finite.loss_error(self.net, before, loss, self.iter, origin)
+            raise self._loss_error(before, loss)
         return loss
 
     def _apply(self, rate: float) -> None:

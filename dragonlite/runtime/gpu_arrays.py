@@ -1,0 +1,49 @@
+"""CuPy's and PyTorch's arrays on a GPU, as the values of storages."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dragonlite.backends.cuda import exchange
+from dragonlite.backends.cuda.backend import CudaBackend
+from dragonlite.backends.cuda.gpu import Gpu
+from dragonlite.errors import ShapeError
+from dragonlite.graph.op import DType
+from dragonlite.graph.scopes import Device
+from dragonlite.graph.storage import Storage
+from dragonlite.runtime.devices import backend_for
+
+_DLPACK_CUDA = 2
+
+
+def gpu_numbered(index: int) -> Gpu:
+    backend = backend_for(Device("gpu", index))
+    assert isinstance(backend, CudaBackend)
+    return backend.gpu
+
+
+def is_on_gpu(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _DLPACK_CUDA
+
+
+class GpuArray:
+    """One for which `is_on_gpu` holds. It is checked that `dtype` can take its elements."""
+
+    def __init__(self, value: Any, dtype: DType | None, what: str):
+        self.gpu = gpu_numbered(value.__dlpack_device__()[1])
+        self._array = exchange.adopt(self.gpu, value, dtype, what)
+        self.shape: tuple[int, ...] = self._array.shape
+
+    def write_to(self, storage: Storage) -> None:
+        exchange.copy_from(self.gpu, self._array, storage)
+
+
+def write_blob(value: Any, storage: Storage, what: str) -> None:
+    """A blob keeps its shape."""
+    array = GpuArray(value, storage.dtype, what)
+    if array.shape != storage.shape:
+        raise ShapeError(
+            f"{what} has shape {array.shape}, but the blob has {storage.shape}",
+            fix="call blob.reshape(*array.shape) first",
+        )
+    array.write_to(storage)
