@@ -15,6 +15,8 @@ from dragonlite.kernels.language import Kernel
 
 KERNEL_NAME = "KERNEL"
 WARP_THREADS = 32
+# On a multiprocessor. Unless it is told, the assembler spills to make room for more.
+_LEAST_BLOCKS = 2
 
 C_TYPES = {
     "float32": "float",
@@ -81,7 +83,7 @@ def print_kernel(kernel: Kernel) -> str:
     text = "\n".join(
         [
             *functions,
-            f'extern "C" __global__ void __launch_bounds__({BLOCK_THREADS})',
+            f'extern "C" __global__ void __launch_bounds__({BLOCK_THREADS}, {_LEAST_BLOCKS})',
             f"{KERNEL_NAME}(long long tasks{_parameters(kernel)}) {{",
             "for (long long task = blockIdx.x * (long long)blockDim.x + threadIdx.x; task < tasks;",
             "     task += gridDim.x * (long long)blockDim.x) {",
@@ -232,6 +234,15 @@ def _wide_store(dtype: DType, address: str, lanes: Sequence[str]) -> str:
     return f"*(unsigned*){address} = {word};"
 
 
+def _index_division(value: Instruction, a: str, b: str) -> str:
+    divisor = value.args[1]
+    if divisor.op != "constant" or divisor.detail.bit_count() != 1:
+        return f"index_{value.op}({a}, {b})"
+    if value.op == "div":
+        return f"{a} >> {divisor.detail.bit_length() - 1}"
+    return f"{a} & ({b} - 1)"
+
+
 def _masked(load: str, mask: Sequence[str]) -> str:
     return f"{mask[0]} ? {load} : 0" if mask else load
 
@@ -245,7 +256,7 @@ def _expression(value: Instruction, args: list[str], lane: int) -> str:
         case "rem" if value.dtype.kind == "f":
             return f"fmod{suffix}({args[0]}, {args[1]})"
         case "div" | "rem" if value.dtype == np.int64:
-            return f"index_{value.op}({args[0]}, {args[1]})"
+            return _index_division(value, *args)
         case op if op in _OPERATORS:
             return f"{args[0]} {_OPERATORS[op]} {args[1]}"
         case "neg":

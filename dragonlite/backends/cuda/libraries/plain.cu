@@ -11,7 +11,7 @@ struct Geometry {
   wide batch, channels, outputs, groups, in[3], out[3], kernel[3], stride[3], pad[3], dilation[3];
 };
 
-#define KERNEL extern "C" __global__ void __launch_bounds__(256)
+#define KERNEL extern "C" __global__ void __launch_bounds__(256, 2)
 #define THREAD_BELOW(count)                     \
   wide thread = blockIdx.x * 256LL + threadIdx.x; \
   if (thread >= count) return

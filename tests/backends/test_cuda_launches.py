@@ -1,0 +1,90 @@
+"""The shape of the GPU's work: its launches, its blocks, and how wide its accesses are."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import dragonlite as dg
+from dragonlite import ops
+from dragonlite.backends.cuda.kernels import trace_wave
+from dragonlite.backends.cuda.launches import gather_launches
+from dragonlite.backends.cuda.lowering import gpu_lowerings
+from dragonlite.backends.cuda.printer import BLOCK_THREADS, print_kernel
+from dragonlite.compiler.plan import Task, make_plan
+from tests.support.graphs import leaf
+
+MULTIPROCESSORS = 132
+
+
+def kernels(inputs, outputs, overwrites=None):
+    task = Task(inputs, outputs, overwrites or {})
+    target = SimpleNamespace(lowerings=gpu_lowerings(MULTIPROCESSORS))
+    plan = gather_launches(make_plan(task, target), task)
+    return [kernel for wave in plan.groups for kernel in trace_wave(plan, wave)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((2**24,), 0),
+        ((2, 2**23), 1),
+        ((2**23, 2), 1),
+        ((2**23, 2), 0),
+        ((2, 2**23), 0),
+        ((4096, 4096), 0),
+        ((4096, 4096), 1),
+        ((128, 64, 56, 56), (0, 2, 3)),
+        ((128 * 7 * 7, 2048), 0),
+    ],
+)
+def test_a_large_sum_fills_the_gpu_whichever_axis_is_long(shape, axes):
+    x = leaf(*shape)
+    first, *rest = kernels([x], [x.sum(axes)])
+    assert first.tasks // BLOCK_THREADS >= 2 * MULTIPROCESSORS
+    assert len(rest) <= 1
+
+
+def layer_norm(x):
+    centred = x - x.mean(1, keepdims=True)
+    return centred / ops.sqrt((centred * centred).mean(1, keepdims=True) + 1e-5)
+
+
+@pytest.mark.parametrize("function", [ops.softmax, ops.log_softmax, layer_norm])
+@pytest.mark.parametrize("shape", [(None, 10), (128, 1000), (700, 10_000), (None, 21, 64, 64)])
+def test_a_normalisation_is_one_launch(function, shape):
+    x = leaf(*shape)
+    (kernel,) = kernels([x], [function(x)])
+    assert "__shfl_xor_sync" in print_kernel(kernel) or len(shape) == 4
+
+
+def test_a_loss_and_its_gradient_are_few_launches():
+    x, labels = leaf(None, 1000), leaf(None, dtype="int64")
+    loss = ops.softmax_cross_entropy(x, labels)
+    assert len(kernels([x, labels], [loss, dg.grad(loss, x)])) <= 7
+
+
+@pytest.mark.parametrize(("count", "launches"), [(60, 1), (200, 2)])
+def test_updates_share_launches_as_far_as_4_kb_of_arguments_go(count, launches):
+    weights = [leaf(None) for _ in range(count)]
+    slopes = [leaf(*w.shape) for w in weights]
+    updated = [w - 0.1 * slope for w, slope in zip(weights, slopes, strict=True)]
+    found = kernels(weights + slopes, updated, {i: i for i in range(count)})
+    assert len(found) == launches
+    for kernel in found:
+        assert 8 * (1 + len(kernel.arguments)) <= 4096
+        assert len(kernel.kinds) == 1
+
+
+@pytest.mark.parametrize(
+    ("view", "wide"),
+    [
+        (lambda x: x, True),
+        (lambda x: x[:, 4:], True),
+        (lambda x: x[:, 1:-3], False),
+        (lambda x: x[:, :-1], False),
+    ],
+)
+def test_loads_are_wide_where_they_are_certain_to_be_aligned(view, wide):
+    x = leaf(1024, 1024)
+    (kernel,) = kernels([x], [view(x) * 2])
+    assert ("= *(float4*)" in print_kernel(kernel)) == wide
