@@ -10,6 +10,7 @@ import pytest
 
 import dragonlite as dg
 import dragonlite.caffe as caffe
+from dragonlite.caffe.data.image_list import read_image_list
 from dragonlite.caffe.weights import write_blob_file
 from dragonlite.errors import BadIndexError, FormatError
 from tests.support import runs
@@ -136,6 +137,12 @@ def test_listed_paths_with_spaces(name, listed):
     spaced = Path(listed).rename(f"my 2 {listed}").name
     Path(name).write_text(text.replace(listed, spaced, 1))
     np.testing.assert_array_equal(result_of(name), expected)
+
+
+def test_an_image_list_from_a_spreadsheet(tmp_path):
+    (tmp_path / "list.txt").write_text('"a b.png"\t"1"\nc.png\t1E+01\nd 2.png \t 3.0\n')
+    entries = [(x.name, x.label) for x in read_image_list(str(tmp_path / "list.txt"), "")]
+    assert entries == [("a b.png", 1), ("c.png", 10), ("d 2.png", 3)]
 
 
 def test_postscript_is_never_handed_to_an_interpreter(tmp_path):

@@ -10,7 +10,8 @@ from dragonlite.errors import FormatError
 from dragonlite.files import read_lines
 
 # The label follows the last space or tab, so a path may have spaces. "3.0" is 3, as NumPy saves it.
-_LABELLED = re.compile(r"(.+?)\s+([+-]?[0-9]+(?:\.0*)?|[+-]?[0-9]\.[0-9]+[eE]\+?[0-9]{1,2})")
+_LABEL = r"[+-]?[0-9]+(?:\.0*)?|[+-]?[0-9](?:\.[0-9]+)?[eE]\+?[0-9]{1,2}"
+_LABELLED = re.compile(rf'(.*\S)\s+"?({_LABEL})"?')
 _SEVERAL_LABELS = re.compile(r".+\s[+-]?[0-9.]+")
 
 
