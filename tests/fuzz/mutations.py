@@ -55,7 +55,9 @@ def change_message(message, rng, names):
     blocks = [field for field in present if field.message_type]
     if blocks and rng.random() < 0.8:
         value = getattr(message, rng.choice(blocks).name)
-        return change_message(rng.choice(value) if _is_list(value) else value, rng, names)
+        if _is_list(value):  # the first layer is only the input
+            value = value[-1] if rng.random() < 0.5 else rng.choice(value)
+        return change_message(value, rng, names)
     field = rng.choice(present if present and rng.random() < 0.5 else message.DESCRIPTOR.fields)
     value = getattr(message, field.name)
     if field in present and rng.random() < 0.15:

@@ -1,5 +1,6 @@
 """What is fuzzed. A target damages a good file in the working directory, and then uses it."""
 
+import importlib.util
 import io
 import re
 import tempfile
@@ -13,6 +14,7 @@ from PIL import Image
 
 import dragonlite as dg
 import dragonlite.caffe as caffe
+from dragonlite.caffe.data.writing import new_database
 from dragonlite.caffe.weights import write_blob_file
 from dragonlite.proto import caffe_pb2
 from tests.fuzz import mutations
@@ -114,6 +116,12 @@ def compiled_net(rng):
         net(rng)
 
 
+def opencv_net(rng):
+    path = _write_prototxt(rng.choice([LENET, *OLD_SYNTAXES]), caffe_pb2.NetParameter, rng)
+    with _damaged("good.caffemodel", rng) as model:
+        dg.dnn.readNetFromCaffe(path, rng.choice([None, model])).getUnconnectedOutLayersNames()
+
+
 def solver(rng):
     solver = caffe.get_solver(_write_prototxt(SOLVER, caffe_pb2.SolverParameter, rng))
     p = solver.param
@@ -195,11 +203,24 @@ def database(rng):
         _read_batches(SOURCES["Data"].replace('"lmdb"', f'"{folder}"'))
 
 
+def leveldb(rng):
+    if not importlib.util.find_spec("plyvel"):
+        return
+    record = caffe.io.array_to_datum(np.ones((3, 6, 6), np.uint8), 1).SerializeToString()
+    with _new_folder() as folder:
+        with new_database(f"{folder}/base", "leveldb") as put:
+            for key in (b"a", b"b", b"c"):
+                put(key, record)
+        path = rng.choice(sorted(Path(folder, "base").iterdir()))
+        path.write_bytes(mutations.damaged_bytes(path.read_bytes(), rng))
+        _read_batches(SOURCES["Data"].replace('"lmdb"', f'"{folder}/base"'))
+
+
 def _new_folder():
     """A new folder each time, since an earlier case's net may still have the last one mapped."""
     return tempfile.TemporaryDirectory(dir=".")
 
 
 #: With the share of the cases that each gets.
-TARGETS = {net: 20, compiled_net: 2, solver: 3, weights: 2, state: 2, mean: 1, listing: 2}
-TARGETS |= {table: 1, image: 2, record: 1, database: 1}
+TARGETS = {net: 20, compiled_net: 4, solver: 3, weights: 2, state: 2, mean: 1, listing: 2}
+TARGETS |= {table: 1, image: 2, record: 1, database: 1, leveldb: 1, opencv_net: 1}
