@@ -1,6 +1,6 @@
 """Usage: pycaffe_tests.py CAFFE_SOURCE
 
-Runs the tests in python/caffe/test of a Caffe checkout on DragonLite, but for test_draw.
+Runs the tests in python/caffe/test of a Caffe checkout on DragonLite.
 """
 
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 import dragonlite.caffe
 
 folder = Path(sys.argv[1]).resolve() / "python" / "caffe" / "test"
-names = sorted({path.stem for path in folder.glob("test_*.py")} - {"test_draw"})
+names = sorted(path.stem for path in folder.glob("test_*.py"))
 os.environ.setdefault("GLOG_minloglevel", "2")
 sys.dont_write_bytecode = True
 # Caffe's own package comes first on the path, as it does in most scripts, and must lose.

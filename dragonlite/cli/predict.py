@@ -23,7 +23,7 @@ from dragonlite.cli.device import choose_device
 from dragonlite.cli.drawing import Box, draw_boxes
 from dragonlite.cli.model import load_net
 from dragonlite.dnn import blobFromImage
-from dragonlite.errors import ArgumentError, FormatError, NetError, ShapeError
+from dragonlite.errors import ArgumentError, FormatError, NetError, ShapeError, printable
 from dragonlite.files import decode_text, read_bytes, write_failure
 from dragonlite.graph.memory import Array
 from dragonlite.proto import caffe_pb2
@@ -91,7 +91,7 @@ def predict(
         data.data_storage.write(blobFromImage(pixels, scale, data.shape[:1:-1], means, swap))
         values = net.forward([blob])[blob]
         if not detects:
-            print(path, *_top_classes(blob, values, names, top), sep="\n  ")
+            _print(path, *_top_classes(blob, values, names, top))
             continue
         stem = Path(path).stem
         stems[stem] += 1
@@ -104,7 +104,11 @@ def predict(
         draw_boxes(rgb, boxes, picture)
         count = f"{len(boxes)} box{'es' * (len(boxes) != 1)}"
         lines = [f"{box.caption} at {box.corners}" for box in boxes]
-        print(f"{path}: {count}, drawn in {os.path.normpath(picture)}", *lines, sep="\n  ")
+        _print(f"{path}: {count}, drawn in {os.path.normpath(picture)}", *lines)
+
+
+def _print(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n  ")
 
 
 def _result(net: Net, chosen: str) -> tuple[str, bool]:

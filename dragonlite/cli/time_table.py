@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dragonlite.caffe.engine.layer import Layer
+from dragonlite.caffe.engine.layer_mode import GraphLayer
 from dragonlite.caffe.survey.built import survey_built
 from dragonlite.report.chrome_trace import Span
 from dragonlite.report.profile import Profile, Share
@@ -54,7 +55,8 @@ def time_table(times: Sequence[LayerTime], profile: Profile | None) -> list[str]
         fair = share.anchored or not share.hosts
         speed = _speed(share.flops, share.milliseconds) if fair else ""
         rows.append([layer.name, layer.type, *alone, _time(share.milliseconds), speed])
-        rows[-1].append(_fusion(share))
+        vanished = profile and isinstance(layer, GraphLayer) and not share.milliseconds
+        rows[-1].append(_fusion(share) or ("no kernel" if vanished else ""))
     return table(_HEADINGS, rows)
 
 

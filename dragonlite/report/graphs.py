@@ -74,7 +74,11 @@ def _box(run: Sequence[Tensor], variables: Sequence[Tensor]) -> Box:
     named = working if len(working) <= _MOST_NAMED else [main, *filter(_is_notable, working)]
     named = list(dict.fromkeys(named))[:_MOST_NAMED]
     title, others = " + ".join(map(_name, named)), len(working) - len(named)
-    lines = [title, f"and {others} more" if others else "", place_of(main.origin)]
+    lines = [
+        title,
+        f"and {others} more operator{'s' * (others > 1)}" if others else "",
+        place_of(main.origin),
+    ]
     if main.origin and main.origin.layer:
         lines = [main.origin.layer, main.origin.layer_type or title]
     lines += [f"{x.name or 'variable'}  {shape_label(x.shape)}" for x in variables[:_MOST_LISTED]]
