@@ -28,6 +28,11 @@ extern "C" __global__ void gather(long long count, Strided s, const {old}* from,
 """
 
 
+def gather_source(rank: int, old: DType, new: DType) -> str:
+    types = {"old": C_TYPES[old.name], "new": C_TYPES[new.name]}
+    return _GATHER.format(rank=rank, threads=BLOCK_THREADS, **types)
+
+
 def adopt(gpu: Gpu, value: Any, dtype: DType | None, what: str) -> Any:
     """`value` as a CuPy array on the same memory, ready for the GPU's stream to read as `dtype`."""
     cuda = gpu.cupy.cuda
@@ -68,8 +73,7 @@ def _gather(gpu: Gpu, array: Any, target: Pointer, dtype: DType) -> None:
     strides = [stride // array.itemsize for stride in array.strides] or [0]
     spans = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
     start = -sum(span for span in spans if span < 0)
-    old, new = C_TYPES[array.dtype.name], C_TYPES[dtype.name]
-    source = _GATHER.format(rank=len(shape), old=old, new=new, threads=BLOCK_THREADS)
+    source = gather_source(len(shape), array.dtype, dtype)
     arguments = (
         np.int64(array.size),
         structure([start, *shape, *strides]),

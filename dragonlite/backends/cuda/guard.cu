@@ -19,14 +19,21 @@ KERNEL watch(wide count, int is_alarm, const real* x, real* copy, int* word) {
 }
 
 #define PARAMETERS(n) , const unsigned char *from##n, wide bytes##n
-#define COPY(n)                           \
-  FOR_BELOW(bytes##n) to[i] = from##n[i]; \
-  to += bytes##n;
+#define CHOOSE(n) \
+  if (segment == n) from = from##n, bytes = bytes##n;
+#define COUNT(n) +1
 
-// It copies at most once in a run, so only the speed of its first line matters.
+// It copies only after a failure, so it is written to compile quickly, as one loop.
 KERNEL rescue(const int* word, unsigned char* to SEGMENTS(PARAMETERS)) {
   if (*word != FAILED) return;
-  SEGMENTS(COPY)
+#pragma unroll 1
+  for (int segment = 0; segment < SEGMENTS(COUNT); segment++) {
+    const unsigned char* from = nullptr;
+    wide bytes = 0;
+    SEGMENTS(CHOOSE)
+    FOR_BELOW(bytes) to[i] = from[i];
+    to += bytes;
+  }
 }
 
 KERNEL seal(int* word, int* copy) {

@@ -182,6 +182,20 @@ def test_a_solver_goes_back_to_the_step_that_failed(spoil, kind, words, steps, c
     assert np.isfinite(state_of(solver)).all()
 
 
+def test_more_state_than_one_launch_takes_is_put_back(cuda):
+    x, sgd = dg.Tensor(shape=()), dg.updaters.SGD(1.0, momentum=0.5)
+    weights = [dg.shared(np.full(n % 3 + 1, n, np.float32)) for n in range(40)]
+    loss = dg.ops.concat(weights, 0).sum() * x
+    for pair in zip(weights, dg.grad(loss, weights), strict=True):
+        sgd.append(pair)
+    step = dg.function([x], loss, updater=sgd)
+    step(1)
+    with pytest.raises(NonFiniteError):
+        step(np.inf)
+    step(1)
+    assert [set(w.get_value()) for w in weights] == [{n - 2.5} for n in range(40)]
+
+
 def test_a_function_undoes_a_bad_step(cuda):
     def train(interrupted):
         with dg.Workspace().as_default():
