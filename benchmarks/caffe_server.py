@@ -7,7 +7,7 @@ import caffe
 import numpy as np
 
 definition, weights = sys.argv[1:]
-solver = caffe.get_solver(definition) if definition.endswith("solver.prototxt") else None
+solver = caffe.get_solver(definition) if definition.endswith("/solver.prototxt") else None
 net = solver.net if solver else caffe.Net(definition, caffe.TEST)
 net.copy_from(weights)
 

@@ -14,9 +14,14 @@ from contenders.pycaffe import saved_weights
 
 
 def build(workload: Workload) -> Step:
-    files = workload.solver if workload.trains else workload.prototxt, saved_weights(workload)[1]
+    definition = workload.solver if workload.trains else workload.prototxt
+    return from_files(definition, saved_weights(workload)[1])
+
+
+def from_files(definition: Path, weights: Path) -> Step:
+    script = Path(__file__).parents[1] / "caffe_server.py"
     server = subprocess.Popen(
-        [os.environ["CAFFE_PYTHON"], Path(__file__).parents[1] / "caffe_server.py", *files],
+        [os.environ["CAFFE_PYTHON"], script, definition, weights],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env={**os.environ, "GLOG_minloglevel": "2"},

@@ -341,6 +341,9 @@ class Net(Model):
                 write_blob(value, storage, f"the array for {name!r}")
                 continue
             array = as_array(value, storage.dtype, f"the array for {name!r}")
+            if array.shape == storage.shape:
+                storage.write(array)
+                continue
             if array.shape[:1] != storage.shape[:1] or not _spreads(array.shape, storage.shape):
                 raise ShapeError(
                     f"the array for {name!r} has shape {array.shape}, "

@@ -85,7 +85,7 @@ class Engine:
             elif chosen:
                 layers = [self.layers[place] for place in reversed(chosen)]
                 graphs = [layer for layer in layers if isinstance(layer, GraphLayer)]
-                stages.append((chosen[-1], FusedPass(graphs, later, backward=False)))
+                stages.append((chosen[-1], FusedPass(graphs, later, False, replays=False)))
         inputs = [name for name, storage in self.inputs.items() if storage in needed]
         return Plan(stages[::-1], inputs, frozenset(places), results)
 

@@ -34,6 +34,8 @@ def _imported(value: Any, what: str) -> Array:
 
 def as_array(value: object, dtype: DType | None, what: str) -> Array:
     """`value` as an array. Without `dtype`, arrays keep theirs and Python floats are float32."""
+    if type(value) is np.ndarray and dtype is not None and value.dtype == dtype:
+        return value
     if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack_device__"):
         value = _imported(value, what)
     try:

@@ -100,8 +100,7 @@ class Storage:
     def snapshot(self) -> Storage:
         """A read-only storage that keeps the present value for as long as it is held."""
         memory = self.for_reading()
-        snapshot = self._snapshot() if self._snapshot else None
-        if snapshot is None or snapshot.shape != self.shape:
+        if (snapshot := self.current_snapshot()) is None:
             self.for_updating()
             snapshot = Storage(self.shape, self.dtype, memory)
             if memory.lent:
@@ -110,6 +109,11 @@ class Storage:
                 self._snapshot = weakref.ref(snapshot)
         return snapshot
 
+    def current_snapshot(self) -> Storage | None:
+        """The last snapshot, if something still holds it and the value has not changed since."""
+        snapshot = self._snapshot() if self._snapshot and not self.pending else None
+        return snapshot if snapshot and snapshot.shape == self.shape else None
+
     def take_back(self, snapshot: Storage) -> None:
         """Undo a `for_overwriting` after which nothing was written."""
         self.shape = snapshot.shape
@@ -117,7 +121,7 @@ class Storage:
             self.memory, self._snapshot, self._spare = snapshot.memory, weakref.ref(snapshot), None
 
     def _shaped(self, data: Array) -> Array:
-        return data[: self.nbytes].view(self.dtype).reshape(self.shape)
+        return np.ndarray(self.shape, self.dtype, data)
 
     def _release_snapshot(self) -> Storage | None:
         reference, self._snapshot = self._snapshot, None

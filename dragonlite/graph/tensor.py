@@ -230,7 +230,8 @@ class Tensor(Node):
 
     @deferrable
     def broadcast_to(self, shape: Sequence[Dim]) -> Tensor:
-        dims = as_dims(shape, "a shape")
+        if shape is self.shape or (dims := as_dims(shape, "a shape")) == self.shape:
+            return self
         own = (1,) * (len(dims) - self.ndim) + self.shape
         if len(own) == len(dims):
             pairs = zip(own, dims, strict=True)

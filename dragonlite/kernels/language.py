@@ -131,7 +131,7 @@ class Kernel(Tracer):
             yield self.here("index", (), INT64)
         self.here("loop", bounds, INT64, detail=body)
 
-    def unrolled(self, count: Dim, factor: int) -> Iterator[Index]:
+    def unrolled(self, count: Index, factor: int) -> Iterator[Index]:
         """0 to `count`, with `factor` copies of the body in each turn of the loop."""
         whole = count // factor * factor
         for first in self.loop(0, whole, factor):

@@ -50,10 +50,10 @@ def _form(plan: Plan, group: Group) -> tuple[Hashable, list[int]]:
             home = homes.setdefault(plan.homes[view.base], len(homes)), nbytes(view.base)
         return x.dtype, x.shape, view.shape, view.strides, view.offset, view.whole, home
 
-    work = [
+    work: list[Hashable] = [
         (type(x.op) if isinstance(x.op, Copy) else x.op, *[numbers[y] for y in x.inputs])
         for x in group.nodes
     ]
     stored = [numbers[x] for x in group.stored]
-    form = group.loop, tuple(work), tuple(stored), *map(placed, numbers)
+    form: Hashable = group.loop, tuple(work), tuple(stored), *map(placed, numbers)
     return form, list(homes)

@@ -16,6 +16,8 @@ COMBINE: dict[type, Callable[[Value, Value], Value]] = {Sum: operator.add, Max: 
 
 # A source does several loads for each element, so fewer elements make a task.
 _SOURCE_COST = 4
+# So they do in a long chain. This many operations take about as long as one element's traffic.
+_FREE_OPERATIONS = 3
 # A fold down columns takes this many rows at a time, so that it reads memory almost in order.
 _BLOCK_TERMS = 16
 
@@ -74,7 +76,9 @@ def _spread(
 
 
 def emit_map(body: Body) -> None:
-    grain = body.k.processor.grain // (_SOURCE_COST if body.group.sources else 1)
+    group = body.group
+    cost = (len(group.nodes) + len(group.stored)) // _FREE_OPERATIONS
+    grain = body.k.processor.grain // max(cost, _SOURCE_COST if group.sources else 1)
     for place in _spread(body.k, body.span(body.order), grain)[1]():
         body.run(place)
 

@@ -235,3 +235,18 @@ def test_a_map_over_operands_in_two_orders(machine, shape, axes, symbolic):
     a, b = normal(rng, *shape), normal(rng, *(shape[axis] for axis in axes))
     (result,) = Graph([x, y], [x.transpose(axes) - y])(cpu_backend(machine), a, b)
     np.testing.assert_array_equal(result, a.transpose(axes) - b)
+
+
+@every_machine
+def test_products_over_many_rows(machine):
+    inputs = [leaf(symbol("rows", 300), 277), leaf(277, 135)]
+    shapes = [[(rows, 277), (277, 135)] for rows in (700, 129, 1, 0)]
+    assert "OuterProducts" in check_all_passes(
+        cpu_backend(machine), lambda a, b: a @ b, inputs, shapes
+    )
+
+
+@pytest.mark.parametrize("machine", MACHINES[::3], ids=machine_id)
+def test_pointwise_convolution(machine):
+    sizes = [(3, 11, 9), (1, 1, 1), (0, 2, 2)]
+    assert "OuterProducts" in check_convolution(cpu_backend(machine), (37, 50, 1, 1), sizes)

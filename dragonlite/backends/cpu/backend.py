@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from dragonlite.backends.cpu import conv, depthwise, matmul, winograd_choice
+from dragonlite.backends.cpu import conv, depthwise, matmul, outer_products, winograd_choice
 from dragonlite.backends.cpu.jit import jit
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.program import CpuProgram
@@ -17,6 +17,7 @@ from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad
 
 # The first that applies wins. What none takes (such as float64) runs on the shared kernels.
 _TILED = (
+    (MatMul, outer_products.lower_matmul),
     (MatMul, matmul.lower),
     (BatchMatMul, matmul.lower),
     (Conv, winograd_choice.lower_forward),
@@ -27,6 +28,7 @@ _TILED = (
     (ConvDataGrad, conv.lower_data_grad),
     (ConvFilterGrad, winograd_choice.lower_filter_grad),
     (ConvFilterGrad, depthwise.lower_filter_grad),
+    (ConvFilterGrad, outer_products.lower_filter_grad),
     (ConvFilterGrad, conv.lower_filter_grad),
 )
 

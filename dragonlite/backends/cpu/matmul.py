@@ -25,6 +25,8 @@ from dragonlite.kernels.values import Index, Value, fma, least
 _LEAST_ROWS = 32
 # Nor do this many repay transposing it once.
 _FEW_ROWS = 12
+# This many repay packing all the panels first.
+_MANY_ROWS = 192
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,17 @@ class TiledMatMul(Tiled):
         depth = a.shape[-1] if isinstance(a.shape[-1], int) else b.shape[-2]
         panels = product(stack) * tile.panels(width)
         bands = clamp(ceil_div(2 * self.tasks, larger(panels, 1)), 1, height // _LEAST_ROWS)
+        if (ready := len(b.shape) > len(a.shape)) and example(height) >= _MANY_ROWS:
+            # A band stays in the cache while all the panels pass.
+            bands = larger(bands, ceil_div(height, _MANY_ROWS // 2))
+            *item, band, panel = k.split_tasks(bands, tile.panels(width))
+        else:
+            *item, panel, band = k.split_tasks(*stack, tile.panels(width), bands)
         band_rows = round_up(ceil_div(height, bands), tile.rows)
-        *item, panel, band = k.split_tasks(*stack, tile.panels(width), bands)
         first_column, columns = panel * tile.width, tile.columns_in(panel, width)
 
         block = k.scratch(tile.rows * tile.width)
-        if len(b.shape) > len(a.shape):
+        if ready:
             packed = b.pointer + b.offset([panel, 0, 0])
         else:
             packed = k.scratch(round_up(depth, tile.lanes) * tile.width)
@@ -141,6 +148,7 @@ def lower(machine: Machine, op: Op, a: Tensor, b: Tensor) -> Tensor | None:
         return DotProducts(side, machine.tasks)(arranged(a), arranged(b.inputs[0]))
     tile = Tile.choose(machine, b.shape[-1], a.shape[-2])
     tiled = TiledMatMul(tile, machine.tasks, b.shape[-1])
-    if b.ndim == 2 and isinstance(b.shape[1], int) and (isinstance(b.op, Reused) or is_steady(b)):
+    reused = isinstance(b.op, Reused) or is_steady(b) or example(a.shape[-2]) >= _MANY_ROWS
+    if b.ndim == 2 and isinstance(b.shape[1], int) and reused:
         return tiled(InMemory()(a), tile.packed(b.T, 0, (0, 2, 1)))
     return tiled(InMemory()(a), InMemory()(b))

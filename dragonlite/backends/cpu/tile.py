@@ -22,8 +22,10 @@ from dragonlite.kernels.values import Index, Value, fma, least
 # Each row needs a general register for its pointer.
 _LEAST_ROWS, _MAX_ROWS = 4, 8
 _MAX_VECTORS = 4
-# Two FMA units with a latency of four need this many independent sums.
-_SUMS_IN_FLIGHT = 8
+# Two FMA units with a latency of four need eight independent sums, and one to spare.
+_SUMS_IN_FLIGHT = 9
+# A last panel that is not full costs padding, and loops of unknown length.
+_RAGGED = 1.05
 
 Sums = list[list[Value]]
 #: From a step of a tile to an address to prefetch.
@@ -57,6 +59,7 @@ class Tile:
         """For one step of the sum. Loads overlap with arithmetic, but not perfectly."""
         products, loads = self.rows * self.vectors, self.rows + self.vectors
         each = max(products, loads, _SUMS_IN_FLIGHT) / 2 + loads / 16
+        each *= _RAGGED if columns > self.width and columns % self.width else 1
         return math.ceil(rows / self.rows) * math.ceil(columns / self.width) * each
 
     @property
@@ -146,6 +149,6 @@ def fetching_rows(start: Pointer) -> Ahead:
     return lambda offset, _: start + offset
 
 
-def steps_of(k: Kernel, count: Dim) -> Iterable[Index]:
+def steps_of(k: Kernel, count: Index) -> Iterable[Index]:
     """A tile's innermost loop. Unrolling hides the counting, and short loops vanish."""
     return range(count) if isinstance(count, int) and count <= 7 else k.unrolled(count, 2)

@@ -26,9 +26,19 @@ _KEPT_VARIANTS, _KEPT_SHAPES = 8, 128
 
 
 class FusedPass:
-    """`needed` is what every pass must fill: outputs, losses and later layers' bottoms."""
+    """`needed` is what every pass must fill: outputs, losses and later layers' bottoms.
 
-    def __init__(self, layers: Sequence[GraphLayer], needed: Set[Storage], backward: bool):
+    Unless it `replays`, nobody may look at the other blobs.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[GraphLayer],
+        needed: Set[Storage],
+        backward: bool,
+        replays: bool = True,
+    ):
+        self.replays = replays
         self.layers = layers
         self.needed = needed
         self.backward = backward
@@ -88,6 +98,7 @@ class _FusedGraph:
         self._binder = Binder(input_shapes, requirements)
         everything = [*self._values.values(), *self._state.values(), *self._slopes.values()]
         self._leaves = [*self._read.values(), *leaves(everything, set(self._read.values()))]
+        self._replays = owner.replays
         self._steady = [] if owner.backward else self._leaves[len(self._read) :]
         self._variant = functools.lru_cache(_KEPT_VARIANTS)(self._compile)
         self._shapes_for = functools.lru_cache(_KEPT_SHAPES)(self._bind)
@@ -156,20 +167,32 @@ class _FusedGraph:
         self, backend: Backend, shapes: Shapes, watched: Set[Storage], accumulate: bool
     ) -> None:
         for storage, shape in self._shapes_for(shapes):
-            storage.resize(shape)
+            if storage.shape != shape:
+                storage.resize(shape)
         executable, results, dropped = self._variant(
             self._optional.intersection(watched), accumulate
         )
-        # The last pass's promise goes first, which frees its snapshots' memory for this one.
+        sources = [x.storage for x in self._leaves if x.storage]
+        if self._replays:
+            self._promise(backend, sources, results, dropped)
+        if accumulate:
+            sources = [*sources, *(parameter.blob.diff_storage for parameter in self._slopes)]
+        executable(backend, sources, results)
+
+    def _promise(
+        self,
+        backend: Backend,
+        sources: list[Storage],
+        results: list[Storage],
+        dropped: list[Storage],
+    ) -> None:
+        unchanged = [storage.current_snapshot() for storage in sources]
+        # The last pass's promise goes first, which frees its other snapshots' memory for this one.
         for storage in (*results, *dropped):
             storage.pending = None
-        sources = [x.storage for x in self._leaves if x.storage]
-        snapshots = dict(
-            zip(self._leaves, [storage.snapshot() for storage in sources], strict=True)
+        snapshots = [old or x.snapshot() for old, x in zip(unchanged, sources, strict=True)]
+        replay = Replay(
+            self._layers, backend, self._leaves, snapshots, self._changed, dropped, self._diffs
         )
-        if accumulate:
-            sources += [parameter.blob.diff_storage for parameter in self._slopes]
-        replay = Replay(self._layers, backend, snapshots, self._changed, dropped, self._diffs)
         for storage in dropped:
             storage.pending = replay
-        executable(backend, sources, results)

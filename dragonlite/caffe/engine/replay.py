@@ -13,28 +13,30 @@ from dragonlite.graph.tensor import Tensor
 class Replay:
     """The `pending` promise of every storage in `dropped`, until a later pass writes to it.
 
-    `snapshots` hold all that the pass read: inputs, weights, statistics and random counters.
+    `snapshots` hold the `leaves`, all that the pass read: inputs, weights, statistics and random counters.
     """
 
     def __init__(
         self,
         layers: Sequence[GraphLayer],
         backend: Backend,
-        snapshots: Mapping[Tensor, Storage],
+        leaves: Sequence[Tensor],
+        snapshots: Sequence[Storage],
         changed: Container[Tensor],
         dropped: Sequence[Storage],
         diffs: Container[Storage],
     ):
         self._layers = layers
         self._backend = backend
-        self._snapshots = snapshots
+        self._leaves, self._snapshots = leaves, snapshots
         self._changed = changed
         self._dropped = dropped
         self._diffs = diffs
 
     def __call__(self) -> None:
         owed = {storage: storage.shape for storage in self._dropped if storage.pending is self}
-        stores = _Redirected(self._snapshots, self._changed, owed)
+        snapshots = dict(zip(self._leaves, self._snapshots, strict=True))
+        stores = _Redirected(snapshots, self._changed, owed)
         for storage in owed:
             storage.pending = None
         try:

@@ -131,6 +131,9 @@ class Runner:
     def forward(self, start: int, end: int, wanted: Sequence[Storage] = ()) -> None:
         """Run layers `start` to `end`, both included."""
         self._follow_settings()
+        if not self._owner._hooks:  # a context manager costs a small net several per cent
+            self._forward(start, end, wanted)
+            return
         with around_forward(self._owner._hooks, self._net.inputs, self._net.outputs):
             self._forward(start, end, wanted)
 
