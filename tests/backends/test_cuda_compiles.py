@@ -133,8 +133,11 @@ def test_the_benchmark_nets(sources, workloads):
 
 @pytest.mark.skipif(not EVERYTHING, reason="not in the sample")
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_the_plain_products_and_convolutions(dtype):
-    assert_no_spills([plain.source(np.dtype(dtype))])
+def test_the_kernels_that_are_written_in_c(dtype):
+    real = np.dtype(dtype)
+    for source in (plain.source(real), guard.source(real), exchange.gather_source(4, real, real)):
+        for architecture in ARCHITECTURES:
+            assert not spilling(source, architecture)
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="not in the sample")

@@ -106,6 +106,13 @@ def test_a_row_may_not_read_another_rows_result(gpu, rng):
     Graph([x], [x - sums.T, (x * sums).sum(0)]).check(gpu, normal(rng, 96, 96))
 
 
+def test_views_that_start_between_vectors(gpu, rng):
+    x, y = leaf(6, 64), leaf(None, 66)
+    views = [x[:, 1:-3], x[:, 2:-2], x[:, 4:], y[:, :64], y[1]]
+    outputs = [view * 2 for view in views] + [view.sum(-1) for view in views]
+    Graph([x, y], outputs).check(gpu, normal(rng, 6, 64), normal(rng, 3, 66))
+
+
 def test_windows_and_padding_in_vectors(gpu, rng):
     x = leaf(None, 8, 7, 8)
     y = ops.max_pool(ops.pad(x, [(0, 0), (0, 0), (1, 0), (1, 3)]), 3, stride=2)
