@@ -139,6 +139,8 @@ def test_what_is_held_counts_until_it_is_dropped(tmp_path):
         gc.enable()
 
 
+# On a GPU the pass has room, and only reading its output would fail.
+@pytest.mark.parametrize("backend", ["reference", "cpu"], indirect=True)
 @pytest.mark.usefixtures("backend")
 def test_a_net_works_after_an_output_that_did_not_fit(tmp_path):
     net = make_net(tmp_path, inputs(x=(1, 1, 8, 8)) + conv("x", "y", 64, 1), caffe.TEST)

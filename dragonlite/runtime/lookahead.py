@@ -57,9 +57,12 @@ class Lookahead:
         conclude: Conclusion,
     ) -> None:
         """If the step has failed, the first of each pair in `state` will get the second's value."""
-        alarms = [alarm.storage for alarm in self._alarms]
-        verdict = Verdict(self._guard, costs, alarms, [value for _, value in state])
-        self._unsent.append(_Step(verdict, self._alarms, [x for x, _ in state], conclude))
+        values = [value for _, value in state]
+        for storage in (*costs, *values):
+            storage.for_reading()  # first, since filling in a dropped blob may add alarms
+        alarms = list(self._alarms)
+        verdict = Verdict(self._guard, costs, [alarm.storage for alarm in alarms], values)
+        self._unsent.append(_Step(verdict, alarms, [x for x, _ in state], conclude))
 
     def settle(self, leave: int = 0) -> None:
         """Conclude all steps but the last `leave`, in order."""
