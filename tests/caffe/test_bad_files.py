@@ -5,6 +5,7 @@ import shutil
 import warnings
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -143,6 +144,14 @@ def test_an_image_list_from_a_spreadsheet(tmp_path):
     (tmp_path / "list.txt").write_text('"a b.png"\t"1"\nc.png\t1E+01\nd 2.png \t 3.0\n')
     entries = [(x.name, x.label) for x in read_image_list(str(tmp_path / "list.txt"), "")]
     assert entries == [("a b.png", 1), ("c.png", 10), ("d 2.png", 3)]
+
+
+@pytest.mark.usefixtures("_files")
+def test_an_hdf5_dataset_whose_name_is_not_utf8():
+    with h5py.File("1.h5", "w") as file:
+        file[b"d\xffta"] = np.ones(3)
+    with pytest.raises(FormatError, match="has no dataset 'data'"):
+        batches("HDF5Data")
 
 
 def test_postscript_is_never_handed_to_an_interpreter(tmp_path):

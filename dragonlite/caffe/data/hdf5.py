@@ -171,7 +171,7 @@ def _read_tables(path: str, names: Sequence[str]) -> list[NDArray[np.float32]]:
 def _read_table(file: Any, path: str, name: str) -> NDArray[np.float32]:
     dataset = file.get(name)
     if not hasattr(dataset, "dtype"):
-        present = [key for key in file if key != name]
+        present = [str(key) for key in file if key != name]  # a name that is not UTF-8 is bytes
         raise FormatError(
             f"{path!r} has no dataset {name!r}",
             fix=did_you_mean(name, present) or f"name each top after a dataset; it has {present}",

@@ -224,7 +224,7 @@ def test_bad_databases(database, tmp_path):
         lmdb_source(store_records(tmp_path / "empty", []))
     for size in (os.path.getsize(database / "data.mdb") - 100, 100, 0):
         os.truncate(database / "data.mdb", size)
-        with pytest.raises(FormatError, match="truncated"):
+        with pytest.raises(FormatError, match="truncated" if size else "is empty"):
             lmdb_source(database)
 
 
