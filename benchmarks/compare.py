@@ -7,9 +7,11 @@ import json
 import sys
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 from contenders import CONTENDERS, SUBJECT
+from peak import peak_flops, step_flops
 from timing import describe_machine
 from worker import Worker
 from workloads import GENERAL, HEADLINE, WORKLOADS
@@ -27,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("workloads", nargs="*", default=["headline"], help="names, or sets of them")
     parser.add_argument("--against", nargs="+", choices=[x for x in CONTENDERS if x != SUBJECT])
     parser.add_argument("--rounds", type=int, default=7, metavar="N", help="default: 7")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the ratios, for chart.py")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures, for chart.py")
     arguments = parser.parse_args()
     arguments.workloads = [x for name in arguments.workloads for x in SETS.get(name, [name])]
     if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
@@ -48,8 +50,8 @@ def peers_for(workload: str, chosen: list[str] | None) -> list[str]:
     return [name for name in chosen or USUAL[trains] if trains in CONTENDERS[name].trains]
 
 
-def compare(name: str, peers: list[str], rounds: int) -> tuple[bool, dict[str, float]]:
-    """Print one workload's table. Gives whether the results agree, and each contender's ratio."""
+def compare(name: str, peers: list[str], rounds: int) -> dict[str, Any]:
+    """Print one workload's table, and give its figures."""
     workload = WORKLOADS[name]
     workers = [Worker(contender, workload) for contender in (SUBJECT, *peers)]
     for _ in range(rounds):
@@ -70,7 +72,7 @@ def compare(name: str, peers: list[str], rounds: int) -> tuple[bool, dict[str, f
     fastest = min(peers, key=ratios.__getitem__)
     verdict = "the results agree" if agree else "THE RESULTS DISAGREE"
     print(f"  {SUBJECT} is {ratios[fastest]:.2f} times as fast as {fastest}; {verdict}", flush=True)
-    return agree, ratios
+    return {"agree": agree, "ratios": ratios, "seconds": median(subject.rounds)}
 
 
 def main() -> int:
@@ -80,8 +82,11 @@ def main() -> int:
     print(describe_machine(filter(None, (CONTENDERS[name].package for name in field))))
     results = {name: compare(name, peers[name], arguments.rounds) for name in peers}
     if arguments.json:
-        arguments.json.write_text(json.dumps({name: x[1] for name, x in results.items()}))
-    return 0 if all(agree for agree, _ in results.values()) else 1
+        print(f"\nThe machine's peak is {(peak := peak_flops()) / 1e9:.0f} GFLOP/s")
+        for name, result in results.items():
+            result["share"] = step_flops(WORKLOADS[name]) / result["seconds"] / peak
+        arguments.json.write_text(json.dumps(results))
+    return 0 if all(result["agree"] for result in results.values()) else 1
 
 
 if __name__ == "__main__":

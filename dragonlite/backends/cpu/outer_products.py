@@ -72,6 +72,18 @@ class OuterProducts(Tiled):
         for i in k.loop(0, tall * wide, tile.lanes):
             sums[k.across(i)] = 0.0
 
+        def fetch(first: Index, turn: Index, panel: Index) -> None:
+            """Each tile asks for a few cache lines of the next block."""
+            each, lines = math.ceil(_TERMS * tile.rows / tall), math.ceil(tall / _LINE)
+            lines_each = math.ceil(lines * tile.width / wide)
+            for i in k.loop(turn * each, least((turn + 1) * each, _TERMS)):
+                for line in range(lines_each):
+                    row = least((panel * lines_each + line) * _LINE, tall - 1)
+                    (a.pointer + a.offset([first + i, top + row])).prefetch()
+                for column in range(0, tile.width, _LINE):
+                    place = [first + i, left + panel * tile.width + column]
+                    (b.pointer + b.offset(place)).prefetch()
+
         share = ceil_div(terms, parts)
         stop = least((part + 1) * share, terms)
         for first in k.loop(part * share, stop, _TERMS):
@@ -85,6 +97,7 @@ class OuterProducts(Tiled):
                         line[column] = b[first + i, column + (left + panel * tile.width)]
             for start in k.loop(0, rows, tile.rows):
                 for panel in k.loop(panels):
+                    fetch(first + _TERMS, start // tile.rows, panel)
                     block = sums + (panel * tall + start) * tile.width
                     factors = [slivers + start + i for i in range(tile.rows)]
                     steps = ((i * pitch, i) for i in steps_of(k, count))

@@ -10,8 +10,24 @@
 %Launch = type { ptr, ptr, i64 }                          ; kernel, arguments, tasks
 %Share = type { i64, i64, i64, [13 x i64] }               ; ticket, limit, task minus ticket
 %State = type { i64, [15 x i64],                          ; 0: tasks done
-                ptr, ptr, i64, i64, i64, [11 x i64],      ; 2: launch, scratch, its stride, threads, running
+                ptr, ptr, i64, i64, i64,                  ; 2: launch, scratch, its stride, threads, running
+                { ptr, [10 x i64] },                      ; 7: the system's function to yield
                 [0 x %Share] }                            ; 8
+
+; After a long wait, offers the core to another thread, which may be the one that is waited for.
+define internal void @give_way(ptr %state, i64 %idle) nounwind {
+entry:
+  %turn = and i64 %idle, 255
+  %long = icmp eq i64 %turn, 255
+  br i1 %long, label %yield, label %leave
+yield:
+  %function.at = getelementptr %State, ptr %state, i64 0, i32 7, i32 0
+  %function = load ptr, ptr %function.at
+  call i32 %function()
+  br label %leave
+leave:
+  ret void
+}
 
 ; Runs tasks until none is left, own share first. Returns how many it ran.
 define internal i64 @work(ptr %state, i64 %me) nounwind {
@@ -81,7 +97,12 @@ entry:
   br label %turn
 turn:
   %idle = phi i64 [0, %entry], [%idle.next, %turn]
+  %waited = phi i64 [0, %entry], [%waited.next, %turn]
   %ran = call i64 @work(ptr %state, i64 %me)
+  %worked = icmp ne i64 %ran, 0
+  %waited.more = add i64 %waited, 1
+  %waited.next = select i1 %worked, i64 0, i64 %waited.more
+  call void @give_way(ptr %state, i64 %waited.next)
   %running = load atomic i64, ptr %running.at monotonic, align 8
   %signs = or i64 %ran, %running              ; nobody would wake a worker that slept in mid-run
   %wanted = icmp ne i64 %signs, 0
@@ -120,6 +141,9 @@ deal:
   %dealt = icmp eq i64 %following, %threads
   br i1 %dealt, label %help, label %deal
 help:
+  %waited = phi i64 [0, %deal], [%waited.more, %help]
+  %waited.more = add i64 %waited, 1
+  call void @give_way(ptr %state, i64 %waited)
   call i64 @work(ptr %state, i64 0)
   %done = load atomic i64, ptr %state acquire, align 8
   %complete = icmp eq i64 %done, %goal

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import sys
 import threading
 from importlib import resources
 
@@ -16,7 +17,7 @@ from dragonlite.graph.memory import aligned_zeros
 # Idle turns before a worker sleeps: about a millisecond, which bridges the Python between steps.
 _PATIENCE = 40_000
 # The layout of %State in pool.ll, in 64-bit words.
-_HEADER_WORDS, _SHARE_WORDS, _THREADS_WORD = 32, 16, 19
+_HEADER_WORDS, _SHARE_WORDS, _THREADS_WORD, _YIELD_WORD = 32, 16, 19, 21
 
 # Denormal numbers, which decaying momentum is full of, are very slow on many x86 processors.
 _X86 = """
@@ -56,6 +57,14 @@ def native_source(triple: str) -> str:
     return text + (_X86 if triple.startswith("x86_64") else _PORTABLE)
 
 
+def _yield_function() -> int:
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 class Pool:
     def __init__(self, threads: int):
         pointer, number = ctypes.c_void_p, ctypes.c_int64
@@ -64,6 +73,7 @@ class Pool:
         self._serve = ctypes.CFUNCTYPE(None, pointer, number, number)(serve)
         self._state = aligned_zeros(8 * (_HEADER_WORDS + threads * _SHARE_WORDS)).view(np.int64)
         self._state[_THREADS_WORD] = threads
+        self._state[_YIELD_WORD] = _yield_function()
         self._address = self._state.ctypes.data
         self._turn = threading.Lock()
         self._alarms = [threading.Lock() for _ in range(1, threads)]

@@ -1,0 +1,75 @@
+"""Turn the files of `compare.py --json` into a table and a chart of their medians."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+from statistics import median
+
+import matplotlib.pyplot as plt
+import numpy as np
+from contenders import SUBJECT
+
+#: Each column's contenders, of which the faster counts, and its colour.
+COLUMNS = {
+    "DragonLite": ([SUBJECT], "#c0392b"),
+    "PyTorch": (["torch-nchw", "torch-nhwc"], "#34495e"),
+    "PyTorch compiled": (["torch-compile"], "#7f8c8d"),
+    "ONNX Runtime": (["onnxruntime"], "#2980b9"),
+    "OpenCV": (["opencv"], "#27ae60"),
+    "Caffe": (["caffe"], "#d4a84b"),
+}
+Ratios = dict[str, float]
+
+
+def columns_of(runs: list[dict]) -> Ratios:
+    medians = {}
+    for name, (contenders, _) in COLUMNS.items():
+        raced = [[x for key, x in run["ratios"].items() if key in contenders] for run in runs]
+        if any(raced):
+            medians[name] = median(min(ratios) for ratios in raced if ratios)
+    return medians
+
+
+def draw(rows: dict[str, Ratios], path: Path) -> None:
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
+    figure, axes = plt.subplots(figsize=(9, 3.2), layout="constrained")
+    bars = {}
+    for place, ratios in enumerate(rows.values()):
+        for slot, (name, ratio) in enumerate(ratios.items()):
+            x = place + 0.14 * (slot - (len(ratios) - 1) / 2)
+            bars[name] = axes.bar(x, 1 / ratio, 0.13, color=COLUMNS[name][1])
+    axes.set_xticks(np.arange(len(rows)), [name.replace("-", "\n") for name in rows])
+    axes.set_ylabel("Speed, as a share of DragonLite's")
+    axes.spines[["top", "right"]].set_visible(False)
+    names = [name for name in COLUMNS if name in bars]
+    figure.legend(
+        [bars[x] for x in names], names, loc="outside upper center", ncols=6, frameon=False
+    )
+    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", nargs="+", type=Path)
+    parser.add_argument("-o", "--output", type=Path, help="an SVG or PNG file for the chart")
+    arguments = parser.parse_args()
+    runs: dict[str, list[dict]] = {}
+    for path in arguments.results:
+        for name, result in json.loads(path.read_text()).items():
+            runs.setdefault(name, []).append(result)
+    rows = {name: columns_of(results) for name, results in runs.items()}
+    peers = [x for x in COLUMNS if any(x in row for row in rows.values())][1:]
+    print("| Workload | ms | Of the peak |", " | ".join(peers), "|")
+    print("| --- " * (3 + len(peers)) + "|")
+    for name, ratios in rows.items():
+        seconds, share = (median(run[key] for run in runs[name]) for key in ("seconds", "share"))
+        cells = [f"{ratios[peer]:.2f}" if peer in ratios else "" for peer in peers]
+        print(f"| `{name}` | {seconds * 1e3:.3g} | {share:.0%} |", " | ".join(cells), "|")
+    if arguments.output:
+        draw(rows, arguments.output)
+
+
+if __name__ == "__main__":
+    main()
