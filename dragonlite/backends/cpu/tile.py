@@ -25,7 +25,7 @@ _MAX_VECTORS = 4
 # Two FMA units with a latency of four need eight independent sums, and one to spare.
 _SUMS_IN_FLIGHT = 9
 # A last panel that is not full costs padding, and loops of unknown length.
-_RAGGED = 1.05
+_RAGGED = 1.1
 
 Sums = list[list[Value]]
 #: From a step of a tile to an address to prefetch.

@@ -39,8 +39,6 @@ _PLANE_GAP = 16
 BAND_TILES = 48
 # The channels whose filters such a task transforms at a time.
 _FILTER_BLOCK = 32
-#: The filter gradient's tiles at a time, and input channels in a task.
-BLOCK_TILES, BLOCK_CHANNELS = 36, 64
 
 _Load = Callable[[Index, int], Value]
 _Store = Callable[[int, Index, Value], None]
@@ -281,29 +279,36 @@ class WinogradFilterGrad(WinogradPass):
     """Gives (parts, channel, r, s, output), to be summed."""
 
     pad: tuple[int, ...]
+    #: A task's sums cover so many input channels and panels, and it takes so many tiles at a time.
     channels_each: int
+    panels_each: int
+    tiles_each: int
 
     def infer(self, x: Tensor, dy: Tensor) -> Spec:
-        pieces = ceil_div(x.shape[1], self.channels_each) * self.tile.panels(dy.shape[1])
-        blocks = ceil_div(product(self.grid(dy.shape)), BLOCK_TILES)
+        pieces = ceil_div(x.shape[1], self.channels_each)
+        pieces *= ceil_div(self.tile.panels(dy.shape[1]), self.panels_each)
+        blocks = ceil_div(product(self.grid(dy.shape)), self.tiles_each)
         parts = clamp(blocks, 1, ceil_div(self.machine.tasks, pieces))
         return Spec((parts, x.shape[1], self.kernel, self.kernel, dy.shape[1]), FLOAT32)
 
     def emit(self, body: Body, x: Operand, dy: Operand) -> None:
-        k, tile = body.k, self.tile
+        k, tile, each = body.k, self.tile, self.channels_each
         parts, (channels, outputs) = body.shape[0], constant_shape(body.shape[1::3])
-        each = self.channels_each
-        part, band, panel = k.split_tasks(parts, ceil_div(channels, each), tile.panels(outputs))
+        panels = tile.panels(outputs)
+        part, band, group = k.split_tasks(
+            parts, ceil_div(channels, each), ceil_div(panels, self.panels_each)
+        )
         height = least(channels - band * each, each) if channels % each else each
-        columns = tile.columns_in(panel, outputs)
+        first_panel = group * self.panels_each
+        own_panels = least(panels - first_panel, self.panels_each)
 
         row = round_up(round_up(each, tile.rows), tile.lanes)
-        inputs_stride, slopes_stride = (BLOCK_TILES * n + _PLANE_GAP for n in (row, tile.width))
+        inputs_stride, slopes_stride = (self.tiles_each * n + _PLANE_GAP for n in (row, tile.width))
         sums_stride = round_up(each, tile.rows) * tile.width + _PLANE_GAP
-        inputs, slopes, sums = (
-            k.scratch(self.points * n) for n in (inputs_stride, slopes_stride, sums_stride)
-        )
-        for i in k.loop(0, self.points * sums_stride, tile.lanes):
+        inputs, slopes = (k.scratch(self.points * n) for n in (inputs_stride, slopes_stride))
+        panel_sums = self.points * sums_stride
+        sums = k.scratch(self.panels_each * panel_sums)
+        for i in k.loop(0, own_panels * panel_sums, tile.lanes):
             sums[k.across(i)] = 0.0
         spread_input = self.spreader(k, self.matrices.input, x, self.pad)
         spread_slope = self.spreader(k, self.matrices.output.T, dy, (0, 0))
@@ -311,25 +316,33 @@ class WinogradFilterGrad(WinogradPass):
         grid = self.grid(dy.shape)
         share = ceil_div(product(grid), parts)
         stop = least((part + 1) * share, product(grid))
-        for first in k.loop(part * share, stop, BLOCK_TILES):
-            count = least(stop - first, BLOCK_TILES)
+        for first in k.loop(part * share, stop, self.tiles_each):
+            count = least(stop - first, self.tiles_each)
             for t in k.loop(count):
                 where = unravel(k.value(first + t), grid)
                 spread_input(where, band * each, height, inputs + t * row, inputs_stride)
-                spread_slope(
-                    where, panel * tile.width, columns, slopes + t * tile.width, slopes_stride
-                )
-            for point in k.loop(self.points):
-                for top in k.loop(0, height, tile.rows):
-                    rows = [inputs + (point * inputs_stride + top) + i for i in range(tile.rows)]
-                    block = sums + (point * sums_stride + top * tile.width)
-                    steps = ((t * row, t) for t in k.loop(count))
-                    line = slopes + point * slopes_stride
-                    tile.store(k, block, tile.multiply(k, rows, line, steps, block))
+            for number in k.loop(own_panels):
+                panel = first_panel + number
+                for t in k.loop(count):
+                    where, line = unravel(k.value(first + t), grid), slopes + t * tile.width
+                    columns = tile.columns_in(panel, outputs)
+                    spread_slope(where, panel * tile.width, columns, line, slopes_stride)
+                for point in k.loop(self.points):
+                    for top in k.loop(0, height, tile.rows):
+                        corner = inputs + (point * inputs_stride + top)
+                        rows = [corner + i for i in range(tile.rows)]
+                        block = (
+                            sums + number * panel_sums + (point * sums_stride + top * tile.width)
+                        )
+                        steps = ((t * row, t) for t in steps_of(k, count))
+                        line = slopes + point * slopes_stride
+                        tile.store(k, block, tile.multiply(k, rows, line, steps, block))
 
         for c in k.loop(height):
-            place = {0: part, 1: band * each + c}
-            self._gather(body, place, panel, columns, sums + c * tile.width, sums_stride)
+            for number in k.loop(own_panels):
+                place, panel = {0: part, 1: band * each + c}, first_panel + number
+                done = sums + (number * panel_sums + c * tile.width)
+                self._gather(body, place, panel, tile.columns_in(panel, outputs), done, sums_stride)
 
     def _gather(
         self, body: Body, place: Place, panel: Index, columns: Index, sums: Pointer, stride: Dim

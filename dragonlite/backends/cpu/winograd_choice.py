@@ -12,7 +12,6 @@ from dragonlite.backends.cpu.tile import Tile
 from dragonlite.backends.cpu.toom_cook import TILES
 from dragonlite.backends.cpu.winograd import (
     BAND_TILES,
-    BLOCK_CHANNELS,
     WinogradFilterGrad,
     WinogradFilters,
     WinogradForward,
@@ -30,6 +29,8 @@ from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvP
 _IMAGE_CYCLES, _FILTER_CYCLES, _READ_CYCLES = 2.5, 1.5, 2.5
 # What each point adds to all the work, since more planes fit less well in the cache.
 _SPILL = 0.005
+# A task of the filter gradient: its channels on either side, and its tiles at a time.
+_BLOCK_CHANNELS, _BLOCK_TILES = 64, 36
 # Groups become convolutions of their own, which costs copies, and kernels to compile.
 _MOST_GROUPS, _SPLIT_COST = 4, 1.2
 # Transformed filters of more floats than this are never stored.
@@ -135,7 +136,13 @@ def lower_filter_grad(machine: Machine, op: ConvFilterGrad, x: Tensor, dy: Tenso
     if op.groups > 1:
         return _by_group(op, [(x, 1), (dy, 1)], 0)
     outputs, channels, kernel, _ = constant_shape(op(x, dy).shape)
-    each = min(channels, BLOCK_CHANNELS)
-    form = machine, Tile.choose(machine, outputs, each), kernel, choice.step, _gap(op)
-    grad = WinogradFilterGrad(*form, constant_shape(op.window.pad), each)
+    each, tiles = min(channels, _BLOCK_CHANNELS), example(_tiles(op, dy.shape, choice.step))
+    tile = Tile.choose(machine, outputs, each)
+    tiles_each = 2 * _BLOCK_TILES if _BLOCK_TILES < tiles <= 2 * _BLOCK_TILES else _BLOCK_TILES
+    # Panels in one task share the transform of the input, but leave fewer tasks.
+    panels = math.ceil(outputs / tile.width)
+    spare = panels * math.ceil(channels / each) * math.ceil(tiles / tiles_each) // machine.tasks
+    panels_each = max(min(math.ceil(_BLOCK_CHANNELS / tile.width), panels, spare), 1)
+    form = machine, tile, kernel, choice.step, _gap(op), constant_shape(op.window.pad)
+    grad = WinogradFilterGrad(*form, each, panels_each, tiles_each)
     return summed_parts(grad(images(x), images(dy))).transpose((3, 0, 1, 2))
