@@ -12,7 +12,7 @@ from dragonlite.compiler.channelwise import (
 )
 from dragonlite.compiler.rewrite import Rule, rule
 from dragonlite.graph.checks import CheckedIndices
-from dragonlite.graph.elementwise import Add, Cast, Identity, Multiply
+from dragonlite.graph.elementwise import Add, Cast, Compare, Identity, Multiply, Where
 from dragonlite.graph.matmul import MatMul
 from dragonlite.graph.op import Composite, Op
 from dragonlite.graph.reduce import Sum
@@ -22,6 +22,7 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.views import Full, Pad, Reshape, Transpose, ViewOp
 from dragonlite.ops.arithmetic import StraightThrough
 from dragonlite.ops.array import Concat, full
+from dragonlite.ops.pool import MaxPool, MaxPoolGrad, MaxPoolIndex
 
 
 def _first_input(op: Op, x: Tensor, *others: Tensor) -> Tensor:
@@ -102,7 +103,23 @@ def drop_empty_pad(op: Pad, x: Tensor) -> Tensor | None:
     return x if op.shape == x.shape and not any(start != 0 for start in op.starts) else None
 
 
+def _is_zero(x: Tensor) -> bool:
+    return isinstance(x.op, Full) and x.op.value == 0
+
+
+@rule(Where)
+def mask_before_unpooling(op: Where, mask: Tensor, dx: Tensor, other: Tensor) -> Tensor | None:
+    """A ReLU's gradient under a max pool needs only the maxima, so its result need not be kept."""
+    if not (isinstance(dx.op, MaxPoolGrad) and mask.op == Compare("less") and _is_zero(other)):
+        return None
+    (low, x), (dy, index), geometry = mask.inputs, dx.inputs, (dx.op.window, dx.op.size, dx.op.out)
+    if not _is_zero(low) or index.op != MaxPoolIndex(*geometry) or index.inputs[0] is not x:
+        return None
+    return dx.op(op(MaxPool(*geometry)(x) > 0, dy, 0), index)
+
+
 SIMPLIFICATIONS = (
+    mask_before_unpooling,
     join_padded_parts,
     drop_empty_pad,
     fold_view_of_full,

@@ -30,6 +30,9 @@ SHORTENED = {
     "merge_reshapes": lambda x: x.T.reshape((-1,)).reshape((2, -1)),
     "merge_transposes": lambda x: x.reshape((-1, 2, 3)).transpose((1, 0, 2)).transpose((0, 2, 1)),
     "transpose_factors": lambda x: (x.T @ ops.tanh(x)).T,
+    "mask_before_unpooling": lambda x: dg.grad(
+        ops.exp(ops.max_pool(ops.relu(x.reshape((1, 1, -1, 6)) - 1), 3, stride=2)), x
+    ),
     "subtract_by_adding": lambda x: x - A,
     "merge_shifts": lambda x: x + A + B,
     "scale_before_shifting": lambda x: (x + A) * B + x * A * B,
