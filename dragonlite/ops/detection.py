@@ -54,7 +54,8 @@ class Detections:
 
     def check(self, offsets: Sequence[int], scores: Sequence[int], priors: Sequence[int]) -> None:
         """Raise unless arrays of these shapes fit together."""
-        if len(priors) < 3 or priors[1] < 1 + self.scaled or math.prod(priors[2:]) % 4:
+        has_rows = len(priors) >= 3 and priors[0] > 0 and priors[1] >= 1 + self.scaled
+        if not has_rows or math.prod(priors[2:]) % 4:
             message = f"the priors have shape {tuple(priors)}, not (1, 2, 4 * boxes)"
             raise ShapeError(message, fix="give the offsets, the scores, then PriorBox's top")
         count = math.prod(priors[2:]) // 4

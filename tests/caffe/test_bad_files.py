@@ -13,7 +13,7 @@ import dragonlite as dg
 import dragonlite.caffe as caffe
 from dragonlite.caffe.data.image_list import read_image_list
 from dragonlite.caffe.weights import write_blob_file
-from dragonlite.errors import BadIndexError, FormatError
+from dragonlite.errors import BadIndexError, FormatError, ShapeError
 from tests.support import runs
 from tests.support.nets import LENET, SGD, dense, inputs, layer, make_net, make_solver, weights
 
@@ -147,9 +147,10 @@ def test_an_image_list_from_a_spreadsheet(tmp_path):
 
 
 @pytest.mark.usefixtures("_files")
-def test_an_hdf5_dataset_whose_name_is_not_utf8():
+def test_hdf5_members_that_are_no_datasets_or_not_named_in_utf8():
     with h5py.File("1.h5", "w") as file:
         file[b"d\xffta"] = np.ones(3)
+        file["data"] = np.dtype("f4")
     with pytest.raises(FormatError, match="has no dataset 'data'"):
         batches("HDF5Data")
 
@@ -194,6 +195,13 @@ def test_an_index_out_of_range_raises_and_the_net_goes_on(tmp_path, backend, kin
             with pytest.raises(BadIndexError, match="layer 'y'"):
                 net.forward(x=x, index=[0, bad, 1], gains=x)
         np.testing.assert_array_equal(net.forward(x=x, index=[0, 2, 1], gains=x)["y"], expected)
+
+
+def test_detections_from_no_priors(tmp_path):
+    settings = "detection_output_param { num_classes: 2 }"
+    text = inputs(loc=(1, 8), conf=(1, 4), priors=(0, 2, 8))
+    with pytest.raises(ShapeError, match=r"the priors have shape \(0, 2, 8\)"):
+        make_net(tmp_path, text + layer("DetectionOutput", "loc conf priors", "y", settings))
 
 
 def test_a_bad_label_changes_no_weight(tmp_path):

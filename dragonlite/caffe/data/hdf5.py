@@ -170,7 +170,7 @@ def _read_tables(path: str, names: Sequence[str]) -> list[NDArray[np.float32]]:
 
 def _read_table(file: Any, path: str, name: str) -> NDArray[np.float32]:
     dataset = file.get(name)
-    if not hasattr(dataset, "dtype"):
+    if not hasattr(dataset, "shape"):
         present = [str(key) for key in file if key != name]  # a name that is not UTF-8 is bytes
         raise FormatError(
             f"{path!r} has no dataset {name!r}",
