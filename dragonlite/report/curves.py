@@ -93,6 +93,12 @@ def plot_runs(runs: Mapping[str, Run], path: str) -> None:
         keys += [Line2D([], [], color="#444444", **_look(split, splits)) for split in shown]
         names = [printable(name) for name in (*runs, *shown)]
         across = max(int(8 * figure.get_figwidth()) // (max(map(len, names)) + 4), 1)
-        figure.legend(keys, names, loc="outside lower center", ncols=across, frameon=False)
+        # Before 3.10, matplotlib drops a label that starts with an underscore.
+        labels = [f" {name}" for name in names]
+        legend = figure.legend(
+            keys, labels, loc="outside lower center", ncols=across, frameon=False
+        )
+        for text, name in zip(legend.get_texts(), names, strict=True):
+            text.set_text(name)
         with atomic_write(path) as file:
             figure.savefig(file, format=extension, dpi=120)
