@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -42,6 +43,16 @@ for panel, commands in _PANELS.items():
         # Typer would turn Caffe's underscores into dashes.
         app.command(command.__name__, rich_help_panel=panel)(command)
 
+#: A link to this program with the name of one of Caffe's tools stands in for that tool.
+_CAFFE_TOOLS: dict[str, Callable[..., None]] = {
+    "convert_imageset": convert_imageset,
+    "compute_image_mean": compute_image_mean,
+    "extract_features": extract_features,
+    "upgrade_net_proto_text": upgrade,
+    "upgrade_net_proto_binary": upgrade,
+    "upgrade_solver_proto_text": upgrade,
+}
+
 
 def _print_version(wanted: bool) -> None:
     if wanted:
@@ -60,8 +71,10 @@ def _common_flags(
 
 
 def main() -> None:
-    if starts_a_script(sys.argv[1:]):
-        run(sys.argv[2:])
+    tool = _CAFFE_TOOLS.get(Path(sys.argv[0]).stem)
+    arguments = [tool.__name__, *sys.argv[1:]] if tool else sys.argv[1:]
+    if starts_a_script(arguments):
+        run(arguments[1:])
         return
     with reporting_problems():
-        app(with_plain_switches(with_two_dashes(sys.argv[1:])), prog_name="dragonlite")
+        app(with_plain_switches(with_two_dashes(arguments)), prog_name="dragonlite")

@@ -79,7 +79,7 @@ def predict(
     resize_input(net, size)
     data, names = image_input(net), _read_labels(labels) if labels else {}
     if net.inputs != [data.name] or data.channels not in (1, 3):
-        shapes = {name: net.blobs[name].shape for name in net.inputs}
+        shapes = {name: net.blobs[name].shape for name in net.inputs} or "none"
         message = f"predict needs one Input, of 1 or 3 channels, but the net has {shapes}"
         raise NetError(message, fix="use a deploy prototxt, or fill the inputs from Python")
     means, (blob, detects) = _read_mean(mean, data.channels), _result(net, blob)

@@ -117,8 +117,8 @@ def command(project, monkeypatch, capsys):
     monkeypatch.chdir(project.folder)
     monkeypatch.setenv("GLOG_minloglevel", "0")
 
-    def run(line, status=0):
-        monkeypatch.setattr(sys, "argv", ["dragonlite", *line.split()])
+    def run(line, status=0, program="dragonlite"):
+        monkeypatch.setattr(sys, "argv", [program, *line.split()])
         capsys.readouterr()
         with pytest.raises(SystemExit) as ending:
             main()

@@ -117,3 +117,8 @@ def test_images_of_two_sizes_have_no_mean(command):
     Image.new("RGB", (2, 2)).save("images/no 5.png")
     command(CONVERT)
     assert "record '00000005_no 5.png'" in command("compute_image_mean out", 1)
+
+
+@pytest.mark.parametrize("link", ["build/tools/compute_image_mean", "compute_image_mean.bin"])
+def test_a_link_with_the_name_of_a_tool_is_that_tool(command, link):
+    assert "mean_value channel [0]: 125" in command("db", program=link)
