@@ -97,6 +97,9 @@ def blobFromImages(
     (height, width), channels = _height_and_width(size, arrays[0]), arrays[0].shape[2]
     means = channel_means(mean, channels)
     scale = as_array(1 if scalefactor is None else scalefactor, FLOAT32, "scalefactor")
+    if scale.size != 1:
+        fix = "give one number; the order is image, scalefactor, size, mean"
+        raise ArgumentError(f"scalefactor is {scalefactor!r}", fix=fix)
     plain = scale == 1 and not means.any() and all(x.dtype == np.uint8 for x in arrays)
     if ddepth != _CV_32F and not (ddepth == _CV_8U and plain):
         fix = "use CV_32F, or CV_8U for uint8 images with no mean and no scale"

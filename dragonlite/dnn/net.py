@@ -24,6 +24,7 @@ from dragonlite.errors import (
     BadIndexError,
     DTypeError,
     NetError,
+    ShapeError,
     UnknownNameError,
     did_you_mean,
 )
@@ -85,6 +86,9 @@ class Net:
             fix = f"its inputs are {', '.join(map(repr, names))}"
             raise UnknownNameError(f"the net has no input named {name!r}", fix=fix)
         array = as_array(blob, FLOAT32, f"the blob for {name!r}")
+        if array.shape[2:] == (3,) and self._wiring.declared_axes(name) == 4:
+            message = f"the blob for {name!r} has shape {array.shape}, as an image has"
+            raise ShapeError(message, fix="give blobFromImage(image, scalefactor, size, mean)")
         if mean is not None and array.ndim > 1:
             means = channel_means(mean, array.shape[1])
             array = array - means.reshape((-1,) + (1,) * (array.ndim - 2))

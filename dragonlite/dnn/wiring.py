@@ -54,6 +54,12 @@ class Wiring:
         read = {name for spec in self.layers for name in spec.proto.bottom}
         return [place for place, spec in enumerate(self.layers) if read.isdisjoint(spec.proto.top)]
 
+    def declared_axes(self, name: str) -> int:
+        """How many axes the prototxt gives this input; 0 if it gives no shape."""
+        proto = next(x.proto for x in self._all if name in list(x.proto.top))
+        shapes, index = proto.input_param.shape, list(proto.top).index(name)
+        return len(shapes[min(index, len(shapes) - 1)].dim) if shapes else 0
+
     def sized(self, shapes: Mapping[str, tuple[int, ...]]) -> NetDefinition:
         """The net, with these shapes for the inputs that they name."""
         layers = [_copy(spec) if spec.proto.type == "Input" else spec for spec in self._all]

@@ -64,3 +64,8 @@ def test_opencv_gives_the_same_blob(rng, cv2, monkeypatch, resize, dtype, crop):
 def test_bad_arguments_are_explained(arguments, message):
     with pytest.raises(Error, match=message):
         dnn.blobFromImage(**{"image": np.zeros((4, 4, 3), np.uint8)} | arguments)
+
+
+def test_a_size_in_place_of_the_scale_is_refused():
+    with pytest.raises(Error, match=r"(?s)scalefactor is \(300, 300\).*the order is"):
+        dnn.blobFromImage(np.zeros((4, 6, 3), np.uint8), (300, 300))

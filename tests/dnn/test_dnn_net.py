@@ -202,3 +202,9 @@ def test_wrong_files_are_explained(tmp_path, x):
         dnn.readNet(weights)
     with pytest.raises(Error, match=r"layer 'conv'.*it has no weights"):
         run(dnn.readNetFromCaffe(text), x)
+
+
+def test_an_image_in_place_of_a_blob_is_refused(tmp_path):
+    _, *files = saved(tmp_path, CLASSIFIER)
+    with pytest.raises(Error, match="give blobFromImage"):
+        dnn.readNetFromCaffe(*files).setInput(np.zeros((8, 8, 3), np.uint8))
