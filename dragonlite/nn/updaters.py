@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypedDict, Unpack
 
@@ -71,6 +71,11 @@ class Updater:
         scale_gradient: float = 1.0,
         parallel: bool = False,
     ):
+        if isinstance(base_lr, Iterable) and not isinstance(base_lr, np.ndarray):
+            raise GraphError(
+                f"an updater's first argument is its rate, not a {type(base_lr).__name__}",
+                fix=f"write {type(self).__name__}(0.01), then append((w, dw)) for each weight",
+            )
         if regularization not in ("L1", "L2"):
             raise GraphError(f"unknown regularization {regularization!r}", fix="use 'L2' or 'L1'")
         self.base_lr = base_lr

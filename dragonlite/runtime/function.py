@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -155,6 +156,9 @@ class Function:
             raise DTypeError(
                 f"the function takes {len(graph.inputs)} arguments ({names}), got {len(arguments)}"
             )
+        if self._updater and not graph.pairs:
+            advice = "append((w, dw)) each weight to it, with an lr_mult that is not 0"
+            warnings.warn(f"the updater has nothing to train; {advice}", stacklevel=3)
         gpu = None  # if an argument is on one, the results go there too
         for x, storage, value in zip(graph.inputs, self._arguments, arguments, strict=True):
             if type(value) is not np.ndarray and is_on_gpu(value):

@@ -150,3 +150,16 @@ def test_mistakes(descent):
     sgd.append((dg.Tensor("wide", (2,)).Constant(), w * 1))
     with pytest.raises(ShapeError, match="its own gradient"):
         dg.function(updater=sgd)()
+
+
+@pytest.mark.parametrize("container", [dict, dict.values, list])
+def test_weights_given_in_place_of_the_rate_are_refused(container):
+    with pytest.raises(GraphError, match="first argument is its rate"):
+        dg.updaters.Adam(container(dg.nn.Dense(2, 3).parameters()))
+
+
+def test_an_updater_with_nothing_to_train_warns(reference):
+    step = dg.function([], dg.shared(2.0) ** 2, updater=dg.updaters.SGD(0.1))
+    with pytest.warns(UserWarning, match="nothing to train") as caught:
+        assert step() == 4
+    assert caught[0].filename == __file__
