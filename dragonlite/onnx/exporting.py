@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from dragonlite.caffe import Net
 from dragonlite.errors import ArgumentError, DTypeError
@@ -29,7 +31,7 @@ def export(
     model: Model | Function,
     path: StrPath,
     *,
-    examples: Sequence[ArrayLike] | None = None,
+    examples: Sequence[ArrayLike] | NDArray[Any] | None = None,
     outputs: str | Sequence[str] | None = None,
     fixed_size: bool = False,
 ) -> None:
@@ -39,6 +41,8 @@ def export(
     so is its image size, unless its layers or `fixed_size` hold that as the blobs have it now.
     `examples` has an array for each input of a model, or of a function that declares no shapes.
     """
+    if isinstance(examples, np.ndarray):  # its rows are not separate inputs
+        examples = [examples]
     if isinstance(model, Net) and examples is None:
         content = net_as_onnx(model, [outputs] if isinstance(outputs, str) else outputs, fixed_size)
     elif not isinstance(model, Model | Function):

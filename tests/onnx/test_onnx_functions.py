@@ -57,6 +57,7 @@ def test_a_model_is_exported_with_its_weights(exported, rng):
     x = dg.Tensor("x")
     expected = dg.function([x], model(x))(array)
     assert_allclose(run(exported(model, examples=[array[:2]]), array)[0], expected, atol=1e-6)
+    assert_allclose(run(exported(model, examples=array[:2]), array)[0], expected, atol=1e-6)
 
 
 def test_a_failure_leaves_an_older_file_as_it_was(exported, tmp_path):
