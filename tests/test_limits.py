@@ -169,3 +169,11 @@ def test_training_goes_on_unchanged_after_temporaries_that_did_not_fit(tmp_path)
         solver.step(2)
         results.append(weights(solver.net))
     np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.usefixtures("reference")
+def test_a_temporary_beyond_any_address(tmp_path):
+    window = f"pool: AVE kernel_size: {2**31} pad: {2**30} stride: {2**31}"
+    net = make_net(tmp_path, inputs(x=(1, 1, 4, 4)) + pool("x", "y", window))
+    with pytest.raises(LimitError):
+        net.forward()

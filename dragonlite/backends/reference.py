@@ -14,6 +14,9 @@ from dragonlite.graph.sizes import Sizes
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 
+# NumPy's ValueErrors for an array whose size does not even fit an address.
+_BEYOND_ADDRESSES = ("array is too big", "Maximum allowed", "iterator is too large")
+
 
 class ReferenceBackend:
     name = "reference"
@@ -42,8 +45,13 @@ class ReferenceProgram:
             given = zip(self._task.inputs, inputs, strict=True)
             values = {x: array(memory, x, write=False) for x, memory in given}
             for node, op in zip(self._nodes, ops, strict=True):
-                with np.errstate(all="ignore"):
-                    result = op.reference(*(values[x] for x in node.inputs))
+                try:
+                    with np.errstate(all="ignore"):
+                        result = op.reference(*(values[x] for x in node.inputs))
+                except ValueError as error:
+                    if str(error).startswith(_BEYOND_ADDRESSES):
+                        raise MemoryError(str(error)) from None
+                    raise
                 if not isinstance(op, MultipleResults):
                     result = np.asarray(result, node.dtype)
                     assert result.shape == sizes.shape(node.shape), op
