@@ -13,7 +13,8 @@ from dragonlite.graph.tensor import Tensor
 class Replay:
     """The `pending` promise of every storage in `dropped`, until a later pass writes to it.
 
-    `snapshots` hold the `leaves`, all that the pass read: inputs, weights, statistics and random counters.
+    `snapshots` hold the `leaves`, all that the pass read: inputs, weights, statistics and random
+    counters.
     """
 
     def __init__(
