@@ -163,7 +163,7 @@ class Workspace:
     def save(self, path: StrPath, tensors: Iterable[TensorOrName] | None = None) -> None:
         """Write the values of `tensors`, or else of every variable, by name."""
         if tensors is None:
-            tensors = [n for n, x in self._tensors.items() if _is_saved(x) and self._owns(n, x)]
+            tensors = [n for n, x in self._tensors.items() if is_state(x) and self._owns(n, x)]
         values: dict[str, Tensor] = {}
         for tensor in [tensors] if isinstance(tensors, Tensor | str) else tensors:
             x = self._find(tensor)
@@ -205,7 +205,7 @@ def _checked_name(name: object) -> str:
     return name
 
 
-def _is_saved(x: Tensor) -> bool:
+def is_state(x: Tensor) -> bool:
     return x.op is None and x.is_variable and x.storage is not None
 
 

@@ -12,7 +12,8 @@ from dragonlite.graph.scopes import current_mode
 from dragonlite.graph.seeds import is_stream, new_stream
 from dragonlite.graph.specialization import Resolution
 from dragonlite.graph.tensor import Tensor
-from dragonlite.nn.model import Model, is_state
+from dragonlite.graph.workspace import is_state
+from dragonlite.nn.model import Model
 
 
 class Graph(Model):

@@ -15,6 +15,7 @@ from dragonlite.graph.memory import Array
 from dragonlite.graph.revisions import revisions
 from dragonlite.graph.scopes import Device, Mode, current_device, mode_scope
 from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.workspace import is_state
 from dragonlite.nn.hooked import Attachment, built_with_hooks
 from dragonlite.ops.scan import probing_scans
 
@@ -151,10 +152,6 @@ def _attributes(model: Model) -> Iterator[tuple[str, object]]:
             opened.add(id(value))
             items = enumerate(value) if isinstance(value, Sequence) else value.items()
             stack += [(f"{name}/{key}", item) for key, item in items][::-1]
-
-
-def is_state(x: Tensor) -> bool:
-    return x.op is None and x.storage is not None and x.is_variable
 
 
 def _is_parameter(x: Tensor) -> bool:

@@ -28,7 +28,8 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import Value
 from dragonlite.onnx.writer import ExportError, Writer, rule
 from dragonlite.ops.array import Concat, along, arange, full, narrow
-from dragonlite.ops.detection import AnchorGrid, Detections, Proposals, Propose
+from dragonlite.ops.detection import Detections
+from dragonlite.ops.proposals import AnchorGrid, Proposals, Propose
 from dragonlite.ops.python import PythonCall
 from dragonlite.ops.ranking import TopIndices
 

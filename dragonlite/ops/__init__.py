@@ -49,7 +49,6 @@ from dragonlite.ops.array import (
 )
 from dragonlite.ops.convolution import conv, conv2d, conv_transpose, im2col
 from dragonlite.ops.ctc import ctc_loss
-from dragonlite.ops.detection import proposal
 from dragonlite.ops.drop import drop_block, drop_path
 from dragonlite.ops.fills import (
     fill,
@@ -94,6 +93,7 @@ from dragonlite.ops.norm import (
 )
 from dragonlite.ops.padding import pad
 from dragonlite.ops.pool import avg_pool, max_pool
+from dragonlite.ops.proposals import proposal
 from dragonlite.ops.python import python_operator
 from dragonlite.ops.random import dropout
 from dragonlite.ops.ranking import argmax, argmin, top_k

@@ -1,4 +1,4 @@
-"""Ranking boxes and dropping those that overlap better ones, on the host.
+"""Moving boxes, ranking them and dropping those that overlap better ones, on the host.
 
 Boxes are arrays of shape (4, count): the rows are left, top, right and bottom.
 """
@@ -103,3 +103,9 @@ def _greedy(clashes: Array) -> list[int]:
         kept.append(place)
         waiting &= ~(first | int.from_bytes(packed[place * width : (place + 1) * width], "little"))
     return kept
+
+
+def moved(centre: Array, size: Array, moves: Array) -> Array:
+    """Boxes shifted by shares of their sizes, and scaled by exponentials."""
+    centre, half = moves[:2] * size + centre, np.exp(moves[2:]) * size / 2
+    return np.concatenate([centre - half, centre + half])

@@ -17,7 +17,8 @@ from dragonlite.graph.state import carried_updates
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
-from dragonlite.nn.model import Model, is_state, state_of
+from dragonlite.graph.workspace import is_state
+from dragonlite.nn.model import Model, state_of
 from dragonlite.ops.settings import number, whole_number
 from dragonlite.runtime.function import function
 from dragonlite.train.batches import fitted, float_type_of

@@ -35,7 +35,7 @@ _CHARACTER_REMEDIES = {
 }
 
 
-def printable(text: str) -> str:
+def without_surrogates(text: str) -> str:
     """`text` without the surrogate escapes that a terminal or a log file would refuse."""
     return decode_name(text.encode("utf-8", "surrogateescape"))
 
@@ -43,7 +43,7 @@ def printable(text: str) -> str:
 def _shown(token: str) -> str:
     if token == END:
         return "the end of the file"
-    text = printable(token if len(token) <= 60 else token[:60] + "...")
+    text = without_surrogates(token if len(token) <= 60 else token[:60] + "...")
     return text if is_string(token) else repr(text)
 
 

@@ -206,5 +206,5 @@ class Parser:
                 break
             readable = is_string(value) or value.isidentifier()
             if depth == 0 and key in ("name", "type") and colon == ":" and readable:
-                found.setdefault(key, complaints.printable(value).strip("\"'"))
+                found.setdefault(key, complaints.without_surrogates(value).strip("\"'"))
         return found

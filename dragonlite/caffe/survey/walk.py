@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -48,10 +47,6 @@ class Facts:
     def in_place(self) -> bool:
         proto = self.spec.proto
         return len(proto.top) == 1 and list(proto.bottom) == list(proto.top)
-
-    @property
-    def parameter_count(self) -> int:
-        return sum(map(math.prod, self.parameters))
 
 
 class _DryContext(LayerContext):

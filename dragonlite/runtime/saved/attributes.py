@@ -11,10 +11,10 @@ import numpy as np
 from dragonlite.errors import FormatError, GraphError
 from dragonlite.graph.archive import stored_dtype
 from dragonlite.graph.sizes import Size
-from dragonlite.ops.detection import AnchorGrid, Proposals
+from dragonlite.ops.proposals import AnchorGrid, Proposals
 from dragonlite.ops.window import Window
 from dragonlite.proto import Message
-from dragonlite.runtime.saved.sizes import SizeReader, SizeWriter, printable
+from dragonlite.runtime.saved.sizes import SizeReader, SizeWriter, valid_utf8
 
 #: Gives the value that was read as its field needs it, or raises `FormatError`.
 _Type: TypeAlias = Callable[[Any], Any]
@@ -38,7 +38,7 @@ def write_attribute(value: Any, into: Message, sizes: SizeWriter) -> None:
     elif isinstance(value, int | float):
         into.float_value = value
     elif isinstance(value, str):
-        into.string_value = printable(value)
+        into.string_value = valid_utf8(value)
     elif isinstance(value, np.dtype):
         into.dtype_value = value.name
     elif isinstance(value, Size):

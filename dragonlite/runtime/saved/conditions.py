@@ -35,8 +35,8 @@ from dragonlite.ops import convolution, pool, roi
 from dragonlite.ops.arithmetic import clip
 from dragonlite.ops.array import Concat
 from dragonlite.ops.ctc import CheckedLabels
-from dragonlite.ops.detection import Propose
 from dragonlite.ops.norm import ChannelEnergy
+from dragonlite.ops.proposals import Propose
 from dragonlite.ops.random import RandomUniform
 from dragonlite.ops.ranking import TopIndices
 from dragonlite.ops.scan import Scan

@@ -18,10 +18,10 @@ from dragonlite.ops import (
     array,
     convolution,
     ctc,
-    detection,
     loss,
     norm,
     pool,
+    proposals,
     random,
     ranking,
     roi,
@@ -105,7 +105,7 @@ OPERATORS: dict[str, type[Op]] = {
     # Loops, and our own host operators
     "item": multiple.Item,
     "scan": scan.Scan,
-    "propose": detection.Propose,
+    "propose": proposals.Propose,
     "true_places": nonzero.TruePlaces,
 }
 

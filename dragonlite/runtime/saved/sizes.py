@@ -60,7 +60,7 @@ class SizeWriter:
                 kind = _SizeDef.MINIMUM if atom.kind == "min" else _SizeDef.QUOTIENT
                 number = self._add(kind, operands=[self.dim(x) for x in atom.operands])
             else:
-                name, example = printable(atom.kind), min(atom.example, 2**31)
+                name, example = valid_utf8(atom.kind), min(atom.example, 2**31)
                 number = self._add(_SizeDef.SYMBOL, name=name, example=example)
             self._numbers[atom] = number
         return self._numbers[atom]
@@ -109,6 +109,6 @@ def _short(dim: Dim) -> Dim:
     return dim
 
 
-def printable(text: str) -> str:
+def valid_utf8(text: str) -> str:
     """Protobuf takes only valid UTF-8, which a file's name need not be."""
     return text.encode(errors="backslashreplace").decode()

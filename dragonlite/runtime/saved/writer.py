@@ -23,7 +23,7 @@ from dragonlite.runtime.function_graph import Form
 from dragonlite.runtime.saved.attributes import fields_of, write_attribute, write_attributes
 from dragonlite.runtime.saved.operators import NAMES
 from dragonlite.runtime.saved.reader import RETURNS, NodeReader
-from dragonlite.runtime.saved.sizes import SizeWriter, printable
+from dragonlite.runtime.saved.sizes import SizeWriter, valid_utf8
 from dragonlite.runtime.update import SavableRule, UpdateRule
 
 _NodeDef = graph_pb2.NodeDef
@@ -84,7 +84,7 @@ class _Writer:
         self._requirements: dict[tuple[Dim, bool], int] = {}
 
     def tensor(self, storage: Storage, name: str) -> int:
-        return self.tensors.setdefault(storage, (len(self.tensors), printable(name)))[0]
+        return self.tensors.setdefault(storage, (len(self.tensors), valid_utf8(name)))[0]
 
     def nodes(
         self, cuts: Sequence[Tensor], roots: Iterable[Tensor], into: Message
@@ -102,7 +102,7 @@ class _Writer:
         return numbers
 
     def _leaf(self, x: Tensor, node: Message, storage: Storage | None) -> None:
-        node.name = printable(x.name)
+        node.name = valid_utf8(x.name)
         self._spec(x.shape, x.dtype.name, node.spec)
         if storage is not None:
             node.tensor = self.tensor(storage, x.name)
@@ -144,7 +144,7 @@ class _Writer:
             self._origins[origin] = len(self._origins)
             fields = dataclasses.asdict(origin).items()
             self.graph.origins.add(
-                **{k: printable(v) if isinstance(v, str) else v for k, v in fields}
+                **{k: valid_utf8(v) if isinstance(v, str) else v for k, v in fields}
             )
         return None if origin is None else self._origins[origin]
 
@@ -156,8 +156,8 @@ class _Writer:
             saved = self.graph.requirements.add(
                 slack=self.sizes.dim(requirement.slack),
                 exact=requirement.exact,
-                message=printable(requirement.message),
-                fix=requirement.fix and printable(requirement.fix),
+                message=valid_utf8(requirement.message),
+                fix=requirement.fix and valid_utf8(requirement.fix),
                 origin=self._origin(requirement.origin),
             )
             for detail in requirement.details:

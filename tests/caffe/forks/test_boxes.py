@@ -7,7 +7,7 @@ import pytest
 
 import dragonlite as dg
 import dragonlite.caffe as caffe
-from dragonlite.ops.detection import anchor_sizes
+from dragonlite.ops.proposals import anchor_sizes
 from dragonlite.ops.suppression import best_first, suppress
 from tests.support import fork_formulas as f
 from tests.support.graphs import assert_close

@@ -14,7 +14,7 @@ import dragonlite as dg
 from dragonlite.graph.archive import FUNCTION
 from dragonlite.graph.op import Op
 from dragonlite.nn.updaters import setting_names
-from dragonlite.ops.detection import AnchorGrid, Proposals
+from dragonlite.ops.proposals import AnchorGrid, Proposals
 from dragonlite.ops.window import Window
 from dragonlite.proto import graph_pb2
 from dragonlite.runtime.saved import operators, reader

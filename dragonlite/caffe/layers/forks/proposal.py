@@ -13,7 +13,7 @@ from dragonlite.caffe.layers.registry import layer
 from dragonlite.caffe.python_layer import Layer
 from dragonlite.errors import blaming
 from dragonlite.graph.memory import Array
-from dragonlite.ops.detection import AnchorGrid, Proposals, anchor_sizes, by_level, pyramid_grids
+from dragonlite.ops.proposals import AnchorGrid, Proposals, anchor_sizes, by_level, pyramid_grids
 
 _BLOCK = "proposal_param"
 _MOST_BOTTOMS = 35  # a pyramid of 32 levels, which is more than any image has
