@@ -29,7 +29,11 @@ def script_of(text, name):
 
 PAGES = [
     page
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for page in [
+        ROOT / "README.md",
+        ROOT / "CONTRIBUTING.md",
+        *sorted((ROOT / "docs").glob("*.md")),
+    ]
     if BLOCK.search(page.read_text(encoding="utf-8"))
 ]
 
