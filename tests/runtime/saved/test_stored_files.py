@@ -44,7 +44,7 @@ def present_settings():
 def test_no_name_or_field_changes_without_a_migration():
     migrated = {}
     for name, settings in PROMISED.items():
-        node = graph_pb2.NodeDef(op=name, attributes={setting: {} for setting in settings})
+        node = graph_pb2.NodeDef(op=name, attributes={x: graph_pb2.Attribute() for x in settings})
         reader.migrate(node, 1)
         migrated[node.op] = sorted(node.attributes)
     assert present_settings() == migrated
