@@ -39,6 +39,11 @@ class Task:
     #: The positions of the inputs that seldom change, such as a deployed net's weights.
     steady: Collection[int] = ()
 
+    @property
+    def first_steady(self) -> int:
+        """The position from which all the inputs are steady."""
+        return 1 + max(set(range(len(self.inputs))).difference(self.steady), default=-1)
+
 
 @dataclass(frozen=True)
 class Preparation:
@@ -63,6 +68,7 @@ class Plan:
     arena: Arena
     preparations: list[Preparation]
     lasting: int
+    first_steady: int
 
 
 def make_plan(
@@ -102,7 +108,9 @@ def make_plan(
     for members in prepared:
         read = {layout[x].base for group in members for x in group.reads}
         preparations.append(Preparation(len(members), [given[x] for x in read if x in given]))
-    return Plan(groups, layout, homes, constants, arena, preparations, len(lasting))
+    return Plan(
+        groups, layout, homes, constants, arena, preparations, len(lasting), task.first_steady
+    )
 
 
 def _row_major_copy(x: Tensor, layout: Layout) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -54,6 +55,7 @@ class Memory:
         "_host_fresh",
         "_loan",
         "_version",
+        "_watched",
         "nbytes",
     )
 
@@ -67,6 +69,12 @@ class Memory:
         self._device_fresh = False
         self._loan: weakref.ref[Array] | None = None
         self._version = next(_versions)
+        self._watched = False
+
+    def note_change(self) -> None:
+        self._version = next(_versions)
+        if self._watched:
+            Watch.latest = self._version
 
     @property
     def version(self) -> int:
@@ -95,14 +103,15 @@ class Memory:
             self._buffer.download(self._host)
             self._host_fresh = True
         if write:
-            self._device_fresh, self._version = False, next(_versions)
+            self._device_fresh = False
+            self.note_change()
         return self._host
 
     def host_address(self, write: bool) -> int:
         if self._buffer is not None or not self._address:
             self.host(write)
         elif write:
-            self._version = next(_versions)
+            self.note_change()
         return self._address
 
     def lend(self) -> Array:
@@ -132,6 +141,25 @@ class Memory:
         return self._buffer
 
     def device_written(self) -> None:
-        self._host_fresh, self._device_fresh, self._version = False, True, next(_versions)
+        self._host_fresh, self._device_fresh = False, True
+        self.note_change()
         if self.lent:
             self.host(write=True)
+
+
+class Watch:
+    """Tells at once that some memories have not changed, so a pass need not visit each weight.
+
+    A change to any watched memory disturbs every watch. That costs the others one full look.
+    """
+
+    latest = 0
+
+    def __init__(self, memories: Sequence[Memory]):
+        for memory in memories:
+            memory._watched = True
+        self._seen = None if any(memory.lent for memory in memories) else Watch.latest
+
+    @property
+    def quiet(self) -> bool:
+        return self._seen == Watch.latest

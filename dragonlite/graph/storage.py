@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dragonlite.graph.memory import Array, Memory
+from dragonlite.graph.memory import Array, Memory, Watch
 from dragonlite.limits import LARGE_BYTES
 
 
@@ -55,6 +55,7 @@ class Storage:
         """As in Caffe, the contents stay unless the memory must grow; then they are zeros."""
         if shape != self.shape:
             self.shape = shape
+            self.memory.note_change()
             if self.nbytes > self.memory.nbytes:
                 self.memory, self._snapshot = Memory(self.nbytes), None
             elif self.memory.nbytes - self.nbytes >= LARGE_BYTES and self.memory.untouched:
@@ -73,6 +74,7 @@ class Storage:
         if self.memory.lent:
             self.write(np.broadcast_to(np.zeros((), self.dtype), self.shape))
         elif self.pending or not self.memory.untouched:
+            self.memory.note_change()
             self.memory, self.pending, self._snapshot = Memory(self.memory.nbytes), None, None
 
     def view(self) -> Array:
@@ -87,12 +89,14 @@ class Storage:
     def for_updating(self) -> Memory:
         memory = self.for_reading()
         if snapshot := self._release_snapshot():
+            memory.note_change()
             snapshot.memory = self._copy_for(snapshot)
         return memory
 
     def for_overwriting(self) -> Memory:
         self.pending = None
         if snapshot := self._release_snapshot():
+            self.memory.note_change()
             self.memory = self._spare_memory(self.memory.nbytes)
             self._spare = snapshot.memory, weakref.ref(snapshot)
         return self.memory
@@ -117,6 +121,7 @@ class Storage:
     def take_back(self, snapshot: Storage) -> None:
         """Undo a `for_overwriting` after which nothing was written."""
         self.shape = snapshot.shape
+        self.memory.note_change()
         if not self.memory.lent:
             self.memory, self._snapshot, self._spare = snapshot.memory, weakref.ref(snapshot), None
 
@@ -139,3 +144,16 @@ class Storage:
         copy.host(write=True)[:count] = self.memory.host(write=False)[:count]
         self._spare = copy, weakref.ref(snapshot)
         return copy
+
+
+class Settled:
+    """Some storages, with their shapes and memories, for as long as none of them changes."""
+
+    def __init__(self, storages: Sequence[Storage]):
+        self._storages = storages
+        self.memories = [storage.for_reading() for storage in storages]
+        self.shapes = tuple([storage.shape for storage in storages])
+        self._watch = Watch(self.memories)
+
+    def holds_for(self, storages: Sequence[Storage]) -> bool:
+        return self._watch.quiet and storages == self._storages

@@ -131,7 +131,8 @@ class Body:
         touched = {x: None for node in users for x in node.inputs if x not in self.group.nodes}
         for x in [*touched, *self.group.stored]:
             if self.layout[x].in_memory and not self.layout[x].repeats:
-                (self.operand(x).pointer + self.operand(x).offset(self.index(place))).prefetch()
+                there = self.operand(x).pointer + self.operand(x).offset(self.index(place))
+                there.prefetch(to_write=x not in touched)
 
     def run(self, place: Place, anchor_value: Value | None = None) -> None:
         """Compute and store. Every load comes first, so an output may overwrite an input."""

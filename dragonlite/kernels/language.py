@@ -206,9 +206,9 @@ class Pointer:
     def __getitem__(self, index: Index) -> Value:
         return self._load(index).astype(self.dtype)
 
-    def prefetch(self) -> None:
+    def prefetch(self, to_write: bool = False) -> None:
         """Ask for this cache line. Any address will do, since a prefetch never faults."""
-        self.kernel.here("prefetch", (self.address,), self.address.dtype)
+        self.kernel.here("prefetch", (self.address,), self.address.dtype, detail=to_write)
 
     def in_lanes(self, index: Value, lanes: Value) -> Value:
         """A vector load that gives 0, and touches no memory, where `lanes` is false."""

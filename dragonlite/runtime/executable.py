@@ -16,7 +16,7 @@ from dragonlite.graph.checks import NO_FAULT, CheckedIndices
 from dragonlite.graph.requirements import Binder, Requirement
 from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.sizes import Sizes
-from dragonlite.graph.storage import Storage
+from dragonlite.graph.storage import Settled, Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 
@@ -84,6 +84,9 @@ class Executable:
 
         unchanged = [positions[x] for x in steady if x not in updates]
         self._task = Task(inputs, results, overwrites, unchanged)
+        self.first_steady = self._task.first_steady
+        self._settled = Settled([])
+        self._last: tuple[Shapes, Settled, Binding] | None = None
         self._programs: dict[Backend, Program] = {}
         self._bindings: dict[Shapes, Binding] = {}
 
@@ -102,14 +105,20 @@ class Executable:
         self, backend: Backend, sources: Sequence[Storage], results: Sequence[Storage]
     ) -> Sizes:
         """`sources` hold the inputs; `results` are resized to take the outputs."""
-        binding = self.bind(tuple([source.shape for source in sources]))
+        varying, steady = sources[: self.first_steady], sources[self.first_steady :]
+        if not (settled := self._settled).holds_for(steady):
+            settled = self._settled = Settled(steady)
+        shapes, last = tuple([source.shape for source in varying]), self._last
+        if not last or last[0] != shapes or last[1] is not settled:
+            last = self._last = shapes, settled, self.bind(shapes + settled.shapes)
+        binding = last[2]
         run = binding.runs.get(backend)
         if run is None:
             if backend not in self._programs:
                 self._programs[backend] = backend.compile(self._task)
             run = binding.runs[backend] = self._programs[backend].bind(binding.sizes)
 
-        reads = [source.for_reading() for source in sources]
+        reads = [source.for_reading() for source in varying] + settled.memories
         targets = list(results)
         old_values = []  # held until the run ends, so that their memory is not handed out again
         for position, in_place in self._updated:
@@ -132,10 +141,10 @@ class Executable:
             for result in results:  # so that a smaller size finds room
                 if not result.memory.lent:
                     result.clear()
-            shapes = [source.shape for source in sources[:2]]
+            first = [source.shape for source in sources[:2]]
             reason = error.message if isinstance(error, LimitError) else error
             raise LimitError(
-                f"inputs of shapes {shapes} need too much memory: {reason}",
+                f"inputs of shapes {first} need too much memory: {reason}",
                 fix="use a smaller batch or smaller images",
             ) from None
         backend.runs += 1

@@ -37,6 +37,8 @@ def twins(tmp_path, rng):
         with dg.device_scope("reference"):
             twin = caffe.Net(tmp_path / "net.prototxt", tmp_path / "weights", caffe.TEST)
             assert_close(actual, twin.forward(data=data)["scores"], 1e-4)
+        for _ in range(2):  # until the net is sure that nothing changes
+            np.testing.assert_array_equal(net.forward(data=data)["scores"], actual)
         return actual
 
     return net, check
@@ -76,3 +78,25 @@ def test_only_steady_weights_are_prepared(steady):
     task = Task([x, w], [ops.conv2d(x, w)], {}, steady)
     plan = make_plan(task, cpu_backend(MACHINES[3]), prepare=True)
     assert [i for each in plan.preparations for i in each.inputs] == list(steady)
+
+
+def test_weights_may_become_another_nets(twins, tmp_path, rng):
+    net, check = twins
+    other = make_net(tmp_path, NET, caffe.TEST)
+    before = check()
+    net.share_with(other)
+    assert not np.array_equal(before, before := check())
+    other.params["scores"][1].data[...] += 1
+    assert not np.array_equal(before, check())
+
+
+def test_a_dropped_blob_shows_the_weights_of_its_own_pass(twins):
+    net, _ = twins
+    net.blobs["data"].data[...] = 1
+    gains = net.params["scale_conv"]
+    for shift in (1e3, 2e3):
+        gains[0].data[...], gains[1].data[...] = 0, shift
+        for _ in range(3):
+            net.forward()
+        gains[1].data[...] = 5
+        assert np.unique(net.blobs["conv"].data).tolist() == [shift]

@@ -41,7 +41,7 @@ _BLOCK_PIXELS = 96
 # Floats of sums that a task may keep in the second-level cache.
 _SUMS_BUDGET = 32768
 # A result of more floats than this is fetched before it is written.
-_CACHED_RESULT = 1 << 19
+_CACHED_RESULT = 1 << 17
 # The most channels of an image that is not worth turning channels last.
 _PLANAR_CHANNELS = 4
 

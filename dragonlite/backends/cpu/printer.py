@@ -230,8 +230,8 @@ class _Printer:
         return self._intrinsic(f"masked.store.{self._suffix(value)}.p0", "void", *args)
 
     def _prefetch(self, value: Instruction, address: Instruction) -> str:
-        read, second_level, data = (("i32", str(number)) for number in (0, 2, 1))
-        return self._intrinsic("prefetch.p0", "void", self._pair(address), read, second_level, data)
+        use, second_level, data = (("i32", str(number)) for number in (int(value.detail), 2, 1))
+        return self._intrinsic("prefetch.p0", "void", self._pair(address), use, second_level, data)
 
     def _gather(
         self, value: Instruction, base: Instruction, index: Instruction, *mask: Instruction

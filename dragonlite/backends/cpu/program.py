@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from dragonlite.backends.cpu.pool import pool
 from dragonlite.backends.cpu.printer import print_kernel
 from dragonlite.compiler.fusion import stages
 from dragonlite.compiler.plan import Plan
-from dragonlite.graph.memory import Array, Memory
+from dragonlite.graph.memory import Array, Memory, Watch
 from dragonlite.graph.sizes import Dim, Sizes
 from dragonlite.kernels.language import Address, Kernel
 from dragonlite.kernels.sharing import Launch, launches_of
@@ -80,6 +81,14 @@ def _unrolled(words: Array, values: Array, repeats: int) -> Array:
     return np.stack([numbers.ravel(), np.tile(words[2], repeats)])
 
 
+class _Seen(NamedTuple):
+    """The steady inputs of the last run, from which the lasting tensors were prepared."""
+
+    memories: Sequence[Memory]
+    addresses: list[int]
+    watch: Watch
+
+
 class CpuProgram:
     def __init__(self, plan: Plan, machine: Machine):
         self.plan = plan
@@ -90,9 +99,12 @@ class CpuProgram:
         self.scratch_needs = {kernel.scratch_bytes for kernel in kernels}
         self.constants = [x.storage.memory.host_address(False) for x in plan.constants if x.storage]
         self.lasting = Memory(0)
-        self.watched = [i for preparation in plan.preparations for i in preparation.inputs]
-        #: Those of the watched inputs, when the lasting tensors were last filled.
+        self.prepared_from = [i for preparation in plan.preparations for i in preparation.inputs]
+        #: Those of the inputs in `prepared_from`, when the lasting tensors were last filled.
         self.versions: list[int] | None = None
+        self.first_steady = plan.first_steady
+        self.watches_all = all(position >= plan.first_steady for position in self.prepared_from)
+        self.seen: _Seen | None = None
         self.lock = threading.Lock()
         self.formulas: dict[Dim, int] = {}
         self.stages = [
@@ -152,19 +164,31 @@ class BoundProgram:
     def __call__(self, inputs: Sequence[Memory], outputs: Sequence[Memory]) -> None:
         program = self._program
         arena = _arena.address(self._arena_bytes + program.threads * self._scratch_stride)
-        addresses = [memory.host_address(False) for memory in inputs]
+        varying, steady = inputs[: program.first_steady], inputs[program.first_steady :]
+        addresses = [memory.host_address(False) for memory in varying]
         addresses += [memory.host_address(True) for memory in outputs]
         addresses += arena, 0
         with program.lock:
+            seen = program.seen
+            if not (seen and seen.watch.quiet and seen.memories == steady):
+                seen = _Seen(steady, [x.host_address(False) for x in steady], Watch(steady))
+            addresses[len(varying) : len(varying)] = seen.addresses
             if addresses != self._addresses:
                 np.add(self._offsets, np.array(addresses)[self._bases], out=self._table)
                 self._addresses = addresses
-            versions = [inputs[position].version for position in program.watched]
-            if versions != program.versions:
-                for first, count in program.due(versions):
-                    self._launch(first, count, arena)
-                program.versions = versions
+            if seen is not program.seen or not program.watches_all:
+                program.seen = None
+                self._prepare(inputs, arena)
+                program.seen = seen
             self._launch(self._prepared, self._count - self._prepared, arena)
+
+    def _prepare(self, inputs: Sequence[Memory], arena: int) -> None:
+        program = self._program
+        versions = [inputs[position].version for position in program.prepared_from]
+        due, program.versions = list(program.due(versions)), None  # in case of Ctrl-C
+        for first, count in due:
+            self._launch(first, count, arena)
+        program.versions = versions
 
     def _launch(self, first: int, count: int, arena: int) -> None:
         table = self._table_address + first * _LAUNCH_WORDS * _WORD

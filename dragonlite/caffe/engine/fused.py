@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from dragonlite.caffe.parameters import Parameter
 from dragonlite.graph.op import FLOAT32
 from dragonlite.graph.requirements import Binder, Requirement
 from dragonlite.graph.sizes import Shape
-from dragonlite.graph.storage import Storage
+from dragonlite.graph.storage import Settled, Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
 from dragonlite.runtime.executable import Executable, Shapes
@@ -99,6 +100,7 @@ class _FusedGraph:
         everything = [*self._values.values(), *self._state.values(), *self._slopes.values()]
         self._leaves = [*self._read.values(), *leaves(everything, set(self._read.values()))]
         self._replays = owner.replays
+        self._last: tuple[weakref.ref[Replay], Settled] | None = None
         self._steady = [] if owner.backward else self._leaves[len(self._read) :]
         self._variant = functools.lru_cache(_KEPT_VARIANTS)(self._compile)
         self._shapes_for = functools.lru_cache(_KEPT_SHAPES)(self._bind)
@@ -169,30 +171,38 @@ class _FusedGraph:
         for storage, shape in self._shapes_for(shapes):
             if storage.shape != shape:
                 storage.resize(shape)
-        executable, results, dropped = self._variant(
-            self._optional.intersection(watched), accumulate
-        )
+        variant = self._variant(self._optional.intersection(watched), accumulate)
         sources = [x.storage for x in self._leaves if x.storage]
         if self._replays:
-            self._promise(backend, sources, results, dropped)
+            self._promise(backend, sources, variant)
         if accumulate:
             sources = [*sources, *(parameter.blob.diff_storage for parameter in self._slopes)]
-        executable(backend, sources, results)
+        variant.executable(backend, sources, variant.results)
 
-    def _promise(
-        self,
-        backend: Backend,
-        sources: list[Storage],
-        results: list[Storage],
-        dropped: list[Storage],
-    ) -> None:
-        unchanged = [storage.current_snapshot() for storage in sources]
+    def _promise(self, backend: Backend, sources: list[Storage], variant: _Variant) -> None:
+        """Leave a replay on each blob that the pass drops."""
+        settled, kept = self._kept_snapshots(sources[variant.executable.first_steady :])
+        fresh = sources[: len(sources) - len(kept)]
+        unchanged = [storage.current_snapshot() for storage in fresh]
         # The last pass's promise goes first, which frees its other snapshots' memory for this one.
-        for storage in (*results, *dropped):
+        for storage in (*variant.results, *variant.dropped):
             storage.pending = None
-        snapshots = [old or x.snapshot() for old, x in zip(unchanged, sources, strict=True)]
+        snapshots = [old or x.snapshot() for old, x in zip(unchanged, fresh, strict=True)] + kept
         replay = Replay(
-            self._layers, backend, self._leaves, snapshots, self._changed, dropped, self._diffs
+            self._layers,
+            backend,
+            self._leaves,
+            snapshots,
+            self._changed,
+            variant.dropped,
+            self._diffs,
         )
-        for storage in dropped:
+        for storage in variant.dropped:
             storage.pending = replay
+        self._last = weakref.ref(replay), settled
+
+    def _kept_snapshots(self, steady: list[Storage]) -> tuple[Settled, list[Storage]]:
+        """The last pass's snapshots of the weights, if they still hold."""
+        if self._last and (replay := self._last[0]()) and self._last[1].holds_for(steady):
+            return self._last[1], replay.snapshots[len(replay.snapshots) - len(steady) :]
+        return Settled(steady), []

@@ -22,21 +22,21 @@ class Replay:
         layers: Sequence[GraphLayer],
         backend: Backend,
         leaves: Sequence[Tensor],
-        snapshots: Sequence[Storage],
+        snapshots: list[Storage],
         changed: Container[Tensor],
         dropped: Sequence[Storage],
         diffs: Container[Storage],
     ):
         self._layers = layers
         self._backend = backend
-        self._leaves, self._snapshots = leaves, snapshots
+        self._leaves, self.snapshots = leaves, snapshots
         self._changed = changed
         self._dropped = dropped
         self._diffs = diffs
 
     def __call__(self) -> None:
         owed = {storage: storage.shape for storage in self._dropped if storage.pending is self}
-        snapshots = dict(zip(self._leaves, self._snapshots, strict=True))
+        snapshots = dict(zip(self._leaves, self.snapshots, strict=True))
         stores = _Redirected(snapshots, self._changed, owed)
         for storage in owed:
             storage.pending = None

@@ -151,7 +151,8 @@ class Runner:
                     debug.log_forward(layer)
                 self._call("after_forward", index)
         self._backward_followed = False
-        self._restore_loss_weights(start, end)
+        if self._fleeting:
+            self._restore_loss_weights(start, end)
 
     def backward(self, start: int, end: int) -> None:
         """Run layers `start` down to `end`, both included."""
