@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from dataclasses import dataclass
 
@@ -108,22 +109,23 @@ class TiledMatMul(Tiled):
 class DotProducts(Tiled):
     """a @ b.T with vectors along the depth. It packs nothing, so it suits a few rows."""
 
-    side: int
-    tasks: int
+    #: The rows of `a` and of `b` in a tile.
+    tall: int
+    wide: int
 
     def infer(self, a: Tensor, b: Tensor) -> Spec:
         return Spec((a.shape[0], b.shape[0]), FLOAT32)
 
     def emit(self, body: Body, a: Operand, b: Operand) -> None:
-        k, side, (height, width) = body.k, self.side, body.shape
-        each = side * k.processor.lanes // 2
+        k, tall, wide, (height, width) = body.k, self.tall, self.wide, body.shape
+        each = math.lcm(wide, k.processor.lanes)
         (panel,) = k.split_tasks(ceil_div(width, each))
-        first, block = panel * each, k.scratch(side * each)
+        first, block = panel * each, k.scratch(tall * each)
         columns = least(width - first, each)
-        for top in k.loop(0, height, side):
-            rows = [least(top + i, height - 1) for i in range(side)]
-            for left in k.loop(0, columns, side):
-                others = [least(first + left + j, width - 1) for j in range(side)]
+        for top in k.loop(0, height, tall):
+            rows = [least(top + i, height - 1) for i in range(tall)]
+            for left in k.loop(0, columns, wide):
+                others = [least(first + left + j, width - 1) for j in range(wide)]
                 sums = [[k.variable(k.value(0, FLOAT32).spread()) for _ in others] for _ in rows]
                 for step in k.vectors(b.shape[1]):
                     line = [b[other, step] for other in others]
@@ -134,7 +136,7 @@ class DotProducts(Tiled):
                 for i, totals in enumerate(sums):
                     for j, total in enumerate(totals):
                         block[left + (i * each + j)] = across_lanes(k, total.get(), operator.add)
-            for down in k.loop(least(height - top, side)):
+            for down in k.loop(least(height - top, tall)):
                 for column in k.vectors(columns):
                     body.run({0: top + down, 1: column + first}, (block + down * each)[column])
 
@@ -145,7 +147,8 @@ def lower(machine: Machine, op: Op, a: Tensor, b: Tensor) -> Tensor | None:
     few_rows = example(a.shape[-2]) <= _FEW_ROWS and example(b.shape[-2]) >= 8 * machine.lanes
     if few_rows and b.ndim == 2 and isinstance(b.op, Transpose):
         side = 4 if machine.registers > 16 else 3
-        return DotProducts(side, machine.tasks)(arranged(a), arranged(b.inputs[0]))
+        tall = min(max(example(a.shape[0]), 1), side)
+        return DotProducts(tall, side if tall == side else 8 // tall)(arranged(a), arranged(b.inputs[0]))
     tile = Tile.choose(machine, b.shape[-1], a.shape[-2])
     tiled = TiledMatMul(tile, machine.tasks, b.shape[-1])
     reused = isinstance(b.op, Reused) or is_steady(b) or example(a.shape[-2]) >= _MANY_ROWS
