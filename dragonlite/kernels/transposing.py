@@ -86,10 +86,16 @@ class _Block:
         lanes = self.k.processor.lanes
         return range(min(count, lanes) if isinstance(count, int) else lanes)
 
+    def _fetch_next(self, left: Index, i: Value, to_write: bool) -> None:
+        """The processor follows only a few streams by itself, and each column is one."""
+        for j in self._short(self.columns):
+            (self._column(left + j) + (self.k.first_lane(i) + self.rows)).prefetch(to_write)
+
     def load(self) -> None:
         k = self.k
         for left in k.loop(0, self.columns, k.processor.lanes):
             for i in k.vectors(self.rows):
+                self._fetch_next(left, i, to_write=False)
                 square = [self._column(left + j)[i] for j in self._short(self.columns)]
                 square += square[-1:] * (k.processor.lanes - len(square))
                 corner = self.scratch + (k.first_lane(i) * self.pitch + left)
@@ -103,6 +109,7 @@ class _Block:
                 corner = self.scratch + (k.first_lane(i) * self.pitch + left)
                 square = [(corner + row * self.pitch)[k.across()] for row in self._short(k.active)]
                 square = transposed(k, square + square[-1:] * (k.processor.lanes - len(square)))
+                self._fetch_next(left, i, to_write=True)
                 # Spare columns land on the last one, which is written after them.
                 for j in reversed(self._short(self.columns)):
                     self._column(left + j)[i] = square[j]

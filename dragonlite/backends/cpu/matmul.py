@@ -148,7 +148,9 @@ def lower(machine: Machine, op: Op, a: Tensor, b: Tensor) -> Tensor | None:
     if few_rows and b.ndim == 2 and isinstance(b.op, Transpose):
         side = 4 if machine.registers > 16 else 3
         tall = min(max(example(a.shape[0]), 1), side)
-        return DotProducts(tall, side if tall == side else 8 // tall)(arranged(a), arranged(b.inputs[0]))
+        return DotProducts(tall, side if tall == side else 8 // tall)(
+            arranged(a), arranged(b.inputs[0])
+        )
     tile = Tile.choose(machine, b.shape[-1], a.shape[-2])
     tiled = TiledMatMul(tile, machine.tasks, b.shape[-1])
     reused = isinstance(b.op, Reused) or is_steady(b) or example(a.shape[-2]) >= _MANY_ROWS

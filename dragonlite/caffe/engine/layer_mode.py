@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 
 from dragonlite.backends.base import Backend
 from dragonlite.caffe.engine.layer import Layer
@@ -74,14 +74,14 @@ class GraphLayer(Layer):
 
     def reshape(self) -> None:
         plan, shapes = self._plan(LIVE)
-        sizes = plan.binder.bind(shapes, plan.names)
+        sizes = plan.sizes_for(tuple(shapes))
         for top, tensor in zip(self.tops, plan.graph.tops, strict=True):
             top.data_storage.resize(sizes.shape(tensor.shape))
 
     def forward(self, backend: Backend, stores: Stores = LIVE) -> None:
         plan, shapes = self._plan(stores)
         for storage, x in plan.graph.carried.items():
-            stores(storage).resize(plan.binder.bind(shapes, plan.names).shape(x.shape))
+            stores(storage).resize(plan.sizes_for(tuple(shapes)).shape(x.shape))
         plan.forward(backend, stores)
         stores(self.saved_marker).pending = None
 
@@ -103,6 +103,7 @@ class LayerPlan:
         ]
         self.graph = graph = LayerGraph(layer, self.inputs, {})
         self.binder = Binder([x.shape for x in self.inputs], graph.requirements)
+        self.sizes_for = lru_cache(1)(partial(self.binder.bind, names=self.names))
         self._tops = [index for index in range(len(layer.tops)) if not graph.passes_on(index)]
         self._held = leaves([*graph.tops, *graph.updates.values()], set(self.inputs))
 
@@ -196,7 +197,7 @@ class LayerPlan:
         executable, apart = self._backward
         kept = [stores(layer.tops[i].data_storage) for i in self._reread.values()]
         kept += self._saved_storages(stores) + [stores(top.diff_storage) for top in layer.tops]
-        sizes = self.binder.bind(shapes, self.names)
+        sizes = self.sizes_for(tuple(shapes))
         for storage, x in zip(kept, [*self._reread, *self._saved, *self._seeds], strict=True):
             storage.resize(sizes.shape(x.shape))  # no forward pass may have sized it
         sums = [stores(p.blob.diff_storage) for p in self._gradients.parameters]
