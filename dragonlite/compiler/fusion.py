@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from dragonlite.compiler.layout import Layout, preferred_order
 from dragonlite.compiler.lowered import Anchor, Arrange, Copy, Fold, Loop, Order, Read
 from dragonlite.graph.elementwise import Elementwise
-from dragonlite.graph.sizes import Shape
+from dragonlite.graph.sizes import Shape, Sizes
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.views import Arange, Full, Pad, ViewOp
 from dragonlite.ops.array import Concat
@@ -22,6 +22,11 @@ MAX_GROUP_SIZE = 48
 def stages(groups: Sequence[Group]) -> list[tuple[Loop | None, list[Group]]]:
     """Each loop with its groups, and the runs of groups between loops."""
     return [(loop, list(run)) for loop, run in itertools.groupby(groups, lambda group: group.loop)]
+
+
+def in_running_order(groups: Sequence[Group], sizes: Sizes) -> list[Group]:
+    """The group of each launch: a loop's come once for each of its steps."""
+    return [x for loop, run in stages(groups) for x in run * (sizes(loop.count) if loop else 1)]
 
 
 def is_computed(node: Tensor) -> bool:

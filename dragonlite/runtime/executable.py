@@ -150,7 +150,7 @@ class Executable:
         backend.runs += 1
 
         for check, node, alarm in self._checks:
-            if backend.name == "cuda" and (later := postponed_alarms.get()) and later[0] is backend:
+            if (later := postponed_alarms.get()) and later[0] is backend:
                 error_for = partial(check.error, sizes=binding.sizes, origin=node.origin)
                 later[1].append(Alarm(alarm, error_for))
             elif (label := float(alarm.read())) != NO_FAULT:

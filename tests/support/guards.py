@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dragonlite.backends.cpu import program
 from dragonlite.backends.cpu.backend import CpuBackend
-from dragonlite.compiler.fusion import stages
+from dragonlite.compiler.fusion import in_running_order
 from dragonlite.compiler.memory import Arena, nbytes
 from dragonlite.compiler.plan import make_plan
 from dragonlite.graph.memory import Memory
@@ -50,7 +50,7 @@ class _GuardedRun(program.BoundProgram):
         ends = {x: start - offsets[plan.lasting] + sizes(nbytes(x)) for x, start in starts}
         self._zones = [
             [*scratch, *(ends[y] for x in group.stored if (y := plan.layout[x].base) in ends)]
-            for group in unrolled_groups(plan, sizes)
+            for group in in_running_order(plan.groups, sizes)
         ]
 
     def __call__(self, inputs, outputs):
@@ -70,11 +70,6 @@ class _GuardedRun(program.BoundProgram):
                 zone[:] = PATTERN
             super()._launch(launch, 1, arena)
             assert all((zone == PATTERN).all() for zone in zones), "a write beyond a temporary"
-
-
-def unrolled_groups(plan, sizes):
-    for loop, run in stages(plan.groups):
-        yield from run * (sizes(loop.count) if loop else 1)
 
 
 class _GuardedProgram(program.CpuProgram):

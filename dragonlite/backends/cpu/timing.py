@@ -7,7 +7,7 @@ from time import perf_counter
 
 from dragonlite.backends.cpu.backend import CpuBackend
 from dragonlite.backends.cpu.program import BoundProgram, CpuProgram
-from dragonlite.compiler.fusion import Group, stages
+from dragonlite.compiler.fusion import Group, in_running_order
 from dragonlite.compiler.plan import Task
 from dragonlite.graph.sizes import Sizes
 
@@ -55,11 +55,7 @@ class _TimedRun(BoundProgram):
     def __init__(self, program: CpuProgram, sizes: Sizes, seconds: dict[Group, float]):
         super().__init__(program, sizes)
         self._seconds = seconds
-        self._launched = [
-            group
-            for loop, run in stages(program.plan.groups)
-            for group in run * (sizes(loop.count) if loop else 1)
-        ]
+        self._launched = in_running_order(program.plan.groups, sizes)
 
     def _launch(self, first: int, count: int, arena: int) -> None:
         for number, group in enumerate(self._launched[first : first + count], first):

@@ -92,6 +92,21 @@ class WinogradPass(Tiled):
         matrix = self.matrices.filter
         self.transform(k, matrix[:, ::-1] if flipped else matrix, load, store)
 
+    def transform_back(
+        self, k: Kernel, matrix: Array, sums: Pointer, stride: Dim, columns: Index, block: Pointer
+    ) -> None:
+        """From one place in each plane of sums to a square in `block`, a panel wide."""
+        width = self.tile.width
+        for column in k.loop(0, columns, self.tile.lanes):
+
+            def load(i: Index, j: int, column: Index = column) -> Value:
+                return (sums + column + i * self.side * stride)[k.across(j * stride)]
+
+            def store(i: int, j: Index, value: Value, column: Index = column) -> None:
+                (block + column + j * width)[k.across(i * len(matrix) * width)] = value
+
+            self.transform(k, matrix, load, store)
+
     def spreader(
         self, k: Kernel, matrix: Array, x: Operand, pad: tuple[int, ...]
     ) -> Callable[..., None]:
@@ -250,15 +265,7 @@ class WinogradForward(WinogradPass):
         k, tile, step, (height, width) = body.k, self.tile, self.step, self.out
         block = k.scratch(step * step * tile.width)
         columns = tile.columns_in(panel, self.outputs)
-        for column in k.loop(0, columns, tile.lanes):
-
-            def load(i: Index, j: int, column: Index = column) -> Value:
-                return (sums + column + i * self.side * stride)[k.across(j * stride)]
-
-            def store(i: int, j: Index, value: Value, column: Index = column) -> None:
-                (block + column + j * tile.width)[k.across(i * step * tile.width)] = value
-
-            self.transform(k, self.matrices.output, load, store)
+        self.transform_back(k, self.matrices.output, sums, stride, columns, block)
 
         pixels, gap, (top, left) = body.span((0, 2, 3)), self.gap, map(self.corner, where[1:])
 
@@ -350,15 +357,7 @@ class WinogradFilterGrad(WinogradPass):
         """Transform one channel of one panel back to taps."""
         k, tile, kernel = body.k, self.tile, self.kernel
         block = k.scratch(kernel * kernel * tile.width)
-        for column in k.loop(0, columns, tile.lanes):
-
-            def load(i: Index, j: int, column: Index = column) -> Value:
-                return (sums + column + i * self.side * stride)[k.across(j * stride)]
-
-            def store(i: int, j: Index, value: Value, column: Index = column) -> None:
-                (block + column + j * tile.width)[k.across(i * kernel * tile.width)] = value
-
-            self.transform(k, self.matrices.filter.T, load, store)
+        self.transform_back(k, self.matrices.filter.T, sums, stride, columns, block)
         for r in k.loop(kernel):
 
             def use(s: Index, column: Value, value: Value, r: Index = r) -> None:
