@@ -19,6 +19,8 @@ net = caffe.Net(sys.argv[1], sys.argv[2], caffe.TEST)
 net.blobs["data"].data[...] = 1
 net.forward()
 """
+# The child reads the clock, so that its exit is not counted.
+CLOCK = "import time; print(time.time())"
 
 
 def main() -> None:
@@ -31,9 +33,9 @@ def main() -> None:
 
     def seconds(code: str, cache: str) -> float:
         environment = settings | {"DRAGONLITE_CACHE_DIR": str(folder / cache)}
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", code, *files], env=environment, check=True)
-        return time.perf_counter() - start
+        command = [sys.executable, "-c", f"{code}\n{CLOCK}", *files]
+        start = time.time()
+        return float(subprocess.check_output(command, env=environment)) - start
 
     seconds(FIRST_RESULT, "warm")
     cases = {

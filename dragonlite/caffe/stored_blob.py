@@ -51,7 +51,7 @@ class StoredBlob:
 def blob_to_array(blob: Message) -> NDArray[np.float32]:
     """The values of a BlobProto, in its shape."""
     try:
-        return decode_blob(memoryview(blob.SerializeToString())).data
+        return decode_blob(memoryview(blob.SerializeToString())).data.copy()
     except WireError as error:
         raise FormatError(
             f"the BlobProto is not valid: {error}", fix="give it one value for each element"
@@ -59,7 +59,7 @@ def blob_to_array(blob: Message) -> NDArray[np.float32]:
 
 
 def decode_blob(encoded: memoryview) -> StoredBlob:
-    """The array in a serialised BlobProto, as a copy. Raises WireError."""
+    """The array in a serialised BlobProto, which may be a view of it. Raises WireError."""
     fields: dict[int, list[Field]] = {}
     for field in read_fields(encoded):
         if field.number in (_DATA, _DIFF, _DOUBLE_DATA) and field.wire_type != DELIMITED:
@@ -119,8 +119,7 @@ def _values(fields: dict[int, list[Field]]) -> NDArray[np.float32]:
         raw, dtype = _joined(fields.get(_DATA, [])), "<f4"
     if len(raw) % np.dtype(dtype).itemsize:
         raise WireError("a blob ends in the middle of a value")
-    # The copy is aligned and writable, and does not keep the whole file in memory.
-    return np.frombuffer(raw, dtype).astype(np.float32)
+    return np.frombuffer(raw, dtype).astype(np.float32, copy=False)
 
 
 def encode_blob(array: ArrayLike, diff: ArrayLike | None = None) -> Chunks:

@@ -76,7 +76,8 @@ class SolverState:
 def read_caffemodel(path: StrPath, buffer: bytes | None = None) -> list[LayerWeights]:
     """Every layer of a caffemodel in any of the three syntaxes, with or without blobs, in order.
 
-    With a `buffer`, `path` only names it in errors.
+    With a `buffer`, `path` only names it in errors. The arrays are views of the file's bytes, so
+    copy any that is to be changed or kept.
     """
     with _reading(path, _CAFFEMODEL, buffer) as content:
         return [
@@ -143,7 +144,7 @@ def read_solverstate(path: StrPath) -> SolverState:
             elif part.number == _State.LEARNED_NET_FIELD_NUMBER:
                 state.learned_net = os.fsdecode(bytes(part.content()))
             elif part.number == _State.HISTORY_FIELD_NUMBER:
-                state.history.append(decode_blob(part.content()).data)
+                state.history.append(decode_blob(part.content()).data.copy())
             elif part.number == _State.CURRENT_STEP_FIELD_NUMBER:
                 state.current_step = part.integer()
             elif part.number == _RUN_STATE_FIELD:
@@ -167,7 +168,7 @@ def write_solverstate(path: StrPath, state: SolverState) -> None:
 def read_blob_file(path: StrPath) -> NDArray[np.float32]:
     """The array in a .binaryproto file, in its stored shape."""
     with _reading(path, _BLOB_FILE) as content:
-        return decode_blob(content).data
+        return decode_blob(content).data.copy()
 
 
 def write_blob_file(path: StrPath, array: ArrayLike) -> None:

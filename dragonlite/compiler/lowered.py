@@ -26,12 +26,10 @@ class Arrange(Elementwise):
     order: Order
 
 
-@dataclass(frozen=True)
 class InMemory(Elementwise):
     """The input in memory, with any strides. Only `Full` and `Arange` are not there already."""
 
 
-@dataclass(frozen=True)
 class Reused(Elementwise):
     """The input, with a hint that it is read so often that repacking it first would pay."""
 
@@ -59,7 +57,6 @@ class Fold(Op):
         return Spec((self.parts, *self.reduce.infer(x).shape), x.dtype)
 
 
-@dataclass(frozen=True)
 class Anchor(Op):
     """An operator that brings its own loops. Elementwise users become its epilogue."""
 

@@ -23,7 +23,9 @@ def mark_steady(leaves: Iterable[Tensor]) -> None:
 
 def is_steady(x: Tensor) -> bool:
     """Whether it comes from marked leaves and constants alone, whatever the sizes are."""
-    for node in () if x in _steady else ancestors([x], _steady):
+    if (known := _steady.get(x)) is not None:
+        return known
+    for node in ancestors([x], _steady):
         if node not in _steady:
             known = node.storage is not None if node.op is None else True
             known = known and all(_steady[part] for part in node.inputs)
@@ -34,8 +36,10 @@ def is_steady(x: Tensor) -> bool:
 def _varies(value: object) -> bool:
     if isinstance(value, Size | Loop):
         return True
+    if isinstance(value, int):  # most are, and the next test is slow
+        return False
     if dataclasses.is_dataclass(value):
-        value = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+        value = tuple([getattr(value, field.name) for field in dataclasses.fields(value)])
     return isinstance(value, tuple) and any(map(_varies, value))
 
 

@@ -50,7 +50,7 @@ def _weights(model: Any) -> dict[str, list[list[Array]]]:
     name = model if _is_path(model) else _BUFFER
     weights: dict[str, list[list[Array]]] = {}
     for layer in read_caffemodel(name, _content(model, "caffemodel")):
-        weights.setdefault(layer.name, []).append([blob.data for blob in layer.blobs])
+        weights.setdefault(layer.name, []).append([blob.data.copy() for blob in layer.blobs])
     return weights
 
 

@@ -25,7 +25,6 @@ def zeros_like(x: Tensor) -> Tensor:
     return x.apply(Full(0, x.shape, x.dtype))
 
 
-@dataclass(frozen=True)
 class Abs(Elementwise):
     def reference(self, x: Array) -> Array:
         return np.abs(x)
@@ -34,7 +33,6 @@ class Abs(Elementwise):
         return [_where(x > 0, dy, _where(x < 0, -dy, 0))]
 
 
-@dataclass(frozen=True)
 class Log(Elementwise):
     floating = True
 
@@ -60,7 +58,6 @@ class FixedPower(Elementwise):
         return [dy * slope]
 
 
-@dataclass(frozen=True)
 class Power(Elementwise):
     """Among integers, a negative exponent gives the quotient rounded towards 0."""
 
@@ -77,7 +74,6 @@ class Power(Elementwise):
         return dy * b * self(base, b - 1), dy * y * Log()(_where(_equal(a, 0), 1, a))
 
 
-@dataclass(frozen=True)
 class FloorDivide(Elementwise):
     """An integer divided by 0 is 0."""
 
@@ -90,7 +86,6 @@ class FloorDivide(Elementwise):
         return zeros_like(a), zeros_like(b)
 
 
-@dataclass(frozen=True)
 class Remainder(Elementwise):
     """It has the sign of the divisor."""
 

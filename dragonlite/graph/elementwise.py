@@ -25,7 +25,6 @@ Operand: TypeAlias = "Tensor | float | Size | Array"
 _MISMATCH = "shapes {} and {} cannot be combined element by element"
 
 
-@dataclass(frozen=True)
 class Elementwise(Op):
     """Its inputs have one shape. Calling it broadcasts and promotes the operands as NumPy does."""
 
@@ -114,7 +113,6 @@ def common_dtype(values: Sequence[Tensor | float | Size], floating: bool) -> DTy
     return dtype if fit else INT64
 
 
-@dataclass(frozen=True)
 class Identity(Elementwise):
     def reference(self, x: Array) -> Array:
         return x
@@ -144,7 +142,6 @@ class Cast(Elementwise):
         return [dy.astype(x.dtype)]
 
 
-@dataclass(frozen=True)
 class Add(Elementwise):
     def reference(self, a: Array, b: Array) -> Array:
         return np.add(a, b)
@@ -153,7 +150,6 @@ class Add(Elementwise):
         return dy, dy
 
 
-@dataclass(frozen=True)
 class _Signed(Elementwise):
     def result_dtype(self, dtype: DType) -> DType:
         if dtype == BOOL:
@@ -163,7 +159,6 @@ class _Signed(Elementwise):
         return dtype
 
 
-@dataclass(frozen=True)
 class Subtract(_Signed):
     def reference(self, a: Array, b: Array) -> Array:
         return np.subtract(a, b)
@@ -172,7 +167,6 @@ class Subtract(_Signed):
         return dy, -dy
 
 
-@dataclass(frozen=True)
 class Multiply(Elementwise):
     def reference(self, a: Array, b: Array) -> Array:
         return np.multiply(a, b)
@@ -181,7 +175,6 @@ class Multiply(Elementwise):
         return dy * b, dy * a
 
 
-@dataclass(frozen=True)
 class Divide(Elementwise):
     floating = True
 
@@ -192,7 +185,6 @@ class Divide(Elementwise):
         return dy / b, -dy * y / b
 
 
-@dataclass(frozen=True)
 class Negate(_Signed):
     def reference(self, x: Array) -> Array:
         return np.negative(x)
@@ -229,7 +221,6 @@ class Bitwise(Elementwise):
         return np.asarray(getattr(np, f"bitwise_{self.operation}")(a, b))
 
 
-@dataclass(frozen=True)
 class Where(Elementwise):
     conditions = 1
 

@@ -32,7 +32,6 @@ class Indexed(Op):
         require_at_least(size, smaller(index.size, 1), message)
 
 
-@dataclass(frozen=True)
 class Gather(Indexed):
     def infer(self, x: Tensor, index: Tensor) -> Spec:
         self._require_fit(x, index, x.shape[self.axis])

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Self
 
 from dragonlite.graph.op import Op
 from dragonlite.graph.sizes import Sizes
 
 
-@dataclass(frozen=True)
 class HostOp(Op):
     """Its `reference` is what runs, once in each call, on arrays of its own.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
 
 
-@dataclass(frozen=True)
 class MatMul(Op):
     """The product of two matrices of one type."""
 
@@ -37,7 +35,6 @@ class MatMul(Op):
         return dy @ b.T, a.T @ dy
 
 
-@dataclass(frozen=True)
 class BatchMatMul(Op):
     """(batch, m, k) times (batch, k, n), pair by pair."""
 

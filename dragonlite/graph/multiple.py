@@ -17,7 +17,6 @@ class Bundle(Spec):
     items: Sequence[Spec]
 
 
-@dataclass(frozen=True)
 class MultipleResults(Op):
     """Its `reference` gives a tuple, and its `grad` is given `ItemGradients`."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
 
 
-@dataclass(frozen=True)
 class TruePlaces(HostOp):
     """Their row-major places, in order."""
 

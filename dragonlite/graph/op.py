@@ -43,7 +43,10 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
 
 @dataclass(frozen=True)
 class Op:
-    """A pure function of tensors. Equal operators on the same inputs give the same result."""
+    """A pure function of tensors. Equal operators on the same inputs give the same result.
+
+    Only a subclass that adds fields is made a dataclass, since each one slows the import.
+    """
 
     if TYPE_CHECKING:
         # Subclasses name their inputs, so their signatures differ.
@@ -85,7 +88,6 @@ def _evaluated(value: Any, sizes: Sizes) -> Any:
     return value
 
 
-@dataclass(frozen=True)
 class Composite(Op):
     """An operator that has a gradient of its own, but compiles to other operators."""
 
@@ -112,8 +114,8 @@ def as_dtype(dtype: Any) -> DType:
 def as_dims(value: Any, what: str) -> Shape:
     """One whole number or several, Python's or NumPy's, as a tuple. Symbolic sizes pass."""
     try:
-        items = value if np.iterable(value) else [value]
-        return tuple(item if isinstance(item, Size) else operator.index(item) for item in items)
+        items = value if isinstance(value, tuple) or np.iterable(value) else [value]
+        return tuple([item if isinstance(item, Size) else operator.index(item) for item in items])
     except TypeError:
         raise DTypeError(f"{what} must be given in whole numbers, not as {value!r}") from None
 

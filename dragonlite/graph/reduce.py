@@ -27,7 +27,6 @@ class Reduce(Op):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
 class Sum(Reduce):
     def neutral(self, dtype: DType) -> float:
         return 0
@@ -40,7 +39,6 @@ class Sum(Reduce):
         return [dy.broadcast_to(x.shape)]
 
 
-@dataclass(frozen=True)
 class Max(Reduce):
     def neutral(self, dtype: DType) -> float:
         if dtype.kind == "b":

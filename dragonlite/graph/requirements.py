@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from dragonlite.errors import Origin, ShapeError
-from dragonlite.graph.scopes import current_origin
+from dragonlite.graph.scopes import current_origin, setting
 from dragonlite.graph.sizes import (
     Atom,
     Dim,
@@ -52,15 +52,9 @@ def _shown(detail: Dim | Shape, sizes: Sizes) -> object:
 _postponed: ContextVar[list[Requirement]] = ContextVar("postponed requirements")
 
 
-@contextmanager
-def collect_requirements() -> Iterator[list[Requirement]]:
+def collect_requirements() -> AbstractContextManager[list[Requirement]]:
     """Gather the requirements stated in the block that cannot be checked yet."""
-    found: list[Requirement] = []
-    token = _postponed.set(found)
-    try:
-        yield found
-    finally:
-        _postponed.reset(token)
+    return setting(_postponed, [])
 
 
 def restate(requirements: Iterable[Requirement]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
 
 from dragonlite.graph.deferred import deferrable
 from dragonlite.graph.memory import Array
@@ -13,7 +12,6 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import Either, ancestors, substitute
 
 
-@dataclass(frozen=True)
 class WithUpdate(Op):
     """Its first input. A function that computes it also stores the third input in the second."""
 

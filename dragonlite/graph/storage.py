@@ -14,6 +14,11 @@ from dragonlite.graph.memory import Array, Memory, Watch
 from dragonlite.limits import LARGE_BYTES
 
 
+def _is_one_zero(array: Array) -> bool:
+    """Whether it is a zero repeated, as most weights are before they are loaded."""
+    return not any(array.strides) and not any(array.flat[:1].tobytes())
+
+
 class Storage:
     """A row-major array whose memory stays put, so that views of it stay live.
 
@@ -68,7 +73,11 @@ class Storage:
 
     def write(self, array: Array) -> None:
         self.resize(array.shape)
-        np.copyto(self._shaped(self.for_overwriting().host(write=True)), array, casting="unsafe")
+        memory = self.for_overwriting()
+        done = memory.untouched and _is_one_zero(array)
+        target = self._shaped(memory.host(write=True))
+        if not done:
+            np.copyto(target, array, casting="unsafe")
 
     def clear(self) -> None:
         if self.memory.lent:

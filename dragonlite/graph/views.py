@@ -57,7 +57,6 @@ class Arange(Op):
         return np.arange(*constant_shape((self.count,)), dtype=INT64)
 
 
-@dataclass(frozen=True)
 class ViewOp(Op):
     """Reads its input through other strides, so it needs no kernel."""
 

@@ -45,7 +45,6 @@ class _OverBins(Tiled):
         return channels_last(ndim)
 
 
-@dataclass(frozen=True)
 class FindBinMaxima(_OverBins):
     def emit(
         self, body: Body, x: Operand, images: Operand, rows: Operand, columns: Operand
@@ -64,7 +63,6 @@ class FindBinMaxima(_OverBins):
             body.run({0: region, 1: c, 2: i, 3: j}, winner.get())
 
 
-@dataclass(frozen=True)
 class SumBins(_OverBins):
     def emit(self, body: Body, x: Operand, *bins: Operand) -> None:
         k, (images, rows, columns, down, across) = body.k, bins
@@ -81,7 +79,6 @@ class SumBins(_OverBins):
             body.run({0: region, 1: c, 2: i, 3: j}, total.get())
 
 
-@dataclass(frozen=True)
 class SpreadBins(_OverBins, RowKernel):
     """A task owns one row of one image, and adds to it every bin that covers it."""
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -192,16 +192,15 @@ class Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
         args = self.address, self.kernel.value(offset)
-        return replace(
-            self, address=self.kernel.pure("offset", args, self.address.dtype, pointer=True)
-        )
+        return self._moved("offset", args)
 
     def unless(self, condition: Value, other: Pointer) -> Pointer:
         """`other` if `condition` holds, else this pointer."""
-        args = condition, other.address, self.address
-        return replace(
-            self, address=self.kernel.pure("select", args, self.address.dtype, pointer=True)
-        )
+        return self._moved("select", (condition, other.address, self.address))
+
+    def _moved(self, op: str, args: tuple[Value, ...]) -> Pointer:
+        address = self.kernel.pure(op, args, self.address.dtype, pointer=True)
+        return Pointer(self.kernel, address, self.dtype, self.roomy)
 
     def __getitem__(self, index: Index) -> Value:
         return self._load(index).astype(self.dtype)

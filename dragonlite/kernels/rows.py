@@ -27,7 +27,6 @@ _THREADS_PER_SHARE = 64
 _MAX_BANDS = 128
 
 
-@dataclass(frozen=True)
 class RowKernel(Tiled):
     def stored(self, *inputs: Tensor) -> Tensor:
         """The result behind a view, which keeps it in memory and gives it no epilogue."""

@@ -15,7 +15,6 @@ from dragonlite.kernels.skeletons import emit_fold, emit_map
 from dragonlite.kernels.transposing import Crossing, emit_crossing
 
 
-@dataclass(frozen=True)
 class Tiled(Anchor):
     """An anchor with its kernel."""
 

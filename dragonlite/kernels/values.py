@@ -82,16 +82,21 @@ class Tracer:
             return number
         if isinstance(number, Size):
             return self.parameter(number, INT64, pointer=False).astype(dtype)
+        if type(number) is int and dtype is INT64 and abs(number) < 2**63:  # most numbers are
+            return self.pure("constant", (), dtype, detail=number)
         with np.errstate(over="ignore"):
             constant = np.asarray(number).astype(dtype).item()
         return self.pure("constant", (), dtype, detail=constant)
 
     def aligned(self, *numbers: Number) -> list[Value]:
         """Values of one type: all vectors if any is."""
-        typed = [number for number in numbers if isinstance(number, Value)]
-        values = [self.value(number, typed[0].dtype if typed else INT64) for number in numbers]
-        assert all(value.dtype == values[0].dtype for value in values)
-        return [value.spread() for value in values] if any(v.vector for v in typed) else values
+        dtype, vector = None, False
+        for number in numbers:
+            if isinstance(number, Value):
+                assert dtype is None or dtype == number.instruction.dtype
+                dtype, vector = number.instruction.dtype, vector or number.instruction.vector
+        values = [self.value(number, INT64 if dtype is None else dtype) for number in numbers]
+        return [value.spread() for value in values] if vector else values
 
 
 class Value:

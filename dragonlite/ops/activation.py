@@ -43,7 +43,6 @@ class Elu(Elementwise):
         return [where((y if self.alpha >= 0 else x) > 0, dy, dy * (y + self.alpha))]
 
 
-@dataclass(frozen=True)
 class Sigmoid(Elementwise):
     floating = True
 
@@ -54,7 +53,6 @@ class Sigmoid(Elementwise):
         return [dy * y * (1 - y)]
 
 
-@dataclass(frozen=True)
 class Tanh(Elementwise):
     floating = True
 
@@ -65,7 +63,6 @@ class Tanh(Elementwise):
         return [dy * (1 - y * y)]
 
 
-@dataclass(frozen=True)
 class Softplus(Elementwise):
     floating = True
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from dragonlite.graph.arithmetic import Abs, Log, power, zeros_like
@@ -14,7 +12,6 @@ from dragonlite.graph.op import Gradients
 from dragonlite.graph.tensor import Tensor
 
 
-@dataclass(frozen=True)
 class Exp(Elementwise):
     floating = True
 
@@ -25,7 +22,6 @@ class Exp(Elementwise):
         return [dy * y]
 
 
-@dataclass(frozen=True)
 class Sqrt(Elementwise):
     floating = True
 
@@ -36,7 +32,6 @@ class Sqrt(Elementwise):
         return [dy * 0.5 / y]
 
 
-@dataclass(frozen=True)
 class Floor(Elementwise):
     def reference(self, x: Array) -> Array:
         return np.floor(x) if x.dtype.kind == "f" else x
@@ -45,7 +40,6 @@ class Floor(Elementwise):
         return [zeros_like(x)]
 
 
-@dataclass(frozen=True)
 class Sin(Elementwise):
     floating = True
 
@@ -56,7 +50,6 @@ class Sin(Elementwise):
         return [dy * cos(x)]
 
 
-@dataclass(frozen=True)
 class Cos(Elementwise):
     floating = True
 
@@ -67,7 +60,6 @@ class Cos(Elementwise):
         return [-dy * sin(x)]
 
 
-@dataclass(frozen=True)
 class Maximum(Elementwise):
     """NaN wins. A tie gives the gradient to the second operand."""
 
@@ -79,7 +71,6 @@ class Maximum(Elementwise):
         return where(first, dy, 0), where(first, 0, dy)
 
 
-@dataclass(frozen=True)
 class Minimum(Elementwise):
     def reference(self, a: Array, b: Array) -> Array:
         return np.minimum(a, b)
@@ -89,13 +80,11 @@ class Minimum(Elementwise):
         return where(first, dy, 0), where(first, 0, dy)
 
 
-@dataclass(frozen=True)
 class StopGradient(Identity):
     def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         return [None]
 
 
-@dataclass(frozen=True)
 class StraightThrough(Elementwise):
     """The first input's value, with the second input's gradient."""
 

@@ -42,7 +42,6 @@ class ConvPass(Op):
         return w[_at(tap)].reshape(self.groups, -1, w.shape[1])
 
 
-@dataclass(frozen=True)
 class Conv(ConvPass):
     def infer(self, x: Tensor, w: Tensor) -> Spec:
         require_equal(
@@ -102,7 +101,6 @@ class ConvDataGrad(ConvPass):
         )
 
 
-@dataclass(frozen=True)
 class ConvFilterGrad(ConvPass):
     def infer(self, x: Tensor, dy: Tensor) -> Spec:
         return Spec((dy.shape[1], x.shape[1] // self.groups, *self.window.kernel), x.dtype)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from dragonlite.errors import BadIndexError, Origin, ShapeError
 from dragonlite.graph.checks import CheckedIndices, graph_function
 from dragonlite.graph.gather import Gather
@@ -24,7 +22,6 @@ _NEVER = -1e30
 _PADDING = -1
 
 
-@dataclass(frozen=True)
 class CheckedLabels(CheckedIndices):
     """Here `ignored` is the blank, and is the one class that no label may be."""
 

@@ -68,7 +68,6 @@ class PoolPass(Op):
         return Spec(x.shape[:2] + self.out, x.dtype)
 
 
-@dataclass(frozen=True)
 class MaxPool(PoolPass):
     """As in Caffe, NaN never wins."""
 
@@ -79,7 +78,6 @@ class MaxPool(PoolPass):
         return np.asarray(np.fmax.reduce(self._taps(x, -np.inf), initial=-np.inf))
 
 
-@dataclass(frozen=True)
 class IndexedMaxPool(PoolPass, Composite):
     """`MaxPool` with its index as an input, so the forward pass finds that for the gradient."""
 
@@ -96,7 +94,6 @@ class IndexedMaxPool(PoolPass, Composite):
         return MaxPoolGrad(self.window, self.size, self.out)(dy, index), None
 
 
-@dataclass(frozen=True)
 class MaxPoolIndex(PoolPass):
     """The place of each window's first maximum in its flattened image plane, or -1."""
 
@@ -113,7 +110,6 @@ class MaxPoolIndex(PoolPass):
         return index
 
 
-@dataclass(frozen=True)
 class MaxPoolGrad(PoolPass):
     def infer(self, dy: Tensor, index: Tensor) -> Spec:
         return Spec(dy.shape[:2] + self.size, dy.dtype)
@@ -129,7 +125,6 @@ class MaxPoolGrad(PoolPass):
         return PoolPick(self.window, self.size, self.out)(ddx, index), None
 
 
-@dataclass(frozen=True)
 class PoolPick(PoolPass, Composite):
     """The element that `index` names in each window, or 0 for -1: `MaxPoolGrad`, transposed."""
 
@@ -149,7 +144,6 @@ class PoolPick(PoolPass, Composite):
         return MaxPoolGrad(self.window, self.size, self.out)(dy, index), None
 
 
-@dataclass(frozen=True)
 class SampledPoolIndex(PoolPass):
     """Like `MaxPoolIndex`, but a place's chance is its share of the window's positive values.
 
@@ -168,7 +162,6 @@ class SampledPoolIndex(PoolPass):
         return index
 
 
-@dataclass(frozen=True)
 class AvgPool(PoolPass):
     def infer(self, x: Tensor) -> Spec:
         return self._pooled_spec(x)
@@ -180,7 +173,6 @@ class AvgPool(PoolPass):
         return [AvgPoolGrad(self.window, self.size, self.out)(dy)]
 
 
-@dataclass(frozen=True)
 class AvgPoolGrad(PoolPass):
     def infer(self, dy: Tensor) -> Spec:
         return Spec(dy.shape[:2] + self.size, dy.dtype)

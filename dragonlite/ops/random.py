@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from dragonlite.errors import GraphError
@@ -34,7 +32,6 @@ def _mix(x: Array) -> Array:
     return x
 
 
-@dataclass(frozen=True)
 class RandomUniform(Elementwise):
     """A number in [0, 1) from a key, a counter and a position, all uint32."""
 

@@ -30,7 +30,6 @@ from dragonlite.ops.window import Ints, per_axis
 _SAMPLES_NEAR_A_PIXEL = 6
 
 
-@dataclass(frozen=True)
 class BinPass(Op):
     """After the data come `images`, (regions,), and `rows` and `columns`, (regions, bins, 2).
 
@@ -44,7 +43,6 @@ class BinPass(Op):
         return rows.shape[0], x.shape[1], rows.shape[1], columns.shape[1]
 
 
-@dataclass(frozen=True)
 class BinMaxIndex(BinPass):
     """The place of each bin's first maximum among all pixels of the batch, or -1."""
 
@@ -64,7 +62,6 @@ class BinMaxIndex(BinPass):
         return index
 
 
-@dataclass(frozen=True)
 class BinSum(BinPass):
     """A weighted sum over each bin. The last two inputs weigh its rows and its columns.
 

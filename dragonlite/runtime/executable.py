@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dragonlite.backends.base import Backend, Program, Run
+from dragonlite.collector import collector_paused
 from dragonlite.compiler.plan import Task
 from dragonlite.errors import BadIndexError, LimitError
 from dragonlite.graph.checks import NO_FAULT, CheckedIndices
@@ -115,7 +116,8 @@ class Executable:
         run = binding.runs.get(backend)
         if run is None:
             if backend not in self._programs:
-                self._programs[backend] = backend.compile(self._task)
+                with collector_paused():
+                    self._programs[backend] = backend.compile(self._task)
             run = binding.runs[backend] = self._programs[backend].bind(binding.sizes)
 
         reads = [source.for_reading() for source in varying] + settled.memories

@@ -250,7 +250,6 @@ class DirectDataGrad(DirectPass):
                 )
 
 
-@dataclass(frozen=True)
 class DirectFilterGrad(DirectPass):
     """Rows are taps (r, s, c) and columns filters. Gives (parts, group, tap, k), to be summed.
 

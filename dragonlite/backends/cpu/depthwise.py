@@ -173,7 +173,6 @@ class DepthwiseForward(DepthwisePass):
                             body.run({0: image, 1: c, 2: y, 3: left + j}, total.get())
 
 
-@dataclass(frozen=True)
 class DepthwiseFilterGrad(DepthwisePass):
     """Gives (parts, r, s, channel), to be summed. Each part covers a share of the rows."""
 

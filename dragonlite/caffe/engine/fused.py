@@ -13,6 +13,7 @@ from dragonlite.caffe.engine.layer_graph import LayerGraph
 from dragonlite.caffe.engine.layer_mode import GraphLayer
 from dragonlite.caffe.engine.replay import Replay
 from dragonlite.caffe.parameters import Parameter
+from dragonlite.collector import collector_paused
 from dragonlite.graph.op import FLOAT32
 from dragonlite.graph.requirements import Binder, Requirement
 from dragonlite.graph.sizes import Shape
@@ -60,7 +61,8 @@ class FusedPass:
         if self._last is None or self._last[0] != shapes:
             patterns = self._signatures.patterns(shapes)
             if patterns not in self._graphs:
-                self._graphs[patterns] = _FusedGraph(self, patterns, shapes)
+                with collector_paused():
+                    self._graphs[patterns] = _FusedGraph(self, patterns, shapes)
             self._last = shapes, self._graphs[patterns]
         self._last[1].run(backend, shapes, watched, accumulate)
 
