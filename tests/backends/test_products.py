@@ -98,6 +98,14 @@ def test_direct_convolution(machine):
     assert kinds >= {"DirectForward", "DirectDataGrad", "DirectFilterGrad"}
 
 
+@every_machine
+@pytest.mark.parametrize("first", [(1, 3, 3), (1, 17, 17), (2, 30, 30)])
+def test_convolution_with_several_sheets_of_filters(machine, first):
+    """The first size decides whether threads share out the filters or the pixels."""
+    sizes = [first, (3, 13, 11), (1, 1, 1), (0, 2, 2)]
+    assert "DirectForward" in check_convolution(cpu_backend(machine), (767, 200, 1, 1), sizes)
+
+
 @pytest.mark.parametrize(
     ("machine", "filters", "pad"),
     [

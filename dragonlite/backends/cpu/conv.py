@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.tile import Tile, fetching, fetching_rows, steps_of
+from dragonlite.backends.cpu.sweep import MOST_TILES, Sweep
+from dragonlite.backends.cpu.tile import Ahead, Tile, fetching, fetching_rows, steps_of
 from dragonlite.compiler.lowered import Fold, Order, arranged, channels_last
 from dragonlite.graph.op import FLOAT32, INT64, Spec
 from dragonlite.graph.reduce import Sum
@@ -25,7 +26,7 @@ from dragonlite.graph.sizes import (
     round_up,
 )
 from dragonlite.graph.tensor import Tensor
-from dragonlite.kernels.body import Body
+from dragonlite.kernels.body import Body, Place
 from dragonlite.kernels.language import Kernel, Pointer
 from dragonlite.kernels.lowering import images
 from dragonlite.kernels.operand import Operand
@@ -34,8 +35,8 @@ from dragonlite.kernels.values import Index, Value, least, most, select, unravel
 from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass, zero_padded
 from dragonlite.ops.window import Window
 
-# Multiply-adds that make a forward task worth its set-up.
-_TASK_WORK = 1 << 20
+# Floats in a cache line.
+_LINE = 16
 # Pixels whose gradients a filter-gradient task keeps in the first-level cache.
 _BLOCK_PIXELS = 96
 # Floats of sums that a task may keep in the second-level cache.
@@ -90,60 +91,59 @@ class DirectForward(DirectPass):
     """
 
     out: Shape
+    sweep: Sweep
 
     def infer(self, x: Tensor, w: Tensor) -> Spec:
         return Spec((x.shape[0], self.filters[0] * self.filters[1], *self.out), FLOAT32)
 
     def emit(self, body: Body, x: Operand, w: Operand) -> None:
-        k, tile = body.k, self.tile
+        k, tile, sweep = body.k, self.tile, self.sweep
         groups, outputs, channels = self.filters
-        pixels = body.span((0, 2, 3))
-        depth = channels * product(self.window.kernel)
-        most_tiles = clamp(_TASK_WORK // (depth * tile.rows * tile.width), 8, 32)
-        fair_tiles = ceil_div(
-            pixels.count * groups * tile.panels(outputs), 2 * self.tasks * tile.rows
-        )
-        each = clamp(fair_tiles, 1, most_tiles) * tile.rows
-        bands, panels = ceil_div(pixels.count, each), tile.panels(outputs)
-        # Neighbouring tasks go to one thread, which should read the larger operand only once.
-        heavy_filters = example(w.size) > example(x.size)
-        if heavy_filters:
-            group, panel, band = k.split_tasks(groups, panels, bands)
+        pixels, each = body.span((0, 2, 3)), sweep.tiles * tile.rows
+        bands, sheets = ceil_div(pixels.count, each), tile.panels(outputs) // sweep.panels
+        # Neighbouring tasks go to one thread.
+        if sweep.by_band:
+            band, group, sheet = k.split_tasks(bands, groups, sheets)
         else:
-            band, group, panel = k.split_tasks(bands, groups, panels)
+            group, sheet, band = k.split_tasks(groups, sheets, bands)
         first = band * each
         count = least(pixels.count - first, each)
 
-        table, block = k.scratch(most_tiles * tile.rows, INT64), k.scratch(tile.rows * tile.width)
+        table, block = k.scratch(MOST_TILES * tile.rows, INT64), k.scratch(tile.rows * tile.width)
         self.corners(k, table, x, self.out, first, count)
         source = x.pointer + group * channels * x.strides[1]
-        weights = w.pointer + w.offset([group, panel, 0, 0, 0, 0])
-        first_output = group * outputs + panel * tile.width
         for top in k.loop(0, count, tile.rows):
             rows = [source + table[least(top + i, count - 1)] for i in range(tile.rows)]
-            # Over its first few tiles, a panel fetches the next.
-            turn = least((first + top) // tile.rows, tile.vectors)
-            upcoming = weights + depth * tile.width + turn * (depth * tile.lanes)
-            ahead = [fetching(upcoming)] if heavy_filters else []
-            if example(product(body.shape)) > _CACHED_RESULT:
-                for row in k.loop(tile.rows):
-                    for j in range(tile.vectors):
-                        body.prefetch(
-                            {
-                                **pixels.place(k.value(first + top + row)),
-                                1: first_output + j * tile.lanes,
-                            }
-                        )
-            tile.store(k, block, tile.multiply(k, rows, weights, self._steps(k, x), ahead=ahead))
+            for number in k.loop(sweep.panels):
+                panel = sheet * sweep.panels + number
+                weights = w.pointer + w.offset([group, panel, 0, 0, 0, 0])
+                corner = first + top, group * outputs + panel * tile.width
 
-            def use(row: Index, column: Value, value: Value, top: Index = top) -> None:
-                body.run(
-                    {**pixels.place(k.value(first + top + row)), 1: column + first_output}, value
+                def place(row: Index, column: Index, corner: tuple[Index, Index] = corner) -> Place:
+                    return {**pixels.place(k.value(corner[0] + row)), 1: column + corner[1]}
+
+                if example(product(body.shape)) > _CACHED_RESULT:
+                    for row in k.loop(tile.rows):
+                        for column in range(0, tile.width, _LINE):
+                            body.prefetch(place(row, column))
+                ahead = [self._next_sheet(weights, top)] if sweep.heavy else []
+                sums = tile.multiply(k, rows, weights, self._steps(k, x), ahead=ahead)
+                tile.store(k, block, sums)
+                tile.finish(
+                    k,
+                    block,
+                    least(count - top, tile.rows),
+                    tile.columns_in(panel, outputs),
+                    lambda row, column, value: body.run(place(row, column), value),
                 )
 
-            tile.finish(
-                k, block, least(count - top, tile.rows), tile.columns_in(panel, outputs), use
-            )
+    def _next_sheet(self, panel: Pointer, top: Index) -> Ahead:
+        """Each tile of a band fetches a share. In a burst, they would wait for memory."""
+        tile, depth = self.tile, self.filters[2] * product(self.window.kernel)
+        pitch = ceil_div(tile.width, self.sweep.tiles)
+        return fetching(
+            panel + (self.sweep.panels * tile.width + top // tile.rows * pitch) * depth, pitch
+        )
 
     def _steps(self, k: Kernel, x: Operand) -> Iterator[tuple[Index, Index]]:
         (height, width), (gap_y, gap_x) = self.window.kernel, self.window.dilation
@@ -347,10 +347,13 @@ def lower_forward(machine: Machine, op: Conv, x: Tensor, w: Tensor) -> Tensor | 
     if not (filters := tiled_filters(op, x, w.shape)):
         return None
     out = op(x, w).shape[2:]
-    tile = Tile.choose(machine, filters[1], x.shape[0] * product(out))
+    pixels, depth = x.shape[0] * product(out), example(product(w.shape[1:]))
+    tile = Tile.choose(machine, filters[1], pixels)
+    heavy = example(w.size) > example(x.size)
+    sweep = Sweep.choose(machine, tile, pixels, (*filters[:2], depth), heavy)
     order = (0, 1, 3, 4, 5, 2) if is_planar(filters) else (0, 1, 4, 5, 3, 2)
     packed = tile.packed(w.reshape((*filters, *op.window.kernel)), 1, order)
-    forward = DirectForward(tile, op.window, filters, machine.tasks, out)
+    forward = DirectForward(tile, op.window, filters, machine.tasks, out, sweep)
     return forward(_padded(x, op.window, filters), packed)
 
 

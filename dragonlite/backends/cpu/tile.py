@@ -119,9 +119,11 @@ class Tile:
         columns: Index,
         use: Callable[[Index, Value, Value], None],
     ) -> None:
-        """`use(row, column, value)` on stored sums. As a loop, an epilogue's code appears once."""
+        """`use(row, column, value)` on stored sums. A loop over rows keeps the code short."""
+        whole = isinstance(columns, int) and columns == self.width
         for row in k.loop(rows):
-            for column in k.vectors(columns):
+            unrolled = map(k.across, range(0, self.width, self.lanes))
+            for column in unrolled if whole else k.vectors(columns):
                 use(row, column, (block + row * self.width)[column])
 
     def packed(self, x: Tensor, axis: int, order: Sequence[int]) -> Tensor:
