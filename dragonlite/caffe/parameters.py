@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from dragonlite.caffe.blob import Blob
 from dragonlite.caffe.definition import LayerSpec
 from dragonlite.graph.memory import Array
+from dragonlite.graph.revisions import refits
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
@@ -38,6 +39,7 @@ class Parameter:
 
     def share(self, storage: Storage) -> None:
         self.blob.data_storage = self.tensor.storage = storage
+        refits.advance()
 
 
 def param_spec(spec: LayerSpec, index: int) -> Message:

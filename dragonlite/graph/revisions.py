@@ -6,8 +6,6 @@ import itertools
 
 
 class Revisions:
-    """`latest` changes whenever a hook, a BatchNorm mode or an `lr_mult` does, anywhere."""
-
     def __init__(self) -> None:
         self._numbers = itertools.count(1)
         self.latest = 0
@@ -17,4 +15,7 @@ class Revisions:
         return number
 
 
+#: Of any hook, BatchNorm mode or `lr_mult`.
 revisions = Revisions()
+#: Of the shape of any storage, or of which storage a parameter has.
+refits = Revisions()

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dragonlite.graph.memory import Array, Memory, Watch
+from dragonlite.graph.revisions import refits
 from dragonlite.limits import LARGE_BYTES
 
 
@@ -59,8 +60,7 @@ class Storage:
     def resize(self, shape: tuple[int, ...]) -> None:
         """As in Caffe, the contents stay unless the memory must grow; then they are zeros."""
         if shape != self.shape:
-            self.shape = shape
-            self.memory.note_change()
+            self._take_shape(shape)
             if self.nbytes > self.memory.nbytes:
                 self.memory, self._snapshot = Memory(self.nbytes), None
             elif self.memory.nbytes - self.nbytes >= LARGE_BYTES and self.memory.untouched:
@@ -129,10 +129,14 @@ class Storage:
 
     def take_back(self, snapshot: Storage) -> None:
         """Undo a `for_overwriting` after which nothing was written."""
-        self.shape = snapshot.shape
-        self.memory.note_change()
+        self._take_shape(snapshot.shape)
         if not self.memory.lent:
             self.memory, self._snapshot, self._spare = snapshot.memory, weakref.ref(snapshot), None
+
+    def _take_shape(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+        refits.advance()
+        self.memory.note_change()
 
     def _shaped(self, data: Array) -> Array:
         return np.ndarray(self.shape, self.dtype, data)

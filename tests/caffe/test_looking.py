@@ -78,6 +78,15 @@ def test_late_looks_equal_layer_mode(text, tmp_path, backend):
     assert_same_blobs(fused.net, plain.net)
 
 
+def test_a_pass_undoes_the_reshaping_of_an_inner_blob(tmp_path, backend):
+    net = make_solver(tmp_path).net
+    net.forward()
+    before = net.blobs["pool1"].data.copy()
+    net.blobs["pool1"].reshape(3)
+    net.forward()
+    assert_close(net.blobs["pool1"].data, before)
+
+
 def test_one_replay_serves_every_look(tmp_path, backend):
     solver = make_solver(tmp_path)
     assert runs_of(backend, lambda: solver.step(1)) == 2  # the gradients, then the update

@@ -16,6 +16,7 @@ from dragonlite.caffe.parameters import Parameter
 from dragonlite.collector import collector_paused
 from dragonlite.graph.op import FLOAT32
 from dragonlite.graph.requirements import Binder, Requirement
+from dragonlite.graph.revisions import refits
 from dragonlite.graph.sizes import Shape
 from dragonlite.graph.storage import Settled, Storage
 from dragonlite.graph.tensor import Tensor
@@ -101,6 +102,8 @@ class _FusedGraph:
         self._binder = Binder(input_shapes, requirements)
         everything = [*self._values.values(), *self._state.values(), *self._slopes.values()]
         self._leaves = [*self._read.values(), *leaves(everything, set(self._read.values()))]
+        self._sources: list[Storage] = []
+        self._ready_for: tuple[Shapes, int] | None = None
         self._replays = owner.replays
         self._last: tuple[weakref.ref[Replay], Settled] | None = None
         self._steady = [] if owner.backward else self._leaves[len(self._read) :]
@@ -170,11 +173,13 @@ class _FusedGraph:
     def run(
         self, backend: Backend, shapes: Shapes, watched: Set[Storage], accumulate: bool
     ) -> None:
-        for storage, shape in self._shapes_for(shapes):
-            if storage.shape != shape:
+        if self._ready_for != (shapes, refits.latest):
+            for storage, shape in self._shapes_for(shapes):
                 storage.resize(shape)
+            self._sources = [x.storage for x in self._leaves if x.storage]
+            self._ready_for = shapes, refits.latest
         variant = self._variant(self._optional.intersection(watched), accumulate)
-        sources = [x.storage for x in self._leaves if x.storage]
+        sources = self._sources
         if self._replays:
             self._promise(backend, sources, variant)
         if accumulate:
