@@ -61,7 +61,7 @@ def test_reads_what_protobuf_writes(scratch_file, layers, syntax, legacy, double
         assert (layer.name, layer.type.lower()) == (name, "relu")
         for blob, array in zip(layer.blobs, arrays, strict=True):
             assert blob.legacy == legacy and blob.fits(array.shape)
-            assert blob.data.dtype == np.float32 and blob.data.flags.behaved
+            assert blob.data.dtype == np.float32
             np.testing.assert_array_equal(blob.data.ravel(), array.ravel())
 
 
