@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import TypeVar
 
@@ -36,6 +36,17 @@ def erase() -> None:
     """Make room for a message. The line comes back at the job's next step."""
     if _on_terminal():
         _draw("")
+
+
+@contextmanager
+def waiting(job: str) -> Iterator[None]:
+    """For a job that is one call, and so cannot count its steps."""
+    if _on_terminal():
+        _draw(job)
+    try:
+        yield
+    finally:
+        erase()
 
 
 def _line(job: str, done: int, total: int | None, seconds: float) -> str:

@@ -37,6 +37,12 @@ def test_a_long_job_shows_a_line_and_erases_it(monkeypatch):
     assert text.endswith("\r\x1b[K\r")
 
 
+@pytest.mark.usefixtures("slow")
+def test_a_job_of_one_call_shows_its_name_meanwhile(monkeypatch):
+    job = progress.waiting("Compiling")(lambda: print("busy", end="", file=sys.stderr))
+    assert shown_on_a_terminal(monkeypatch, job) == "\r\x1b[KCompiling\rbusy\r\x1b[K\r"
+
+
 def test_a_short_job_shows_nothing(monkeypatch):
     monkeypatch.setattr(progress, "monotonic", float)
     assert shown_on_a_terminal(monkeypatch, lambda: list(progress.tracked("ab", "Reading"))) == ""

@@ -6,7 +6,7 @@ import functools
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -299,6 +299,12 @@ class Net(Model):
     def after_backward(self, callback: Callable[[int], Any] | NCCL) -> None:
         if not isinstance(callback, NCCL):  # gradients are averaged once, just before the update
             self._runner.callbacks["after_backward"].append(callback)
+
+    def __reduce__(self) -> NoReturn:
+        raise NetError(
+            "a net cannot be pickled or copied",
+            fix="make another from the prototxt, and use share_with, or save and copy_from",
+        )
 
     def _repr_svg_(self) -> str:
         """How a notebook shows it. The drawing code loads only now."""

@@ -67,6 +67,9 @@ def _load(words: list[str], main: ModuleType) -> CodeType:
         return code
     if first.startswith("-"):
         raise _CannotStartError(ArgumentError(f"{first!r} names no script or module", fix=_USAGE))
+    if first.endswith(".sh"):
+        fix = "link build/tools/caffe to this command, and run the script with sh"
+        raise _CannotStartError(ArgumentError(f"{first!r} is a shell script, not Python", fix=fix))
 
     sys.argv[:] = words
     path = os.path.join(os.getcwd(), first)

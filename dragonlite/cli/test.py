@@ -10,6 +10,7 @@ from dragonlite.cli import flags, messages
 from dragonlite.cli.device import choose_device
 from dragonlite.cli.model import Iterations, Model, load_net
 from dragonlite.errors import NetError, ShapeError
+from dragonlite.progress import tracked
 
 
 def test(
@@ -20,14 +21,14 @@ def test(
     level: flags.Level = None,
     stage: flags.Stages = "",
 ) -> None:
-    """Score a trained net: each output's value for every batch, and then its mean."""
+    """Score a trained net: each output's mean. A log also gets its value for every batch."""
     if not flags.comma_list(weights):
         raise NetError("--weights is empty", fix="name the .caffemodel to score")
     choose_device(gpu)
     net = load_net(model, TEST, weights, level, stage)
     messages.note(f"Running for {iterations} iterations.")
     loss, sums = 0.0, {}
-    for batch in range(iterations):
+    for batch in tracked(range(iterations), "Testing"):
         loss += net._forward(0, len(net.layers) - 1)
         for name in net.outputs:
             values = net.blobs[name].data_storage.read().ravel()
@@ -41,7 +42,7 @@ def test(
                 )
             sums[name] += values
             for value in values.tolist():
-                messages.note(f"Batch {batch}, {name} = {value:g}")
+                messages.log_only(f"Batch {batch}, {name} = {value:g}")
     messages.result(f"Loss: {loss / iterations:g}")
     for name, totals in sums.items():
         for total in totals.tolist():

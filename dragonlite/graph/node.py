@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from dragonlite.errors import Error, GraphError, Origin
+from dragonlite.errors import DTypeError, Error, GraphError, Origin
 from dragonlite.graph.op import DType, Op, Spec, Symbolic
 from dragonlite.graph.requirements import Requirement, collect_requirements
 from dragonlite.graph.revisions import revisions
@@ -94,12 +93,20 @@ class Node(Symbolic):
                 f"{self.label} is computed, so it cannot be copied",
                 fix="copy the variables or the model, and build the graph again",
             )
-        twin: Any = copy.copy(self)
+        twin: Any = object.__new__(type(self))
+        vars(twin).update(vars(self))
         twin.serial, twin.gradients = next(_serials), ()
         twin.storage = self.storage and Storage.of(self.storage.read())
         if self.name and self.workspace:
             twin.name = self.workspace.add(twin, self.name)
         return twin
+
+    def __reduce__(self) -> NoReturn:
+        # In another process, its serial number and its symbols would mean something else.
+        raise DTypeError(
+            f"{self.label} cannot be pickled",
+            fix="pickle arrays from get_value(), or save with train.SaveManager or function.save",
+        )
 
     def _known(self) -> Spec:
         if self.spec is None:

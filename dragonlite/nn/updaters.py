@@ -7,11 +7,11 @@ import itertools
 import math
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypedDict, Unpack
+from typing import Any, ClassVar, Never, TypedDict, Unpack
 
 import numpy as np
 
-from dragonlite.errors import FormatError, GraphError
+from dragonlite.errors import DTypeError, FormatError, GraphError
 from dragonlite.graph.revisions import revisions
 from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
@@ -70,7 +70,13 @@ class Updater:
         clip_gradient: float | None = None,
         scale_gradient: float = 1.0,
         parallel: bool = False,
+        **options: Never,
     ):
+        for unknown in options:
+            raise DTypeError(
+                f"{type(self).__name__} has no option {unknown!r}",
+                fix=f"it takes {', '.join(setting_names(type(self)))} and parallel",
+            )
         if isinstance(base_lr, Iterable) and not isinstance(base_lr, np.ndarray):
             raise GraphError(
                 f"an updater's first argument is its rate, not a {type(base_lr).__name__}",

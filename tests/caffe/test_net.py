@@ -1,5 +1,8 @@
 """Running a net, and what it says about a bad definition or a bad call."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -96,6 +99,8 @@ def test_errors_in_a_pass_name_the_layer_and_leave_the_net_usable(tmp_path, back
         (lambda net: net.forward(data=np.ones((2, 2)), label=0), ShapeError, "reshape"),
         (lambda net: net.blobs["data"].reshape((1, 2)), TypeError, "one by one"),
         (lambda net: net.set_input_arrays(None, None), NetError, "no MemoryData"),
+        (pickle.dumps, NetError, "make another from the prototxt"),
+        (copy.deepcopy, NetError, "make another from the prototxt"),
     ],
 )
 def test_bad_calls(call, kind, message, tmp_path):

@@ -70,6 +70,7 @@ def test_a_python_2_import_gets_its_remedy_below_the_scripts_own_traceback(proje
     [
         ("scrip.py", "did you mean 'script.py'?"),
         ("-m absent.module", "there is no module 'absent.module'"),
+        ("train.sh", "link build/tools/caffe"),
         ("-u script.py", "names no script or module"),
     ],
 )

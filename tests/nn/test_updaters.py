@@ -158,6 +158,11 @@ def test_weights_given_in_place_of_the_rate_are_refused(container):
         dg.updaters.Adam(container(dg.nn.Dense(2, 3).parameters()))
 
 
+def test_another_librarys_option_gets_the_list_of_ours():
+    with pytest.raises(TypeError, match=r"(?s)Adam has no option 'lr'.*base_lr, beta1"):
+        dg.updaters.Adam(lr=0.1)
+
+
 def test_an_updater_with_nothing_to_train_warns(reference):
     step = dg.function([], dg.shared(2.0) ** 2, updater=dg.updaters.SGD(0.1))
     with pytest.warns(UserWarning, match="nothing to train") as caught:

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -101,6 +102,11 @@ def test_a_deep_copy_of_a_model_has_weights_of_its_own(backend):
     assert dg.Tensor.Ref("dense/weight_1") is twin.weight
     with pytest.raises(GraphError, match="is computed, so it cannot be copied"):
         copy.deepcopy(x + 1)
+
+
+def test_pickling_a_model_says_how_to_save_it():
+    with pytest.raises(TypeError, match="SaveManager"):
+        pickle.dumps(dg.nn.Dense(2, 1))
 
 
 def test_hooks_see_a_named_tuple(reference):

@@ -19,6 +19,7 @@ from dragonlite.backends.cuda.staging import Ring, slot_bytes
 from dragonlite.errors import DeviceError, LimitError
 from dragonlite.graph.memory import Array, Memory
 from dragonlite.graph.op import DType
+from dragonlite.progress import waiting
 
 #: CuPy's `MemoryPointer`. It keeps its memory alive, and adding to it counts bytes.
 Pointer: TypeAlias = Any
@@ -100,8 +101,9 @@ class Gpu:
             }
             if new:
                 code = "".join(text.replace(KERNEL_NAME, name) for name, text in new.items())
-                module = self.cupy.RawModule(code=code)
-                self._functions.update({name: module.get_function(name) for name in new})
+                with waiting(f"Compiling {len(new)} kernels for the GPU"):
+                    module = self.cupy.RawModule(code=code)
+                    self._functions.update({name: module.get_function(name) for name in new})
             return [self._functions[name] for name in names]
 
     # The rest is for callers who hold the GPU.
