@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.sweep import MOST_TILES, Sweep
-from dragonlite.backends.cpu.tile import Ahead, Tile, fetching, fetching_rows, steps_of
+from dragonlite.backends.cpu.tile import Ahead, Tile, fetching, fetching_rows, sparingly, steps_of
 from dragonlite.compiler.lowered import Fold, Order, arranged, channels_last
 from dragonlite.graph.op import FLOAT32, INT64, Spec
 from dragonlite.graph.reduce import Sum
@@ -141,9 +141,14 @@ class DirectForward(DirectPass):
         """Each tile of a band fetches a share. In a burst, they would wait for memory."""
         tile, depth = self.tile, self.filters[2] * product(self.window.kernel)
         pitch = ceil_div(tile.width, self.sweep.tiles)
-        return fetching(
-            panel + (self.sweep.panels * tile.width + top // tile.rows * pitch) * depth, pitch
-        )
+        share = panel + (self.sweep.panels * tile.width + top // tile.rows * pitch) * depth
+        close = example(pitch) * self._unrolled <= _LINE
+        return sparingly(fetching(share, pitch), self._unrolled if close else 1)
+
+    @property
+    def _unrolled(self) -> int:
+        """Steps in a turn of the innermost loop. A small tile needs more to hide the counting."""
+        return 4 if self.tile.rows * self.tile.vectors <= 12 else 2
 
     def _steps(self, k: Kernel, x: Operand) -> Iterator[tuple[Index, Index]]:
         (height, width), (gap_y, gap_x) = self.window.kernel, self.window.dilation
@@ -163,7 +168,7 @@ class DirectForward(DirectPass):
                     r * gap_y * x.strides[2] + s * gap_x * x.strides[3],
                     (r * width + s) * run,
                 )
-                for c in steps_of(k, run):
+                for c in steps_of(k, run, self._unrolled):
                     yield offset + c, line + c
 
 

@@ -6,6 +6,7 @@ the other factor that is as wide as the tile.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -28,8 +29,8 @@ _SUMS_IN_FLIGHT = 9
 _RAGGED = 1.1
 
 Sums = list[list[Value]]
-#: From a step of a tile to an address to prefetch.
-Ahead = Callable[[Index, Index], Pointer]
+#: From a step of a tile to an address to prefetch, if there is one.
+Ahead = Callable[[Index, Index], Pointer | None]
 
 
 @dataclass(frozen=True)
@@ -94,8 +95,9 @@ class Tile:
         ]
         for offset, number in steps:
             line = self.line(k, panel, number)
-            for address in ahead:
-                address(offset, number).prefetch()
+            for fetch in ahead:
+                if address := fetch(offset, number):
+                    address.prefetch()
             for row, totals in zip(rows, sums, strict=True):
                 factor = row[offset]
                 for vector, total in zip(line, totals, strict=True):
@@ -151,6 +153,12 @@ def fetching_rows(start: Pointer) -> Ahead:
     return lambda offset, _: start + offset
 
 
-def steps_of(k: Kernel, count: Index) -> Iterable[Index]:
+def sparingly(fetch: Ahead, steps: int) -> Ahead:
+    """At only one of so many unrolled steps, where the others would ask for the same line."""
+    turns = itertools.cycle(range(steps))
+    return lambda offset, number: None if next(turns) else fetch(offset, number)
+
+
+def steps_of(k: Kernel, count: Index, unrolled: int = 2) -> Iterable[Index]:
     """A tile's innermost loop. Unrolling hides the counting, and short loops vanish."""
-    return range(count) if isinstance(count, int) and count <= 7 else k.unrolled(count, 2)
+    return range(count) if isinstance(count, int) and count <= 7 else k.unrolled(count, unrolled)
