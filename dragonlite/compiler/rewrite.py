@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,14 +40,17 @@ def rewrite(
     done = {**given, **{leaf: leaf for leaf in given.values()}}
     known: dict[tuple[Op, tuple[Tensor, ...]], Tensor] = {}
 
+    @functools.cache
+    def rules_for(kind: type[Op]) -> list[Rule]:
+        return [candidate for candidate in rules if issubclass(kind, candidate.kind)]
+
     def rebuilt(node: Tensor, op: Op, inputs: tuple[Tensor, ...]) -> Tensor:
         with origin_scope(node.origin):
-            for candidate in rules:
-                if isinstance(op, candidate.kind):
-                    replacement = candidate.replace(op, *inputs)
-                    if replacement is not None:
-                        assert (replacement.ndim, replacement.dtype) == (node.ndim, node.dtype), op
-                        return visit([replacement])[0]
+            for candidate in rules_for(type(op)):
+                replacement = candidate.replace(op, *inputs)
+                if replacement is not None:
+                    assert (replacement.ndim, replacement.dtype) == (node.ndim, node.dtype), op
+                    return visit([replacement])[0]
             copy = Tensor.node(op, inputs, node.spec)
         done[copy] = copy
         if on_kept:
@@ -58,7 +62,7 @@ def rewrite(
             if node.op is None:
                 done.setdefault(node, node)
             elif node not in done:
-                key = node.op, tuple(done[x] for x in node.inputs)
+                key = node.op, tuple([done[x] for x in node.inputs])
                 if key not in known:
                     known[key] = rebuilt(node, *key)
                 done[node] = known[key]

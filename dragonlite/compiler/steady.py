@@ -25,6 +25,8 @@ def is_steady(x: Tensor) -> bool:
     """Whether it comes from marked leaves and constants alone, whatever the sizes are."""
     if (known := _steady.get(x)) is not None:
         return known
+    if _varies(x.shape):  # most of the graph, which then need not be walked
+        return False
     for node in ancestors([x], _steady):
         if node not in _steady:
             known = node.storage is not None if node.op is None else True

@@ -90,6 +90,8 @@ def defer(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
 
 def _unknown(values: Iterable[Any]) -> bool:
     for value in values:  # a plain loop, since every operator passes through it
+        if type(value) is int:
+            continue
         if is_tensor(value):
             if value.spec is None:
                 return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections.abc import Iterable
@@ -37,6 +38,7 @@ def _bits(dtype: DType) -> int:
     return 1 if dtype.kind == "b" else 8 * dtype.itemsize
 
 
+@functools.cache
 def _element(dtype: DType) -> str:
     if dtype.kind == "f":
         return "float" if dtype.itemsize == 4 else "double"
@@ -97,7 +99,7 @@ class _Printer:
         return self._wide(_element(value.dtype)) if value.vector else _element(value.dtype)
 
     def _typed(self, *values: Instruction) -> str:
-        return ", ".join(f"{self._type(value)} {self._names[value]}" for value in values)
+        return ", ".join([f"{self._type(value)} {self._names[value]}" for value in values])
 
     def _suffix(self, value: Instruction) -> str:
         scalar = f"{'f' if value.dtype.kind == 'f' else 'i'}{_bits(value.dtype)}"
