@@ -19,10 +19,18 @@ def _depth(term: Index) -> tuple[bool, int]:
     return (term.vector, term.instruction.block.depth) if isinstance(term, Value) else (False, -1)
 
 
+def address_of(x: Tensor, plan: Plan, loop: Loop | None) -> Address:
+    view = plan.layout[x]
+    offset = view.offset * x.dtype.itemsize
+    offset, per_step = linear_in(offset, loop.index) if loop else (offset, 0)
+    return Address(plan.homes[view.base], offset, nbytes(view.base), x.dtype, per_step)
+
+
 class Operand:
     def __init__(self, k: Kernel, plan: Plan, node: Tensor, loop: Loop | None):
         self._kernel = k
         self._plan = plan
+        self._node = node
         self._loop = loop
         self._view = plan.layout[node]
         self.shape = node.shape
@@ -33,11 +41,7 @@ class Operand:
     @cached_property
     def pointer(self) -> Pointer:
         """To the element whose indices are all 0."""
-        base = self._view.base
-        offset = self._view.offset * self.dtype.itemsize
-        offset, per_step = linear_in(offset, self._loop.index) if self._loop else (offset, 0)
-        address = Address(self._plan.homes[base], offset, nbytes(base), self.dtype, per_step)
-        return self._kernel.pointer(address)
+        return self._kernel.pointer(address_of(self._node, self._plan, self._loop))
 
     def offset(self, index: Sequence[Index]) -> Index:
         axes = zip(index, self.strides, self._view.shape, strict=True)

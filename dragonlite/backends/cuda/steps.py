@@ -21,10 +21,11 @@ from dragonlite.compiler.memory import nbytes
 from dragonlite.compiler.plan import Plan
 from dragonlite.graph.elementwise import Add
 from dragonlite.graph.op import BOOL
-from dragonlite.graph.sizes import Sizes, linear_in
+from dragonlite.graph.sizes import Sizes
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body, Place
 from dragonlite.kernels.language import Address, Kernel
+from dragonlite.kernels.operand import address_of
 from dragonlite.kernels.values import Value
 from dragonlite.ops.activation import Relu
 from dragonlite.ops.convolution import Conv, ConvDataGrad
@@ -133,11 +134,7 @@ class LibraryStep:
         return _call(routine, places, taken, epilogue)
 
     def _place(self, x: Tensor, sizes: Sizes) -> _Place:
-        view, loop = self.plan.layout[x], self.group.loop
-        offset = view.offset * x.dtype.itemsize
-        offset, per_step = linear_in(offset, loop.index) if loop else (offset, 0)
-        home = self.plan.homes[view.base]
-        return _Place.of(Address(home, offset, nbytes(view.base), x.dtype, per_step), sizes)
+        return _Place.of(address_of(x, self.plan, self.group.loop), sizes)
 
     def _bias_before_relu(self, anchor: Tensor) -> Tensor | None:
         """The bias, if the group is relu(convolution + bias) and stores nothing else."""
