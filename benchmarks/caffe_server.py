@@ -16,7 +16,7 @@ while sys.stdin.buffer.peek(1):
     key, new = pickle.load(sys.stdin.buffer)
     for name, (shape, data) in new.items():
         batches.setdefault(key, {})[name] = np.frombuffer(data, np.float32).reshape(shape)
-    for name, values in batches[key].items():
+    for name, values in batches.get(key, {}).items():
         net.blobs[name].reshape(*values.shape)
         net.blobs[name].data[...] = values
     if solver:
