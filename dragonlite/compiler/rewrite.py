@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,10 +38,12 @@ def rewrite(
     rules = list(rules)
     done = {**given, **{leaf: leaf for leaf in given.values()}}
     known: dict[tuple[Op, tuple[Tensor, ...]], Tensor] = {}
+    by_kind: dict[type[Op], list[Rule]] = {}
 
-    @functools.cache
     def rules_for(kind: type[Op]) -> list[Rule]:
-        return [candidate for candidate in rules if issubclass(kind, candidate.kind)]
+        if kind not in by_kind:
+            by_kind[kind] = [candidate for candidate in rules if issubclass(kind, candidate.kind)]
+        return by_kind[kind]
 
     def rebuilt(node: Tensor, op: Op, inputs: tuple[Tensor, ...]) -> Tensor:
         with origin_scope(node.origin):
