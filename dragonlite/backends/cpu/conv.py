@@ -10,7 +10,15 @@ from dataclasses import dataclass
 
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.sweep import MOST_TILES, Sweep
-from dragonlite.backends.cpu.tile import Ahead, Tile, fetching, fetching_rows, sparingly, steps_of
+from dragonlite.backends.cpu.tile import (
+    LINE,
+    Ahead,
+    Tile,
+    fetching,
+    fetching_rows,
+    sparingly,
+    steps_of,
+)
 from dragonlite.compiler.lowered import Fold, Order, arranged, channels_last
 from dragonlite.graph.op import FLOAT32, INT64, Spec
 from dragonlite.graph.reduce import Sum
@@ -35,8 +43,6 @@ from dragonlite.kernels.values import Index, Value, least, most, select, unravel
 from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass, zero_padded
 from dragonlite.ops.window import Window
 
-# Floats in a cache line.
-_LINE = 16
 # Pixels whose gradients a filter-gradient task keeps in the first-level cache.
 _BLOCK_PIXELS = 96
 # Floats of sums that a task may keep in the second-level cache.
@@ -124,7 +130,7 @@ class DirectForward(DirectPass):
 
                 if example(product(body.shape)) > _CACHED_RESULT:
                     for row in k.loop(tile.rows):
-                        for column in range(0, tile.width, _LINE):
+                        for column in range(0, tile.width, LINE):
                             body.prefetch(place(row, column))
                 ahead = [self._next_sheet(weights, top)] if sweep.heavy else []
                 sums = tile.multiply(k, rows, weights, self._steps(k, x), ahead=ahead)
@@ -142,7 +148,7 @@ class DirectForward(DirectPass):
         tile, depth = self.tile, self.filters[2] * product(self.window.kernel)
         pitch = ceil_div(tile.width, self.sweep.tiles)
         share = panel + (self.sweep.panels * tile.width + top // tile.rows * pitch) * depth
-        close = example(pitch) * self._unrolled <= _LINE
+        close = example(pitch) * self._unrolled <= LINE
         return sparingly(fetching(share, pitch), self._unrolled if close else 1)
 
     @property

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from dragonlite.backends.cpu.conv import summed_parts
 from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.tile import Tile, steps_of
+from dragonlite.backends.cpu.tile import LINE, Tile, steps_of
 from dragonlite.compiler.lowered import InMemory
 from dragonlite.graph.matmul import MatMul
 from dragonlite.graph.op import FLOAT32, Spec
@@ -27,7 +27,6 @@ from dragonlite.ops.convolution import ConvFilterGrad
 
 # The most rows and columns of a task's sums, and the terms that it copies at a time.
 _ROWS, _COLUMNS, _TERMS = 132, 256, 128
-_LINE = 16  # floats
 
 
 def _even_share(total: int, most: int, multiple: int) -> int:
@@ -65,8 +64,8 @@ class OuterProducts(Tiled):
         def columns_in(panel: Index) -> Index:
             return tile.columns_in(across * (wide // tile.width) + panel, width)
 
-        pitch = (math.ceil(tall / _LINE) | 1) * _LINE  # an odd number of lines uses every cache set
-        panel_size = _TERMS * tile.width + _LINE
+        pitch = (math.ceil(tall / LINE) | 1) * LINE  # an odd number of lines uses every cache set
+        panel_size = _TERMS * tile.width + LINE
         slivers, packed = k.scratch(_TERMS * pitch), k.scratch(wide // tile.width * panel_size)
         sums = k.scratch(tall * wide)
         for i in k.loop(0, tall * wide, tile.lanes):
@@ -74,13 +73,13 @@ class OuterProducts(Tiled):
 
         def fetch(first: Index, turn: Index, panel: Index) -> None:
             """Each tile asks for a few cache lines of the next block."""
-            each, lines = math.ceil(_TERMS * tile.rows / tall), math.ceil(tall / _LINE)
+            each, lines = math.ceil(_TERMS * tile.rows / tall), math.ceil(tall / LINE)
             lines_each = math.ceil(lines * tile.width / wide)
             for i in k.loop(turn * each, least((turn + 1) * each, _TERMS)):
                 for line in range(lines_each):
-                    row = least((panel * lines_each + line) * _LINE, tall - 1)
+                    row = least((panel * lines_each + line) * LINE, tall - 1)
                     (a.pointer + a.offset([first + i, top + row])).prefetch()
-                for column in range(0, tile.width, _LINE):
+                for column in range(0, tile.width, LINE):
                     place = [first + i, left + panel * tile.width + column]
                     (b.pointer + b.offset(place)).prefetch()
 

@@ -20,6 +20,8 @@ from dragonlite.graph.views import Pad
 from dragonlite.kernels.language import Kernel, Pointer
 from dragonlite.kernels.values import Index, Value, fma, least
 
+#: Floats in a cache line.
+LINE = 16
 # Each row needs a general register for its pointer.
 _LEAST_ROWS, _MAX_ROWS = 4, 8
 _MAX_VECTORS = 4

@@ -11,7 +11,7 @@ from typing import Any
 
 from dragonlite.backends.cpu import toom_cook
 from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.tile import Tile, fetching, steps_of
+from dragonlite.backends.cpu.tile import LINE, Tile, fetching, steps_of
 from dragonlite.compiler.lowered import Order, channels_last
 from dragonlite.graph.memory import Array
 from dragonlite.graph.op import FLOAT32, Spec
@@ -34,7 +34,7 @@ from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.values import Index, Value, least, unravel
 
 # Planes a power of two apart would evict each other; one cache line between them prevents it.
-_PLANE_GAP = 16
+_PLANE_GAP = LINE
 #: The tiles that share one transform of the filters, where a task makes its own.
 BAND_TILES = 48
 # The channels whose filters such a task transforms at a time.
