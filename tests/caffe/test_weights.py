@@ -132,6 +132,16 @@ def test_solver_state_round_trip(scratch_file):
     np.testing.assert_array_equal(state.history, history)
 
 
+def test_arrays_for_keeping_are_aligned_and_writable(scratch_file):
+    """Only a caffemodel's arrays may be views of the file."""
+    scratch_file.write_bytes(MEAN)
+    mean = weights.read_blob_file(scratch_file)
+    weights.write_solverstate(scratch_file, weights.SolverState(1, "net", [mean], 0))
+    (history,) = weights.read_solverstate(scratch_file).history
+    for array in mean, history, weights.blob_to_array(Blob.FromString(MEAN)):
+        assert array.flags.behaved
+
+
 def test_blob_to_array():
     assert weights.blob_to_array(Blob.FromString(MEAN)).tolist() == [[[[1, 2]]]]
     with pytest.raises(FormatError, match=r"shape \(3,\) has 1 values"):
