@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from workloads import Workload
 
 from dragonlite.backends.cpu.backend import CpuBackend
-from dragonlite.backends.cpu.jit import jit
+from dragonlite.backends.cpu.codegen.jit import jit
 
 CHAINS, TURNS, RUNS = 12, 20_000_000, 5
 

@@ -14,7 +14,7 @@ from statistics import median
 
 from workloads import Blobs, Step
 
-from dragonlite.backends.cpu.threads import thread_count
+from dragonlite.backends.cpu.run.threads import thread_count
 
 ROUND_SECONDS = 0.3
 

@@ -17,7 +17,7 @@ import numpy as np
 from layers import Layers
 from numpy.typing import NDArray
 
-from dragonlite.caffe.prototxt import read_prototxt
+from dragonlite.caffe.formats.prototxt import read_prototxt
 from dragonlite.proto import Message, caffe_pb2
 
 Array = NDArray[np.float32]

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from dragonlite.lazy import import_on_use
+from dragonlite.base.lazy import import_on_use
 
 if TYPE_CHECKING:
     from dragonlite import caffe, dnn, gpu, nn, onnx, ops, train

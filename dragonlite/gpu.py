@@ -9,7 +9,7 @@ import numpy as np
 from dragonlite.backends.cuda.driver import gpu_count as count
 from dragonlite.backends.cuda.exchange import copy_of
 from dragonlite.backends.cuda.settings import configure
-from dragonlite.caffe.blob import Blob
+from dragonlite.caffe.engine.blob import Blob
 from dragonlite.errors import DTypeError
 from dragonlite.graph.tensor import Tensor
 from dragonlite.runtime.gpu_arrays import GpuArray, gpu_numbered, is_on_gpu, write_blob

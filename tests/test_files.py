@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from dragonlite.base.files import atomic_write, read_bytes
 from dragonlite.errors import FileError
-from dragonlite.files import atomic_write, read_bytes
 
 
 def test_the_old_file_stays_until_the_write_ends(tmp_path):

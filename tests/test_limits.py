@@ -11,8 +11,8 @@ from PIL import Image
 
 import dragonlite as dg
 import dragonlite.caffe as caffe
-from dragonlite import limits
-from dragonlite.caffe.prototxt import MAX_PROTOTXT_BYTES
+from dragonlite.base import limits
+from dragonlite.caffe.formats.prototxt import MAX_PROTOTXT_BYTES
 from dragonlite.errors import FormatError, LimitError, ShapeError
 from tests.support import runs
 from tests.support.nets import (

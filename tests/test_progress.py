@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from dragonlite import progress
+from dragonlite.base import progress
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ import dragonlite.caffe as caffe
 from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.backends.cuda.libraries.problems import Convolution
 from dragonlite.backends.cuda.settings import PRECISIONS, Settings
-from dragonlite.graph.op import FLOAT32
+from dragonlite.core.dtypes import FLOAT32
 
 PASSES = ("forward", "data_grad", "filter_grad")
 

@@ -6,7 +6,7 @@ import onnxruntime
 from workloads import Step, Workload
 
 from contenders.pycaffe import saved_weights
-from dragonlite.backends.cpu.threads import thread_count
+from dragonlite.backends.cpu.run.threads import thread_count
 from dragonlite.onnx import export
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 from dragonlite.compiler.plan import Task
-from dragonlite.graph.memory import Memory
-from dragonlite.graph.sizes import Sizes
+from dragonlite.core.memory import Memory
+from dragonlite.core.sizes import Sizes
 
 #: Called with the memory of the task's inputs and that of its outputs, all row-major.
 Run: TypeAlias = Callable[[Sequence[Memory], Sequence[Memory]], None]

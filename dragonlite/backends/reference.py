@@ -8,9 +8,9 @@ import numpy as np
 
 from dragonlite.backends.base import Run
 from dragonlite.compiler.plan import Task
-from dragonlite.graph.memory import Array, Memory
+from dragonlite.core.memory import Array, Memory
+from dragonlite.core.sizes import Sizes
 from dragonlite.graph.multiple import MultipleResults
-from dragonlite.graph.sizes import Sizes
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 

@@ -2,21 +2,19 @@
 
 from typing import TYPE_CHECKING
 
-from dragonlite.lazy import import_on_use
+from dragonlite.base.lazy import import_on_use
 
 if TYPE_CHECKING:
     from dragonlite.caffe import classifier, coord_map, detector, draw, io, net_spec, proto, pycaffe
-    from dragonlite.caffe.alias import install
-    from dragonlite.caffe.blob import Blob, BlobVec
+    from dragonlite.caffe.catalog.custom import register_layer
     from dragonlite.caffe.classifier import Classifier
+    from dragonlite.caffe.compat.alias import install
+    from dragonlite.caffe.compat.glog import init_log, log
     from dragonlite.caffe.detector import Detector
-    from dragonlite.caffe.glog import init_log, log
-    from dragonlite.caffe.layers.custom import register_layer
-    from dragonlite.caffe.layers.registry import layer_type_list
-    from dragonlite.caffe.mode import set_device, set_mode_cpu, set_mode_gpu
-    from dragonlite.caffe.net import Net
-    from dragonlite.caffe.net_spec import NetSpec, params, to_proto
-    from dragonlite.caffe.parallel import (
+    from dragonlite.caffe.engine.blob import Blob, BlobVec
+    from dragonlite.caffe.engine.mode import set_device, set_mode_cpu, set_mode_gpu
+    from dragonlite.caffe.engine.net import Net
+    from dragonlite.caffe.engine.parallel import (
         NCCL,
         has_nccl,
         set_multiprocess,
@@ -25,7 +23,10 @@ if TYPE_CHECKING:
         solver_count,
         solver_rank,
     )
-    from dragonlite.caffe.python_layer import Layer
+    from dragonlite.caffe.engine.python_layer import Layer
+    from dragonlite.caffe.engine.registry import layer_type_list
+    from dragonlite.caffe.engine.timer import Timer
+    from dragonlite.caffe.net_spec import NetSpec, params, to_proto
     from dragonlite.caffe.solving.solver import (
         AdaDeltaSolver,
         AdaGradSolver,
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
         Solver,
         get_solver,
     )
-    from dragonlite.caffe.timer import Timer
     from dragonlite.graph.seeds import set_random_seed
 
 TRAIN, TEST = 0, 1
@@ -105,24 +105,24 @@ _SUBMODULES = (
 )
 _MEMBERS = {
     "_caffe": "set_random_seed",
-    "alias": "install",
-    "blob": "Blob BlobVec",
+    "compat.alias": "install",
+    "engine.blob": "Blob BlobVec",
     "classifier": "Classifier",
     "detector": "Detector",
-    "glog": "init_log log",
-    "layers.custom": "register_layer",
-    "layers.registry": "layer_type_list",
-    "mode": "set_device set_mode_cpu set_mode_gpu",
-    "net": "Net",
+    "compat.glog": "init_log log",
+    "catalog.custom": "register_layer",
+    "engine.registry": "layer_type_list",
+    "engine.mode": "set_device set_mode_cpu set_mode_gpu",
+    "engine.net": "Net",
     "net_spec": "NetSpec layers params to_proto",
-    "parallel": (
+    "engine.parallel": (
         "NCCL has_nccl set_multiprocess set_solver_count set_solver_rank solver_count solver_rank"
     ),
-    "python_layer": "Layer",
+    "engine.python_layer": "Layer",
     "solving.solver": (
         "AdaDeltaSolver AdaGradSolver AdamSolver NesterovSolver "
         "RMSPropSolver SGDSolver Solver get_solver"
     ),
-    "timer": "Timer",
+    "engine.timer": "Timer",
 }
 import_on_use(__name__, _SUBMODULES, _MEMBERS)

@@ -1,12 +1,11 @@
 """The names in pycaffe's extension module, which some scripts import directly."""
 
 from dragonlite.caffe import __version__
-from dragonlite.caffe.blob import Blob, BlobVec
-from dragonlite.caffe.glog import init_log, log
-from dragonlite.caffe.layers.registry import layer_type_list
-from dragonlite.caffe.mode import set_device, set_mode_cpu, set_mode_gpu
-from dragonlite.caffe.net import Net
-from dragonlite.caffe.parallel import (
+from dragonlite.caffe.compat.glog import init_log, log
+from dragonlite.caffe.engine.blob import Blob, BlobVec
+from dragonlite.caffe.engine.mode import set_device, set_mode_cpu, set_mode_gpu
+from dragonlite.caffe.engine.net import Net
+from dragonlite.caffe.engine.parallel import (
     NCCL,
     has_nccl,
     set_multiprocess,
@@ -15,7 +14,9 @@ from dragonlite.caffe.parallel import (
     solver_count,
     solver_rank,
 )
-from dragonlite.caffe.python_layer import Layer
+from dragonlite.caffe.engine.python_layer import Layer
+from dragonlite.caffe.engine.registry import layer_type_list
+from dragonlite.caffe.engine.timer import Timer
 from dragonlite.caffe.solving.solver import (
     AdaDeltaSolver,
     AdaGradSolver,
@@ -26,7 +27,6 @@ from dragonlite.caffe.solving.solver import (
     Solver,
     get_solver,
 )
-from dragonlite.caffe.timer import Timer
 from dragonlite.graph.seeds import set_random_seed
 
 __all__ = [

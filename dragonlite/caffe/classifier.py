@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dragonlite.base.files import StrPath
+from dragonlite.caffe.engine.preprocessing_net import PreprocessingNet
 from dragonlite.caffe.io import images, resize_image
-from dragonlite.caffe.preprocessing_net import PreprocessingNet
 from dragonlite.errors import ShapeError
-from dragonlite.files import StrPath
 
 
 class Classifier(PreprocessingNet):

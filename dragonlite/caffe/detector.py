@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dragonlite.base.files import StrPath
+from dragonlite.caffe.engine.preprocessing_net import PreprocessingNet
 from dragonlite.caffe.io import load_image, resize_image
-from dragonlite.caffe.preprocessing_net import PreprocessingNet
 from dragonlite.errors import ArgumentError, Error, ShapeError
-from dragonlite.files import StrPath
 
 _SELECTIVE_SEARCH = "selective_search_ijcv_with_python"
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from dragonlite.caffe.definition import LayerSpec
-from dragonlite.caffe.net import Net
-from dragonlite.caffe.prototxt import Source
+from dragonlite.base.extras import import_extra
+from dragonlite.base.files import StrPath
+from dragonlite.caffe.engine.net import Net
+from dragonlite.caffe.formats.definition import LayerSpec
+from dragonlite.caffe.formats.prototxt import Source
+from dragonlite.caffe.formats.upgrade import upgrade_net
 from dragonlite.caffe.survey.built import survey_built
 from dragonlite.caffe.survey.diagram import net_diagram
 from dragonlite.caffe.survey.walk import survey
-from dragonlite.caffe.upgrade import upgrade_net
 from dragonlite.errors import ArgumentError, DTypeError
-from dragonlite.extras import import_extra
-from dragonlite.files import StrPath
 from dragonlite.proto import Message, caffe_pb2
 from dragonlite.report.diagram import Diagram
 from dragonlite.report.drawing import rendered, write_diagram

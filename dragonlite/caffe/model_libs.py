@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from dragonlite.caffe.prototxt.foreign import SSD_TRAINING
+from dragonlite.caffe.formats.prototxt.foreign import SSD_TRAINING
 from dragonlite.errors import Error
 
 

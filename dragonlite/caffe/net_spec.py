@@ -6,8 +6,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dragonlite.caffe.message_fields import assign_proto, unknown_field
-from dragonlite.caffe.prototxt.user_blocks import block_of
+from dragonlite.caffe.compat.message_fields import assign_proto, unknown_field
+from dragonlite.caffe.formats.prototxt.user_blocks import block_of
 from dragonlite.errors import (
     DTypeError,
     Origin,

@@ -11,7 +11,9 @@ from typing import Annotated, TypeAlias
 
 import typer
 
-from dragonlite.backends.cpu.threads import thread_count
+from dragonlite.backends.cpu.run.threads import thread_count
+from dragonlite.base.files import missing_file, read_bytes
+from dragonlite.base.progress import tracked
 from dragonlite.caffe.data.image_list import ListedImage, read_image_list
 from dragonlite.caffe.data.images import decode_image, encode_image, image_format
 from dragonlite.caffe.data.resize import resize
@@ -19,9 +21,7 @@ from dragonlite.caffe.data.source import naming
 from dragonlite.caffe.data.writing import new_database
 from dragonlite.cli import flags, messages
 from dragonlite.errors import FileError, FormatError, ShapeError
-from dragonlite.files import missing_file, read_bytes
 from dragonlite.graph.seeds import new_generator
-from dragonlite.progress import tracked
 from dragonlite.proto import caffe_pb2
 
 #: A serialised Datum, and the shape of its image.

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from dragonlite.caffe import Net
-from dragonlite.caffe.blob import Blob
+from dragonlite.caffe.engine.blob import Blob
 from dragonlite.errors import NetError
 
 _SIZE = re.compile(r"([1-9]\d{0,4})x([1-9]\d{0,4})")

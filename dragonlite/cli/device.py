@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dragonlite.backends.cuda.driver import gpu_count, require_gpu
-from dragonlite.caffe import mode
+from dragonlite.caffe.engine import mode
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.cli.flags import comma_list
 from dragonlite.cli.job import start_ranks

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from dragonlite.backends.cpu.threads import thread_count
+from dragonlite.backends.cpu.run.threads import thread_count
 from dragonlite.backends.cuda.driver import gpu_count, require_gpu
 from dragonlite.cli import messages
 from dragonlite.cli.device import gpu_indices

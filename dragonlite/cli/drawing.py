@@ -6,8 +6,8 @@ import colorsys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dragonlite.files import atomic_write
-from dragonlite.graph.memory import Array
+from dragonlite.base.files import atomic_write
+from dragonlite.core.memory import Array
 
 # Steps of this share of the colour wheel keep any few classes far apart.
 _GOLDEN_SHARE = 0.618

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
+from dragonlite.base.files import atomic_write
 from dragonlite.caffe import TEST
 from dragonlite.cli import flags, messages
 from dragonlite.cli.deploy import Deploy, Size, Trained, resize_input
 from dragonlite.cli.model import load_net
 from dragonlite.errors import ArgumentError
-from dragonlite.files import atomic_write
 from dragonlite.onnx import checking
 from dragonlite.onnx.exporting import net_as_onnx
 from dragonlite.onnx.model import onnx_package

@@ -11,15 +11,15 @@ from typing import Annotated
 
 import typer
 
+from dragonlite.base.progress import tracked
 from dragonlite.caffe import TEST
 from dragonlite.caffe.data.writing import new_database
-from dragonlite.caffe.wire import delimited_field
+from dragonlite.caffe.formats.wire import delimited_field
 from dragonlite.cli import flags, messages
 from dragonlite.cli.device import choose_device
 from dragonlite.cli.model import load_net
+from dragonlite.core.memory import Array
 from dragonlite.errors import NetError, Origin, ShapeError, UnknownNameError, did_you_mean
-from dragonlite.graph.memory import Array
-from dragonlite.progress import tracked
 from dragonlite.proto import caffe_pb2
 
 

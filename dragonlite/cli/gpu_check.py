@@ -15,8 +15,8 @@ import dragonlite as dg
 from dragonlite import ops
 from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.backends.cuda.settings import PRECISIONS, configure
+from dragonlite.core.memory import Array
 from dragonlite.errors import BadIndexError, DeviceError, FallbackWarning
-from dragonlite.graph.memory import Array
 from dragonlite.graph.scopes import Device
 from dragonlite.graph.tensor import Tensor
 from dragonlite.runtime.devices import backend_for

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from dragonlite.caffe import glog
+from dragonlite.caffe.compat import glog
 from dragonlite.cli import messages
 from dragonlite.errors import DeviceError, Error
 from dragonlite.runtime import mpi

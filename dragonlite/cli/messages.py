@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.text import Text
 
-from dragonlite import progress
-from dragonlite.caffe import glog
+from dragonlite.base import progress
+from dragonlite.caffe.compat import glog
 from dragonlite.errors import Error, printable
 
 # Messages quote the user's names and paths, which must be neither read as markup nor broken up.

@@ -13,19 +13,19 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from dragonlite.base.files import decode_text, read_bytes, write_failure
 from dragonlite.caffe import TEST, Net
+from dragonlite.caffe.formats.prototxt import parse_prototxt
+from dragonlite.caffe.formats.weights import read_blob_file
 from dragonlite.caffe.io import load_image
-from dragonlite.caffe.prototxt import parse_prototxt
-from dragonlite.caffe.weights import read_blob_file
 from dragonlite.cli import flags
 from dragonlite.cli.deploy import Deploy, Size, Trained, image_input, resize_input
 from dragonlite.cli.device import choose_device
 from dragonlite.cli.drawing import Box, draw_boxes
 from dragonlite.cli.model import load_net
+from dragonlite.core.memory import Array
 from dragonlite.dnn import blobFromImage
 from dragonlite.errors import ArgumentError, FormatError, NetError, ShapeError, printable
-from dragonlite.files import decode_text, read_bytes, write_failure
-from dragonlite.graph.memory import Array
 from dragonlite.proto import caffe_pb2
 
 _GRAY = np.array([0.299, 0.587, 0.114])  # OpenCV's weights, with which Caffe read its images

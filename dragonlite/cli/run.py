@@ -14,12 +14,12 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from dragonlite.caffe.alias import install
-from dragonlite.caffe.python2 import note_python2
+from dragonlite.base.files import missing_file
+from dragonlite.caffe.compat.alias import install
+from dragonlite.caffe.compat.python2 import note_python2
 from dragonlite.cli.messages import reporting_problems
 from dragonlite.dnn.patch import restore_importer
 from dragonlite.errors import ArgumentError, Error, FileError
-from dragonlite.files import missing_file
 
 _USAGE = "write `dragonlite run SCRIPT ARGS` or `dragonlite run -m MODULE ARGS`"
 

@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
-from dragonlite.caffe.definition import NetDefinition, define
-from dragonlite.caffe.prototxt import read_prototxt
-from dragonlite.caffe.splits import with_splits
+from dragonlite.caffe.formats.definition import NetDefinition, define
+from dragonlite.caffe.formats.prototxt import read_prototxt
+from dragonlite.caffe.formats.splits import with_splits
+from dragonlite.caffe.formats.upgrade import upgrade_net
 from dragonlite.caffe.survey.walk import Facts, Shape, survey
-from dragonlite.caffe.upgrade import upgrade_net
 from dragonlite.cli import flags
 from dragonlite.errors import Origin, UnknownNameError, did_you_mean
 from dragonlite.proto import caffe_pb2

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from dragonlite.base.progress import tracked
 from dragonlite.caffe import TEST
 from dragonlite.caffe.solving.progress import Output
 from dragonlite.cli import flags, messages
 from dragonlite.cli.device import choose_device
 from dragonlite.cli.model import Iterations, Model, load_net
 from dragonlite.errors import NetError, ShapeError
-from dragonlite.progress import tracked
 
 
 def test(

@@ -9,17 +9,17 @@ from typing import Annotated
 import typer
 
 from dragonlite.backends.cpu.backend import CpuBackend
-from dragonlite.backends.cpu.timing import TimingBackend
+from dragonlite.backends.cpu.run.timing import TimingBackend
 from dragonlite.backends.cuda.backend import CudaBackend
+from dragonlite.base.progress import tracked
 from dragonlite.caffe import TEST, TRAIN, Net
 from dragonlite.caffe.engine.fused import FusedPass
-from dragonlite.caffe.mode import current_backend
+from dragonlite.caffe.engine.mode import current_backend
 from dragonlite.cli import flags, messages
 from dragonlite.cli.device import choose_device
 from dragonlite.cli.flags import Phase
 from dragonlite.cli.model import Iterations, Model, load_net
 from dragonlite.cli.time_table import LayerTime, time_table, tracks
-from dragonlite.progress import tracked
 from dragonlite.report.chrome_trace import write_trace
 from dragonlite.report.profile import Profile
 

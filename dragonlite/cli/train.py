@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from dragonlite.caffe import Net, Solver, glog
+from dragonlite.caffe import Net, Solver
+from dragonlite.caffe.compat import glog
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.cli import flags, messages
 from dragonlite.cli.bar import Bar

@@ -9,13 +9,13 @@ import typer
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
-from dragonlite.caffe.hdf5_files import is_hdf5
-from dragonlite.caffe.prototxt import Source, is_text, parse_prototxt
-from dragonlite.caffe.upgrade import upgrade_net, upgrade_solver
-from dragonlite.caffe.weights import read_caffemodel
+from dragonlite.base.files import atomic_write, decode_text, read_bytes
+from dragonlite.caffe.formats.hdf5_files import is_hdf5
+from dragonlite.caffe.formats.prototxt import Source, is_text, parse_prototxt
+from dragonlite.caffe.formats.upgrade import upgrade_net, upgrade_solver
+from dragonlite.caffe.formats.weights import read_caffemodel
 from dragonlite.cli import messages
 from dragonlite.errors import FormatError
-from dragonlite.files import atomic_write, decode_text, read_bytes
 from dragonlite.proto import Message, caffe_pb2
 
 _WORD_OR_COMMENT = re.compile(r"#.*|(\w+)")

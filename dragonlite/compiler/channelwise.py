@@ -10,11 +10,11 @@ import operator
 
 from dragonlite.compiler.rewrite import rule
 from dragonlite.compiler.steady import is_steady
-from dragonlite.graph.elementwise import Add, Multiply, Subtract
-from dragonlite.graph.reduce import Sum
-from dragonlite.graph.sizes import product
+from dragonlite.core.sizes import product
+from dragonlite.graph.primitives.elementwise import Add, Multiply, Subtract
+from dragonlite.graph.primitives.reduce import Sum
+from dragonlite.graph.primitives.views import Broadcast
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Broadcast
 from dragonlite.ops.arithmetic import where
 from dragonlite.ops.array import full
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 from dragonlite.compiler.layout import Layout, preferred_order
 from dragonlite.compiler.lowered import Anchor, Arrange, Copy, Fold, Loop, Order, Read
-from dragonlite.graph.elementwise import Elementwise
-from dragonlite.graph.sizes import Shape, Sizes
+from dragonlite.core.sizes import Shape, Sizes
+from dragonlite.graph.primitives.elementwise import Elementwise
+from dragonlite.graph.primitives.views import Arange, Full, Pad, ViewOp
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Arange, Full, Pad, ViewOp
 from dragonlite.ops.array import Concat
 
 # Longer chains gain nothing, compile slowly and run into CUDA's limit on arguments.

@@ -21,11 +21,11 @@ from dragonlite.compiler.lowered import (
     arranged,
 )
 from dragonlite.compiler.rewrite import Rule, rewrite
-from dragonlite.graph.elementwise import Elementwise
+from dragonlite.core.sizes import Dim, Shape, magnitude, replaced, row_major_strides
 from dragonlite.graph.op import Spec
-from dragonlite.graph.sizes import Dim, Shape, magnitude, replaced, row_major_strides
+from dragonlite.graph.primitives.elementwise import Elementwise
+from dragonlite.graph.primitives.views import Arange, Broadcast, Full, Reshape, Slice, Transpose
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Arange, Broadcast, Full, Reshape, Slice, Transpose
 from dragonlite.ops.array import Concat
 
 

@@ -19,11 +19,11 @@ from dragonlite.compiler.lowered import (
     Write,
 )
 from dragonlite.compiler.rewrite import Rule, rewrite
-from dragonlite.graph.matmul import MatMul
+from dragonlite.core.sizes import symbol
 from dragonlite.graph.multiple import Item
-from dragonlite.graph.sizes import symbol
+from dragonlite.graph.primitives.matmul import MatMul
+from dragonlite.graph.primitives.views import Full
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Full
 from dragonlite.graph.walk import ancestors
 from dragonlite.ops.array import full
 from dragonlite.ops.scan import Scan

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from dragonlite.graph.elementwise import Elementwise
-from dragonlite.graph.op import DType, Op, Spec
-from dragonlite.graph.reduce import Reduce
-from dragonlite.graph.sizes import Dim, Shape
+from dragonlite.core.dtypes import DType
+from dragonlite.core.sizes import Dim, Shape
+from dragonlite.graph.op import Op, Spec
+from dragonlite.graph.primitives.elementwise import Elementwise
+from dragonlite.graph.primitives.reduce import Reduce
+from dragonlite.graph.primitives.views import ViewOp
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import ViewOp
 
 #: Axes from the one with the largest stride to the one with the smallest.
 Order = tuple[int, ...]

@@ -9,8 +9,8 @@ from functools import cached_property
 
 from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.layout import Layout
-from dragonlite.graph.memory import ALIGNMENT
-from dragonlite.graph.sizes import Dim, Sizes, example
+from dragonlite.core.memory import ALIGNMENT
+from dragonlite.core.sizes import Dim, Sizes, example
 from dragonlite.graph.tensor import Tensor
 
 

@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 
 from dragonlite.compiler.fusion import takes_registers
 from dragonlite.compiler.layout import Layout
-from dragonlite.graph.elementwise import Add, Multiply, Subtract
+from dragonlite.graph.primitives.elementwise import Add, Multiply, Subtract
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import on_inputs
 

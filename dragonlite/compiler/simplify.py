@@ -11,15 +11,15 @@ from dragonlite.compiler.channelwise import (
     subtract_by_adding,
 )
 from dragonlite.compiler.rewrite import Rule, rule
+from dragonlite.core.sizes import product, replaced
 from dragonlite.graph.checks import CheckedIndices
-from dragonlite.graph.elementwise import Add, Cast, Compare, Identity, Multiply, Where
-from dragonlite.graph.matmul import MatMul
 from dragonlite.graph.op import Composite, Op
-from dragonlite.graph.reduce import Sum
-from dragonlite.graph.sizes import product, replaced
+from dragonlite.graph.primitives.elementwise import Add, Cast, Compare, Identity, Multiply, Where
+from dragonlite.graph.primitives.matmul import MatMul
+from dragonlite.graph.primitives.reduce import Sum
+from dragonlite.graph.primitives.views import Full, Pad, Reshape, Transpose, ViewOp
 from dragonlite.graph.state import WithUpdate
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Full, Pad, Reshape, Transpose, ViewOp
 from dragonlite.ops.arithmetic import StraightThrough
 from dragonlite.ops.array import Concat, full
 from dragonlite.ops.pool import MaxPool, MaxPoolGrad, MaxPoolIndex

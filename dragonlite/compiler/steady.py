@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from dragonlite.compiler.fusion import Group, is_computed
 from dragonlite.compiler.layout import Layout
 from dragonlite.compiler.lowered import Copy, Loop
-from dragonlite.graph.sizes import Size
+from dragonlite.core.sizes import Size
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.ops.array import Concat

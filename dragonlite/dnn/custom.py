@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from dragonlite.caffe.blob import Blob
-from dragonlite.caffe.layers.registry import LayerType
+from dragonlite.caffe.engine.blob import Blob
+from dragonlite.caffe.engine.registry import LayerType
+from dragonlite.core.arrays import as_array
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.memory import Array
 from dragonlite.dnn.opencv import public
 from dragonlite.errors import ArgumentError, ShapeError
-from dragonlite.graph.arrays import as_array
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import FLOAT32
 
 #: For each type, its classes. The last one registered is in force.
 _classes: dict[str, list[Any]] = {}

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from dragonlite.caffe.blob import Blob
-from dragonlite.caffe.definition import LayerSpec
-from dragonlite.caffe.layers.context import LayerContext
-from dragonlite.caffe.layers.forks.ssd import detection_output, prior_box
-from dragonlite.caffe.layers.registry import LayerType, type_of
-from dragonlite.graph.memory import Array
+from dragonlite.caffe.engine.blob import Blob
+from dragonlite.caffe.engine.context import LayerContext
+from dragonlite.caffe.engine.registry import LayerType, type_of
+from dragonlite.caffe.forks.ssd import detection_output, prior_box
+from dragonlite.caffe.formats.definition import LayerSpec
+from dragonlite.core.memory import Array
 
 
 def _with_zeros(rows: Array, count: int) -> Array:

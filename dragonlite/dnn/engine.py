@@ -11,16 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from dragonlite.backends.base import Backend
-from dragonlite.caffe.definition import LayerSpec, NetDefinition
 from dragonlite.caffe.engine.assembly import Assembly
 from dragonlite.caffe.engine.fused import FusedPass
 from dragonlite.caffe.engine.layer import InputLayer, Layer
 from dragonlite.caffe.engine.layer_mode import GraphLayer
-from dragonlite.caffe.layers.registry import LayerType
-from dragonlite.caffe.transfer import load_embedded_weights
+from dragonlite.caffe.engine.registry import LayerType
+from dragonlite.caffe.engine.transfer import load_embedded_weights
+from dragonlite.caffe.formats.definition import LayerSpec, NetDefinition
+from dragonlite.core.memory import Array
+from dragonlite.core.storage import Storage
 from dragonlite.errors import NetError
-from dragonlite.graph.memory import Array
-from dragonlite.graph.storage import Storage
 from dragonlite.graph.workspace import Workspace
 
 _KEPT_PLANS = 32

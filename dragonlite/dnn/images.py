@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dragonlite.caffe.data.resize import resize
+from dragonlite.core.arrays import as_array
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.memory import Array
 from dragonlite.dnn import opencv
 from dragonlite.errors import ArgumentError, ShapeError
-from dragonlite.graph.arrays import as_array
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import FLOAT32
 
 _CV_8U, _CV_32F = 0, 5
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dragonlite.core.arrays import as_array
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.memory import Array
 from dragonlite.dnn.opencv import public
 from dragonlite.errors import DTypeError
-from dragonlite.graph.arrays import as_array
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import FLOAT32
 
 
 def as_mat(array: Array) -> Array:

@@ -8,9 +8,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dragonlite.caffe.definition import LayerSpec, NetDefinition
-from dragonlite.caffe.layers.registry import LayerType
-from dragonlite.caffe.mode import chosen_device
+from dragonlite.caffe.engine.mode import chosen_device
+from dragonlite.caffe.engine.registry import LayerType
+from dragonlite.caffe.formats.definition import LayerSpec, NetDefinition
+from dragonlite.core.arrays import as_array
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.memory import Array
 from dragonlite.dnn import constants, custom, opencv
 from dragonlite.dnn.detectors import opencv_type
 from dragonlite.dnn.engine import Engine, Plan
@@ -28,9 +31,6 @@ from dragonlite.errors import (
     UnknownNameError,
     did_you_mean,
 )
-from dragonlite.graph.arrays import as_array
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import FLOAT32
 from dragonlite.graph.scopes import Device
 from dragonlite.runtime.devices import backend_for, gpu_or_host, host_device
 

@@ -7,17 +7,17 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from dragonlite.caffe.definition import define
-from dragonlite.caffe.hdf5_files import is_hdf5
-from dragonlite.caffe.hdf5_weights import read_hdf5_weights
-from dragonlite.caffe.prototxt import MAX_PROTOTXT_BYTES, is_text
-from dragonlite.caffe.weights import read_caffemodel
+from dragonlite.base.files import StrPath, decode_text, read_bytes, reject_impostor
+from dragonlite.caffe.formats.definition import define
+from dragonlite.caffe.formats.hdf5_files import is_hdf5
+from dragonlite.caffe.formats.hdf5_weights import read_hdf5_weights
+from dragonlite.caffe.formats.prototxt import MAX_PROTOTXT_BYTES, is_text
+from dragonlite.caffe.formats.weights import read_caffemodel
+from dragonlite.core.memory import Array
 from dragonlite.dnn import opencv
 from dragonlite.dnn.net import Net
 from dragonlite.dnn.settings import TolerantParser
 from dragonlite.errors import DTypeError, FormatError
-from dragonlite.files import StrPath, decode_text, read_bytes, reject_impostor
-from dragonlite.graph.memory import Array
 from dragonlite.proto import caffe_pb2
 
 _BUFFER = "<buffer>"

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from dragonlite.caffe.prototxt import Source
-from dragonlite.caffe.prototxt.parser import Parser
-from dragonlite.caffe.prototxt.tokens import END, Token, is_string
+from dragonlite.caffe.formats.prototxt import Source
+from dragonlite.caffe.formats.prototxt.parser import Parser
+from dragonlite.caffe.formats.prototxt.tokens import END, Token, is_string
 from dragonlite.errors import FormatError
 from dragonlite.proto import Message
 

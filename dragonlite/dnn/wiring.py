@@ -6,8 +6,8 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 
-from dragonlite.caffe.definition import LayerSpec, NetDefinition
-from dragonlite.caffe.splits import with_splits
+from dragonlite.caffe.formats.definition import LayerSpec, NetDefinition
+from dragonlite.caffe.formats.splits import with_splits
 from dragonlite.proto import caffe_pb2
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from dragonlite.graph.deferred import tensors_in, with_tensors
-from dragonlite.graph.elementwise import Identity
+from dragonlite.graph.primitives.elementwise import Identity
 from dragonlite.graph.scopes import Mode, current_mode, current_origin, mode_scope, origin_scope
 from dragonlite.graph.tensor import Tensor
 

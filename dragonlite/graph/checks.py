@@ -8,14 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ParamSpec
 
+from dragonlite.core.dtypes import INT64
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Dim, Sizes
 from dragonlite.errors import BadIndexError, DTypeError, Error, Origin
 from dragonlite.graph.deferred import deferrable
-from dragonlite.graph.elementwise import Compare, Elementwise, Identity, Where
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import INT64, Gradients, is_tensor
+from dragonlite.graph.op import Gradients, is_tensor
+from dragonlite.graph.primitives.elementwise import Compare, Elementwise, Identity, Where
 from dragonlite.graph.requirements import collect_requirements
 from dragonlite.graph.scopes import current_origin
-from dragonlite.graph.sizes import Dim, Sizes
 
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from dragonlite.base.limits import require_memory
+from dragonlite.core.memory import Array
 from dragonlite.errors import GraphError, ShapeError, did_you_mean
-from dragonlite.graph.memory import Array
 from dragonlite.graph.seeds import new_generator
-from dragonlite.limits import require_memory
 
 _Shape = tuple[int, ...]
 

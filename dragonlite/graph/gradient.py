@@ -7,10 +7,10 @@ from typing import Any, TypeVar, overload
 
 from dragonlite.errors import DTypeError, Error, GraphError
 from dragonlite.graph.deferred import Pick, defer
-from dragonlite.graph.elementwise import Identity
+from dragonlite.graph.primitives.elementwise import Identity
+from dragonlite.graph.primitives.views import Full
 from dragonlite.graph.scopes import current_origin, origin_scope
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Full
 from dragonlite.graph.walk import ancestors
 
 _Key = TypeVar("_Key")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Self
 
+from dragonlite.core.sizes import Sizes
 from dragonlite.graph.op import Op
-from dragonlite.graph.sizes import Sizes
 
 
 class HostOp(Op):

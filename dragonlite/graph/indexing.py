@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from dragonlite.core.arrays import as_array
+from dragonlite.core.dtypes import BOOL, INT64
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Dim, Shape, Size, ceil_div, clamp, larger, product, smaller
 from dragonlite.errors import ArgumentError, BadIndexError, DTypeError
-from dragonlite.graph.arrays import as_array
 from dragonlite.graph.checks import CheckedIndices, graph_function
-from dragonlite.graph.elementwise import Where
-from dragonlite.graph.gather import take_unchecked
-from dragonlite.graph.memory import Array
-from dragonlite.graph.nonzero import TruePlaces
-from dragonlite.graph.op import BOOL, INT64, is_tensor
+from dragonlite.graph.op import is_tensor
+from dragonlite.graph.primitives.elementwise import Where
+from dragonlite.graph.primitives.gather import take_unchecked
+from dragonlite.graph.primitives.nonzero import TruePlaces
+from dragonlite.graph.primitives.views import Arange, Slice
 from dragonlite.graph.requirements import require_at_least, require_same_shape
-from dragonlite.graph.sizes import Dim, Shape, Size, ceil_div, clamp, larger, product, smaller
-from dragonlite.graph.views import Arange, Slice
 
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from dragonlite.graph.op import FLOAT32, Op, Spec
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.graph.op import Op, Spec
 
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor

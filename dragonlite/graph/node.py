@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+from dragonlite.core.dtypes import DType
+from dragonlite.core.revisions import revisions
+from dragonlite.core.sizes import Dim, Shape, product
+from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, Error, GraphError, Origin
-from dragonlite.graph.op import DType, Op, Spec, Symbolic
+from dragonlite.graph.op import Op, Spec, Symbolic
 from dragonlite.graph.requirements import Requirement, collect_requirements
-from dragonlite.graph.revisions import revisions
 from dragonlite.graph.scopes import Device, Mode, current_device, current_origin
-from dragonlite.graph.sizes import Dim, Shape, product
-from dragonlite.graph.storage import Storage
 
 if TYPE_CHECKING:
     from dragonlite.graph.workspace import Workspace

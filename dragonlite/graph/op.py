@@ -10,19 +10,15 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeGuard
 
 import numpy as np
 
+from dragonlite.core.dtypes import DType
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Shape, Size, Sizes, constant_shape
 from dragonlite.errors import DTypeError, GraphError, ShapeError
-from dragonlite.graph.memory import Array
-from dragonlite.graph.sizes import Shape, Size, Sizes, constant_shape
 
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
 
-DType: TypeAlias = np.dtype[Any]
 Gradients: TypeAlias = "Sequence[Tensor | None]"
-
-DTYPES = ("float32", "float64", "int32", "int64", "uint8", "uint32", "bool")
-FLOAT32, INT32, INT64, UINT32, BOOL = map(np.dtype, ("float32", "int32", "int64", "uint32", "bool"))
-_NATIVE: dict[DType, DType] = {dtype: dtype for dtype in map(np.dtype, DTYPES)}
 
 
 @dataclass(frozen=True)
@@ -96,19 +92,6 @@ class Composite(Op):
         @property
         def expand(self) -> Callable[..., Tensor]:
             """(*inputs): the same result, from simpler operators."""
-
-
-def as_dtype(dtype: Any) -> DType:
-    try:
-        known = np.dtype(dtype)
-    except TypeError:
-        known = None
-    if known is not None and known in _NATIVE:  # a dtype's name is slow to get
-        return _NATIVE[known]
-    if known is None or known.name not in DTYPES:
-        raise DTypeError(f"unsupported dtype {dtype!s}", fix=f"use one of {', '.join(DTYPES)}")
-    native: DType = np.dtype(known.name)
-    return native
 
 
 def as_dims(value: Any, what: str) -> Shape:

@@ -8,9 +8,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from dragonlite.errors import Origin, ShapeError
-from dragonlite.graph.scopes import current_origin, setting
-from dragonlite.graph.sizes import (
+from dragonlite.core.sizes import (
     Atom,
     Dim,
     Shape,
@@ -20,6 +18,8 @@ from dragonlite.graph.sizes import (
     solved_for,
     symbols_in,
 )
+from dragonlite.errors import Origin, ShapeError
+from dragonlite.graph.scopes import current_origin, setting
 
 
 @dataclass(frozen=True)

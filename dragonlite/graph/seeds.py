@@ -13,7 +13,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from dragonlite.graph.storage import Storage
+from dragonlite.core.storage import Storage
 
 
 class _State:

@@ -6,15 +6,15 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Shape
 from dragonlite.errors import GraphError, blaming
 from dragonlite.graph.deferred import Deferred, Pick, Reference
-from dragonlite.graph.memory import Array
 from dragonlite.graph.op import Composite, Gradients, Spec
+from dragonlite.graph.primitives.views import Reshape
 from dragonlite.graph.requirements import require_same_shape
 from dragonlite.graph.scopes import Mode, mode_scope, origin_scope
-from dragonlite.graph.sizes import Shape
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Reshape
 from dragonlite.graph.walk import Either, on_inputs
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
+from dragonlite.core.memory import Array
 from dragonlite.graph.deferred import deferrable
-from dragonlite.graph.memory import Array
 from dragonlite.graph.op import Gradients, Op, Spec
 from dragonlite.graph.requirements import require_same_shape
 from dragonlite.graph.tensor import Tensor

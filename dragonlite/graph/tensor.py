@@ -8,28 +8,21 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from dragonlite.core.arrays import DLPACK_HOST, as_array
+from dragonlite.core.dtypes import FLOAT32, INT64, DType, as_dtype
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Dim, Size, constant_shape, product, symbol
+from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, GraphError, ShapeError, blaming
-from dragonlite.graph import arithmetic, elementwise, fillers, indexing, reduce, views
-from dragonlite.graph.arrays import DLPACK_HOST, as_array
+from dragonlite.graph import fillers, indexing
 from dragonlite.graph.defaults import get_default_workspace
 from dragonlite.graph.deferred import Reference, deferrable
-from dragonlite.graph.elementwise import Bitwise, Compare, Operand
-from dragonlite.graph.matmul import matmul
-from dragonlite.graph.memory import Array
 from dragonlite.graph.node import Node
-from dragonlite.graph.op import (
-    FLOAT32,
-    INT64,
-    DType,
-    Spec,
-    as_dims,
-    as_dtype,
-    normalize_axes,
-    normalize_axis,
-)
+from dragonlite.graph.op import Spec, as_dims, normalize_axes, normalize_axis
+from dragonlite.graph.primitives import arithmetic, elementwise, reduce, views
+from dragonlite.graph.primitives.elementwise import Bitwise, Compare, Operand
+from dragonlite.graph.primitives.matmul import matmul
 from dragonlite.graph.scopes import current_origin, current_prefix
-from dragonlite.graph.sizes import Dim, Size, constant_shape, product, symbol
-from dragonlite.graph.storage import Storage
 
 Axes = int | Sequence[int] | None
 

@@ -11,6 +11,13 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from dragonlite.base.files import StrPath
+from dragonlite.core.archive import WORKSPACE, read_archive, write_archive
+from dragonlite.core.arrays import as_array
+from dragonlite.core.dtypes import FLOAT32, as_dtype
+from dragonlite.core.memory import Array
+from dragonlite.core.revisions import revisions
+from dragonlite.core.storage import Storage
 from dragonlite.errors import (
     ArgumentError,
     DTypeError,
@@ -20,16 +27,9 @@ from dragonlite.errors import (
     blaming,
     did_you_mean,
 )
-from dragonlite.files import StrPath
-from dragonlite.graph.archive import WORKSPACE, read_archive, write_archive
-from dragonlite.graph.arrays import as_array
 from dragonlite.graph.defaults import Defaults
 from dragonlite.graph.deferred import Reference
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import FLOAT32, as_dtype
-from dragonlite.graph.revisions import revisions
 from dragonlite.graph.scopes import current_origin, setting
-from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 
 TensorOrName: TypeAlias = Tensor | str

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from dragonlite.compiler.lowered import Order, channels_last
-from dragonlite.graph.op import INT32, Spec
-from dragonlite.graph.sizes import Dim
+from dragonlite.core.dtypes import INT32
+from dragonlite.core.sizes import Dim
+from dragonlite.graph.op import Spec
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body
 from dragonlite.kernels.language import Kernel

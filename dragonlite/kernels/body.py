@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from dragonlite.compiler.fusion import Group
 from dragonlite.compiler.lowered import Fold
 from dragonlite.compiler.plan import Plan
+from dragonlite.core.sizes import Dim, product
 from dragonlite.errors import DeviceError
-from dragonlite.graph.elementwise import Elementwise
-from dragonlite.graph.sizes import Dim, product
+from dragonlite.graph.primitives.elementwise import Elementwise
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.elementwise import FORMULAS
 from dragonlite.kernels.language import Kernel

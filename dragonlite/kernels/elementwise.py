@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from dragonlite.compiler.lowered import Arrange, Copy, Write
-from dragonlite.graph import arithmetic as operators
-from dragonlite.graph import elementwise as primitive
-from dragonlite.graph.op import BOOL, FLOAT32, INT32, Op
+from dragonlite.core.dtypes import BOOL, FLOAT32, INT32
+from dragonlite.graph.op import Op
+from dragonlite.graph.primitives import arithmetic as operators
+from dragonlite.graph.primitives import elementwise as primitive
 from dragonlite.kernels import functions
 from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.values import Value, select

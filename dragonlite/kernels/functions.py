@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Sequence
 
-from dragonlite.graph.op import FLOAT32, INT32, INT64
+from dragonlite.core.dtypes import FLOAT32, INT32, INT64
 from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.values import Value, fma, select
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from dragonlite.graph.op import DType
+from dragonlite.core.dtypes import DType
 
 
 @dataclass(eq=False, slots=True)

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dragonlite.graph.op import BOOL, FLOAT32, INT64, DType
-from dragonlite.graph.sizes import Dim, Size, round_up
+from dragonlite.core.dtypes import BOOL, FLOAT32, INT64, DType
+from dragonlite.core.sizes import Dim, Size, round_up
 from dragonlite.kernels.ir import Block, Instruction
 from dragonlite.kernels.values import Index, Number, Tracer, Value, ramp, select
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from dragonlite.compiler.lowered import Arrange, Fold, arranged, channels_last
 from dragonlite.compiler.rewrite import Rule
-from dragonlite.graph.gather import ScatterAdd
-from dragonlite.graph.matmul import BatchMatMul
+from dragonlite.core.sizes import ceil_div, clamp, larger, product
 from dragonlite.graph.op import Op
-from dragonlite.graph.reduce import Reduce
-from dragonlite.graph.sizes import ceil_div, clamp, larger, product
+from dragonlite.graph.primitives.gather import ScatterAdd
+from dragonlite.graph.primitives.matmul import BatchMatMul
+from dragonlite.graph.primitives.reduce import Reduce
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.bins import FindBinMaxima, SpreadBins, SumBins
 from dragonlite.kernels.language import Processor

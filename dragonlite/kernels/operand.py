@@ -8,9 +8,9 @@ from functools import cached_property
 from dragonlite.compiler.lowered import Loop
 from dragonlite.compiler.memory import nbytes
 from dragonlite.compiler.plan import Plan
-from dragonlite.graph.sizes import linear_in
+from dragonlite.core.sizes import linear_in
+from dragonlite.graph.primitives.views import Arange, Full
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Arange, Full
 from dragonlite.kernels.language import Address, Kernel, Pointer
 from dragonlite.kernels.values import Index, Value, select
 

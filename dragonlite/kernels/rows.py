@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dragonlite.graph.gather import ScatterAdd
+from dragonlite.core.sizes import Dim, ceil_div, clamp, larger, product
 from dragonlite.graph.op import Spec
-from dragonlite.graph.sizes import Dim, ceil_div, clamp, larger, product
+from dragonlite.graph.primitives.gather import ScatterAdd
+from dragonlite.graph.primitives.views import Reshape
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Reshape
 from dragonlite.kernels.body import Body, Place, Span
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.sources.parts import clamped

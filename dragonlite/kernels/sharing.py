@@ -6,14 +6,14 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
+from dragonlite.base.progress import tracked
 from dragonlite.compiler.fusion import Group
 from dragonlite.compiler.lowered import Copy
 from dragonlite.compiler.memory import nbytes
 from dragonlite.compiler.plan import Plan
-from dragonlite.graph.sizes import Dim
+from dragonlite.core.sizes import Dim
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.language import Address, Kernel
-from dragonlite.progress import tracked
 
 
 class Launch(NamedTuple):

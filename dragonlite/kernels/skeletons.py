@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator
 
-from dragonlite.graph.reduce import Max, Sum
-from dragonlite.graph.sizes import Dim, ceil_div, clamp, larger
+from dragonlite.core.sizes import Dim, ceil_div, clamp, larger
+from dragonlite.graph.primitives.reduce import Max, Sum
 from dragonlite.kernels.body import Body, Place, Span, fold_of
 from dragonlite.kernels.elementwise import maximum
 from dragonlite.kernels.language import Kernel, in_active_lanes

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dragonlite.graph.sizes import Dim, ceil_div, clamp, example, larger, round_up
+from dragonlite.core.sizes import Dim, ceil_div, clamp, example, larger, round_up
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body, Place, Span
 from dragonlite.kernels.language import Kernel, Pointer

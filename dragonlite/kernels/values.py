@@ -11,8 +11,8 @@ from typing import Any, NoReturn, TypeAlias, overload
 
 import numpy as np
 
-from dragonlite.graph.op import BOOL, INT64, DType
-from dragonlite.graph.sizes import Dim, Size, larger, smaller
+from dragonlite.core.dtypes import BOOL, INT64, DType
+from dragonlite.core.sizes import Dim, Size, larger, smaller
 from dragonlite.kernels.ir import Block, Instruction
 
 Index: TypeAlias = "Value | int | Size"

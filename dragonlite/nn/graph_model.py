@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from dragonlite.core.revisions import revisions
 from dragonlite.errors import DTypeError
 from dragonlite.graph.deferred import call_for_several
-from dragonlite.graph.revisions import revisions
 from dragonlite.graph.scopes import current_mode
 from dragonlite.graph.seeds import is_stream, new_stream
 from dragonlite.graph.specialization import Resolution

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from dragonlite.core.arrays import as_array
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.memory import Array
 from dragonlite.errors import ShapeError
-from dragonlite.graph.arrays import as_array
 from dragonlite.graph.deferred import call_for_several, tensors_in, with_tensors
 from dragonlite.graph.gradient import backpropagate
 from dragonlite.graph.host import HostOp
-from dragonlite.graph.memory import Array
 from dragonlite.graph.multiple import Item, ItemGradients, MultipleResults
-from dragonlite.graph.op import FLOAT32, Gradients, Spec
+from dragonlite.graph.op import Gradients, Spec
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.ops.array import full

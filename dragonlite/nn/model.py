@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dragonlite.core.memory import Array
+from dragonlite.core.revisions import revisions
 from dragonlite.errors import GraphError
 from dragonlite.graph.calls import Call
 from dragonlite.graph.deferred import tensors_in
-from dragonlite.graph.memory import Array
-from dragonlite.graph.revisions import revisions
 from dragonlite.graph.scopes import Device, Mode, current_device, mode_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import is_state

@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 from numpy.typing import ArrayLike, DTypeLike
 
 from dragonlite import ops
+from dragonlite.core.arrays import as_array
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Shape
 from dragonlite.errors import ArgumentError, ShapeError, blaming
-from dragonlite.graph.arrays import as_array
 from dragonlite.graph.checks import require_tensor
 from dragonlite.graph.deferred import call_for_several
 from dragonlite.graph.fillers import fill
-from dragonlite.graph.memory import Array
 from dragonlite.graph.scopes import current_origin, name_scope
-from dragonlite.graph.sizes import Shape
 from dragonlite.graph.specialization import StandIn
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from dragonlite.base.files import StrPath
+from dragonlite.core.archive import FUNCTION, read_archive, reading
 from dragonlite.errors import DTypeError
-from dragonlite.files import StrPath
-from dragonlite.graph.archive import FUNCTION, read_archive, reading
 from dragonlite.graph.workspace import Workspace
 from dragonlite.nn.updaters import restored_updater
 from dragonlite.runtime.function import Function

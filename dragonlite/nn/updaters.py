@@ -11,9 +11,9 @@ from typing import Any, ClassVar, Never, TypedDict, Unpack
 
 import numpy as np
 
+from dragonlite.core.revisions import revisions
+from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, FormatError, GraphError
-from dragonlite.graph.revisions import revisions
-from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import sign, sqrt, where
 from dragonlite.ops.array import element, full

@@ -10,7 +10,7 @@ import numpy as np
 
 from dragonlite.caffe import Net
 from dragonlite.caffe.engine.host import HostLayer
-from dragonlite.graph.memory import Array
+from dragonlite.core.memory import Array
 from dragonlite.onnx.writer import ExportError
 
 #: As a share of an output's largest magnitude.

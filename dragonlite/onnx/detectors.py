@@ -12,17 +12,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from dragonlite import ops
+from dragonlite.caffe.catalog.host import Filter
 from dragonlite.caffe.engine.host import LayerCall
-from dragonlite.caffe.layers.forks.proposal import Proposal
-from dragonlite.caffe.layers.forks.ssd import DetectionOutput
-from dragonlite.caffe.layers.host import Filter
+from dragonlite.caffe.forks.proposal import Proposal
+from dragonlite.caffe.forks.ssd import DetectionOutput
 from dragonlite.compiler.rewrite import Rule
+from dragonlite.core.dtypes import BOOL, FLOAT32, INT64
+from dragonlite.core.sizes import Dim, product, smaller
 from dragonlite.errors import blaming
-from dragonlite.graph.gather import Gather, ScatterAdd, take_unchecked
 from dragonlite.graph.multiple import Item
-from dragonlite.graph.nonzero import TruePlaces
-from dragonlite.graph.op import BOOL, FLOAT32, INT64, Op, Spec
-from dragonlite.graph.sizes import Dim, product, smaller
+from dragonlite.graph.op import Op, Spec
+from dragonlite.graph.primitives.gather import Gather, ScatterAdd, take_unchecked
+from dragonlite.graph.primitives.nonzero import TruePlaces
 from dragonlite.graph.specialization import StandIn
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import Value

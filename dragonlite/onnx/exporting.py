@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dragonlite.base.files import StrPath, atomic_write
 from dragonlite.caffe import Net
+from dragonlite.core.sizes import Dim, Size
 from dragonlite.errors import ArgumentError, DTypeError
-from dragonlite.files import StrPath, atomic_write
-from dragonlite.graph.sizes import Dim, Size
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.nn.model import Model

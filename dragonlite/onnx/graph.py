@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import BOOL, INT64, DType
+from dragonlite.core.dtypes import BOOL, INT64, DType
+from dragonlite.core.memory import Array
 
 # Constants up to this many elements are shared by value.
 _SMALL = 16

@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 
-from dragonlite.graph.memory import Array
+from dragonlite.core.memory import Array
 from dragonlite.onnx.graph import Body, Node, Value
 
 

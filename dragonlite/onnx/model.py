@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dragonlite.graph.sizes import Dim, Shape
+from dragonlite.core.sizes import Dim, Shape
 from dragonlite.onnx.graph import Body, Node, Value
 from dragonlite.onnx.writer import ExportError
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 
-from dragonlite.graph.op import INT64
+from dragonlite.core.dtypes import INT64
+from dragonlite.core.sizes import Atom, Dim, Shape, Size, UnboundSymbol, solved_for, symbols_in
 from dragonlite.graph.requirements import Requirement
-from dragonlite.graph.sizes import Atom, Dim, Shape, Size, UnboundSymbol, solved_for, symbols_in
 from dragonlite.onnx.graph import Graph, Value
 
 

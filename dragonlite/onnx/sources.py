@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dragonlite.caffe import Net
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.sizes import Shape, Size, example, replaced, symbol
+from dragonlite.core.storage import Storage
 from dragonlite.errors import ArgumentError, ShapeError
 from dragonlite.graph.deferred import tensors_in
-from dragonlite.graph.op import FLOAT32
 from dragonlite.graph.requirements import Binder
 from dragonlite.graph.scopes import phase_scope
-from dragonlite.graph.sizes import Shape, Size, example, replaced, symbol
-from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors, leaves
 from dragonlite.nn.model import Model

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dragonlite.core.sizes import Shape, Sizes, UnboundSymbol, constant_shape
 from dragonlite.errors import Error, blaming
-from dragonlite.graph.elementwise import Elementwise
 from dragonlite.graph.host import HostOp
 from dragonlite.graph.multiple import Item, MultipleResults
 from dragonlite.graph.op import Op
+from dragonlite.graph.primitives.elementwise import Elementwise
+from dragonlite.graph.primitives.views import Broadcast, Full
 from dragonlite.graph.requirements import Requirement
-from dragonlite.graph.sizes import Shape, Sizes, UnboundSymbol, constant_shape
 from dragonlite.graph.specialization import StandIn
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Broadcast, Full
 from dragonlite.graph.walk import ancestors
 from dragonlite.onnx.graph import Graph, Value
 from dragonlite.onnx.sizes import SizeWriter

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dragonlite.core.memory import Array
 from dragonlite.graph.checks import graph_function
-from dragonlite.graph.elementwise import Elementwise
-from dragonlite.graph.memory import Array
 from dragonlite.graph.op import Composite, Gradients, Spec, normalize_axis
+from dragonlite.graph.primitives.elementwise import Elementwise
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import exp, log, where
 from dragonlite.ops.array import along

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from dragonlite.graph.arithmetic import Abs, Log, power, zeros_like
+from dragonlite.core.memory import Array
 from dragonlite.graph.checks import graph_function
-from dragonlite.graph.elementwise import Compare, Elementwise, Identity, Operand, Where
-from dragonlite.graph.memory import Array
 from dragonlite.graph.op import Gradients
+from dragonlite.graph.primitives.arithmetic import Abs, Log, power, zeros_like
+from dragonlite.graph.primitives.elementwise import Compare, Elementwise, Identity, Operand, Where
 from dragonlite.graph.tensor import Tensor
 
 

@@ -11,27 +11,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dragonlite.core.dtypes import FLOAT32, INT64, DType, as_dtype
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Dim, Shape, Size, ceil_div, larger, product, replaced
 from dragonlite.errors import ArgumentError, DTypeError, ShapeError
 from dragonlite.graph.checks import graph_function, require_tensor
-from dragonlite.graph.elementwise import common_dtype
-from dragonlite.graph.memory import Array
 from dragonlite.graph.op import (
-    FLOAT32,
-    INT64,
-    DType,
     Gradients,
     Op,
     Spec,
     as_dims,
-    as_dtype,
     is_tensor,
     normalize_axes,
     normalize_axis,
 )
+from dragonlite.graph.primitives.elementwise import common_dtype
+from dragonlite.graph.primitives.views import Arange, Full, Slice
 from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
-from dragonlite.graph.sizes import Dim, Shape, Size, ceil_div, larger, product, replaced
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Arange, Full, Slice
 from dragonlite.ops.settings import number, whole_number
 
 

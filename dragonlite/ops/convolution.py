@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Dim, Shape, Size, constant_shape, product
 from dragonlite.errors import ShapeError
 from dragonlite.graph.checks import graph_function
-from dragonlite.graph.elementwise import common_dtype
-from dragonlite.graph.gather import take_unchecked
-from dragonlite.graph.memory import Array
 from dragonlite.graph.op import Gradients, Op, Spec
+from dragonlite.graph.primitives.elementwise import common_dtype
+from dragonlite.graph.primitives.gather import take_unchecked
+from dragonlite.graph.primitives.views import Pad
 from dragonlite.graph.requirements import require_at_least, require_equal
-from dragonlite.graph.sizes import Dim, Shape, Size, constant_shape, product
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Pad
 from dragonlite.ops.array import along, arange, per_channel
 from dragonlite.ops.window import Ints, Window, per_axis
 

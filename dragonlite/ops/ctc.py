@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from dragonlite.core.dtypes import INT64
+from dragonlite.core.sizes import Dim, Sizes, smaller
 from dragonlite.errors import BadIndexError, Origin, ShapeError
 from dragonlite.graph.checks import CheckedIndices, graph_function
-from dragonlite.graph.gather import Gather
-from dragonlite.graph.op import INT64
+from dragonlite.graph.primitives.gather import Gather
+from dragonlite.graph.primitives.views import Pad
 from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
-from dragonlite.graph.sizes import Dim, Sizes, smaller
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Pad
 from dragonlite.ops.activation import log_softmax
 from dragonlite.ops.arithmetic import equal, exp, log, maximum, not_equal, stop_gradient, where
 from dragonlite.ops.array import arange, full, narrow, stack

@@ -13,8 +13,8 @@ from typing import Literal
 
 import numpy as np
 
+from dragonlite.core.memory import Array
 from dragonlite.errors import ShapeError
-from dragonlite.graph.memory import Array
 from dragonlite.ops.suppression import best_first, moved, suppress, suppress_adaptively
 
 # Candidates decoded at first, for each box that is wanted. If too few survive, all are.

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.sizes import product
 from dragonlite.graph.calls import modal
 from dragonlite.graph.checks import graph_function
-from dragonlite.graph.op import FLOAT32
 from dragonlite.graph.requirements import require_at_least
-from dragonlite.graph.sizes import product
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import floating
 from dragonlite.ops.arithmetic import maximum, where

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 from numpy.typing import DTypeLike
 
+from dragonlite.core.arrays import as_array
+from dragonlite.core.dtypes import DType, as_dtype
+from dragonlite.core.sizes import Dim, Shape, Size, constant_shape
 from dragonlite.errors import DTypeError, ShapeError
-from dragonlite.graph.arrays import as_array
 from dragonlite.graph.checks import graph_function
 from dragonlite.graph.fillers import fan
-from dragonlite.graph.op import DType, as_dims, as_dtype
+from dragonlite.graph.op import as_dims
 from dragonlite.graph.requirements import require_at_least
-from dragonlite.graph.sizes import Dim, Shape, Size, constant_shape
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import clip, cos, log, maximum, sqrt, where
 from dragonlite.ops.array import full

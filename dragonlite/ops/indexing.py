@@ -6,17 +6,18 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from dragonlite.graph.arrays import as_array
+from dragonlite.core.arrays import as_array
+from dragonlite.core.dtypes import BOOL, INT64, as_dtype
+from dragonlite.core.sizes import Shape, Size, replaced, row_major_strides
 from dragonlite.graph.checks import CheckedIndices, graph_function
-from dragonlite.graph.elementwise import Operand
-from dragonlite.graph.gather import Gather, ScatterAdd, take_unchecked
 from dragonlite.graph.indexing import select, selected
-from dragonlite.graph.nonzero import TruePlaces
-from dragonlite.graph.op import BOOL, INT64, as_dtype, is_tensor, normalize_axis
+from dragonlite.graph.op import is_tensor, normalize_axis
+from dragonlite.graph.primitives.elementwise import Operand
+from dragonlite.graph.primitives.gather import Gather, ScatterAdd, take_unchecked
+from dragonlite.graph.primitives.nonzero import TruePlaces
+from dragonlite.graph.primitives.views import Pad
 from dragonlite.graph.requirements import require_same_shape
-from dragonlite.graph.sizes import Shape, Size, replaced, row_major_strides
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Pad
 from dragonlite.ops.arithmetic import equal, where
 from dragonlite.ops.array import along, arange, concat, full, stack
 from dragonlite.ops.settings import whole_number

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from dragonlite.core.sizes import product
 from dragonlite.errors import ShapeError
 from dragonlite.graph.checks import graph_function
 from dragonlite.graph.op import normalize_axis
 from dragonlite.graph.requirements import require_equal, require_same_shape
-from dragonlite.graph.sizes import product
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.array import flatten, per_channel
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dragonlite.core.dtypes import BOOL
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Shape, constant_shape, larger, product, replaced
 from dragonlite.graph.checks import CheckedIndices, graph_function
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import BOOL, Composite, Spec, normalize_axis
+from dragonlite.graph.op import Composite, Spec, normalize_axis
 from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
-from dragonlite.graph.sizes import Shape, constant_shape, larger, product, replaced
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import floating, log_softmax, sigmoid, softplus
 from dragonlite.ops.arithmetic import equal, exp, maximum, not_equal, where

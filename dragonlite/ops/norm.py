@@ -10,16 +10,17 @@ from typing import NamedTuple, ParamSpec
 
 import numpy as np
 
+from dragonlite.core.dtypes import INT64
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import larger, product, replaced, smaller
 from dragonlite.errors import ShapeError
 from dragonlite.graph.calls import modal
 from dragonlite.graph.checks import graph_function
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import INT64, Composite, Gradients, Spec, normalize_axis
+from dragonlite.graph.op import Composite, Gradients, Spec, normalize_axis
+from dragonlite.graph.primitives.views import Pad, Slice
 from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
 from dragonlite.graph.scopes import current_mode, current_phase
-from dragonlite.graph.sizes import larger, product, replaced, smaller
 from dragonlite.graph.tensor import Axes, Tensor
-from dragonlite.graph.views import Pad, Slice
 from dragonlite.ops.activation import floating
 from dragonlite.ops.arithmetic import maximum, pow, sqrt, sqrt_flat_at_zero, stop_gradient, where
 from dragonlite.ops.array import full, narrow, per_channel

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from dragonlite.core.dtypes import BOOL
+from dragonlite.core.sizes import Dim, larger
 from dragonlite.errors import ShapeError
 from dragonlite.graph.checks import graph_function
-from dragonlite.graph.gather import take_unchecked
-from dragonlite.graph.op import BOOL, as_dims
+from dragonlite.graph.op import as_dims
+from dragonlite.graph.primitives.gather import take_unchecked
+from dragonlite.graph.primitives.views import Pad
 from dragonlite.graph.requirements import require_at_least
-from dragonlite.graph.sizes import Dim, larger
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Pad
 from dragonlite.ops.arithmetic import clip, minimum, where
 from dragonlite.ops.array import arange, full
 from dragonlite.ops.settings import one_of

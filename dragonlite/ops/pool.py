@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dragonlite.core.dtypes import INT32, INT64
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Dim, Shape, ceil_div, constant_shape, smaller
 from dragonlite.errors import ShapeError
 from dragonlite.graph.checks import graph_function
-from dragonlite.graph.gather import Gather
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import INT32, INT64, Composite, Gradients, Op, Spec
+from dragonlite.graph.op import Composite, Gradients, Op, Spec
+from dragonlite.graph.primitives.gather import Gather
 from dragonlite.graph.requirements import require_at_least
-from dragonlite.graph.sizes import Dim, Shape, ceil_div, constant_shape, smaller
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import floating
 from dragonlite.ops.arithmetic import where

@@ -13,12 +13,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import constant_shape, symbol
 from dragonlite.errors import ArgumentError, ShapeError
 from dragonlite.graph.checks import graph_function
 from dragonlite.graph.host import HostOp
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import FLOAT32, Gradients, Spec, as_dims
-from dragonlite.graph.sizes import constant_shape, symbol
+from dragonlite.graph.op import Gradients, Spec, as_dims
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.suppression import best_first, moved, suppress
 

@@ -9,14 +9,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dragonlite.core.arrays import as_array
+from dragonlite.core.dtypes import as_dtype
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Dim, symbol
 from dragonlite.errors import ArgumentError, GraphError, ShapeError
-from dragonlite.graph.arrays import as_array
 from dragonlite.graph.deferred import call_for_several
 from dragonlite.graph.host import HostOp
-from dragonlite.graph.memory import Array
 from dragonlite.graph.multiple import Item, ItemGradients, MultipleResults
-from dragonlite.graph.op import Gradients, Spec, as_dims, as_dtype
-from dragonlite.graph.sizes import Dim, symbol
+from dragonlite.graph.op import Gradients, Spec, as_dims
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.array import full
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
+from dragonlite.core.dtypes import FLOAT32, UINT32, DType
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Shape, product
 from dragonlite.errors import GraphError
 from dragonlite.graph.calls import modal
 from dragonlite.graph.checks import require_tensor
 from dragonlite.graph.deferred import defer
-from dragonlite.graph.elementwise import Elementwise
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import FLOAT32, UINT32, DType
+from dragonlite.graph.primitives.elementwise import Elementwise
 from dragonlite.graph.scopes import current_origin, current_phase
 from dragonlite.graph.seeds import new_stream
-from dragonlite.graph.sizes import Shape, product
 from dragonlite.graph.state import with_update
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import where

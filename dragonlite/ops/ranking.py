@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dragonlite.core.dtypes import INT64
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import replaced
 from dragonlite.errors import ShapeError
-from dragonlite.graph.arithmetic import mirrored
 from dragonlite.graph.checks import graph_function
-from dragonlite.graph.gather import Gather
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import INT64, Op, Spec, normalize_axis
+from dragonlite.graph.op import Op, Spec, normalize_axis
+from dragonlite.graph.primitives.arithmetic import mirrored
+from dragonlite.graph.primitives.gather import Gather
 from dragonlite.graph.requirements import require_at_least
-from dragonlite.graph.sizes import replaced
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import equal, not_equal, where
 from dragonlite.ops.array import along, arange

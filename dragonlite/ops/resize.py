@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from dragonlite.core.sizes import Dim, Shape, Size, larger
 from dragonlite.errors import ArgumentError, ShapeError
 from dragonlite.graph.checks import graph_function
-from dragonlite.graph.gather import take_unchecked
 from dragonlite.graph.op import as_dims, is_tensor
+from dragonlite.graph.primitives.gather import take_unchecked
 from dragonlite.graph.requirements import require_at_least
-from dragonlite.graph.sizes import Dim, Shape, Size, larger
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import floating
 from dragonlite.ops.arithmetic import maximum, minimum

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dragonlite.core.dtypes import INT32, INT64
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Dim, Shape, constant_shape, product, smaller
 from dragonlite.errors import ArgumentError, ShapeError
 from dragonlite.graph.checks import CheckedIndices, graph_function
-from dragonlite.graph.gather import Gather
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import INT32, INT64, Gradients, Op, Spec
+from dragonlite.graph.op import Gradients, Op, Spec
+from dragonlite.graph.primitives.gather import Gather
 from dragonlite.graph.requirements import require_at_least, require_equal
-from dragonlite.graph.sizes import Dim, Shape, constant_shape, product, smaller
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import floating, relu
 from dragonlite.ops.arithmetic import ceil, clip, floor, maximum, stop_gradient, where

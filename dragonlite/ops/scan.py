@@ -11,16 +11,16 @@ from typing import Any, Self
 
 import numpy as np
 
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Dim, Sizes
 from dragonlite.graph.gradient import backpropagate
-from dragonlite.graph.matmul import MatMul
-from dragonlite.graph.memory import Array
 from dragonlite.graph.multiple import Item, ItemGradients, MultipleResults
 from dragonlite.graph.op import Gradients, Spec
+from dragonlite.graph.primitives.matmul import MatMul
+from dragonlite.graph.primitives.views import Transpose, ViewOp
 from dragonlite.graph.requirements import require_equal, restate
 from dragonlite.graph.scopes import setting
-from dragonlite.graph.sizes import Dim, Sizes
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Transpose, ViewOp
 from dragonlite.graph.walk import Either, ancestors, substitute
 from dragonlite.ops.array import full, narrow
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dragonlite.graph.memory import Array
+from dragonlite.core.memory import Array
 
 # Boxes compared with each other at once. More would waste work on boxes that an earlier one
 # removes, and fewer would spend the time in NumPy's calls.

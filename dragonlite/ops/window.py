@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from dragonlite.core.sizes import Dim, Shape, constant_shape
 from dragonlite.errors import ShapeError
 from dragonlite.graph.op import as_dims
-from dragonlite.graph.sizes import Dim, Shape, constant_shape
 
 Ints = int | Sequence[int]
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dragonlite.files import StrPath, atomic_write
+from dragonlite.base.files import StrPath, atomic_write
 
 
 class Span(NamedTuple):

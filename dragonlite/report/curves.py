@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from dragonlite.base.extras import import_extra
+from dragonlite.base.files import atomic_write
 from dragonlite.errors import ArgumentError, printable
-from dragonlite.extras import import_extra
-from dragonlite.files import atomic_write
 from dragonlite.report.logs import Run
 
 _FORMATS = ("png", "svg", "pdf")

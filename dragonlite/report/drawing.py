@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
+from dragonlite.base.files import StrPath, atomic_write
 from dragonlite.errors import ArgumentError
-from dragonlite.files import StrPath, atomic_write
 from dragonlite.report.diagram import Diagram
 from dragonlite.report.dot import as_dot
 from dragonlite.report.svg import as_svg

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dragonlite.graph.elementwise import Elementwise, Identity
-from dragonlite.graph.matmul import BatchMatMul, MatMul
+from dragonlite.core.sizes import Dim, product
 from dragonlite.graph.op import Composite
-from dragonlite.graph.reduce import Reduce
-from dragonlite.graph.sizes import Dim, product
+from dragonlite.graph.primitives.elementwise import Elementwise, Identity
+from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
+from dragonlite.graph.primitives.reduce import Reduce
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad
 from dragonlite.ops.pool import MaxPoolIndex, PoolPass

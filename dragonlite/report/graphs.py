@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from dragonlite.core.sizes import Sizes, UnboundSymbol
 from dragonlite.errors import Origin
-from dragonlite.graph.elementwise import Cast, Identity
-from dragonlite.graph.matmul import BatchMatMul, MatMul
 from dragonlite.graph.multiple import Item
 from dragonlite.graph.op import Composite
-from dragonlite.graph.sizes import Sizes, UnboundSymbol
+from dragonlite.graph.primitives.elementwise import Cast, Identity
+from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
+from dragonlite.graph.primitives.views import ViewOp
 from dragonlite.graph.state import WithUpdate
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import ViewOp
 from dragonlite.graph.walk import ancestors
 from dragonlite.ops import activation
 from dragonlite.ops.array import Concat

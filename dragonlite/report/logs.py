@@ -9,8 +9,8 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import NamedTuple
 
+from dragonlite.base.files import decode_text, read_bytes
 from dragonlite.errors import FormatError
-from dragonlite.files import decode_text, read_bytes
 
 
 class Measure(NamedTuple):

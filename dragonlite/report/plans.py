@@ -7,8 +7,8 @@ from collections import Counter
 from dragonlite.compiler.fusion import Group
 from dragonlite.compiler.lowered import Fold
 from dragonlite.compiler.plan import Plan
+from dragonlite.core.sizes import Sizes
 from dragonlite.errors import Origin
-from dragonlite.graph.sizes import Sizes
 from dragonlite.report.graphs import place_of
 from dragonlite.report.table import scaled, shape_text, table
 

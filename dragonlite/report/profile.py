@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dragonlite.backends.cpu.timing import Timings
+from dragonlite.backends.cpu.run.timing import Timings
 from dragonlite.errors import Origin
 from dragonlite.graph.walk import ancestors
 from dragonlite.report.chrome_trace import Span

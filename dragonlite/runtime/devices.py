@@ -7,7 +7,7 @@ from numbers import Integral
 
 from dragonlite.backends.base import Backend
 from dragonlite.backends.cpu.backend import CpuBackend
-from dragonlite.backends.cpu.threads import MOST_THREADS, choose_thread_count, thread_count
+from dragonlite.backends.cpu.run.threads import MOST_THREADS, choose_thread_count, thread_count
 from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.backends.cuda.driver import require_gpu
 from dragonlite.backends.reference import ReferenceBackend

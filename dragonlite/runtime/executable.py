@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dragonlite.backends.base import Backend, Program, Run
-from dragonlite.collector import collector_paused
+from dragonlite.base.collector import collector_paused
 from dragonlite.compiler.plan import Task
+from dragonlite.core.sizes import Sizes
+from dragonlite.core.storage import Settled, Storage
 from dragonlite.errors import BadIndexError, LimitError
 from dragonlite.graph.checks import NO_FAULT, CheckedIndices
 from dragonlite.graph.requirements import Binder, Requirement
 from dragonlite.graph.scopes import origin_scope
-from dragonlite.graph.sizes import Sizes
-from dragonlite.graph.storage import Settled, Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dragonlite.backends.base import Backend
-from dragonlite.graph.sizes import Sizes
+from dragonlite.core.sizes import Sizes
 from dragonlite.report.graphs import place_of
 from dragonlite.report.plans import plan_lines
 from dragonlite.runtime.executable import Executable

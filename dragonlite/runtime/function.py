@@ -14,6 +14,10 @@ from numpy.typing import ArrayLike
 from dragonlite.backends.base import Backend
 from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.backends.cuda.exchange import copy_of
+from dragonlite.base.files import StrPath
+from dragonlite.core.arrays import as_array
+from dragonlite.core.revisions import revisions
+from dragonlite.core.storage import Storage
 from dragonlite.errors import (
     BadIndexError,
     DTypeError,
@@ -22,13 +26,9 @@ from dragonlite.errors import (
     ShapeError,
     blaming,
 )
-from dragonlite.files import StrPath
-from dragonlite.graph.arrays import as_array
 from dragonlite.graph.defaults import get_default_workspace
 from dragonlite.graph.op import is_tensor
-from dragonlite.graph.revisions import revisions
 from dragonlite.graph.scopes import Device, current_device, current_mode, current_origin
-from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
 from dragonlite.runtime.devices import backend_for

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dragonlite.core.storage import Storage
 from dragonlite.errors import GraphError, ShapeError
 from dragonlite.graph.scopes import Mode
 from dragonlite.graph.specialization import Resolution, missing_value, with_known_shape
 from dragonlite.graph.state import carried_updates, with_update
-from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors, leaves
 from dragonlite.runtime.executable import Executable, Shapes

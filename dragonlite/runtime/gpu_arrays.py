@@ -7,10 +7,10 @@ from typing import Any
 from dragonlite.backends.cuda import exchange
 from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.backends.cuda.gpu import Gpu
+from dragonlite.core.dtypes import DType
+from dragonlite.core.storage import Storage
 from dragonlite.errors import ShapeError
-from dragonlite.graph.op import DType
 from dragonlite.graph.scopes import Device
-from dragonlite.graph.storage import Storage
 from dragonlite.runtime.devices import backend_for
 
 _DLPACK_CUDA = 2

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.backends.cuda.guard import Guard, Verdict
+from dragonlite.core.memory import Array
+from dragonlite.core.storage import Storage
 from dragonlite.errors import BadIndexError
 from dragonlite.graph.checks import NO_FAULT
-from dragonlite.graph.memory import Array
-from dragonlite.graph.storage import Storage
 from dragonlite.runtime.executable import Alarm, postponed_alarms
 
 #: Given the costs' values, whether the step failed, and the bad index if that was why.

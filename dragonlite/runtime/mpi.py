@@ -15,10 +15,10 @@ from typing import Any
 
 from dragonlite.backends.base import Backend
 from dragonlite.backends.cuda.backend import CudaBackend
-from dragonlite.cgroups import core_quotas
+from dragonlite.base.cgroups import core_quotas
+from dragonlite.core.memory import Array
+from dragonlite.core.storage import Storage
 from dragonlite.errors import DeviceError, fall_back
-from dragonlite.graph.memory import Array
-from dragonlite.graph.storage import Storage
 from dragonlite.runtime import nccl
 from dragonlite.runtime.ranks import ALONE, Ranks
 

@@ -9,9 +9,9 @@ from typing import Any
 from dragonlite.backends.base import Backend
 from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.backends.cuda.gpu import Gpu, GpuBuffer
+from dragonlite.core.memory import Array
+from dragonlite.core.storage import Storage
 from dragonlite.errors import DeviceError
-from dragonlite.graph.memory import Array
-from dragonlite.graph.storage import Storage
 from dragonlite.runtime.ranks import Ranks
 
 INSTALL = 'install NCCL with pip install "dragonlite[cuda13]" (or [cuda12], for an older driver)'

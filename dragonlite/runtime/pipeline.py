@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from dragonlite.backends.base import Backend
+from dragonlite.core.sizes import Size
+from dragonlite.core.storage import Storage
 from dragonlite.errors import blaming
 from dragonlite.graph.host import HostOp
 from dragonlite.graph.multiple import Bundle, Item
+from dragonlite.graph.primitives.views import Arange, Full, ViewOp
 from dragonlite.graph.requirements import Binder, Requirement
-from dragonlite.graph.sizes import Size
-from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Arange, Full, ViewOp
 from dragonlite.graph.walk import Either, ancestors
 from dragonlite.runtime.executable import Executable, Shapes
 

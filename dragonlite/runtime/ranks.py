@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dragonlite.backends.base import Backend
+from dragonlite.core.memory import Array
+from dragonlite.core.storage import Storage
 from dragonlite.errors import ShapeError
-from dragonlite.graph.memory import Array
-from dragonlite.graph.storage import Storage
 
 # Large enough that a message's latency does not count, and small enough to stay in the cache.
 BUCKET_BYTES = 4 << 20

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dragonlite.graph.sizes import Shape, symbol
+from dragonlite.core.sizes import Shape, symbol
 
 #: A shape with None for each size that is left to binding.
 Pattern = tuple[int | None, ...]

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from dragonlite.backends.base import Backend
-from dragonlite.graph.sizes import symbol
-from dragonlite.graph.storage import Storage
+from dragonlite.core.sizes import symbol
+from dragonlite.core.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
 from dragonlite.runtime.executable import Executable

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dragonlite.core.arrays import as_array
+from dragonlite.core.dtypes import FLOAT32, DType
+from dragonlite.core.memory import Array
 from dragonlite.errors import DTypeError, ShapeError
-from dragonlite.graph.arrays import as_array
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import FLOAT32, DType
 from dragonlite.graph.seeds import new_generator
 from dragonlite.nn.model import Model, parameters_of
 from dragonlite.ops.settings import whole_number

@@ -7,8 +7,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from dragonlite.base.files import StrPath, decode_text, read_bytes
 from dragonlite.errors import FormatError, Origin
-from dragonlite.files import StrPath, decode_text, read_bytes
 
 _K = TypeVar("_K")
 _V = TypeVar("_V")

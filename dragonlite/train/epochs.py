@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from dragonlite.core.memory import Array
 from dragonlite.errors import ArgumentError
-from dragonlite.graph.memory import Array
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model
 from dragonlite.ops.settings import number, whole_number

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dragonlite.core.arrays import as_array
+from dragonlite.core.memory import Array
+from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, GraphError
-from dragonlite.graph.arrays import as_array
 from dragonlite.graph.deferred import tensors_in
 from dragonlite.graph.gradient import backpropagate
-from dragonlite.graph.memory import Array
 from dragonlite.graph.state import carried_updates
-from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
 from dragonlite.graph.workspace import is_state

@@ -8,12 +8,12 @@ import warnings
 import numpy as np
 
 from dragonlite import ops
+from dragonlite.core.memory import Array
+from dragonlite.core.revisions import revisions
+from dragonlite.core.storage import Storage
 from dragonlite.errors import ArgumentError, GraphError
-from dragonlite.graph.memory import Array
-from dragonlite.graph.revisions import revisions
-from dragonlite.graph.storage import Storage
+from dragonlite.graph.primitives.views import Full
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Full
 from dragonlite.nn.model import Model, descendants, is_learning, parameters_of, training_of
 from dragonlite.ops.settings import number
 from dragonlite.runtime.function import Function, function

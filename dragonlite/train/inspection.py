@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from dragonlite.files import StrPath, atomic_write
+from dragonlite.base.files import StrPath, atomic_write
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model, descendants, is_learning, state_of, training_of, unfilled_of
 from dragonlite.train.passes import require_model

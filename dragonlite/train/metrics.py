@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dragonlite.base.files import StrPath, write_failure
+from dragonlite.core.arrays import as_array
 from dragonlite.errors import ArgumentError, FileError, UnknownNameError
-from dragonlite.files import StrPath, write_failure
-from dragonlite.graph.arrays import as_array
 from dragonlite.ops.settings import number
 
 

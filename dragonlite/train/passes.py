@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+from dragonlite.core.memory import Array
 from dragonlite.errors import DTypeError, Error
 from dragonlite.graph.deferred import Pick, defer
 from dragonlite.graph.gradient import backpropagate
-from dragonlite.graph.memory import Array
 from dragonlite.graph.scopes import device_scope, phase_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model, callables_of, state_of

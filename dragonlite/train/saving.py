@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from dragonlite.base.files import StrPath, atomic_write, missing_file
+from dragonlite.core.memory import Array
 from dragonlite.errors import Error, FileError, FormatError, ShapeError
-from dragonlite.files import StrPath, atomic_write, missing_file
-from dragonlite.graph.memory import Array
 from dragonlite.nn.model import Model, paths_of
 from dragonlite.train.passes import records_of, require_model
 from dragonlite.train.stepping import Optimizer, updater_of

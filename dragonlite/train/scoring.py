@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from dragonlite import ops
+from dragonlite.core.dtypes import FLOAT32, INT64
+from dragonlite.core.sizes import Dim, Shape, Size, example, product
 from dragonlite.errors import DTypeError, ShapeError
 from dragonlite.graph.checks import with_requirements
-from dragonlite.graph.op import FLOAT32, INT64, normalize_axis
+from dragonlite.graph.op import normalize_axis
 from dragonlite.graph.requirements import require_at_least
-from dragonlite.graph.sizes import Dim, Shape, Size, example, product
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Prediction
 from dragonlite.ops.array import full, narrow

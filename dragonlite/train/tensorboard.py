@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from dragonlite.base.extras import import_extra
+from dragonlite.base.files import StrPath, write_failure
 from dragonlite.caffe.solving.progress import Output, Progress
 from dragonlite.errors import ArgumentError, FileError, printable
-from dragonlite.extras import import_extra
-from dragonlite.files import StrPath, write_failure
 
 # A net's output may be a whole image.
 _MOST_ELEMENTS = 16

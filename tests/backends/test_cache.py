@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import llvmlite.binding as llvm
 import pytest
 
-from dragonlite.backends.cpu import cache
-from dragonlite.backends.cpu.jit import Jit
-from dragonlite.backends.cpu.printer import KERNEL_NAME
+from dragonlite.backends.cpu.codegen import cache
+from dragonlite.backends.cpu.codegen.jit import Jit
+from dragonlite.backends.cpu.codegen.printer import KERNEL_NAME
 from dragonlite.errors import ArgumentError
 
 VERSION_1 = (

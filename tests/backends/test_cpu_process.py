@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import dragonlite as dg
-from dragonlite.backends.cpu.threads import thread_count, usable_cores
+from dragonlite.backends.cpu.run.threads import thread_count, usable_cores
 from dragonlite.errors import DeviceError
 from tests.support.graphs import MACHINES, Graph, assert_close, cpu_backend, leaf, normal
 

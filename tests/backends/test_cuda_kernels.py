@@ -13,8 +13,8 @@ from dragonlite import ops
 from dragonlite.backends.cuda import skeletons
 from dragonlite.backends.cuda.kernels import trace_kernel
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, KERNEL_NAME, print_kernel
+from dragonlite.core.sizes import symbol
 from dragonlite.graph.scopes import Device
-from dragonlite.graph.sizes import symbol
 from dragonlite.runtime.devices import backend_for
 from tests.support.graphs import Graph, leaf, normal, plan_of
 from tests.support.random_graphs import RandomGraph

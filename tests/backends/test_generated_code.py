@@ -7,11 +7,11 @@ import pytest
 import dragonlite as dg
 from dragonlite import ops
 from dragonlite.backends.cpu.backend import CpuBackend
-from dragonlite.backends.cpu.jit import compile_object
+from dragonlite.backends.cpu.codegen.jit import compile_object
+from dragonlite.backends.cpu.codegen.printer import print_kernel
 from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.pool import native_source
-from dragonlite.backends.cpu.printer import print_kernel
-from dragonlite.graph.sizes import example, symbol
+from dragonlite.backends.cpu.run.pool import native_source
+from dragonlite.core.sizes import example, symbol
 from dragonlite.kernels import trace as tracing
 from tests.support.graphs import MACHINES, Graph, cpu_backend, leaf, normal, plan_of
 from tests.support.guards import GuardedBackend

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import dragonlite as dg
 from dragonlite import ops
+from dragonlite.core.sizes import symbol
 from dragonlite.graph.scopes import Device
-from dragonlite.graph.sizes import symbol
 from dragonlite.runtime.devices import backend_for
 from tests.support import formulas
 from tests.support.graphs import (

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import dragonlite.caffe as caffe
-from dragonlite.caffe.python2 import python2_remedy
+from dragonlite.caffe.compat.python2 import python2_remedy
 from dragonlite.errors import ArgumentError
 
 FACTORY_WINS = """
@@ -21,7 +21,7 @@ try:
     import caffe.layers
 except ModuleNotFoundError as error:
     print(error)
-import dragonlite.caffe.layers.registry
+import dragonlite.caffe.engine.registry
 assert "ReLU" in caffe.layer_type_list()
 assert caffe is ours and first is second is third is caffe.layers
 print(caffe.layers.ReLU().to_proto().layer[0].type)
@@ -30,7 +30,7 @@ print(caffe.layers.ReLU().to_proto().layer[0].type)
 
 @pytest.mark.parametrize(
     "start",
-    ["", "from dragonlite.caffe.layers import pooling", "import caffe; assert caffe.OTHER"],
+    ["", "from dragonlite.caffe.catalog import pooling", "import caffe; assert caffe.OTHER"],
 )
 def test_layers_is_the_factory_whatever_was_imported_first(tmp_path, pytestconfig, start):
     (tmp_path / "caffe.py").write_text("OTHER = True")
@@ -62,7 +62,7 @@ def test_a_process_is_one_solver_until_told_otherwise():
 
 def test_the_timer_measures_from_its_first_start(monkeypatch):
     clock = iter([10.0, 10.25, 20.0, 20.5])
-    monkeypatch.setattr("dragonlite.caffe.timer._now", lambda: next(clock))
+    monkeypatch.setattr("dragonlite.caffe.engine.timer._now", lambda: next(clock))
     timer = caffe.Timer()
     timer.start()
     timer.start()

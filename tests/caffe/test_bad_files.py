@@ -12,7 +12,7 @@ import pytest
 import dragonlite as dg
 import dragonlite.caffe as caffe
 from dragonlite.caffe.data.image_list import read_image_list
-from dragonlite.caffe.weights import write_blob_file
+from dragonlite.caffe.formats.weights import write_blob_file
 from dragonlite.errors import BadIndexError, FormatError, ShapeError
 from tests.support import runs
 from tests.support.nets import LENET, SGD, dense, inputs, layer, make_net, make_solver, weights

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dragonlite as dg
-from dragonlite.caffe.layers import registry
+from dragonlite.caffe.engine import registry
 from tests.support.graphs import assert_close, finite_differences
 from tests.support.layer_cases import CASES
 from tests.support.nets import layer, make_net, make_solver

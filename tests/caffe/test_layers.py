@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dragonlite.caffe as caffe
-from dragonlite.caffe.layers import registry
+from dragonlite.caffe.engine import registry
 from tests.support import formulas
 from tests.support.graphs import assert_close, normal
 from tests.support.nets import dense, feed, inputs, layer, make_net, make_solver, pool
@@ -40,7 +40,7 @@ def test_accuracy(tmp_path, backend):
 
 
 def test_add_blob_names_parameters_in_the_workspace(tmp_path, monkeypatch, workspace):
-    monkeypatch.setattr(registry, "_TYPES", dict(registry._TYPES))
+    monkeypatch.setattr(registry, "_TYPES", dict(registry._known_types()))
 
     @registry.layer("Affine", bottoms=1, tops=1)
     def affine(ctx, x):

@@ -8,7 +8,7 @@ import pytest
 
 import dragonlite as dg
 import dragonlite.caffe as caffe
-from dragonlite.backends.cpu.jit import Jit
+from dragonlite.backends.cpu.codegen.jit import Jit
 from dragonlite.train import MetricLogger
 from tests.support.nets import SGD, dense, inputs, layer, make_net, make_solver, weights
 

@@ -5,7 +5,7 @@ from google.protobuf import text_format
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dragonlite.caffe.prototxt import Source, parse_prototxt, read_prototxt
+from dragonlite.caffe.formats.prototxt import Source, parse_prototxt, read_prototxt
 from dragonlite.errors import FormatError, MissingFileError, Origin
 from dragonlite.proto import caffe_pb2
 

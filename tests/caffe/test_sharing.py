@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dragonlite.caffe as caffe
-from dragonlite.caffe.weights import read_caffemodel
+from dragonlite.caffe.formats.weights import read_caffemodel
 from dragonlite.errors import NetError
 from tests.support.graphs import assert_close
 from tests.support.nets import SGD, dense, feed, inputs, make_net, make_solver, weights

@@ -5,8 +5,8 @@ import pytest
 from google.protobuf import text_format
 
 import dragonlite.caffe as caffe
-from dragonlite.caffe.prototxt import parse_prototxt
-from dragonlite.caffe.upgrade import upgrade_net, upgrade_solver
+from dragonlite.caffe.formats.prototxt import parse_prototxt
+from dragonlite.caffe.formats.upgrade import upgrade_net, upgrade_solver
 from dragonlite.errors import Error, NetError
 from dragonlite.proto import caffe_pb2
 from tests.support.nets import dense, inputs, make_net

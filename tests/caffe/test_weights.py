@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from dragonlite.caffe import weights
+from dragonlite.caffe.formats import weights
 from dragonlite.errors import FormatError
 from dragonlite.proto import caffe_pb2
 

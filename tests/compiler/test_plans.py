@@ -6,13 +6,13 @@ import pytest
 import dragonlite as dg
 from dragonlite import ops
 from dragonlite.backends.cpu.backend import CpuBackend
-from dragonlite.backends.cpu.program import CpuProgram
+from dragonlite.backends.cpu.run.program import CpuProgram
 from dragonlite.compiler import simplify
 from dragonlite.compiler.plan import make_plan
 from dragonlite.compiler.rewrite import rewrite
-from dragonlite.graph.op import FLOAT32, INT64
-from dragonlite.graph.sizes import Sizes
-from dragonlite.graph.views import Pad
+from dragonlite.core.dtypes import FLOAT32, INT64
+from dragonlite.core.sizes import Sizes
+from dragonlite.graph.primitives.views import Pad
 from dragonlite.graph.walk import ancestors
 from dragonlite.ops.array import full, narrow
 from tests.support.graphs import Graph, leaf, normal, plan_of

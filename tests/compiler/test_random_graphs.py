@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dragonlite.compiler.memory import nbytes
-from dragonlite.graph.sizes import Sizes
+from dragonlite.core.sizes import Sizes
 from tests.support.graphs import MACHINES, cpu_backend, plan_of
 from tests.support.random_graphs import RandomGraph
 

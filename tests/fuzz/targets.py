@@ -15,7 +15,7 @@ from PIL import Image
 import dragonlite as dg
 import dragonlite.caffe as caffe
 from dragonlite.caffe.data.writing import new_database
-from dragonlite.caffe.weights import write_blob_file
+from dragonlite.caffe.formats.weights import write_blob_file
 from dragonlite.proto import caffe_pb2
 from tests.fuzz import mutations
 from tests.support import fork_cases, layer_cases, runs

@@ -5,7 +5,7 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dragonlite.graph.sizes import Sizes, ceil_div, clamp, larger, round_up, smaller, symbol
+from dragonlite.core.sizes import Sizes, ceil_div, clamp, larger, round_up, smaller, symbol
 
 SYMBOLS = {name: symbol(name) for name in "abc"}
 

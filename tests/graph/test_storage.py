@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dragonlite.graph.storage import Storage
+from dragonlite.core.storage import Storage
 
 ACTIONS = ["write", "clear", "view", "edit", "snapshot", "drop view", "drop snapshot"]
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dragonlite import ops
-from dragonlite.graph.op import DTYPES
+from dragonlite.core.dtypes import DTYPES
 from tests.support.graphs import MACHINES, REFERENCE, Graph, cpu_backend, leaf, machine_id
 
 SMALL = np.geomspace(1e-30, 1, 20_000)

@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose
 
 import dragonlite as dg
 from dragonlite import nn, ops
+from dragonlite.core.sizes import symbol
 from dragonlite.errors import Error
-from dragonlite.graph.sizes import symbol
 from dragonlite.onnx import ExportError
 from tests.ops.cases import arithmetic, array, loss, others, vision
 from tests.ops.cases.case import H, N, W, whole

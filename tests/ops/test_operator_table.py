@@ -11,8 +11,8 @@ import pytest
 
 import dragonlite as dg
 from dragonlite import ops
+from dragonlite.core.sizes import symbol
 from dragonlite.graph.host import HostOp
-from dragonlite.graph.sizes import symbol
 from dragonlite.graph.walk import ancestors
 from tests.ops.cases import arithmetic, array, loss, others, random, vision
 from tests.ops.cases.case import H, N, W

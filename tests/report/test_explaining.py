@@ -3,8 +3,8 @@ import pytest
 
 import dragonlite as dg
 from dragonlite.backends.cpu.backend import CpuBackend
-from dragonlite.backends.cpu.timing import TimingBackend
-from dragonlite.graph.storage import Storage
+from dragonlite.backends.cpu.run.timing import TimingBackend
+from dragonlite.core.storage import Storage
 from dragonlite.graph.walk import ancestors
 from dragonlite.report.flops import flops
 

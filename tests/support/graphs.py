@@ -7,8 +7,8 @@ import numpy as np
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.reference import ReferenceBackend
 from dragonlite.compiler.plan import Task, make_plan
-from dragonlite.graph.sizes import symbol
-from dragonlite.graph.storage import Storage
+from dragonlite.core.sizes import symbol
+from dragonlite.core.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
 from dragonlite.runtime.executable import Executable

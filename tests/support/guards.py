@@ -5,12 +5,12 @@ The pattern is a NaN, and fills the temporaries too, so a stray read spoils the 
 
 from dataclasses import replace
 
-from dragonlite.backends.cpu import program
 from dragonlite.backends.cpu.backend import CpuBackend
+from dragonlite.backends.cpu.run import program
 from dragonlite.compiler.fusion import in_running_order
 from dragonlite.compiler.memory import Arena, nbytes
 from dragonlite.compiler.plan import make_plan
-from dragonlite.graph.memory import Memory
+from dragonlite.core.memory import Memory
 
 ZONE, PATTERN = 256, 0xFF
 

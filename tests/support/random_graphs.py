@@ -3,8 +3,8 @@
 import random
 
 from dragonlite import ops
-from dragonlite.graph.sizes import example, product, replaced, symbol
-from dragonlite.graph.views import Pad
+from dragonlite.core.sizes import example, product, replaced, symbol
+from dragonlite.graph.primitives.views import Pad
 from dragonlite.ops.array import arange, full, narrow
 from tests.support.graphs import Graph, leaf, normal
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from functools import partial
 
-from dragonlite.backends.cpu import conv, depthwise, matmul, outer_products, winograd_choice
-from dragonlite.backends.cpu.jit import jit
+from dragonlite.backends.cpu.codegen.jit import jit
 from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.program import CpuProgram
-from dragonlite.backends.cpu.threads import thread_count
+from dragonlite.backends.cpu.run.program import CpuProgram
+from dragonlite.backends.cpu.run.threads import thread_count
+from dragonlite.backends.cpu.tuned import conv, depthwise, matmul, outer_products, winograd_choice
 from dragonlite.compiler.plan import Task, make_plan
 from dragonlite.compiler.rewrite import Rule
-from dragonlite.graph.matmul import BatchMatMul, MatMul
+from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
 from dragonlite.kernels.lowering import shared_lowerings
 from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad
 

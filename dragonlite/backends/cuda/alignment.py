@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from dragonlite.graph.sizes import Dim, Size
+from dragonlite.core.sizes import Dim, Size
 from dragonlite.kernels.ir import Instruction
 from dragonlite.kernels.language import Address, Kernel
 

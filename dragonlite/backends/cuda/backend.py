@@ -22,8 +22,8 @@ from dragonlite.backends.cuda.steps import (
 )
 from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.plan import Plan, Task, make_plan
-from dragonlite.graph.memory import Memory
-from dragonlite.graph.sizes import Sizes
+from dragonlite.core.memory import Memory
+from dragonlite.core.sizes import Sizes
 from dragonlite.kernels.language import Kernel
 
 _names = itertools.count()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from dragonlite.graph.sizes import Dim, round_up
+from dragonlite.core.sizes import Dim, round_up
 from dragonlite.kernels.ir import Instruction
 from dragonlite.kernels.language import Kernel
 

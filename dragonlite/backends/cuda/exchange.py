@@ -9,9 +9,9 @@ import numpy as np
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.plain import structure
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, C_TYPES
+from dragonlite.core.dtypes import DType
+from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError
-from dragonlite.graph.op import DType
-from dragonlite.graph.storage import Storage
 
 _GATHER = """
 struct Strided {{ long long start, size[{rank}], stride[{rank}]; }};

@@ -16,10 +16,10 @@ from dragonlite.backends.cuda.graphs import Queue
 from dragonlite.backends.cuda.libraries.loading import LibraryError
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, KERNEL_NAME
 from dragonlite.backends.cuda.staging import Ring, slot_bytes
+from dragonlite.base.progress import waiting
+from dragonlite.core.dtypes import DType
+from dragonlite.core.memory import Array, Memory
 from dragonlite.errors import DeviceError, LimitError
-from dragonlite.graph.memory import Array, Memory
-from dragonlite.graph.op import DType
-from dragonlite.progress import waiting
 
 #: CuPy's `MemoryPointer`. It keeps its memory alive, and adding to it counts bytes.
 Pointer: TypeAlias = Any

@@ -16,9 +16,9 @@ import numpy as np
 from dragonlite.backends.cuda.gpu import Gpu, GpuBuffer, Pointer
 from dragonlite.backends.cuda.graphs import Work
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, C_TYPES
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import FLOAT32, INT32, DType
-from dragonlite.graph.storage import Storage
+from dragonlite.core.dtypes import FLOAT32, INT32, DType
+from dragonlite.core.memory import Array
+from dragonlite.core.storage import Storage
 
 # Arrays for one launch of `rescue`. They take a quarter of the 4 kB that arguments may.
 _SEGMENTS = 64

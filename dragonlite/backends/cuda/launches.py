@@ -13,7 +13,7 @@ from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.layout import Layout, View
 from dragonlite.compiler.memory import nbytes, plan_arena
 from dragonlite.compiler.plan import Plan, Task
-from dragonlite.graph.sizes import Dim, example
+from dragonlite.core.sizes import Dim, example
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import fold_of
 

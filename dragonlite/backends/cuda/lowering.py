@@ -10,12 +10,12 @@ from dragonlite.backends.cuda.printer import BLOCK_THREADS
 from dragonlite.backends.cuda.skeletons import SCALAR
 from dragonlite.compiler.lowered import Anchor, Fold, Order, Reused, arranged, channels_last
 from dragonlite.compiler.rewrite import Rule
-from dragonlite.graph.matmul import BatchMatMul, MatMul
+from dragonlite.core.sizes import clamp, example, larger, product, smaller
 from dragonlite.graph.op import Op, Spec
-from dragonlite.graph.reduce import Reduce
-from dragonlite.graph.sizes import clamp, example, larger, product, smaller
+from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
+from dragonlite.graph.primitives.reduce import Reduce
+from dragonlite.graph.primitives.views import Transpose
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Transpose
 from dragonlite.kernels.lowering import images, shared_lowerings
 from dragonlite.ops.convolution import ConvPass
 

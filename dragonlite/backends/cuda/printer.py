@@ -9,7 +9,7 @@ import numpy as np
 from dragonlite.backends.cuda.alignment import LANES, Alignment
 from dragonlite.backends.cuda.bundle import BLOCK_THREADS as BLOCK_THREADS
 from dragonlite.backends.cuda.bundle import Bundle, Member
-from dragonlite.graph.op import DType
+from dragonlite.core.dtypes import DType
 from dragonlite.kernels.ir import Block, Instruction, live_instructions
 from dragonlite.kernels.language import Kernel
 

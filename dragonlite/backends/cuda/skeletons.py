@@ -11,9 +11,9 @@ from dataclasses import replace
 
 from dragonlite.backends.cuda.alignment import LANES, in_whole_vectors
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, WARP_THREADS
-from dragonlite.graph.matmul import BatchMatMul, MatMul
-from dragonlite.graph.op import BOOL
-from dragonlite.graph.sizes import Dim, ceil_div, example, product, round_up
+from dragonlite.core.dtypes import BOOL
+from dragonlite.core.sizes import Dim, ceil_div, example, product, round_up
+from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
 from dragonlite.kernels.body import Body, Place, Span, fold_of
 from dragonlite.kernels.language import Kernel, Processor
 from dragonlite.kernels.skeletons import COMBINE

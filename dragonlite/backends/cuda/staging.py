@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING
 
-from dragonlite.graph.memory import Array
+from dragonlite.core.memory import Array
 
 if TYPE_CHECKING:
     from dragonlite.backends.cuda.gpu import Gpu, Pointer

@@ -19,9 +19,9 @@ from dragonlite.compiler.fusion import Group
 from dragonlite.compiler.lowered import channels_last
 from dragonlite.compiler.memory import nbytes
 from dragonlite.compiler.plan import Plan
-from dragonlite.graph.elementwise import Add
-from dragonlite.graph.op import BOOL
-from dragonlite.graph.sizes import Sizes
+from dragonlite.core.dtypes import BOOL
+from dragonlite.core.sizes import Sizes
+from dragonlite.graph.primitives.elementwise import Add
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body, Place
 from dragonlite.kernels.language import Address, Kernel

@@ -10,6 +10,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from dragonlite.base.files import decode_name, missing_file
 from dragonlite.caffe.data.cursor import Cursor
 from dragonlite.caffe.data.datum import RawLayout, decode_datum
 from dragonlite.caffe.data.leveldb_records import LevelDbReader
@@ -19,7 +20,6 @@ from dragonlite.caffe.data.records import LEVELDB_FILE, LMDB_FILE, Record, Recor
 from dragonlite.caffe.data.source import Batch, closed_error, naming, require_settings
 from dragonlite.caffe.data.transform import ImageTransform, require_same_shape
 from dragonlite.errors import NetError
-from dragonlite.files import decode_name, missing_file
 from dragonlite.proto import Message, caffe_pb2
 
 

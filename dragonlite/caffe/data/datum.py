@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from dragonlite.caffe.data.images import decode_image
-from dragonlite.caffe.wire import delimited_field
+from dragonlite.caffe.formats.wire import delimited_field
 from dragonlite.errors import FormatError
 from dragonlite.proto import caffe_pb2
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dragonlite.base.files import missing_file, read_lines
 from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.data.source import Batch, closed_error, require_settings
-from dragonlite.caffe.hdf5_files import is_hdf5, read_floats, reading_hdf5
+from dragonlite.caffe.formats.hdf5_files import is_hdf5, read_floats, reading_hdf5
 from dragonlite.errors import FormatError, NetError, ShapeError, did_you_mean
-from dragonlite.files import missing_file, read_lines
 from dragonlite.proto import Message
 
 

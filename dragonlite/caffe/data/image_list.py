@@ -6,8 +6,8 @@ import os
 import re
 from typing import NamedTuple
 
+from dragonlite.base.files import read_lines
 from dragonlite.errors import FormatError
-from dragonlite.files import read_lines
 
 # The label follows the last space or tab, so a path may have spaces. "3.0" is 3, as NumPy saves it.
 _LABEL = r"[+-]?[0-9]+(?:\.0*)?|[+-]?[0-9](?:\.[0-9]+)?[eE]\+?[0-9]{1,2}"

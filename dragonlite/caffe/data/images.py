@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from dragonlite.base.files import read_bytes
+from dragonlite.base.limits import require_memory
 from dragonlite.caffe.data.source import naming
 from dragonlite.errors import Error, FormatError
-from dragonlite.files import read_bytes
-from dragonlite.limits import require_memory
 
 if TYPE_CHECKING:
     from PIL import Image

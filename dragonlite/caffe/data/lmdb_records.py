@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
+from dragonlite.base.files import reject_impostor
 from dragonlite.caffe.data.records import LMDB_FILE, LazyRecord, Record, corrupt, fetched
 from dragonlite.errors import FileError, FormatError
-from dragonlite.files import reject_impostor
 
 _MAGIC = 0xBEEFC0DE
 # By the format's version (LMDB 0.9 writes 1, and LMDB 1.0 writes 3), for 64-bit machines: the size

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from dragonlite.limits import require_memory
+from dragonlite.base.limits import require_memory
 
 _ONE = 2048  # weights have 11 bits after the point
 

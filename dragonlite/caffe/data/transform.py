@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dragonlite.caffe.data.place import Place
-from dragonlite.caffe.weights import read_blob_file
+from dragonlite.caffe.formats.weights import read_blob_file
 from dragonlite.errors import NetError, ShapeError
 from dragonlite.proto import Message, caffe_pb2
 

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from dragonlite.base.files import read_lines
 from dragonlite.caffe.data.image_list import under
 from dragonlite.errors import FormatError
-from dragonlite.files import read_lines
 
 _T = TypeVar("_T")
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dragonlite.base.files import read_bytes
+from dragonlite.base.limits import require_memory
 from dragonlite.caffe.data.images import decode_image
 from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.data.resize import resize
@@ -15,8 +17,6 @@ from dragonlite.caffe.data.source import Batch, naming, require_settings
 from dragonlite.caffe.data.transform import read_mean
 from dragonlite.caffe.data.window_list import Window, read_window_list
 from dragonlite.errors import FormatError, NetError, ShapeError
-from dragonlite.files import read_bytes
-from dragonlite.limits import require_memory
 from dragonlite.proto import Message
 
 _CHANNELS = 3  # every image is read in colour

@@ -10,11 +10,11 @@ from contextlib import closing, contextmanager
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dragonlite.base.files import StrPath, temporary_name, write_failure
 from dragonlite.caffe.data.leveldb_records import LevelDbWriter
 from dragonlite.caffe.data.lmdb_records import LmdbWriter
 from dragonlite.caffe.data.records import LMDB_FILE, Record, RecordWriter
 from dragonlite.errors import DTypeError, Error, FileError, ShapeError
-from dragonlite.files import StrPath, temporary_name, write_failure
 from dragonlite.proto import caffe_pb2
 
 _BYTES_A_TRANSACTION = 2**24

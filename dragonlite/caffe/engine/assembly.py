@@ -6,18 +6,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dragonlite.caffe.blob import Blob
-from dragonlite.caffe.definition import LayerSpec, NetDefinition
 from dragonlite.caffe.engine.backward_needs import mark_backward_needs
+from dragonlite.caffe.engine.blob import Blob
+from dragonlite.caffe.engine.context import Declarations
 from dragonlite.caffe.engine.host import HostLayer
 from dragonlite.caffe.engine.layer import InputLayer, Layer, SourceLayer
 from dragonlite.caffe.engine.layer_mode import GraphLayer
-from dragonlite.caffe.layers.context import Declarations
-from dragonlite.caffe.layers.registry import LayerType, type_of
-from dragonlite.caffe.parameters import ParameterTable
-from dragonlite.caffe.splits import with_splits
+from dragonlite.caffe.engine.parameters import ParameterTable
+from dragonlite.caffe.engine.registry import LayerType, type_of
+from dragonlite.caffe.formats.definition import LayerSpec, NetDefinition
+from dragonlite.caffe.formats.splits import with_splits
+from dragonlite.core.storage import Storage
 from dragonlite.errors import blaming
-from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
 

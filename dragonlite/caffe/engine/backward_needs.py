@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dragonlite.caffe.blob import Blob
+from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.layer import Layer
-from dragonlite.caffe.parameters import param_spec
+from dragonlite.caffe.engine.parameters import param_spec
 
 
 def mark_backward_needs(layers: Sequence[Layer], force: bool) -> None:

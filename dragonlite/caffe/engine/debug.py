@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dragonlite.caffe.compat.glog import log
 from dragonlite.caffe.engine.layer import Layer
-from dragonlite.caffe.glog import log
-from dragonlite.caffe.parameters import Parameter, param_spec
+from dragonlite.caffe.engine.parameters import Parameter, param_spec
+from dragonlite.core.storage import Storage
 from dragonlite.errors import printable
-from dragonlite.graph.storage import Storage
 
 
 def _line(direction: str, layer: Layer, what: str, storage: Storage) -> None:

@@ -8,17 +8,17 @@ from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from dragonlite.backends.base import Backend
-from dragonlite.caffe.blob import Blob
+from dragonlite.base.collector import collector_paused
+from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.layer_graph import LayerGraph
 from dragonlite.caffe.engine.layer_mode import GraphLayer
+from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.caffe.engine.replay import Replay
-from dragonlite.caffe.parameters import Parameter
-from dragonlite.collector import collector_paused
-from dragonlite.graph.op import FLOAT32
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.revisions import refits
+from dragonlite.core.sizes import Shape
+from dragonlite.core.storage import Settled, Storage
 from dragonlite.graph.requirements import Binder, Requirement
-from dragonlite.graph.revisions import refits
-from dragonlite.graph.sizes import Shape
-from dragonlite.graph.storage import Settled, Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
 from dragonlite.runtime.executable import Executable, Shapes

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 import numpy as np
 
 from dragonlite.backends.base import Backend
-from dragonlite.caffe.blob import Blob
+from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.layer import Layer
-from dragonlite.graph.memory import Array
-from dragonlite.graph.storage import Storage
+from dragonlite.core.memory import Array
+from dragonlite.core.storage import Storage
 from dragonlite.nn.hooked import Hooks, fire
 
 

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from dragonlite.backends.base import Backend
-from dragonlite.caffe import python_layer
-from dragonlite.caffe.blob import Blob, BlobVec
+from dragonlite.caffe.engine import python_layer
+from dragonlite.caffe.engine.blob import Blob, BlobVec
 from dragonlite.caffe.engine.layer import Layer
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.memory import Array
 from dragonlite.errors import Error
-from dragonlite.graph.memory import Array
 from dragonlite.graph.multiple import Item, ItemGradients
-from dragonlite.graph.op import FLOAT32, Gradients, Spec
+from dragonlite.graph.op import Gradients, Spec
 from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.array import full

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 
 from dragonlite.backends.base import Backend
-from dragonlite.caffe import python_layer
-from dragonlite.caffe.blob import Blob, ReshapedBlob
 from dragonlite.caffe.data import BatchSource
-from dragonlite.caffe.definition import LayerSpec
-from dragonlite.caffe.layers.context import Declarations, LayerContext
-from dragonlite.caffe.layers.registry import LayerType
-from dragonlite.caffe.parameters import Parameter
+from dragonlite.caffe.engine import python_layer
+from dragonlite.caffe.engine.blob import Blob, ReshapedBlob
+from dragonlite.caffe.engine.context import Declarations, LayerContext
+from dragonlite.caffe.engine.parameters import Parameter
+from dragonlite.caffe.engine.registry import LayerType
+from dragonlite.caffe.formats.definition import LayerSpec
 from dragonlite.errors import blaming
 from dragonlite.graph.deferred import call_for_several
 from dragonlite.graph.scopes import Mode

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.layer import Layer
-from dragonlite.caffe.layers.context import LayerContext
-from dragonlite.caffe.parameters import Parameter
+from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.errors import blaming
-from dragonlite.graph.elementwise import Identity
 from dragonlite.graph.gradient import backpropagate
+from dragonlite.graph.primitives.elementwise import Identity
 from dragonlite.graph.requirements import collect_requirements
 from dragonlite.graph.scopes import Mode, mode_scope, origin_scope
 from dragonlite.graph.state import with_update

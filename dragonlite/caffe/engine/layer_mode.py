@@ -8,14 +8,14 @@ from functools import cached_property, lru_cache, partial
 from dragonlite.backends.base import Backend
 from dragonlite.caffe.engine.layer import Layer
 from dragonlite.caffe.engine.layer_graph import LayerGraph
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.sizes import constant_shape
+from dragonlite.core.storage import Storage
 from dragonlite.graph.multiple import Item
-from dragonlite.graph.op import FLOAT32
+from dragonlite.graph.primitives.views import Arange, Full, ViewOp
 from dragonlite.graph.requirements import Binder
 from dragonlite.graph.scopes import Mode, current_mode
-from dragonlite.graph.sizes import constant_shape
-from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Arange, Full, ViewOp
 from dragonlite.graph.walk import ancestors, leaves
 from dragonlite.runtime.executable import Executable
 from dragonlite.runtime.signature import Pattern, Signatures, symbolic_shape

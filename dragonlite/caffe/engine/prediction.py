@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from dragonlite.caffe.blob import Blob
 from dragonlite.caffe.engine.assembly import Assembly
+from dragonlite.caffe.engine.blob import Blob
 from dragonlite.errors import NetError
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Prediction

@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping, Sequence
 
 from dragonlite.backends.base import Backend
 from dragonlite.caffe.engine.layer_mode import GraphLayer, Stores
-from dragonlite.graph.storage import Storage
+from dragonlite.core.storage import Storage
 from dragonlite.graph.tensor import Tensor
 
 

@@ -15,9 +15,9 @@ from dragonlite.caffe.engine.fused import FusedPass
 from dragonlite.caffe.engine.hooked import HookedLayer, around_backward, around_forward
 from dragonlite.caffe.engine.layer import Layer
 from dragonlite.caffe.engine.layer_mode import GraphLayer
-from dragonlite.caffe.mode import current_backend
-from dragonlite.graph.revisions import revisions
-from dragonlite.graph.storage import Storage
+from dragonlite.caffe.engine.mode import current_backend
+from dragonlite.core.revisions import revisions
+from dragonlite.core.storage import Storage
 from dragonlite.nn.model import Model
 
 MOMENTS = ("before_forward", "after_forward", "before_backward", "after_backward")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping
 
-from dragonlite.caffe.blob import Blob
 from dragonlite.caffe.engine.assembly import Assembly
+from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.layer_mode import GraphLayer
-from dragonlite.caffe.mode import chosen_device
+from dragonlite.caffe.engine.mode import chosen_device
+from dragonlite.core.dtypes import FLOAT32
 from dragonlite.graph.deferred import tensors_in
-from dragonlite.graph.op import FLOAT32
 from dragonlite.graph.scopes import Mode, mode_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace

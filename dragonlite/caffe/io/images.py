@@ -9,9 +9,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dragonlite.base.files import StrPath, read_bytes
 from dragonlite.caffe.data.images import open_image
 from dragonlite.errors import Error, FileError, FormatError, ShapeError
-from dragonlite.files import StrPath, read_bytes
 
 # scikit-image's weights of red, green and blue. Pillow and OpenCV use older ones.
 _LUMINANCE = (0.2125, 0.7154, 0.0721)

@@ -9,11 +9,11 @@ import numpy as np
 
 from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.caffe.engine.layer_mode import GraphLayer
-from dragonlite.caffe.net import Net
+from dragonlite.caffe.engine.net import Net
 from dragonlite.caffe.solving.non_finite import changed_by_a_pass
+from dragonlite.core.memory import Array
+from dragonlite.core.storage import Storage
 from dragonlite.errors import BadIndexError
-from dragonlite.graph.memory import Array
-from dragonlite.graph.storage import Storage
 from dragonlite.runtime.lookahead import Lookahead
 
 #: Passes left on the GPU while the host prepares the next. One to run, and one to follow at once.

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from dragonlite.caffe.net import Net
+from dragonlite.caffe.engine.net import Net
 from dragonlite.caffe.solving.progress import Output
 from dragonlite.errors import ArgumentError, did_you_mean
 from dragonlite.proto import Message, resume_pb2

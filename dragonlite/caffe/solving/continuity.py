@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dragonlite.caffe.net import Net
+from dragonlite.caffe.engine.net import Net
 from dragonlite.caffe.solving import run_state
 from dragonlite.caffe.solving.testing import can_be_shared
 from dragonlite.proto import Message, resume_pb2

@@ -8,10 +8,10 @@ import numpy as np
 
 from dragonlite.caffe.engine.layer import Layer
 from dragonlite.caffe.engine.layer_mode import GraphLayer
-from dragonlite.caffe.mode import current_backend
-from dragonlite.caffe.net import Net
+from dragonlite.caffe.engine.mode import current_backend
+from dragonlite.caffe.engine.net import Net
+from dragonlite.core.storage import Storage
 from dragonlite.errors import NonFiniteError, Origin
-from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 
 _DIVERGED = "lower base_lr, or set clip_gradients"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dragonlite.caffe.glog import log
+from dragonlite.caffe.compat.glog import log
 from dragonlite.errors import printable
 
 

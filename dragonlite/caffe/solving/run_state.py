@@ -13,9 +13,9 @@ from google.protobuf.message import DecodeError
 from dragonlite.caffe.data import MemorySource
 from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.engine.layer import Layer, SourceLayer
-from dragonlite.caffe.net import Net
+from dragonlite.caffe.engine.net import Net
+from dragonlite.core.storage import Storage
 from dragonlite.errors import FormatError
-from dragonlite.graph.storage import Storage
 from dragonlite.proto import Message, resume_pb2
 from dragonlite.runtime.ranks import Ranks
 

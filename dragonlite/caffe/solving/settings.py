@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from dragonlite.caffe.definition import NetDefinition, define
-from dragonlite.caffe.prototxt import read_prototxt
-from dragonlite.caffe.upgrade import upgrade_solver
+from dragonlite.base.files import StrPath
+from dragonlite.caffe.formats.definition import NetDefinition, define
+from dragonlite.caffe.formats.prototxt import read_prototxt
+from dragonlite.caffe.formats.upgrade import upgrade_solver
 from dragonlite.errors import NetError, blaming
-from dragonlite.files import StrPath
 from dragonlite.proto import Message, caffe_pb2
 
 _TRAIN_FIELDS = ("net", "net_param", "train_net", "train_net_param")

@@ -11,16 +11,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from dragonlite.caffe.hdf5_files import is_hdf5
-from dragonlite.caffe.hdf5_weights import read_hdf5_state, write_hdf5_state
-from dragonlite.caffe.net import Net
+from dragonlite.base.files import StrPath, missing_file, remove_unfinished, temporary_name
+from dragonlite.caffe.engine.net import Net
+from dragonlite.caffe.engine.transfer import save_caffemodel, save_hdf5
+from dragonlite.caffe.formats.hdf5_files import is_hdf5
+from dragonlite.caffe.formats.hdf5_weights import read_hdf5_state, write_hdf5_state
+from dragonlite.caffe.formats.weights import SolverState, read_solverstate, write_solverstate
 from dragonlite.caffe.solving import run_state
 from dragonlite.caffe.solving.settings import SolverSettings
-from dragonlite.caffe.transfer import save_caffemodel, save_hdf5
-from dragonlite.caffe.weights import SolverState, read_solverstate, write_solverstate
+from dragonlite.core.storage import Storage
 from dragonlite.errors import FileError, FormatError, MissingFileError, Origin, blaming
-from dragonlite.files import StrPath, missing_file, remove_unfinished, temporary_name
-from dragonlite.graph.storage import Storage
 from dragonlite.proto import Message
 
 _CHUNK_BYTES = 1 << 20

@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 
 from dragonlite.backends.cuda.backend import CudaBackend
-from dragonlite.caffe.mode import current_backend
-from dragonlite.caffe.net import Net
-from dragonlite.caffe.parallel import NCCL
+from dragonlite.base.files import StrPath
+from dragonlite.caffe.engine.mode import current_backend
+from dragonlite.caffe.engine.net import Net
+from dragonlite.caffe.engine.parallel import NCCL
+from dragonlite.caffe.formats.weights import SolverState
 from dragonlite.caffe.solving import non_finite, snapshots, testing
 from dragonlite.caffe.solving.ahead import RunAhead
 from dragonlite.caffe.solving.best import Best
@@ -25,11 +27,9 @@ from dragonlite.caffe.solving.progress import Progress, Silence
 from dragonlite.caffe.solving.rates import Schedule
 from dragonlite.caffe.solving.rules import updater_for
 from dragonlite.caffe.solving.settings import SolverSettings
-from dragonlite.caffe.weights import SolverState
+from dragonlite.core.storage import Storage
 from dragonlite.errors import ArgumentError, BadIndexError, FileError, NetError, NonFiniteError
-from dragonlite.files import StrPath
 from dragonlite.graph.seeds import set_random_seed
-from dragonlite.graph.storage import Storage
 from dragonlite.proto import Message
 from dragonlite.runtime.mpi import world
 from dragonlite.runtime.ranks import ALONE, Ranks

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dragonlite.caffe.catalog.dummy import DummyData
 from dragonlite.caffe.data import MemorySource
-from dragonlite.caffe.data.dummy import DummyData
 from dragonlite.caffe.engine.layer import Layer, SourceLayer
 from dragonlite.caffe.engine.layer_mode import GraphLayer
-from dragonlite.caffe.net import Net
+from dragonlite.caffe.engine.net import Net
 from dragonlite.caffe.solving.progress import Output
-from dragonlite.graph.memory import Array
+from dragonlite.core.memory import Array
 from dragonlite.runtime.ranks import Ranks
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from dragonlite.caffe.weights import read_blob_file
+from dragonlite.caffe.formats.weights import read_blob_file
 from dragonlite.errors import Error
 from dragonlite.proto import Message
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dragonlite.caffe.definition import LayerSpec
 from dragonlite.caffe.engine.layer import Layer
+from dragonlite.caffe.formats.definition import LayerSpec
 from dragonlite.caffe.survey.walk import Facts, survey
 from dragonlite.proto import caffe_pb2
 

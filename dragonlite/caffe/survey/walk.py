@@ -9,19 +9,19 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dragonlite.caffe.blob import Blob, BlobVec
-from dragonlite.caffe.definition import LayerSpec
-from dragonlite.caffe.layers.context import Declarations, LayerContext
-from dragonlite.caffe.layers.registry import type_of
-from dragonlite.caffe.parameters import ParameterTable
-from dragonlite.caffe.python_layer import Layer
+from dragonlite.caffe.engine.blob import Blob, BlobVec
+from dragonlite.caffe.engine.context import Declarations, LayerContext
+from dragonlite.caffe.engine.parameters import ParameterTable
+from dragonlite.caffe.engine.python_layer import Layer
+from dragonlite.caffe.engine.registry import type_of
+from dragonlite.caffe.formats.definition import LayerSpec
 from dragonlite.caffe.survey.absent import assumed_shapes
+from dragonlite.core.dtypes import FLOAT32, UINT32
+from dragonlite.core.sizes import Dim, constant_shape
+from dragonlite.core.storage import Storage
 from dragonlite.errors import Error, FileError, blaming
-from dragonlite.graph.op import FLOAT32, UINT32
 from dragonlite.graph.scopes import Mode, mode_scope, origin_scope
 from dragonlite.graph.seeds import drawing_from
-from dragonlite.graph.sizes import Dim, constant_shape
-from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.graph.workspace import Workspace

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from dragonlite.graph.gather import Gather
-from dragonlite.graph.matmul import BatchMatMul, MatMul
 from dragonlite.graph.op import Op
-from dragonlite.graph.views import Pad
+from dragonlite.graph.primitives.gather import Gather
+from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
+from dragonlite.graph.primitives.views import Pad
 from dragonlite.kernels.sources import array, pooling, products
 from dragonlite.ops import convolution, pool
 

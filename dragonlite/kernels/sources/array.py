@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dragonlite.graph.gather import Gather
-from dragonlite.graph.op import UINT32
-from dragonlite.graph.sizes import Dim, replaced
-from dragonlite.graph.views import Pad
+from dragonlite.core.dtypes import UINT32
+from dragonlite.core.sizes import Dim, replaced
+from dragonlite.graph.primitives.gather import Gather
+from dragonlite.graph.primitives.views import Pad
 from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.sources.parts import accumulator, both, clamped, masked

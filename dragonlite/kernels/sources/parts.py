@@ -6,8 +6,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from dragonlite.graph.op import DType
-from dragonlite.graph.sizes import Dim
+from dragonlite.core.dtypes import DType
+from dragonlite.core.sizes import Dim
 from dragonlite.kernels.language import Kernel, Variable
 from dragonlite.kernels.values import Index, Value, least, most, select
 from dragonlite.ops.window import Window

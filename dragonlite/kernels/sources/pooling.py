@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from dragonlite.graph.op import BOOL, INT32, DType
-from dragonlite.graph.sizes import Dim, ceil_div
+from dragonlite.core.dtypes import BOOL, INT32, DType
+from dragonlite.core.sizes import Dim, ceil_div
 from dragonlite.kernels.language import Kernel, Variable
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.sources.parts import accumulator, box, clamped, masked, under_window

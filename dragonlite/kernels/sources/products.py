@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from dragonlite.core.sizes import Dim, ceil_div
 from dragonlite.graph.op import Op
-from dragonlite.graph.sizes import Dim, ceil_div
 from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.sources.parts import accumulator, both, box, masked, under_window

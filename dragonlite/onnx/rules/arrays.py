@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from dragonlite.graph.gather import Gather, ScatterAdd
-from dragonlite.graph.matmul import BatchMatMul, MatMul
-from dragonlite.graph.nonzero import TruePlaces
-from dragonlite.graph.op import BOOL, INT64, Op
-from dragonlite.graph.reduce import Max, Reduce, Sum
-from dragonlite.graph.sizes import Dim, Shape, Size, replaced
+from dragonlite.core.dtypes import BOOL, INT64
+from dragonlite.core.sizes import Dim, Shape, Size, replaced
+from dragonlite.graph.op import Op
+from dragonlite.graph.primitives.gather import Gather, ScatterAdd
+from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
+from dragonlite.graph.primitives.nonzero import TruePlaces
+from dragonlite.graph.primitives.reduce import Max, Reduce, Sum
+from dragonlite.graph.primitives.views import (
+    Arange,
+    Broadcast,
+    Full,
+    Pad,
+    Reshape,
+    Slice,
+    Transpose,
+)
 from dragonlite.graph.specialization import StandIn
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Arange, Broadcast, Full, Pad, Reshape, Slice, Transpose
 from dragonlite.onnx.graph import Value
 from dragonlite.onnx.rules.elementwise import wide
 from dragonlite.onnx.writer import Writer, Written, rule

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from dragonlite.graph import arithmetic as powers
-from dragonlite.graph import elementwise as basic
-from dragonlite.graph.op import BOOL, INT32, INT64, DType, Op
+from dragonlite.core.dtypes import BOOL, INT32, INT64, DType
+from dragonlite.graph.op import Op
+from dragonlite.graph.primitives import arithmetic as powers
+from dragonlite.graph.primitives import elementwise as basic
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import Value
 from dragonlite.onnx.writer import ExportError, Writer, rule

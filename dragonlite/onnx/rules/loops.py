@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from dragonlite.graph.op import BOOL, INT32, INT64, Op
+from dragonlite.core.dtypes import BOOL, INT32, INT64
+from dragonlite.graph.op import Op
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import Value
 from dragonlite.onnx.lowering import lowered

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dragonlite.graph.op import INT32, INT64
-from dragonlite.graph.sizes import Shape, constant_shape, product
+from dragonlite.core.dtypes import INT32, INT64
+from dragonlite.core.sizes import Shape, constant_shape, product
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import Value
 from dragonlite.onnx.rules.arrays import sliced

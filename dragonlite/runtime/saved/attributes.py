@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dragonlite.core.archive import stored_dtype
+from dragonlite.core.sizes import Size
 from dragonlite.errors import FormatError, GraphError
-from dragonlite.graph.archive import stored_dtype
-from dragonlite.graph.sizes import Size
 from dragonlite.ops.proposals import AnchorGrid, Proposals
 from dragonlite.ops.window import Window
 from dragonlite.proto import Message

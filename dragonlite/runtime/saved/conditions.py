@@ -13,13 +13,16 @@ from typing import Any
 
 import numpy as np
 
+from dragonlite.core.dtypes import INT32, INT64, UINT32
+from dragonlite.core.sizes import Dim, Shape, Size, product, smaller
 from dragonlite.errors import FormatError
-from dragonlite.graph.elementwise import Bitwise, Compare, Elementwise
-from dragonlite.graph.gather import Indexed
-from dragonlite.graph.matmul import BatchMatMul, MatMul
 from dragonlite.graph.multiple import Bundle, Item
-from dragonlite.graph.op import INT32, INT64, UINT32, Composite, Op
-from dragonlite.graph.reduce import Reduce, Sum
+from dragonlite.graph.op import Composite, Op
+from dragonlite.graph.primitives.elementwise import Bitwise, Compare, Elementwise
+from dragonlite.graph.primitives.gather import Indexed
+from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
+from dragonlite.graph.primitives.reduce import Reduce, Sum
+from dragonlite.graph.primitives.views import Full, Pad, Slice
 from dragonlite.graph.requirements import (
     collect_requirements,
     require_at_least,
@@ -27,9 +30,7 @@ from dragonlite.graph.requirements import (
     require_same_shape,
     restate,
 )
-from dragonlite.graph.sizes import Dim, Shape, Size, product, smaller
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.views import Full, Pad, Slice
 from dragonlite.graph.walk import ancestors
 from dragonlite.ops import convolution, pool, roi
 from dragonlite.ops.arithmetic import clip

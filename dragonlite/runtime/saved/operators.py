@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from dragonlite.graph import arithmetic as tensor_arithmetic
-from dragonlite.graph import checks, elementwise, gather, matmul, multiple, nonzero, reduce, views
+from dragonlite.graph import checks, multiple
 from dragonlite.graph.op import Op
+from dragonlite.graph.primitives import arithmetic as tensor_arithmetic
+from dragonlite.graph.primitives import elementwise, gather, matmul, nonzero, reduce, views
 from dragonlite.graph.specialization import StandIn
 from dragonlite.ops import (
     activation,

@@ -5,17 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from dragonlite.core.archive import FUNCTION, Archive, stored_dtype
+from dragonlite.core.sizes import Size
+from dragonlite.core.storage import Storage
 from dragonlite.errors import Error, FormatError, Origin
-from dragonlite.graph.archive import FUNCTION, Archive, stored_dtype
-from dragonlite.graph.elementwise import Identity
 from dragonlite.graph.host import HostOp
 from dragonlite.graph.multiple import Bundle
 from dragonlite.graph.op import Spec
+from dragonlite.graph.primitives.elementwise import Identity
 from dragonlite.graph.requirements import Requirement, collect_requirements
 from dragonlite.graph.scopes import Mode, origin_scope
 from dragonlite.graph.seeds import count_as_stream
-from dragonlite.graph.sizes import Size
-from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
 from dragonlite.ops.scan import Scan

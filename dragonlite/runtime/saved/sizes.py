@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from dragonlite.core.sizes import Atom, Dim, Size, smaller, symbol
 from dragonlite.errors import FormatError
-from dragonlite.graph.sizes import Atom, Dim, Size, smaller, symbol
 from dragonlite.proto import Message, graph_pb2
 
 _T = TypeVar("_T")

@@ -5,16 +5,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Sequence
 
+from dragonlite.base.files import StrPath
+from dragonlite.core.archive import FUNCTION, write_archive
+from dragonlite.core.sizes import Dim, Shape
+from dragonlite.core.storage import Storage
 from dragonlite.errors import FormatError, GraphError, Origin
-from dragonlite.files import StrPath
-from dragonlite.graph.archive import FUNCTION, write_archive
-from dragonlite.graph.elementwise import Identity
 from dragonlite.graph.host import HostOp
+from dragonlite.graph.primitives.elementwise import Identity
 from dragonlite.graph.requirements import Requirement
 from dragonlite.graph.seeds import is_stream
-from dragonlite.graph.sizes import Dim, Shape
 from dragonlite.graph.state import WithUpdate
-from dragonlite.graph.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.ops.scan import Scan

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from dragonlite.caffe.data import DatabaseSource, write_lmdb
-from dragonlite.caffe.weights import write_blob_file
+from dragonlite.caffe.formats.weights import write_blob_file
 from dragonlite.errors import Error, FileError, FormatError, MissingFileError, NetError, ShapeError
 from dragonlite.proto import caffe_pb2
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dragonlite as dg
-from dragonlite.caffe.layers import registry
+from dragonlite.caffe.engine import registry
 from tests.support.fork_cases import CASES, FORMULAS
 from tests.support.graphs import assert_close, finite_differences
 from tests.support.nets import make_net

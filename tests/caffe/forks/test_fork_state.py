@@ -5,8 +5,8 @@ import pytest
 
 import dragonlite as dg
 import dragonlite.caffe as caffe
-from dragonlite.caffe import weights
-from dragonlite.caffe.prototxt import parse_prototxt
+from dragonlite.caffe.formats import weights
+from dragonlite.caffe.formats.prototxt import parse_prototxt
 from dragonlite.proto import caffe_pb2
 from tests.support import fork_formulas as f
 from tests.support.graphs import assert_close

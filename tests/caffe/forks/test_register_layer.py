@@ -8,8 +8,9 @@ import pytest
 
 import dragonlite as dg
 import dragonlite.caffe as caffe
-from dragonlite.caffe.layers import custom, registry
-from dragonlite.caffe.prototxt import user_blocks
+from dragonlite.caffe.catalog import custom
+from dragonlite.caffe.engine import registry
+from dragonlite.caffe.formats.prototxt import user_blocks
 from dragonlite.proto import caffe_pb2
 from tests.support.graphs import assert_close
 from tests.support.nets import inputs, layer, make_net, make_solver
@@ -20,7 +21,7 @@ DOCS = Path(__file__).resolve().parents[3] / "docs/layers.md"
 
 @pytest.fixture(autouse=True)
 def _private_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_TYPES", dict(registry._TYPES))
+    monkeypatch.setattr(registry, "_TYPES", dict(registry._known_types()))
     monkeypatch.setattr(custom, "_registered", set())
     monkeypatch.setattr(user_blocks, "_blocks", {})
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from dragonlite.base.files import temporary_name
+from dragonlite.caffe.formats.weights import read_solverstate
 from dragonlite.caffe.solving import snapshots
-from dragonlite.caffe.weights import read_solverstate
 from dragonlite.errors import ArgumentError, FileError, NonFiniteError
-from dragonlite.files import temporary_name
 from tests.support.nets import SGD, dense, inputs, layer, make_solver, weights
 
 LINEAR = inputs(x=(1, 1)) + dense("x", "y", 1, outside="loss_weight: 1")

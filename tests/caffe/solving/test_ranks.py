@@ -65,8 +65,8 @@ np.savez(f"rank_{rank}", scripted=w.get_value(), solved=solver.net.params["score
 
 CORES_AND_BUCKETS = """
 import numpy as np
-from dragonlite.backends.cpu.threads import thread_count
-from dragonlite.graph.storage import Storage
+from dragonlite.backends.cpu.run.threads import thread_count
+from dragonlite.core.storage import Storage
 from dragonlite.runtime.mpi import world
 from dragonlite.runtime.ranks import BUCKET_BYTES
 

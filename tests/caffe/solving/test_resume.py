@@ -9,8 +9,8 @@ import pytest
 import dragonlite as dg
 import dragonlite.caffe as caffe
 from dragonlite.caffe.data.writing import new_database
+from dragonlite.caffe.formats.weights import read_solverstate, write_solverstate
 from dragonlite.caffe.solving.progress import Progress
-from dragonlite.caffe.weights import read_solverstate, write_solverstate
 from dragonlite.errors import FormatError
 from dragonlite.proto import resume_pb2
 from tests.support.nets import FILLERS, SGD, dense, layer, weights

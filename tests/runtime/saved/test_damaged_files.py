@@ -8,8 +8,8 @@ import pytest
 
 import dragonlite as dg
 from dragonlite import ops
+from dragonlite.core.archive import FUNCTION, read_archive, write_archive
 from dragonlite.errors import FormatError, ShapeError
-from dragonlite.graph.archive import FUNCTION, read_archive, write_archive
 from dragonlite.runtime.saved.operators import OPERATORS
 from tests.support.graphs import normal
 

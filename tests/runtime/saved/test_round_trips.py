@@ -5,8 +5,8 @@ import pytest
 
 import dragonlite as dg
 from dragonlite import ops
+from dragonlite.core.sizes import symbol
 from dragonlite.errors import BadIndexError, GraphError, NonFiniteError, ShapeError
-from dragonlite.graph.sizes import symbol
 from tests.ops.test_operator_table import CASES, SIZES, built, varying
 from tests.support import layer_cases
 from tests.support.graphs import normal

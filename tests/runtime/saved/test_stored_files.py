@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import dragonlite as dg
-from dragonlite.graph.archive import FUNCTION
+from dragonlite.core.archive import FUNCTION
 from dragonlite.graph.op import Op
 from dragonlite.nn.updaters import setting_names
 from dragonlite.ops.proposals import AnchorGrid, Proposals

@@ -19,8 +19,8 @@ from dragonlite.backends.cuda.libraries.plain import Plain
 from dragonlite.backends.cuda.libraries.problems import Convolution, Problem, Product, Routine
 from dragonlite.backends.cuda.libraries.trial import Trial
 from dragonlite.backends.cuda.settings import Settings
+from dragonlite.core.dtypes import FLOAT32
 from dragonlite.errors import fall_back
-from dragonlite.graph.op import FLOAT32
 
 _Library = TypeVar("_Library", Cublas, Cudnn)
 

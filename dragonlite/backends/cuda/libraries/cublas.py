@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.loading import LibraryError, Prototypes, load
 from dragonlite.backends.cuda.libraries.problems import Product, Routine
-from dragonlite.graph.op import FLOAT32, DType
+from dragonlite.core.dtypes import FLOAT32, DType
 
 _SIZES = [c_void_p, c_int, c_int, c_int, c_int, c_int]  # handle, two transpositions, m, n and k
 _MATRIX = [c_void_p, c_int, c_int]  # address, type and leading dimension

@@ -11,8 +11,8 @@ import numpy as np
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.problems import Convolution, Problem, Product, Routine
 from dragonlite.backends.cuda.printer import C_TYPES
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import DType
+from dragonlite.core.dtypes import DType
+from dragonlite.core.memory import Array
 
 #: Convolutions with fewer spatial axes get leading ones of size 1.
 RANK = 3

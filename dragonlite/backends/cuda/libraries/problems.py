@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from dragonlite.backends.cuda.gpu import Pointer
-from dragonlite.graph.op import DType
+from dragonlite.core.dtypes import DType
 
 Ints: TypeAlias = tuple[int, ...]
 Pass: TypeAlias = Literal["forward", "data_grad", "filter_grad"]

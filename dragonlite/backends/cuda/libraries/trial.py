@@ -11,8 +11,8 @@ from dragonlite.backends.cuda.gpu import Gpu
 from dragonlite.backends.cuda.libraries.loading import LibraryError
 from dragonlite.backends.cuda.libraries.plain import Plain
 from dragonlite.backends.cuda.libraries.problems import Convolution, Problem, Routine
-from dragonlite.graph.memory import Array
-from dragonlite.graph.op import INT64
+from dragonlite.core.dtypes import INT64
+from dragonlite.core.memory import Array
 
 # One thread sums each sample, over the whole batch for a filter gradient.
 _SAMPLES = 64

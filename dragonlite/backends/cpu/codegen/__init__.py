@@ -1,0 +1,1 @@
+"""From a traced kernel to machine code: the LLVM printer, the JIT and its disk cache."""

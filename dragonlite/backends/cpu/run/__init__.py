@@ -1,0 +1,1 @@
+"""Running compiled kernels: the table of launches and the thread pool."""

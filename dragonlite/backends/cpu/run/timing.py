@@ -1,0 +1,64 @@
+"""A CPU back end that times each kernel. Ordinary runs never pass through it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from time import perf_counter
+
+from dragonlite.backends.cpu.backend import CpuBackend
+from dragonlite.backends.cpu.run.program import BoundProgram, CpuProgram
+from dragonlite.compiler.fusion import Group, in_running_order
+from dragonlite.compiler.plan import Task
+from dragonlite.core.sizes import Sizes
+
+
+@dataclass
+class Timings:
+    """For one program at one size."""
+
+    task: Task
+    sizes: Sizes
+    #: The total so far for each kernel that has run, in the order of running.
+    seconds: dict[Group, float]
+
+
+class TimingBackend:
+    name = "cpu"
+    runs = 0
+
+    def __init__(self, backend: CpuBackend):
+        self._backend = backend
+        self.timings: list[Timings] = []
+
+    def compile(self, task: Task) -> _TimedProgram:
+        return _TimedProgram(task, self._backend.compile(task), self.timings)
+
+    def restart(self) -> None:
+        for timings in self.timings:
+            timings.seconds.clear()
+
+
+@dataclass
+class _TimedProgram:
+    task: Task
+    program: CpuProgram
+    timings: list[Timings]
+
+    def bind(self, sizes: Sizes) -> _TimedRun:
+        self.timings.append(Timings(self.task, sizes, {}))
+        return _TimedRun(self.program, sizes, self.timings[-1].seconds)
+
+
+class _TimedRun(BoundProgram):
+    """It launches one kernel at a time, which adds a few microseconds to each."""
+
+    def __init__(self, program: CpuProgram, sizes: Sizes, seconds: dict[Group, float]):
+        super().__init__(program, sizes)
+        self._seconds = seconds
+        self._launched = in_running_order(program.plan.groups, sizes)
+
+    def _launch(self, first: int, count: int, arena: int) -> None:
+        for number, group in enumerate(self._launched[first : first + count], first):
+            start = perf_counter()
+            super()._launch(number, 1, arena)
+            self._seconds[group] = self._seconds.get(group, 0) + perf_counter() - start

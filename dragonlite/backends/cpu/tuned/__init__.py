@@ -1,0 +1,1 @@
+"""Kernels that are tiled for the CPU: matrix products and convolutions."""

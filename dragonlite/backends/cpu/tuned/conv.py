@@ -1,0 +1,402 @@
+"""Direct convolution in its three passes, as products that read the channels-last images in place.
+
+Any size, stride, padding, dilation and grouping runs here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dragonlite.backends.cpu.machine import Machine
+from dragonlite.backends.cpu.tuned.sweep import MOST_TILES, Sweep
+from dragonlite.backends.cpu.tuned.tile import (
+    LINE,
+    Ahead,
+    Tile,
+    fetching,
+    fetching_rows,
+    sparingly,
+    steps_of,
+)
+from dragonlite.compiler.lowered import Fold, Order, arranged, channels_last
+from dragonlite.core.dtypes import FLOAT32, INT64
+from dragonlite.core.sizes import (
+    Dim,
+    Shape,
+    ceil_div,
+    clamp,
+    constant_shape,
+    example,
+    larger,
+    product,
+    round_up,
+)
+from dragonlite.graph.op import Spec
+from dragonlite.graph.primitives.reduce import Sum
+from dragonlite.graph.tensor import Tensor
+from dragonlite.kernels.body import Body, Place
+from dragonlite.kernels.language import Kernel, Pointer
+from dragonlite.kernels.lowering import images
+from dragonlite.kernels.operand import Operand
+from dragonlite.kernels.trace import Tiled
+from dragonlite.kernels.values import Index, Value, least, most, select, unravel
+from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass, zero_padded
+from dragonlite.ops.window import Window
+
+# Pixels whose gradients a filter-gradient task keeps in the first-level cache.
+_BLOCK_PIXELS = 96
+# Floats of sums that a task may keep in the second-level cache.
+_SUMS_BUDGET = 32768
+# A result of more floats than this is fetched before it is written.
+_CACHED_RESULT = 1 << 17
+# The most channels of an image that is not worth turning channels last.
+_PLANAR_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class DirectPass(Tiled):
+    tile: Tile
+    window: Window
+    #: (groups, outputs in each, channels in each).
+    filters: tuple[int, int, int]
+    tasks: int
+
+    def order(self, ndim: int) -> Order:
+        return channels_last(ndim)
+
+    def corners(
+        self, k: Kernel, table: Pointer, x: Operand, out: Shape, first: Index, count: Index
+    ) -> None:
+        """Fill `table` with the offsets in `x` of the windows of `count` output pixels."""
+        (stride_y, stride_x), (image_step, _, row_step, pixel_step) = self.window.stride, x.strides
+        start = unravel(k.value(first), [x.shape[0], *out])
+        image, row, column = (k.variable(i) for i in start)
+        done = k.variable(k.value(0))
+        for _ in k.loop(ceil_div_index(start[2] + count, out[1])):
+            corner = image.get() * image_step + row.get() * (stride_y * row_step)
+            left, filled = column.get(), done.get()
+            run = least(out[1] - left, count - filled)
+            for i in k.loop(run):
+                table[filled + i] = corner + (left + i) * (stride_x * pixel_step)
+            wraps = row.get().equal(out[0] - 1)
+            image.set(select(wraps, image.get() + 1, image.get()))
+            row.set(select(wraps, 0, row.get() + 1))
+            column.set(0)
+            done.set(filled + run)
+
+
+def ceil_div_index(dividend: Index, divisor: Dim) -> Index:
+    return (dividend + divisor - 1) // divisor
+
+
+@dataclass(frozen=True)
+class DirectForward(DirectPass):
+    """Rows are pixels and columns filters. Takes padded images and (group, panel, r, s, c).
+
+    With planar images, the filters are (group, panel, c, r, s).
+    """
+
+    out: Shape
+    sweep: Sweep
+
+    def infer(self, x: Tensor, w: Tensor) -> Spec:
+        return Spec((x.shape[0], self.filters[0] * self.filters[1], *self.out), FLOAT32)
+
+    def emit(self, body: Body, x: Operand, w: Operand) -> None:
+        k, tile, sweep = body.k, self.tile, self.sweep
+        groups, outputs, channels = self.filters
+        pixels, each = body.span((0, 2, 3)), sweep.tiles * tile.rows
+        bands, sheets = ceil_div(pixels.count, each), tile.panels(outputs) // sweep.panels
+        # Neighbouring tasks go to one thread.
+        if sweep.by_band:
+            band, group, sheet = k.split_tasks(bands, groups, sheets)
+        else:
+            group, sheet, band = k.split_tasks(groups, sheets, bands)
+        first = band * each
+        count = least(pixels.count - first, each)
+
+        table, block = k.scratch(MOST_TILES * tile.rows, INT64), k.scratch(tile.rows * tile.width)
+        self.corners(k, table, x, self.out, first, count)
+        source = x.pointer + group * channels * x.strides[1]
+        for top in k.loop(0, count, tile.rows):
+            rows = [source + table[least(top + i, count - 1)] for i in range(tile.rows)]
+            for number in k.loop(sweep.panels):
+                panel = sheet * sweep.panels + number
+                weights = w.pointer + w.offset([group, panel, 0, 0, 0, 0])
+                corner = first + top, group * outputs + panel * tile.width
+
+                def place(row: Index, column: Index, corner: tuple[Index, Index] = corner) -> Place:
+                    return {**pixels.place(k.value(corner[0] + row)), 1: column + corner[1]}
+
+                if example(product(body.shape)) > _CACHED_RESULT:
+                    for row in k.loop(tile.rows):
+                        for column in range(0, tile.width, LINE):
+                            body.prefetch(place(row, column))
+                ahead = [self._next_sheet(weights, top)] if sweep.heavy else []
+                sums = tile.multiply(k, rows, weights, self._steps(k, x), ahead=ahead)
+                tile.store(k, block, sums)
+                tile.finish(
+                    k,
+                    block,
+                    least(count - top, tile.rows),
+                    tile.columns_in(panel, outputs),
+                    lambda row, column, value: body.run(place(row, column), value),
+                )
+
+    def _next_sheet(self, panel: Pointer, top: Index) -> Ahead:
+        """Each tile of a band fetches a share. In a burst, they would wait for memory."""
+        tile, depth = self.tile, self.filters[2] * product(self.window.kernel)
+        pitch = ceil_div(tile.width, self.sweep.tiles)
+        share = panel + (self.sweep.panels * tile.width + top // tile.rows * pitch) * depth
+        close = example(pitch) * self._unrolled <= LINE
+        return sparingly(fetching(share, pitch), self._unrolled if close else 1)
+
+    @property
+    def _unrolled(self) -> int:
+        """Steps in a turn of the innermost loop. A small tile needs more to hide the counting."""
+        return 4 if self.tile.rows * self.tile.vectors <= 12 else 2
+
+    def _steps(self, k: Kernel, x: Operand) -> Iterator[tuple[Index, Index]]:
+        (height, width), (gap_y, gap_x) = self.window.kernel, self.window.dilation
+        groups, _, run = self.filters
+        if is_planar(self.filters):
+            for c in k.loop(run):
+                for r in k.loop(height):
+                    offset, line = c * x.strides[1] + r * gap_y * x.strides[2], c * height + r
+                    for s in steps_of(k, width):
+                        yield offset + s * gap_x, line * width + s
+            return
+        if groups == 1 and gap_x == 1:  # a row of the window is one run, however few channels
+            run, width = run * constant_shape((width,))[0], 1
+        for r in k.loop(height):
+            for s in k.loop(width):
+                offset, line = (
+                    r * gap_y * x.strides[2] + s * gap_x * x.strides[3],
+                    (r * width + s) * run,
+                )
+                for c in steps_of(k, run, self._unrolled):
+                    yield offset + c, line + c
+
+
+@dataclass(frozen=True)
+class DirectDataGrad(DirectPass):
+    """Each output pixel's gradient times one row of the filters, added onto a band of the input.
+
+    Nothing is multiplied by padding or by the gaps of a stride. Rows are output pixels, columns
+    are (s, c), and filters are (group, r, s if dilated, panel, k).
+    """
+
+    size: Shape
+
+    def infer(self, dy: Tensor, w: Tensor) -> Spec:
+        return Spec((dy.shape[0], self.filters[0] * self.filters[2], *self.size), FLOAT32)
+
+    def emit(self, body: Body, dy: Operand, w: Operand) -> None:
+        k, tile, window = body.k, self.tile, self.window
+        groups, outputs, channels = self.filters
+        (height, width), (batch, _, out_height, out_width) = self.size, dy.shape
+        line = (width + 2 * window.pad[1]) * channels
+        bands = larger(
+            ceil_div(height * line, _SUMS_BUDGET), ceil_div(self.tasks, larger(batch * groups, 1))
+        )
+        each = ceil_div(height, clamp(bands, 1, height))
+        image, band, group = k.split_tasks(batch, ceil_div(height, each), groups)
+        top = k.value(band * each)
+        bottom = least(top + each, height)
+
+        # The last panel's zeros spill past a row, and spare rows of a tile go to the very end.
+        spill = w.shape[3] * tile.width + window.span(1) * channels
+        sums, table = k.scratch(each * line + spill), k.scratch(each * out_width + tile.rows, INT64)
+        for i in k.loop(0, (bottom - top) * line, tile.lanes):
+            sums[k.across(i)] = 0.0
+
+        for r in k.loop(window.kernel[0]):
+            # The output rows whose row r of the window falls in this band.
+            shift = window.pad[0] - r * window.dilation[0]
+            first = ceil_div_index(most(top + shift, 0), window.stride[0])
+            stop = least(ceil_div_index(most(bottom + shift, 0), window.stride[0]), out_height)
+            count = most(stop - first, 0) * out_width
+            for row in k.loop(first, stop):
+                target = (row * window.stride[0] - shift - top) * line
+                for i in k.loop(out_width):
+                    table[(row - first) * out_width + i] = target + i * (
+                        window.stride[1] * channels
+                    )
+            for i in range(tile.rows):
+                table[count + i] = each * line
+            source = dy.pointer + dy.offset([image, group * outputs, first, 0])
+            for s in k.loop(w.shape[2]):
+                for panel in k.loop(w.shape[3]):
+                    weights = w.pointer + w.offset([group, r, s, panel, 0, 0])
+                    onto = sums + (s * window.dilation[1] * channels + panel * tile.width)
+                    self._add_products(k, source, weights, onto, table, count)
+
+        pixels = body.span((0, 2, 3))
+        for row in k.loop(top, bottom):
+            for i in k.loop(width):
+                place = pixels.place(k.value((image * height + row) * width + i))
+                done = sums + ((row - top) * line + (i + window.pad[1]) * channels)
+                for c in k.vectors(channels):
+                    body.run({**place, 1: c + group * channels}, done[c])
+
+    def _add_products(
+        self,
+        k: Kernel,
+        source: Pointer,
+        weights: Pointer,
+        onto: Pointer,
+        table: Pointer,
+        count: Index,
+    ) -> None:
+        tile, (groups, outputs, _) = self.tile, self.filters
+        for top in k.loop(0, count, tile.rows):
+            rows = [
+                source + least(top + i, count - 1) * (groups * outputs) for i in range(tile.rows)
+            ]
+            products = tile.multiply(k, rows, weights, ((i, i) for i in steps_of(k, outputs)))
+            for i, line in enumerate(products):
+                target = onto + table[top + i]
+                tile.store(
+                    k, target, [[a + b for a, b in zip(tile.line(k, target, 0), line, strict=True)]]
+                )
+
+
+class DirectFilterGrad(DirectPass):
+    """Rows are taps (r, s, c) and columns filters. Gives (parts, group, tap, k), to be summed.
+
+    The input is padded. Each part covers a share of the pixels, so the order of sums is fixed.
+    """
+
+    def order(self, ndim: int) -> Order:
+        return tuple(range(ndim))
+
+    @property
+    def taps(self) -> int:
+        return constant_shape((self.filters[2] * product(self.window.kernel),))[0]
+
+    @property
+    def taps_each(self) -> Dim:
+        bands = ceil_div(self.taps * self.tile.width, _SUMS_BUDGET)
+        return round_up(ceil_div(self.taps, bands), self.tile.rows)
+
+    def infer(self, x: Tensor, dy: Tensor) -> Spec:
+        groups, outputs, _ = self.filters
+        pieces = groups * self.tile.panels(outputs) * ceil_div(self.taps, self.taps_each)
+        blocks = ceil_div(dy.shape[0] * product(dy.shape[2:]), _BLOCK_PIXELS)
+        parts = clamp(blocks, 1, ceil_div(self.tasks, pieces))
+        return Spec((parts, groups, self.taps, outputs), FLOAT32)
+
+    def emit(self, body: Body, x: Operand, dy: Operand) -> None:
+        k, tile, each = body.k, self.tile, self.taps_each
+        parts, groups, taps, outputs = body.shape
+        pixels = dy.shape[0] * product(dy.shape[2:])
+        part, group, panel, band = k.split_tasks(
+            parts, groups, tile.panels(outputs), ceil_div(taps, each)
+        )
+        first_tap, columns = band * each, tile.columns_in(panel, outputs)
+        tap_count = least(taps - first_tap, each)
+
+        table, tap_offsets = k.scratch(_BLOCK_PIXELS, INT64), k.scratch(each, INT64)
+        slopes, sums = k.scratch(_BLOCK_PIXELS * tile.width), k.scratch(each * tile.width)
+        for i in k.loop(each):
+            tap = k.value(least(first_tap + i, taps - 1))
+            r, s, c = unravel(tap, [*self.window.kernel, self.filters[2]])
+            gap_y, gap_x = self.window.dilation
+            tap_offsets[i] = x.offset([0, c + group * self.filters[2], r * gap_y, s * gap_x])
+        for i in k.loop(0, each * tile.width, tile.lanes):
+            sums[k.across(i)] = 0.0
+
+        source = dy.pointer + (group * outputs + panel * tile.width)
+        share = ceil_div(pixels, parts)
+        stop = least((part + 1) * share, pixels)
+        for first in k.loop(part * share, stop, _BLOCK_PIXELS):
+            count = least(stop - first, _BLOCK_PIXELS)
+            self.corners(k, table, x, dy.shape[2:], first, count)
+            for i in k.loop(count):
+                for column in k.vectors(columns):
+                    (slopes + i * tile.width)[column] = (source + (first + i) * (groups * outputs))[
+                        column
+                    ]
+            for top in k.loop(0, tap_count, tile.rows):
+                rows = [x.pointer + tap_offsets[top + i] for i in range(tile.rows)]
+                block = sums + top * tile.width
+                steps = ((table[i], i) for i in k.loop(count))
+                # Fetch the gradients of the next block, and the input under later taps.
+                across = least(top // tile.rows, tile.vectors - 1) * tile.lanes
+                upcoming = source + ((first + _BLOCK_PIXELS) * (groups * outputs) + across)
+                later = x.pointer + tap_offsets[least(top + 3 * tile.rows, tap_count - 1)]
+                ahead = [fetching(upcoming, groups * outputs), fetching_rows(later)]
+                tile.store(k, block, tile.multiply(k, rows, slopes, steps, block, ahead))
+
+        def use(row: Index, column: Value, value: Value) -> None:
+            body.run({0: part, 1: group, 2: first_tap + row, 3: column + panel * tile.width}, value)
+
+        tile.finish(k, sums, tap_count, columns, use)
+
+
+def tiled_filters(op: ConvPass, x: Tensor, w_shape: Shape) -> tuple[int, int, int] | None:
+    """The `filters` field, or None if this convolution is not for tiles."""
+    total, channels = w_shape[:2]
+    if x.dtype != FLOAT32 or op.window.rank != 2:
+        return None
+    assert isinstance(total, int) and isinstance(channels, int)
+    depthwise = op.groups > 1 and total == op.groups and channels == 1
+    return None if depthwise else (op.groups, total // op.groups, channels)
+
+
+def is_planar(filters: tuple[int, int, int]) -> bool:
+    """Whether the images are read channels first, as they come, since they have so few."""
+    return filters[0] * filters[2] <= _PLANAR_CHANNELS
+
+
+def _padded(x: Tensor, window: Window, filters: tuple[int, int, int]) -> Tensor:
+    laid_out = arranged if is_planar(filters) else images
+    return laid_out(zero_padded(laid_out(x), window.pad))
+
+
+def lower_forward(machine: Machine, op: Conv, x: Tensor, w: Tensor) -> Tensor | None:
+    if not (filters := tiled_filters(op, x, w.shape)):
+        return None
+    out = op(x, w).shape[2:]
+    pixels, depth = x.shape[0] * product(out), example(product(w.shape[1:]))
+    tile = Tile.choose(machine, filters[1], pixels)
+    heavy = example(w.size) > example(x.size)
+    sweep = Sweep.choose(machine, tile, pixels, (*filters[:2], depth), heavy)
+    order = (0, 1, 3, 4, 5, 2) if is_planar(filters) else (0, 1, 4, 5, 3, 2)
+    packed = tile.packed(w.reshape((*filters, *op.window.kernel)), 1, order)
+    forward = DirectForward(tile, op.window, filters, machine.tasks, out, sweep)
+    return forward(_padded(x, op.window, filters), packed)
+
+
+def lower_data_grad(machine: Machine, op: ConvDataGrad, dy: Tensor, w: Tensor) -> Tensor | None:
+    if not (filters := tiled_filters(op, dy, w.shape)):
+        return None
+    (groups, outputs, channels), (height, width) = filters, op.window.kernel
+    if (height, width, *op.window.stride, *op.window.pad) == (1, 1, 1, 1, 0, 0):
+        swapped = w.reshape(filters).transpose((0, 2, 1)).reshape((-1, outputs, 1, 1))
+        return lower_forward(machine, Conv(op.window, groups), dy, swapped)
+    apart, columns = (1, width * channels) if op.window.dilation[1] == 1 else (width, channels)
+    tile = Tile.choose(machine, columns)
+    by_row = w.reshape((*filters, height, width)).transpose((0, 3, 1, 4, 2))
+    by_row = by_row.reshape((groups, height, outputs, apart, columns))
+    packed = tile.packed(by_row, 4, (0, 1, 3, 4, 2, 5))
+    return DirectDataGrad(tile, op.window, filters, machine.tasks, op.size)(images(dy), packed)
+
+
+def summed_parts(parts: Tensor) -> Tensor:
+    total = parts if parts.shape[0] == 1 else Fold(Sum((0,)), 1)(parts)
+    return total.reshape(parts.shape[1:])
+
+
+def lower_filter_grad(machine: Machine, op: ConvFilterGrad, x: Tensor, dy: Tensor) -> Tensor | None:
+    shape = op(x, dy).shape
+    if not (filters := tiled_filters(op, x, shape)):
+        return None
+    groups, outputs, channels = filters
+    tile = Tile.choose(machine, outputs, product(shape[1:]))
+    parts = DirectFilterGrad(tile, op.window, filters, machine.tasks)(
+        _padded(x, op.window, filters), images(dy)
+    )
+    by_tap = summed_parts(parts).reshape((groups, *op.window.kernel, channels, outputs))
+    return by_tap.transpose((0, 4, 3, 1, 2)).reshape(shape)

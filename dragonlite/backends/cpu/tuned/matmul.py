@@ -1,0 +1,160 @@
+"""The matrix product: each task packs one panel of the right factor and sweeps rows over it."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass
+
+from dragonlite.backends.cpu.machine import Machine
+from dragonlite.backends.cpu.tuned.tile import Tile, steps_of
+from dragonlite.compiler.lowered import InMemory, Reused, arranged
+from dragonlite.compiler.steady import is_steady
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.sizes import Dim, ceil_div, clamp, example, larger, product, round_up
+from dragonlite.graph.op import Op, Spec
+from dragonlite.graph.primitives.views import Transpose
+from dragonlite.graph.tensor import Tensor
+from dragonlite.kernels.body import Body
+from dragonlite.kernels.language import Kernel, Pointer
+from dragonlite.kernels.operand import Operand
+from dragonlite.kernels.skeletons import across_lanes
+from dragonlite.kernels.trace import Tiled
+from dragonlite.kernels.transposing import transposed
+from dragonlite.kernels.values import Index, Value, fma, least
+
+# Fewer rows than this do not repay packing a panel again.
+_LEAST_ROWS = 32
+# Nor do this many repay transposing it once.
+_FEW_ROWS = 12
+# This many repay packing all the panels first.
+_MANY_ROWS = 192
+
+
+@dataclass(frozen=True)
+class TiledMatMul(Tiled):
+    """The right factor is a matrix, or is packed already as (panel, depth, column).
+
+    Both factors may also be stacks of matrices.
+    """
+
+    tile: Tile
+    tasks: int
+    width: Dim
+
+    def infer(self, a: Tensor, b: Tensor) -> Spec:
+        return Spec((*a.shape[:-1], self.width), FLOAT32)
+
+    def emit(self, body: Body, a: Operand, b: Operand) -> None:
+        k, tile = body.k, self.tile
+        stack, height, width = a.shape[:-2], a.shape[-2], self.width
+        depth = a.shape[-1] if isinstance(a.shape[-1], int) else b.shape[-2]
+        panels = product(stack) * tile.panels(width)
+        bands = clamp(ceil_div(2 * self.tasks, larger(panels, 1)), 1, height // _LEAST_ROWS)
+        if (ready := len(b.shape) > len(a.shape)) and example(height) >= _MANY_ROWS:
+            # A band stays in the cache while all the panels pass.
+            bands = larger(bands, ceil_div(height, _MANY_ROWS // 2))
+            *item, band, panel = k.split_tasks(bands, tile.panels(width))
+        else:
+            *item, panel, band = k.split_tasks(*stack, tile.panels(width), bands)
+        band_rows = round_up(ceil_div(height, bands), tile.rows)
+        first_column, columns = panel * tile.width, tile.columns_in(panel, width)
+
+        block = k.scratch(tile.rows * tile.width)
+        if ready:
+            packed = b.pointer + b.offset([panel, 0, 0])
+        else:
+            packed = k.scratch(round_up(depth, tile.lanes) * tile.width)
+            self._pack(k, b, item, packed, depth, first_column, columns)
+
+        stop = least((band + 1) * band_rows, height)
+        left = a.pointer + a.offset([*item, 0, 0])
+        for top in k.loop(band * band_rows, stop, tile.rows):
+            rows = [left + least(top + i, height - 1) * a.strides[-2] for i in range(tile.rows)]
+            steps = ((i * a.strides[-1], i) for i in steps_of(k, depth))
+            tile.store(k, block, tile.multiply(k, rows, packed, steps))
+
+            def use(row: Index, column: Value, value: Value, top: Index = top) -> None:
+                body.run(dict(enumerate([*item, top + row, column + first_column])), value)
+
+            tile.finish(k, block, least(stop - top, tile.rows), columns, use)
+
+    def _pack(
+        self,
+        k: Kernel,
+        b: Operand,
+        item: list[Index],
+        packed: Pointer,
+        depth: Dim,
+        first: Index,
+        columns: Index,
+    ) -> None:
+        """Columns past the end hold whatever was there; their sums are never used."""
+        lanes, width = self.tile.lanes, self.tile.width
+        if b.strides[-2] != 1 or b.strides[-1] == 1:
+            for i in k.loop(depth):
+                for column in k.vectors(columns):
+                    (packed + i * width)[column] = b[*item, i, column + first]
+            return
+        # The factor is stored transposed, as a dense layer's weights are.
+        for left in k.loop(0, columns, lanes):
+            for i in k.vectors(depth):
+                last = b.shape[-1] - 1
+                square = [b[*item, i, least(first + left + j, last)] for j in range(lanes)]
+                corner = packed + (k.first_lane(i) * width + left)
+                for row, vector in enumerate(transposed(k, square)):
+                    corner[k.across(row * width)] = vector
+
+
+@dataclass(frozen=True)
+class DotProducts(Tiled):
+    """a @ b.T with vectors along the depth. It packs nothing, so it suits a few rows."""
+
+    #: The rows of `a` and of `b` in a tile.
+    tall: int
+    wide: int
+
+    def infer(self, a: Tensor, b: Tensor) -> Spec:
+        return Spec((a.shape[0], b.shape[0]), FLOAT32)
+
+    def emit(self, body: Body, a: Operand, b: Operand) -> None:
+        k, tall, wide, (height, width) = body.k, self.tall, self.wide, body.shape
+        each = math.lcm(wide, k.processor.lanes)
+        (panel,) = k.split_tasks(ceil_div(width, each))
+        first, block = panel * each, k.scratch(tall * each)
+        columns = least(width - first, each)
+        for top in k.loop(0, height, tall):
+            rows = [least(top + i, height - 1) for i in range(tall)]
+            for left in k.loop(0, columns, wide):
+                others = [least(first + left + j, width - 1) for j in range(wide)]
+                sums = [[k.variable(k.value(0, FLOAT32).spread()) for _ in others] for _ in rows]
+                for step in k.vectors(b.shape[1]):
+                    line = [b[other, step] for other in others]
+                    for row, totals in zip(rows, sums, strict=True):
+                        factor = a[row, step]
+                        for vector, total in zip(line, totals, strict=True):
+                            total.set(fma(vector, factor, total.get()))
+                for i, totals in enumerate(sums):
+                    for j, total in enumerate(totals):
+                        block[left + (i * each + j)] = across_lanes(k, total.get(), operator.add)
+            for down in k.loop(least(height - top, tall)):
+                for column in k.vectors(columns):
+                    body.run({0: top + down, 1: column + first}, (block + down * each)[column])
+
+
+def lower(machine: Machine, op: Op, a: Tensor, b: Tensor) -> Tensor | None:
+    if a.dtype != FLOAT32:
+        return None
+    few_rows = example(a.shape[-2]) <= _FEW_ROWS and example(b.shape[-2]) >= 8 * machine.lanes
+    if few_rows and b.ndim == 2 and isinstance(b.op, Transpose):
+        side = 4 if machine.registers > 16 else 3
+        tall = min(max(example(a.shape[0]), 1), side)
+        return DotProducts(tall, side if tall == side else 8 // tall)(
+            arranged(a), arranged(b.inputs[0])
+        )
+    tile = Tile.choose(machine, b.shape[-1], a.shape[-2])
+    tiled = TiledMatMul(tile, machine.tasks, b.shape[-1])
+    reused = isinstance(b.op, Reused) or is_steady(b) or example(a.shape[-2]) >= _MANY_ROWS
+    if b.ndim == 2 and isinstance(b.shape[1], int) and reused:
+        return tiled(InMemory()(a), tile.packed(b.T, 0, (0, 2, 1)))
+    return tiled(InMemory()(a), InMemory()(b))

@@ -1,0 +1,136 @@
+"""a.T @ b, which is the weights' gradient in a dense layer or a 1x1 convolution.
+
+Read in place, each step would take a few numbers from a distant row. So a task copies a block of
+both factors, and keeps its block of sums in the second-level cache.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from dragonlite.backends.cpu.machine import Machine
+from dragonlite.backends.cpu.tuned.conv import summed_parts
+from dragonlite.backends.cpu.tuned.tile import LINE, Tile, steps_of
+from dragonlite.compiler.lowered import InMemory
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.sizes import ceil_div, clamp, constant_shape
+from dragonlite.graph.op import Spec
+from dragonlite.graph.primitives.matmul import MatMul
+from dragonlite.graph.primitives.views import Transpose
+from dragonlite.graph.tensor import Tensor
+from dragonlite.kernels.body import Body
+from dragonlite.kernels.lowering import images
+from dragonlite.kernels.operand import Operand
+from dragonlite.kernels.trace import Tiled
+from dragonlite.kernels.values import Index, least
+from dragonlite.ops.convolution import ConvFilterGrad
+
+# The most rows and columns of a task's sums, and the terms that it copies at a time.
+_ROWS, _COLUMNS, _TERMS = 132, 256, 128
+
+
+def _even_share(total: int, most: int, multiple: int) -> int:
+    units = math.ceil(total / multiple)
+    return math.ceil(units / math.ceil(units / max(most // multiple, 1))) * multiple
+
+
+@dataclass(frozen=True)
+class OuterProducts(Tiled):
+    """Gives (parts, rows, columns), to be summed. Each part covers a share of the terms."""
+
+    tile: Tile
+    tasks: int
+
+    def _block(self, rows: int, columns: int) -> tuple[int, int]:
+        tile = self.tile
+        return _even_share(rows, _ROWS, tile.rows), _even_share(columns, _COLUMNS, tile.width)
+
+    def infer(self, a: Tensor, b: Tensor) -> Spec:
+        rows, columns = constant_shape((a.shape[1], b.shape[1]))
+        tall, wide = self._block(rows, columns)
+        blocks = math.ceil(rows / tall) * math.ceil(columns / wide)
+        parts = clamp(ceil_div(a.shape[0], _TERMS), 1, math.ceil(self.tasks / blocks))
+        return Spec((parts, rows, columns), FLOAT32)
+
+    def emit(self, body: Body, a: Operand, b: Operand) -> None:
+        k, tile, parts, terms = body.k, self.tile, body.shape[0], a.shape[0]
+        height, width = constant_shape(body.shape[1:])
+        tall, wide = self._block(height, width)
+        part, down, across = k.split_tasks(parts, ceil_div(height, tall), ceil_div(width, wide))
+        top, left = down * tall, across * wide
+        rows = least(height - top, tall) if height % tall else tall
+        panels = least(tile.panels(width) - across * (wide // tile.width), wide // tile.width)
+
+        def columns_in(panel: Index) -> Index:
+            return tile.columns_in(across * (wide // tile.width) + panel, width)
+
+        pitch = (math.ceil(tall / LINE) | 1) * LINE  # an odd number of lines uses every cache set
+        panel_size = _TERMS * tile.width + LINE
+        slivers, packed = k.scratch(_TERMS * pitch), k.scratch(wide // tile.width * panel_size)
+        sums = k.scratch(tall * wide)
+        for i in k.loop(0, tall * wide, tile.lanes):
+            sums[k.across(i)] = 0.0
+
+        def fetch(first: Index, turn: Index, panel: Index) -> None:
+            """Each tile asks for a few cache lines of the next block."""
+            each, lines = math.ceil(_TERMS * tile.rows / tall), math.ceil(tall / LINE)
+            lines_each = math.ceil(lines * tile.width / wide)
+            for i in k.loop(turn * each, least((turn + 1) * each, _TERMS)):
+                for line in range(lines_each):
+                    row = least((panel * lines_each + line) * LINE, tall - 1)
+                    (a.pointer + a.offset([first + i, top + row])).prefetch()
+                for column in range(0, tile.width, LINE):
+                    place = [first + i, left + panel * tile.width + column]
+                    (b.pointer + b.offset(place)).prefetch()
+
+        share = ceil_div(terms, parts)
+        stop = least((part + 1) * share, terms)
+        for first in k.loop(part * share, stop, _TERMS):
+            count = least(stop - first, _TERMS)
+            for i in k.loop(count):
+                for row in k.vectors(rows):
+                    (slivers + i * pitch)[row] = a[first + i, row + top]
+                for panel in k.loop(panels):
+                    line = packed + (panel * panel_size + i * tile.width)
+                    for column in k.vectors(columns_in(panel)):
+                        line[column] = b[first + i, column + (left + panel * tile.width)]
+            for start in k.loop(0, rows, tile.rows):
+                for panel in k.loop(panels):
+                    fetch(first + _TERMS, start // tile.rows, panel)
+                    block = sums + (panel * tall + start) * tile.width
+                    factors = [slivers + start + i for i in range(tile.rows)]
+                    steps = ((i * pitch, i) for i in steps_of(k, count))
+                    lines = packed + panel * panel_size
+                    tile.store(k, block, tile.multiply(k, factors, lines, steps, block))
+
+        for i in k.loop(rows):
+            for panel in k.loop(panels):
+                for column in k.vectors(columns_in(panel)):
+                    place = {0: part, 1: top + i, 2: column + (left + panel * tile.width)}
+                    body.run(place, (sums + (panel * tall + i) * tile.width)[column])
+
+
+def _product(machine: Machine, a: Tensor, b: Tensor) -> Tensor | None:
+    rows, columns = a.shape[1], b.shape[1]
+    if a.dtype != FLOAT32 or not (isinstance(rows, int) and isinstance(columns, int)):
+        return None
+    if min(rows, columns) < 2 * machine.lanes:  # the copies would not be repaid
+        return None
+    kernel = OuterProducts(Tile.choose(machine, columns, rows), machine.tasks)
+    return summed_parts(kernel(InMemory()(a), InMemory()(b)))
+
+
+def lower_matmul(machine: Machine, op: MatMul, a: Tensor, b: Tensor) -> Tensor | None:
+    return _product(machine, a.inputs[0], b) if isinstance(a.op, Transpose) else None
+
+
+def lower_filter_grad(machine: Machine, op: ConvFilterGrad, x: Tensor, dy: Tensor) -> Tensor | None:
+    window = op.window
+    if op.groups > 1 or {*window.kernel, *window.stride} != {1} or any(window.pad):
+        return None
+    a, b = (
+        images(y).transpose((0, *range(2, y.ndim), 1)).reshape((-1, y.shape[1])) for y in (dy, x)
+    )
+    total = _product(machine, a, b)
+    return None if total is None else total.reshape(op(x, dy).shape)

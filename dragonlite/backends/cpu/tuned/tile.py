@@ -1,0 +1,166 @@
+"""The micro-kernel under every product: a few rows by a few vectors, held in registers.
+
+Each step broadcasts one number for each row and loads one line of a *panel*, a packed block of
+the other factor that is as wide as the tile.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from dragonlite.backends.cpu.machine import Machine
+from dragonlite.compiler.lowered import arranged
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.sizes import Dim, Size, ceil_div, example, round_up
+from dragonlite.graph.primitives.views import Pad
+from dragonlite.graph.tensor import Tensor
+from dragonlite.kernels.language import Kernel, Pointer
+from dragonlite.kernels.values import Index, Value, fma, least
+
+#: Floats in a cache line.
+LINE = 16
+# Each row needs a general register for its pointer.
+_LEAST_ROWS, _MAX_ROWS = 4, 8
+_MAX_VECTORS = 4
+# Two FMA units with a latency of four need eight independent sums, and one to spare.
+_SUMS_IN_FLIGHT = 9
+# A last panel that is not full costs padding, and loops of unknown length.
+_RAGGED = 1.1
+
+Sums = list[list[Value]]
+#: From a step of a tile to an address to prefetch, if there is one.
+Ahead = Callable[[Index, Index], Pointer | None]
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @classmethod
+    def choose(
+        cls, machine: Machine, columns: Dim, rows: Dim | None = None, panels: int = 1
+    ) -> Tile:
+        """The tile that covers the result in the fewest cycles, with so many panels if it can."""
+        widest = min(max(math.ceil(example(columns) / machine.lanes) // panels, 1), _MAX_VECTORS)
+        tiles = [
+            cls(height, vectors, machine.lanes)
+            for vectors in range(1, 1 + (widest if panels > 1 else _MAX_VECTORS))
+            for height in range(_MAX_ROWS, 0, -1)
+            if (height + 1) * vectors < machine.registers
+        ]
+        height = example(math.lcm(*range(1, _MAX_ROWS + 1)) if rows is None else rows)
+        if isinstance(rows, Size):  # the first size seen is a hint, and later ones may be larger
+            tiles = [tile for tile in tiles if tile.rows >= _LEAST_ROWS]
+        return min(tiles, key=lambda tile: tile.cycles(max(height, 1), max(example(columns), 1)))
+
+    def cycles(self, rows: int, columns: int) -> float:
+        """For one step of the sum. Loads overlap with arithmetic, but not perfectly."""
+        products, loads = self.rows * self.vectors, self.rows + self.vectors
+        each = max(products, loads, _SUMS_IN_FLIGHT) / 2 + loads / 16
+        each *= _RAGGED if columns > self.width and columns % self.width else 1
+        return math.ceil(rows / self.rows) * math.ceil(columns / self.width) * each
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def panels(self, columns: Dim) -> Dim:
+        return ceil_div(columns, self.width)
+
+    def columns_in(self, panel: Index, columns: Dim) -> Index:
+        if round_up(columns, self.width) == columns:
+            return self.width
+        return least(columns - panel * self.width, self.width)
+
+    def multiply(
+        self,
+        k: Kernel,
+        rows: Sequence[Pointer],
+        panel: Pointer,
+        steps: Iterable[tuple[Index, Index]],
+        start: Pointer | None = None,
+        ahead: Sequence[Ahead] = (),
+    ) -> Sums:
+        """The sums over `steps` (offset in each row, line of the panel), plus those at `start`.
+
+        Each step also asks for a cache line from each of `ahead`, for later work to find.
+        """
+        zero = k.value(0, FLOAT32).spread()
+        sums = [
+            [k.variable(self.line(k, start, i)[j] if start else zero) for j in range(self.vectors)]
+            for i in range(self.rows)
+        ]
+        for offset, number in steps:
+            line = self.line(k, panel, number)
+            for fetch in ahead:
+                if address := fetch(offset, number):
+                    address.prefetch()
+            for row, totals in zip(rows, sums, strict=True):
+                factor = row[offset]
+                for vector, total in zip(line, totals, strict=True):
+                    total.set(fma(vector, factor, total.get()))
+        return [[total.get() for total in totals] for totals in sums]
+
+    def line(self, k: Kernel, block: Pointer, number: Index) -> list[Value]:
+        start = block + number * self.width
+        return [start[k.across(j * self.lanes)] for j in range(self.vectors)]
+
+    def store(self, k: Kernel, block: Pointer, sums: Sums) -> None:
+        for i, totals in enumerate(sums):
+            for j, total in enumerate(totals):
+                block[k.across(i * self.width + j * self.lanes)] = total
+
+    def finish(
+        self,
+        k: Kernel,
+        block: Pointer,
+        rows: Index,
+        columns: Index,
+        use: Callable[[Index, Value, Value], None],
+    ) -> None:
+        """`use(row, column, value)` on stored sums. A loop over rows keeps the code short."""
+        whole = isinstance(columns, int) and columns == self.width
+        for row in k.loop(rows):
+            unrolled = map(k.across, range(0, self.width, self.lanes))
+            for column in unrolled if whole else k.vectors(columns):
+                use(row, column, (block + row * self.width)[column])
+
+    def packed(self, x: Tensor, axis: int, order: Sequence[int]) -> Tensor:
+        """`x` in panels, with zeros to fill the last.
+
+        `axis` becomes two, the panel and the column in it. Those and the others come in `order`.
+        """
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        columns = round_up(x.shape[axis], self.width)
+        if columns != x.shape[axis]:
+            flat = x.reshape((*before, x.shape[axis], -1))
+            x = Pad((0,) * flat.ndim, (*before, columns, flat.shape[-1]))(flat)
+        return arranged(
+            x.reshape((*before, columns // self.width, self.width, *after)).transpose(order)
+        )
+
+
+def fetching(start: Pointer, pitch: Dim | None = None) -> Ahead:
+    """One vector after another, or one every `pitch` elements."""
+    return lambda _, number: start + number * (pitch or start.kernel.processor.lanes)
+
+
+def fetching_rows(start: Pointer) -> Ahead:
+    """What a row that began at `start` would read."""
+    return lambda offset, _: start + offset
+
+
+def sparingly(fetch: Ahead, steps: int) -> Ahead:
+    """At only one of so many unrolled steps, where the others would ask for the same line."""
+    turns = itertools.cycle(range(steps))
+    return lambda offset, number: None if next(turns) else fetch(offset, number)
+
+
+def steps_of(k: Kernel, count: Index, unrolled: int = 2) -> Iterable[Index]:
+    """A tile's innermost loop. Unrolling hides the counting, and short loops vanish."""
+    return range(count) if isinstance(count, int) and count <= 7 else k.unrolled(count, unrolled)

@@ -1,0 +1,224 @@
+"""Opening, reading and writing files, with errors that say how to put things right."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO, TypeAlias
+
+from dragonlite.base.limits import require_memory, size_text
+from dragonlite.errors import (
+    Error,
+    FileError,
+    FormatError,
+    LimitError,
+    MissingFileError,
+    did_you_mean,
+)
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+_MAX_STREAM_BYTES = 2 << 30  # the most that protobuf, and so Caffe, reads
+
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+# What a file turns out to be when a download or a checkout went wrong: the lower-case starts that
+# give it away, its description, and the remedy.
+_IMPOSTORS = (
+    (
+        (b"version https://git-lfs",),
+        "a Git LFS pointer",
+        "fetch the real file with `git lfs install && git lfs pull`",
+    ),
+    (
+        (b"<!doctype", b"<html", b"<head", b"<?xml"),
+        "an HTML or XML web page",
+        "download it again from a direct link to the raw file",
+    ),
+    ((b"\x1f\x8b\x08",), "a gzip archive", "unpack it first"),
+    (
+        (b"pk\x03\x04",),
+        "a zip archive or a PyTorch checkpoint",
+        "unpack an archive first; convert another framework's model to Caffe's format",
+    ),
+)
+
+
+def missing_file(path: StrPath, kind: str) -> MissingFileError:
+    """The error for a `kind` of file, such as "caffemodel", that is not at `path`."""
+    name = os.fspath(path)
+    folder, base = os.path.split(os.path.normpath(name))
+    remedies = []
+    with suppress(OSError, ValueError):
+        if suggestion := did_you_mean(base, os.listdir(folder or os.curdir)):
+            remedies.append(suggestion)
+    if not os.path.isabs(name):
+        remedies.append(f"a relative path starts from the working directory, {os.getcwd()}")
+    return MissingFileError(
+        f"the {kind} {name!r} does not exist", fix=" Also, ".join(remedies) or "check the path"
+    )
+
+
+def read_bytes(path: StrPath, kind: str, limit: int | None = None) -> bytes:
+    """The whole of a file that should be a `kind`: neither empty nor a failed download."""
+    name = os.fspath(path)
+    try:
+        with open(name, "rb") as file:
+            content = _read_within(file, f"the {kind} {name!r}", limit)
+    except Error:
+        raise
+    except (FileNotFoundError, NotADirectoryError, ValueError):  # ValueError: a NUL in the name
+        raise missing_file(name, kind) from None
+    except OSError as error:
+        fix = "name a file inside it" if os.path.isdir(name) else "check the file's permissions"
+        raise FileError(f"cannot read the {kind} {name!r}: {error.strerror}", fix=fix) from None
+    reject_impostor(content, name, kind)
+    return content
+
+
+def _read_within(file: BinaryIO, what: str, limit: int | None) -> bytes:
+    fix = "check that it is the right file, and the order of the arguments"
+    size, chunks = os.fstat(file.fileno()).st_size, []
+    if size and (limit is None or size <= limit):
+        require_memory(2 * size, what, fix)  # its bytes, and what they are decoded to
+        return file.read()
+    limit = limit or _MAX_STREAM_BYTES
+    while size <= limit:  # a pipe or a device states no size, and may never end
+        chunks.append(file.read(1 << 20))
+        if not chunks[-1]:
+            return b"".join(chunks)
+        size += len(chunks[-1])
+        require_memory(2 * size, what, fix)
+    raise LimitError(f"{what} is larger than the limit of {size_text(limit)}", fix=fix)
+
+
+def reject_impostor(content: bytes, name: str, kind: str) -> None:
+    """Raise if `content` starts like something that often arrives in place of a wanted file."""
+    if not content:
+        raise FormatError(f"the {kind} {name!r} is empty", fix="download or write it again")
+    start = content[:512].removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    for signatures, description, fix in _IMPOSTORS:
+        if start.startswith(signatures):
+            raise FormatError(f"the {kind} {name!r} is really {description}", fix=fix)
+
+
+def decode_text(content: bytes) -> str:
+    """Text as editors and shells save it, with "\\n" line ends.
+
+    Bytes that are not UTF-8, such as comments in GBK, are kept as surrogate escapes.
+    """
+    encoding = _wide_encoding(content)
+    if encoding:
+        text = content.decode(encoding, errors="replace")
+    else:
+        text = content.decode("utf-8-sig", errors="surrogateescape")
+    # Windows' `copy` ends what it joins with Ctrl-Z.
+    return text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(path: StrPath, kind: str) -> list[str]:
+    """The lines of a list. One that was joined from several files has their byte order marks."""
+    text = decode_text(read_bytes(path, kind))
+    if "\0" in text:
+        raise FormatError(
+            f"the {kind} {os.fspath(path)!r} is a binary file, or mixes encodings",
+            fix="name a text file, saved as UTF-8",
+        )
+    return text.replace("\ufeff", "").split("\n")
+
+
+def _wide_encoding(content: bytes) -> str | None:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if content.startswith(mark):
+            return encoding
+    # With no mark, UTF-16 shows as a zero beside each of the first ASCII characters.
+    even, odd = content[0:16:2], content[1:16:2]
+    if odd and all(even) and not any(odd):
+        return "utf-16-le"
+    if odd and all(odd) and not any(even):
+        return "utf-16-be"
+    return None
+
+
+def decode_name(raw: bytes) -> str:
+    """A string field. Caffe allows any bytes; all readers escape them alike, so names match."""
+    return raw.decode("utf-8", errors="backslashreplace")
+
+
+def write_failure(path: StrPath, error: OSError) -> FileError:
+    """The error for a failed write to `path`."""
+    name = os.fspath(path)
+    folder = os.path.dirname(os.path.abspath(name))
+    if not os.path.isdir(folder):
+        return MissingFileError(
+            f"cannot write {name!r}: the folder {folder!r} does not exist",
+            fix="create the folder, or choose another path",
+        )
+    if os.path.isdir(name):
+        fix = "name a file, not a folder"
+    else:
+        fix = f"check that {folder!r} is writable and its disk is not full"
+    return FileError(f"cannot write {name!r}: {error.strerror or error}", fix=fix)
+
+
+def temporary_name(path: str) -> str:
+    """An unused name beside `path`: a rename is only atomic within one file system."""
+    return os.path.join(os.path.dirname(path), f"{_temporary_stem(path)}{os.urandom(6).hex()}.tmp")
+
+
+def _temporary_stem(path: str) -> str:
+    return f".dragonlite-{zlib.crc32(os.fsencode(os.path.basename(path))):08x}-"
+
+
+def remove_unfinished(path: StrPath) -> None:
+    """Delete what killed processes left of their writes to `path`."""
+    target = os.path.realpath(path)
+    with suppress(OSError), os.scandir(os.path.dirname(target)) as entries:
+        for entry in entries:
+            if entry.name.startswith(_temporary_stem(target)):
+                os.remove(entry.path)
+
+
+def _sync_folder(folder: str) -> None:
+    """Makes a rename outlast a power cut. Windows and some network disks have no means to."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+    """A binary file that replaces `path` once the block ends well and it is on the disk."""
+    target = os.path.realpath(path)
+    temporary = temporary_name(target)
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            # A rename would destroy a pipe, or a device such as /dev/null.
+            with open(path, "wb") as file:
+                yield file
+        else:
+            with open(temporary, "x+b") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, target)
+            _sync_folder(os.path.dirname(target))
+    except Error:
+        raise
+    except OSError as error:
+        raise write_failure(path, error) from None
+    finally:
+        with suppress(OSError):
+            os.remove(temporary)

@@ -1,0 +1,31 @@
+"""BVLC Caffe's layer types. Importing a family registers its layers."""
+
+from dragonlite.caffe.catalog import (
+    activation,
+    arithmetic,
+    convolution,
+    data,
+    dense,
+    host,
+    loss,
+    norm,
+    pooling,
+    recurrent,
+    reduction,
+    shape,
+)
+
+__all__ = [
+    "activation",
+    "arithmetic",
+    "convolution",
+    "data",
+    "dense",
+    "host",
+    "loss",
+    "norm",
+    "pooling",
+    "recurrent",
+    "reduction",
+    "shape",
+]

@@ -1,0 +1,135 @@
+"""`Blob`: a float32 array and its gradient."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+
+from dragonlite.base.limits import LARGE_BYTES, require_memory
+from dragonlite.core.memory import Array
+from dragonlite.core.storage import Storage
+from dragonlite.errors import DTypeError, NetError, ShapeError
+from dragonlite.graph.tensor import Tensor
+
+_MAX_AXES = 32
+_MAX_COUNT = 2**40  # a larger blob is a typo, on any machine
+
+
+class Blob:
+    """`data` and `diff` are live: they show later passes, and writing to them takes effect."""
+
+    def __init__(self, name: str = "", looks: set[Storage] | None = None):
+        self.name = name
+        self.data_storage = Storage((0,))
+        self._diff = Storage((0,))
+        self.find_tensor: Callable[[], Tensor] | None = None
+        #: Where the net learns what is being looked at.
+        self._looks = set() if looks is None else looks
+
+    @property
+    def tensor(self) -> Tensor:
+        """The blob in a scripted graph. The two have one value: a write to either shows in both.
+
+        A blob that a layer computes is that expression, of the net's inputs and weights.
+        """
+        if self.find_tensor is None:
+            raise NetError(f"blob {self.name!r} belongs to no net, so it has no tensor")
+        return self.find_tensor()
+
+    @property
+    def diff_storage(self) -> Storage:
+        self._diff.resize(self.data_storage.shape)
+        return self._diff
+
+    @property
+    def data(self) -> Array:
+        self._looks.add(self.data_storage)
+        return self.data_storage.view()
+
+    @property
+    def diff(self) -> Array:
+        self._looks.add(self._diff)
+        return self.diff_storage.view()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data_storage.shape
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def reshape(self, *dims: int) -> None:
+        """The contents stay unless the blob grows beyond any size it has had."""
+        try:
+            shape = tuple(map(operator.index, dims))
+        except TypeError:
+            raise DTypeError(
+                f"blob {self.name!r} cannot take the shape {dims}",
+                fix="give whole numbers, one by one: blob.reshape(*array.shape)",
+            ) from None
+        count = math.prod(shape)
+        extent = count or math.prod(filter(None, shape))  # NumPy refuses huge sizes beside a zero
+        if len(shape) > _MAX_AXES or min(shape, default=0) < 0 or extent > _MAX_COUNT:
+            raise ShapeError(
+                f"blob {self.name!r} cannot take the shape {shape}",
+                fix=f"use at most {_MAX_AXES} sizes, none negative, that fit in memory",
+            )
+        if 4 * count >= LARGE_BYTES and shape != self.shape:
+            what = f"blob {self.name!r} of shape {shape}" if self.name else f"shape {shape}"
+            require_memory(4 * count, what, "use smaller sizes", more=False)
+        self.data_storage.resize(shape)
+
+    def _legacy_size(self, axis: int) -> int:
+        if len(self.shape) > 4:
+            raise ShapeError(f"blob {self.name!r} has more than 4 axes", fix="use blob.shape")
+        return (*self.shape, 1, 1, 1, 1)[axis]
+
+    @property
+    def num(self) -> int:
+        return self._legacy_size(0)
+
+    @property
+    def channels(self) -> int:
+        return self._legacy_size(1)
+
+    @property
+    def height(self) -> int:
+        return self._legacy_size(2)
+
+    @property
+    def width(self) -> int:
+        return self._legacy_size(3)
+
+    def __repr__(self) -> str:
+        return f"Blob({self.name!r}, shape={self.shape})"
+
+
+class BlobVec(list[Blob]):
+    def add_blob(self, *dims: int) -> None:
+        """Append a blob of zeros."""
+        self.append(Blob())
+        self[-1].reshape(*dims)
+
+
+class ReshapedBlob(Blob):
+    """Another blob's elements in another shape, as `share_mode: PERMISSIVE` gives a layer."""
+
+    def __init__(self, owner: Blob, shape: tuple[int, ...]):
+        super().__init__(owner.name)
+        self._owner = owner
+        self._shape = shape
+        self.find_tensor = lambda: owner.tensor.reshape(shape)
+
+    @property
+    def data(self) -> Array:
+        return self._owner.data.reshape(self._shape)
+
+    @property
+    def diff(self) -> Array:
+        return self._owner.diff.reshape(self._shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape

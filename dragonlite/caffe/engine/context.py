@@ -1,0 +1,149 @@
+"""What a layer's function is given: its settings, and the means to declare weights and state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dragonlite.caffe.engine.fillers import filled
+from dragonlite.caffe.engine.parameters import Parameter, ParameterTable
+from dragonlite.caffe.formats.definition import LayerSpec
+from dragonlite.core.dtypes import FLOAT32, UINT32
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Dim, constant_shape
+from dragonlite.core.storage import Storage
+from dragonlite.errors import NetError, Origin, ShapeError
+from dragonlite.graph.requirements import require_same_shape
+from dragonlite.graph.seeds import new_stream
+from dragonlite.graph.tensor import Tensor
+from dragonlite.ops.random import advanced
+from dragonlite.proto import Message, caffe_pb2
+
+
+@dataclass
+class Declarations:
+    """What a layer owns. Its first build, on known sizes, fills this; later builds reuse it."""
+
+    table: ParameterTable
+    parameters: list[Parameter] = field(default_factory=list)
+    shapes: list[tuple[int, ...]] = field(default_factory=list)
+    stream: Tensor | None = None
+    constant: Tensor | None = None
+    carried: list[Storage] = field(default_factory=list)
+
+
+class LayerContext:
+    """A layer is built more than once, mostly with symbols for its batch and image sizes."""
+
+    def __init__(
+        self,
+        spec: LayerSpec,
+        phase: int,
+        owned: Declarations,
+        state: Mapping[Tensor, Tensor],
+        frozen_statistics: bool | None = None,
+    ):
+        self.proto = spec.proto
+        #: The layer's own block, if its type was registered with a schema.
+        self.params: Message = None
+        self.phase = phase
+        self.training: bool = phase == caffe_pb2.TRAIN
+        self.top_count = max(len(spec.proto.top), 1)
+        #: The next value of each leaf that this layer changes.
+        self.updates: dict[Tensor, Tensor] = {}
+        #: The leaves from `carried`. Whoever runs the graph sizes their storages first.
+        self.carried_leaves: list[Tensor] = []
+        self._frozen_statistics = frozen_statistics
+        self._spec = spec
+        self._owned = owned
+        self._state = state
+        self._leaves: dict[Tensor, Tensor] = {}
+        self._declared = 0
+
+    def add_blob(
+        self,
+        shape: Sequence[Dim],
+        filler: Message | None = None,
+        *,
+        value: ArrayLike = 0,
+        gradient: bool = True,
+    ) -> Tensor:
+        """The layer's next parameter, named `<layer>/param:<i>`.
+
+        It starts from `filler`, a `FillerParameter`, or else from `value`. Without `gradient`,
+        no solver changes it.
+        """
+        owned, index = self._owned, self._declared
+        self._declared += 1
+        if index == len(owned.parameters):
+            dims = constant_shape(tuple(shape))
+
+            def values() -> Array:
+                return _spread(value, dims) if filler is None else filled(filler, dims)
+
+            owned.parameters.append(owned.table.declare(self._spec, index, dims, values, gradient))
+            owned.shapes.append(dims)
+        require_same_shape(
+            tuple(shape),
+            owned.shapes[index],
+            "a bottom of this size needs weights of shape {}, but they have shape {}",
+            *(tuple(shape), owned.shapes[index]),
+            fix="give the input the channels and size that the net was built for, as "
+            "(batch, channels, height, width); or stop before this layer with end=",
+        )
+        leaf = owned.parameters[index].tensor
+        tensor = self._state.get(leaf, leaf).reshape(owned.shapes[index])
+        self._leaves[tensor] = leaf
+        return tensor
+
+    def carried(self, shape: Sequence[Dim]) -> Tensor:
+        """State that one forward pass leaves to the next. It starts at 0, and is in no file."""
+        index = len(self.carried_leaves)
+        if index == len(self._owned.carried):
+            self._owned.carried.append(Storage((0,)))
+        leaf = Tensor.leaf(tuple(shape), FLOAT32, self._owned.carried[index])
+        self.carried_leaves.append(leaf)
+        self._leaves[leaf] = leaf
+        return leaf
+
+    def update(self, blob: Tensor, value: Tensor) -> None:
+        """Give a tensor from `add_blob` or `carried` a new value after each forward pass."""
+        leaf = self._leaves[blob]
+        self.updates[leaf] = value.reshape(leaf.shape)
+
+    def uses_stored_statistics(self, stated: bool | None) -> bool:
+        """For a batch normalisation: `freeze_bn` decides, then the prototxt, then the phase."""
+        if self._frozen_statistics is None and stated is not None:
+            return stated
+        return self._frozen_statistics or not self.training
+
+    def random_stream(self) -> Tensor:
+        """The state for this pass's random draw."""
+        stream = self._owned.stream
+        if stream is None:
+            stream = self._owned.stream = Tensor.leaf((2,), UINT32, new_stream())
+        self.updates[stream] = advanced(stream)
+        return stream
+
+    def constant(self, values: Callable[[], Array]) -> Tensor:
+        """The layer's fixed array, which is in no weights file. `values` is called only once."""
+        if self._owned.constant is None:
+            self._owned.constant = Tensor.of(values())
+        return self._owned.constant
+
+    def origin(self, field: str) -> Origin | None:
+        """Where `field`, a path such as "pooling_param.pad", stands in the prototxt."""
+        return self.error("", field).origin
+
+    def error(self, message: str, field: str = "", fix: str | None = None) -> NetError:
+        return self._spec.error(message, field, fix=fix)
+
+
+def _spread(value: ArrayLike, shape: tuple[int, ...]) -> Array:
+    try:
+        return np.broadcast_to(value, shape)
+    except ValueError:
+        raise ShapeError(f"a value of shape {np.shape(value)} cannot fill shape {shape}") from None

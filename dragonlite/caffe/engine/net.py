@@ -1,0 +1,368 @@
+"""`Net`, as pycaffe spells it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dragonlite.base.files import StrPath
+from dragonlite.caffe.data import MemorySource
+from dragonlite.caffe.engine.assembly import Assembly
+from dragonlite.caffe.engine.batching import over_batches
+from dragonlite.caffe.engine.blob import Blob, BlobVec
+from dragonlite.caffe.engine.layer import SourceLayer
+from dragonlite.caffe.engine.mode import chosen_device
+from dragonlite.caffe.engine.parallel import NCCL
+from dragonlite.caffe.engine.prediction import predict
+from dragonlite.caffe.engine.runner import Runner
+from dragonlite.caffe.engine.scripted import ScriptedNet
+from dragonlite.caffe.engine.transfer import (
+    load_embedded_weights,
+    load_weights,
+    save_caffemodel,
+    save_hdf5,
+    share_weights,
+)
+from dragonlite.caffe.formats.definition import NetDefinition, define
+from dragonlite.caffe.formats.prototxt import read_prototxt
+from dragonlite.core.arrays import as_array
+from dragonlite.core.memory import Array
+from dragonlite.core.storage import Storage
+from dragonlite.errors import (
+    BadIndexError,
+    NetError,
+    ShapeError,
+    UnknownNameError,
+    blaming,
+    did_you_mean,
+)
+from dragonlite.graph.scopes import Device, Mode
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.workspace import Workspace
+from dragonlite.nn.model import Model, Prediction
+from dragonlite.proto import caffe_pb2
+from dragonlite.runtime.gpu_arrays import is_on_gpu, write_blob
+
+_V = TypeVar("_V")
+_Outputs = str | Sequence[str | Blob] | None
+
+
+class _Ordered(OrderedDict[str, _V]):
+    """With Python 2's spellings, which are in most pycaffe scripts."""
+
+    def iteritems(self) -> Iterator[tuple[str, _V]]:
+        return iter(self.items())
+
+    def iterkeys(self) -> Iterator[str]:
+        return iter(self)
+
+    def itervalues(self) -> Iterator[_V]:
+        return iter(self.values())
+
+    def has_key(self, key: str) -> bool:
+        return key in self
+
+
+class Net(Model):
+    """A net from a prototxt. Its tensors join `workspace` if one is given.
+
+    The older `Net(file, weights, phase)` works too.
+
+    `net(*feeds, outputs=None, **blobs)` is the net as part of a scripted graph. `feeds` stand for
+    the tops of its Input and data layers, in order, and `blobs` for any blobs by name. It gives
+    the tensors of the blobs that `outputs` names, or else of the net's outputs.
+    """
+
+    def __init__(
+        self,
+        network_file: StrPath,
+        phase: int | StrPath | None = None,
+        level: int = 0,
+        stages: Sequence[str] | None = None,
+        weights: StrPath | None = None,
+        *,
+        workspace: Workspace | None = None,
+    ):
+        if isinstance(phase, str | os.PathLike):
+            weights, phase, level = phase, level, 0
+        if phase not in (caffe_pb2.TRAIN, caffe_pb2.TEST):
+            raise NetError(
+                f"the phase is {phase!r}", fix="write Net(file, caffe.TEST, weights=...)"
+            )
+        message, source = read_prototxt(network_file, caffe_pb2.NetParameter)
+        message.state.MergeFrom(caffe_pb2.NetState(phase=phase, level=level, stage=stages or ()))
+        self._set_up(define(message, source, message.state), workspace)
+        if weights is not None:
+            self.copy_from(weights)
+
+    @classmethod
+    def _from_definition(cls, definition: NetDefinition) -> Self:
+        net = cls.__new__(cls)
+        net._set_up(definition)
+        return net
+
+    def _set_up(self, definition: NetDefinition, workspace: Workspace | None = None) -> None:
+        self._name = definition.name
+        #: Where `<layer>/param:<i>` and `<layer>/param:<i>_grad` resolve.
+        self.workspace = workspace or Workspace(definition.name)
+        self._assembly = net = Assembly(definition, self.workspace)
+        load_embedded_weights(net.layers)
+        self._runner = Runner(net, self)
+        mode = Mode(caffe_pb2.Phase.Name(definition.phase))
+        self._scripted = ScriptedNet(net, self.workspace, mode)
+        self._runner.debug_info = definition.debug_info
+        self.layers = [layer.public for layer in net.layers]
+        self._layer_names = [layer.name for layer in net.layers]
+        self.layer_dict = _Ordered(zip(self._layer_names, self.layers, strict=True))
+        self.blobs = _Ordered(net.blobs)
+        self.params = _Ordered((x.name, x.public.blobs) for x in net.layers if x.blobs)
+        self.blob_loss_weights = _Ordered((name, net.loss_weights[name]) for name in net.blobs)
+        self.inputs = [blob.name for blob in net.inputs]
+        self.outputs = [blob.name for blob in net.outputs]
+        self.bottom_names = _Ordered((x.name, list(x.spec.proto.bottom)) for x in net.layers)
+        self.top_names = _Ordered((x.name, list(x.spec.proto.top)) for x in net.layers)
+        # Published scripts use pycaffe's private members too.
+        self._blob_names, self._blobs = list(net.blobs), BlobVec(net.blobs.values())
+        self._blob_loss_weights = list(self.blob_loss_weights.values())
+        self._inputs, self._outputs = self._numbers(self.inputs), self._numbers(self.outputs)
+
+    def _build(self, *feeds: Any, outputs: _Outputs = None, **blobs: Any) -> Any:
+        places = self._scripted.feeds
+        given = dict(zip(places, feeds, strict=False)) | {
+            self._blob(n): x for n, x in blobs.items()
+        }
+        if len(feeds) > len(places) or not all(isinstance(x, Tensor) for x in given.values()):
+            message = f"the net is called on tensors for {[blob.name for blob in places]}"
+            raise NetError(message, fix="give other blobs by name; for arrays, use forward()")
+        names = [outputs] if isinstance(outputs, str) else outputs or self.outputs
+        wanted = [x if isinstance(x, Blob) else self._blob(x) for x in names]
+        tensors = self._scripted.connect(given, wanted)
+        single = isinstance(outputs, str) or (outputs is None and len(wanted) == 1)
+        return tensors[wanted[0]] if single else [tensors[blob] for blob in wanted]
+
+    def _predict(self, inputs: Sequence[Tensor], labels: Tensor) -> Prediction:
+        call = functools.partial(Model.__call__, self)  # a subclass may have its own __call__
+        return predict(self._assembly, call, self._scripted.feeds, inputs, labels)
+
+    def _device(self) -> Device:
+        return chosen_device()
+
+    def _children(self) -> dict[str, Model]:
+        layers: dict[str, Model] = {}
+        for number, layer in enumerate(self._assembly.layers):
+            if not layer.spec.automatic:
+                layers[f"{layer.name}#{number}" if layer.name in layers else layer.name] = (
+                    layer.public
+                )
+        return layers
+
+    def _own_state(self) -> dict[str, Tensor]:
+        return {}
+
+    def _numbers(self, blob_names: Iterable[str]) -> list[int]:
+        return [self._blob_names.index(name) for name in blob_names]
+
+    def _bottom_ids(self, layer: int) -> list[int]:
+        return self._numbers(self._assembly.layers[layer].spec.proto.bottom)
+
+    def _top_ids(self, layer: int) -> list[int]:
+        return self._numbers(self._assembly.layers[layer].spec.proto.top)
+
+    def _forward(self, start: int, end: int) -> float:
+        """Run the layers with these numbers, both included, and return their loss."""
+        self._runner.forward(*self._checked(start, end))
+        return self._runner.loss(start, end)
+
+    def _backward(self, start: int, end: int) -> None:
+        self._runner.backward(*self._checked(start, end))
+
+    def _checked(self, *numbers: int) -> tuple[int, int]:
+        if not all(0 <= number < len(self.layers) for number in numbers):
+            fix = f"use numbers from 0 to {len(self.layers) - 1}"
+            raise BadIndexError(f"the net has no layers {numbers}", fix=fix)
+        return numbers[0], numbers[1]
+
+    def forward(
+        self,
+        blobs: Iterable[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        **inputs: ArrayLike,
+    ) -> dict[str, Array]:
+        """Run the layers from `start` to `end`, both included, on the inputs given by name.
+
+        Returns the live data of the net's outputs (or of `end`'s tops) and of `blobs`.
+        """
+        first, last = self._position(start, 0), self._position(end, len(self.layers) - 1)
+        names = [*(self.outputs if end is None else self.top_names[end]), *(blobs or ())]
+        wanted = [self._blob(name) for name in names]
+        self._feed(inputs, self.inputs, "inputs", lambda blob: blob.data_storage)
+        self._runner.forward(first, last, [blob.data_storage for blob in wanted])
+        return {blob.name: blob.data for blob in wanted}
+
+    def backward(
+        self,
+        diffs: Iterable[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
+        **outputs: ArrayLike,
+    ) -> dict[str, Array]:
+        """Run backward from layer `start` down to `end`, from the outputs' diffs given by name.
+
+        Returns the live diffs of the net's inputs (or of `end`'s bottoms) and of `diffs`.
+        """
+        first, last = self._position(start, len(self.layers) - 1), self._position(end, 0)
+        names = [*(self.inputs if end is None else self.bottom_names[end]), *(diffs or ())]
+        wanted = [self._blob(name) for name in names]
+        self._feed(outputs, self.outputs, "outputs", lambda blob: blob.diff_storage)
+        self._runner.backward(first, last)
+        return {blob.name: blob.diff for blob in wanted}
+
+    def forward_all(
+        self, blobs: Sequence[str] | None = None, **inputs: ArrayLike
+    ) -> dict[str, Array]:
+        """`forward` over any number of samples. The results are copies."""
+        return over_batches(
+            lambda batch: [self.forward(blobs, None, None, **batch)], inputs, self._batch_size()
+        )[0]
+
+    def forward_backward_all(
+        self,
+        blobs: Sequence[str] | None = None,
+        diffs: Sequence[str] | None = None,
+        **arrays: ArrayLike,
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """`forward` and `backward` over any number of inputs and output diffs."""
+
+        def run(batch: dict[str, Array]) -> list[dict[str, Array]]:
+            inputs = {name: batch[name] for name in self.inputs if name in batch}
+            slopes = {name: batch[name] for name in self.outputs if name in batch}
+            return [
+                self.forward(blobs, None, None, **inputs),
+                self.backward(diffs, None, None, **slopes),
+            ]
+
+        values, gradients = over_batches(run, arrays, self._batch_size())
+        return values, gradients
+
+    def reshape(self) -> None:
+        """Shape every blob for the inputs as they are now. A forward pass does this anyway."""
+        for layer in self._assembly.layers:
+            layer.reshape()
+
+    def clear_param_diffs(self) -> None:
+        self._runner.clear_parameter_diffs()
+
+    def copy_from(self, weights_file: StrPath) -> None:
+        """Load the weights of the layers that have the same names in a caffemodel or HDF5 file."""
+        load_weights(self._assembly.layers, weights_file)
+
+    def load_hdf5(self, weights_file: StrPath) -> None:
+        load_weights(self._assembly.layers, weights_file)
+
+    def share_with(self, other: Net) -> None:
+        """Use `other`'s very weights in the layers that have the same names."""
+        share_weights(self._assembly.layers, other._assembly.layers)
+
+    def save(self, weights_file: StrPath) -> None:
+        save_caffemodel(self._assembly.layers, self._name, weights_file)
+
+    def save_hdf5(self, weights_file: StrPath) -> None:
+        save_hdf5(self._assembly.layers, weights_file)
+
+    def set_input_arrays(self, data: Array, labels: Array) -> None:
+        """Give the MemoryData layer its samples. It keeps the arrays themselves."""
+        for layer in self._assembly.layers:
+            if isinstance(layer, SourceLayer) and isinstance(layer.source, MemorySource):
+                with blaming(layer.spec.origin):
+                    return layer.source.reset(data, labels)
+        raise NetError(
+            "the net has no MemoryData layer", fix="write to net.blobs[name].data instead"
+        )
+
+    def before_forward(self, callback: Callable[[int], Any]) -> None:
+        """Call `callback` with each layer's number. A net with callbacks runs in layer mode."""
+        self._runner.callbacks["before_forward"].append(callback)
+
+    def after_forward(self, callback: Callable[[int], Any]) -> None:
+        self._runner.callbacks["after_forward"].append(callback)
+
+    def before_backward(self, callback: Callable[[int], Any]) -> None:
+        self._runner.callbacks["before_backward"].append(callback)
+
+    def after_backward(self, callback: Callable[[int], Any] | NCCL) -> None:
+        if not isinstance(callback, NCCL):  # gradients are averaged once, just before the update
+            self._runner.callbacks["after_backward"].append(callback)
+
+    def __reduce__(self) -> NoReturn:
+        raise NetError(
+            "a net cannot be pickled or copied",
+            fix="make another from the prototxt, and use share_with, or save and copy_from",
+        )
+
+    def _repr_svg_(self) -> str:
+        """How a notebook shows it. The drawing code loads only now."""
+        from dragonlite.caffe.survey.built import survey_built
+        from dragonlite.caffe.survey.diagram import net_diagram
+        from dragonlite.report.svg import as_svg
+
+        return as_svg(net_diagram(self._name, survey_built(self._assembly.layers)))
+
+    def _batch_size(self) -> int:
+        return next(iter(self.blobs.values())).num
+
+    def _position(self, name: str | None, default: int) -> int:
+        if name is None:
+            return default
+        if name not in self.layer_dict:
+            fix = did_you_mean(str(name), self.layer_dict) or "net.layer_dict has the names"
+            raise _UnknownLayerError(f"the net has no layer named {name!r}", fix=fix)
+        return self._layer_names.index(name)
+
+    def _blob(self, name: str) -> Blob:
+        if name not in self.blobs:
+            fix = did_you_mean(str(name), self.blobs) or "net.blobs has the names"
+            raise UnknownNameError(f"the net has no blob named {name!r}", fix=fix)
+        return self.blobs[name]
+
+    def _feed(
+        self,
+        given: Mapping[str, ArrayLike],
+        names: Sequence[str],
+        role: str,
+        storage_of: Callable[[Blob], Storage],
+    ) -> None:
+        if given and set(given) != set(names):
+            message = f"arrays were given for {sorted(given)}, but the {role} are {list(names)}"
+            raise NetError(message, fix="give all of them, or none")
+        for name, value in given.items():
+            storage = storage_of(self.blobs[name])
+            if type(value) is not np.ndarray and is_on_gpu(value):
+                write_blob(value, storage, f"the array for {name!r}")
+                continue
+            array = as_array(value, storage.dtype, f"the array for {name!r}")
+            if array.shape == storage.shape:
+                storage.write(array)
+                continue
+            if array.shape[:1] != storage.shape[:1] or not _spreads(array.shape, storage.shape):
+                raise ShapeError(
+                    f"the array for {name!r} has shape {array.shape}, "
+                    f"but the blob has {storage.shape}",
+                    fix=f"call net.blobs[{name!r}].reshape(*array.shape) first, or use forward_all",
+                )
+            storage.write(np.broadcast_to(array, storage.shape))
+
+
+class _UnknownLayerError(UnknownNameError, ValueError):
+    """pycaffe looks layers up in a list."""
+
+
+def _spreads(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(a in (1, b) for a, b in pairs)

@@ -1,0 +1,94 @@
+"""`Layer`: what `net.layers` holds, and the base class of layers written in Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, Self
+
+from dragonlite.caffe.engine.blob import Blob, BlobVec
+from dragonlite.caffe.engine.parameters import Parameter
+from dragonlite.core.memory import Array
+from dragonlite.errors import NetError
+from dragonlite.graph.tensor import Tensor
+from dragonlite.nn.model import Model, Training
+
+_BATCH_NORMS = ("BatchNorm", "BN")
+# Their parameters are gains and shifts, whatever their rank.
+_WITHOUT_MATRICES = (*_BATCH_NORMS, "Scale", "Bias", "GroupNorm")
+
+
+class Site(Protocol):
+    """The net's side of a layer."""
+
+    @property
+    def named_state(self) -> dict[str, Tensor]: ...
+
+    @property
+    def parameters(self) -> list[Parameter]: ...
+
+    def apply(self, bottoms: list[Tensor]) -> list[Tensor]: ...
+
+
+class Layer(Model):
+    """A subclass overrides `setup`, `reshape`, `forward` and `backward`.
+
+    `reshape` runs before every `forward`. Parameters are added in `setup`, with
+    `self.blobs.add_blob(*shape)`. Called on tensors, a layer gives its tops as tensors.
+    """
+
+    type: str
+    blobs: BlobVec
+    #: The prototxt's `python_param.param_str`. Older scripts know it as `param_str_`.
+    param_str: str
+    param_str_: str
+    phase: int
+    _site: Site | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        layer = super().__new__(cls)  # subclasses seldom call our __init__
+        layer.blobs = BlobVec()
+        return layer
+
+    def __init__(self, layer_parameter: object = None):
+        """Caffe passes the `LayerParameter`."""
+
+    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        """Called once, as the net is built."""
+
+    def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        """Shape the tops."""
+
+    def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        """Fill the tops' data."""
+
+    def backward(
+        self, top: Sequence[Blob], propagate_down: Sequence[bool], bottom: Sequence[Blob]
+    ) -> None:
+        """Set the diffs of the bottoms that `propagate_down` marks, and add to the parameters'."""
+
+    def _build(self, *bottoms: Any, **options: Any) -> Any:
+        if self._site is None:
+            raise NetError("the layer is in no net", fix="take it from net.layer_dict")
+        tops = self._site.apply(list(bottoms), **options)
+        return tops[0] if len(tops) == 1 else tops
+
+    def _children(self) -> dict[str, Model]:
+        return {}
+
+    def _own_state(self) -> dict[str, Tensor]:
+        return self._site.named_state if self._site else {}
+
+    def _own_training(self) -> dict[Tensor, Training]:
+        parameters = self._site.parameters if self._site else []
+        return {x.tensor: Training(x.gradient, x.lr_mult, x.decay_mult) for x in parameters}
+
+    def _kind(self) -> str:
+        return self.type if self._site else super()._kind()
+
+    def _redraw_matrices(self, draw: Callable[[tuple[int, ...]], Array]) -> None:
+        if self._kind() not in _WITHOUT_MATRICES:
+            super()._redraw_matrices(draw)
+
+    def _lacks_statistics(self) -> bool:
+        kept = [x for x in self._own_state().values() if not x.trainable]
+        return self._kind() in _BATCH_NORMS and not any(x.get_value().any() for x in kept[:2])

@@ -1,0 +1,174 @@
+"""Moving weights between a net's layers and files or other nets. Layers are matched by name."""
+
+from __future__ import annotations
+
+import math
+import os
+import warnings
+from collections.abc import Sequence
+
+from dragonlite.base.files import StrPath
+from dragonlite.caffe.engine.layer import Layer
+from dragonlite.caffe.engine.parameters import Parameter
+from dragonlite.caffe.formats.hdf5_files import is_hdf5
+from dragonlite.caffe.formats.hdf5_weights import read_hdf5_weights, write_hdf5_weights
+from dragonlite.caffe.formats.stored_blob import StoredBlob, decode_blob
+from dragonlite.caffe.formats.weights import read_caffemodel, write_caffemodel
+from dragonlite.caffe.formats.wire import WireError
+from dragonlite.errors import NetError
+
+#: A layer's stored parameters, by their numbers.
+_Blobs = dict[int, StoredBlob]
+
+_MOST_NAMED = 20
+
+
+def _by_name(layers: Sequence[Layer]) -> dict[str, Layer]:
+    """Nets reuse names for layers without weights; one with weights comes first."""
+    found: dict[str, Layer] = {}
+    for layer in sorted(layers, key=lambda layer: not layer.parameters):
+        found.setdefault(layer.name, layer)
+    return found
+
+
+def _mismatch(layer: Layer, problem: str, source: str) -> NetError:
+    return layer.spec.error(
+        f"{problem} in {source}",
+        fix="use the weights that belong to this net; to train this layer afresh, rename it",
+    )
+
+
+def _owned(layers: Sequence[Layer]) -> dict[Layer, set[int]]:
+    """The numbers of each layer's parameters, less those that it shares with an earlier one."""
+    seen: set[Parameter] = set()
+    owned: dict[Layer, set[int]] = {layer: set() for layer in layers}
+    for layer in layers:
+        for index, parameter in enumerate(layer.parameters):
+            if parameter not in seen:
+                seen.add(parameter)
+                owned[layer].add(index)
+    return owned
+
+
+def _misfit(layer: Layer, blobs: _Blobs, needed: set[int]) -> str | None:
+    if not needed <= blobs.keys() <= set(range(len(layer.blobs))):
+        return f"it has {len(layer.blobs)} parameters, but {len(blobs)}"
+    for index, values in blobs.items():
+        shape = layer.owned.shapes[index]
+        if not values.fits(shape) and not values.fits(layer.blobs[index].shape):
+            return f"parameter {index} has shape {shape}, but {values.data.shape}"
+    return None
+
+
+def _assign(layer: Layer, blobs: _Blobs) -> None:
+    for index, values in blobs.items():
+        blob = layer.blobs[index]
+        blob.data_storage.write(values.data.reshape(blob.shape))
+        if values.diff is not None:
+            blob.diff_storage.write(values.diff.reshape(blob.shape))
+
+
+def load_embedded_weights(layers: Sequence[Layer]) -> None:
+    """Load the `blobs` that a prototxt gives its layers. A shared parameter keeps its owner's."""
+    for layer, owned in _owned(layers).items():
+        blobs = {}
+        for index, message in enumerate(layer.spec.proto.blobs):
+            try:
+                blobs[index] = decode_blob(memoryview(message.SerializeToString()))
+            except WireError as error:
+                fix = "give it a shape, and one data value for each element"
+                raise layer.spec.error(str(error), "blobs", index, fix) from None
+        if blobs:
+            if problem := _misfit(layer, blobs, set(range(len(layer.blobs)))):
+                fix = "give one blobs block of the right shape for each parameter, or none"
+                raise layer.spec.error(f"{problem} in its blobs", "blobs", fix=fix)
+            _assign(layer, {index: blobs[index] for index in owned})
+
+
+def load_weights(layers: Sequence[Layer], path: StrPath) -> None:
+    """Stored layers that the net lacks are skipped. On a mismatch, nothing is changed."""
+    targets, source = _by_name(layers), os.fspath(path)
+    if is_hdf5(source):
+        stored, needed = list(read_hdf5_weights(source).items()), _owned(layers)
+    else:
+        stored = [(entry.name, dict(enumerate(entry.blobs))) for entry in read_caffemodel(source)]
+        needed = {layer: set(range(len(layer.blobs))) for layer in layers}
+    weighted = {name for name, blobs in stored if blobs}
+    matches = [
+        (targets[name], blobs)
+        for name, blobs in stored
+        if name in targets and (blobs or name not in weighted)
+    ]
+    for layer, blobs in matches:
+        if problem := _misfit(layer, blobs, needed[layer]):
+            raise _mismatch(layer, problem, source)
+    for layer, blobs in matches:
+        _assign(layer, blobs)
+
+    waiting = [name for name, layer in targets.items() if layer.parameters]
+    if waiting and weighted.isdisjoint(waiting):
+        warnings.warn(
+            f"{source} has weights for no layer of this net ({', '.join(waiting[:5])}), only for "
+            f"({', '.join(sorted(weighted)[:5])}); layers are matched by name",
+            stacklevel=3,
+        )
+        return
+    loaded = {layer.parameters[index] for layer, blobs in matches for index in blobs}
+    if left := [layer.name for layer in layers if not loaded.issuperset(layer.parameters)]:
+        more = f" and {len(left) - _MOST_NAMED} more" if len(left) > _MOST_NAMED else ""
+        warnings.warn(
+            f"{source} has no weights for the layers {left[:_MOST_NAMED]}{more}, which keep the "
+            "values they had; layers are matched by name",
+            stacklevel=3,
+        )
+
+
+def _stored(layer: Layer, diffs: bool) -> list[StoredBlob]:
+    """In the layer's own shapes, which permissive sharing lets differ from the owner's."""
+    stored = []
+    for blob, built in zip(layer.blobs, layer.owned.shapes, strict=True):
+        shape = built if blob.count == math.prod(built) else blob.shape
+        diff = blob.diff_storage.read().reshape(shape) if diffs else None
+        stored.append(StoredBlob(blob.data_storage.read().reshape(shape), diff=diff))
+    return stored
+
+
+def save_caffemodel(layers: Sequence[Layer], name: str, path: StrPath, diffs: bool = False) -> None:
+    write_caffemodel(path, name, [(layer.spec.proto, _stored(layer, diffs)) for layer in layers])
+
+
+def save_hdf5(layers: Sequence[Layer], path: StrPath, diffs: bool = False) -> None:
+    """As in Caffe, a shared parameter is stored under its first layer only."""
+    named = _by_name(layers)
+    stored = {}
+    for layer, owned in _owned(layers).items():
+        if layer is named[layer.name]:
+            stored[layer.name] = _stored(layer, diffs), owned
+        elif owned:
+            raise layer.spec.error(
+                "an earlier layer with weights has this name too, which HDF5 cannot store",
+                "name",
+                fix="rename one of them",
+            )
+    write_hdf5_weights(path, stored, diffs)
+
+
+def share_weights(layers: Sequence[Layer], others: Sequence[Layer]) -> None:
+    targets = _by_name(layers)
+    pairs = [(targets[name], other) for name, other in _by_name(others).items() if name in targets]
+    for layer, other in pairs:
+        mine, theirs = ([blob.shape for blob in each.public.blobs] for each in (layer, other))
+        if mine != theirs:
+            raise _mismatch(
+                layer, f"its parameters have shapes {mine}, but {theirs}", "the other net"
+            )
+        if [blob.shape for blob in layer.blobs] != [blob.shape for blob in other.blobs]:
+            raise layer.spec.error(
+                "one net holds its PERMISSIVE parameter in another layer's shape, and the other "
+                "does not",
+                "param",
+                fix="keep the parameter's first user in both nets, or use save and copy_from",
+            )
+    for layer, other in pairs:
+        for parameter, blob in zip(layer.parameters, other.blobs, strict=True):
+            parameter.share(blob.data_storage)

@@ -1,0 +1,35 @@
+"""Checks on bottoms and settings that several families make."""
+
+from __future__ import annotations
+
+import math
+
+from dragonlite.caffe.engine.context import LayerContext
+from dragonlite.graph.tensor import Tensor
+
+
+def require_images(ctx: LayerContext, *xs: Tensor) -> None:
+    for x in xs:
+        if x.ndim != 4:
+            message = f"it needs (batch, channels, height, width), but a bottom has shape {x.shape}"
+            raise ctx.error(message, "bottom", "reshape that bottom to 4 axes")
+
+
+def require_channels(ctx: LayerContext, x: Tensor) -> None:
+    if x.ndim < 2:
+        message = f"it needs a bottom with a batch and channels, but that has shape {x.shape}"
+        raise ctx.error(message, "bottom", "reshape the bottom to 2 or more axes")
+
+
+def require_positive(ctx: LayerContext, block: str, *names: str) -> None:
+    """Every value of these fields, single or repeated."""
+    for name in names:
+        given = getattr(getattr(ctx.proto, block), name)
+        for value in [given] if isinstance(given, int | float) else given:
+            if not 0 < value < math.inf:
+                raise ctx.error(f"{name} is {value:g}", f"{block}.{name}", "set it above 0")
+
+
+def given(ctx: LayerContext, block: str, *names: str) -> list[str]:
+    """Those of these single fields that the prototxt sets."""
+    return [name for name in names if getattr(ctx.proto, block).HasField(name)]

@@ -1,0 +1,1 @@
+"""Caffe's files: prototxts and their upgrades, caffemodels and HDF5."""

@@ -1,0 +1,74 @@
+"""Opening HDF5 files, with errors that name them."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dragonlite.base.files import StrPath, atomic_write, reject_impostor
+from dragonlite.base.limits import require_memory
+from dragonlite.errors import Error, FileError, FormatError
+
+_SIGNATURE = b"\x89HDF"
+# It raises all of these for bad bytes.
+_H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, MemoryError)
+
+
+def is_hdf5(path: StrPath) -> bool:
+    """By its content. A file that cannot be read is left for its reader to complain of."""
+    try:
+        return os.path.isfile(path) and _start_of(os.fspath(path)).startswith(_SIGNATURE)
+    except FileError:
+        return False
+
+
+def _start_of(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(512)
+    except OSError as error:
+        raise FileError(
+            f"cannot read {path!r}: {error.strerror}", fix="check that it is there, and readable"
+        ) from None
+
+
+@contextmanager
+def reading_hdf5(path: StrPath) -> Iterator[Any]:
+    import h5py
+
+    name = os.fspath(path)
+    reject_impostor(_start_of(name), name, "HDF5 file")
+    try:
+        with h5py.File(name, "r") as file:
+            yield file
+    except Error:
+        raise
+    except _H5PY_ERRORS as error:
+        raise FormatError(
+            f"cannot read {name!r} as an HDF5 file: {error}",
+            fix="check that it is complete, and that the program that wrote it has closed it",
+        ) from None
+
+
+def read_floats(dataset: Any) -> NDArray[np.float32]:
+    """A small file can declare a dataset of any size."""
+    what = f"{dataset.name!r} of shape {dataset.shape} in {dataset.file.filename!r}"
+    nbytes = math.prod(dataset.shape) * (dataset.dtype.itemsize + 4 * (dataset.dtype != np.float32))
+    require_memory(nbytes, what, "split the data into several files: one is in memory at a time")
+    return np.asarray(dataset[()], np.float32)
+
+
+@contextmanager
+def writing_hdf5(path: StrPath) -> Iterator[Any]:
+    """A new file that replaces `path` once the block ends well."""
+    import h5py
+
+    # The earliest format is the one that Caffe's older HDF5 libraries read.
+    with atomic_write(path) as stream, h5py.File(stream, "w", libver="earliest") as file:
+        yield file

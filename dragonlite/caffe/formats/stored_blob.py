@@ -1,0 +1,133 @@
+"""Arrays to and from the bytes of a BlobProto."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import ArrayLike, NDArray
+
+from dragonlite.caffe.formats.wire import (
+    DELIMITED,
+    Chunks,
+    Field,
+    WireError,
+    delimited_field,
+    read_fields,
+)
+from dragonlite.errors import FormatError
+from dragonlite.proto import Message, caffe_pb2
+
+_LEGACY_SIZES = (1, 2, 3, 4)  # num, channels, height, width
+_DATA = caffe_pb2.BlobProto.DATA_FIELD_NUMBER
+_DIFF = caffe_pb2.BlobProto.DIFF_FIELD_NUMBER
+_DOUBLE_DATA = caffe_pb2.BlobProto.DOUBLE_DATA_FIELD_NUMBER
+_SHAPE = caffe_pb2.BlobProto.SHAPE_FIELD_NUMBER
+# NVIDIA's fork and OpenCV store values as raw bytes, with a code for their type.
+_RAW_DATA_TYPE = caffe_pb2.BlobProto.RAW_DATA_TYPE_FIELD_NUMBER
+_RAW_DATA = caffe_pb2.BlobProto.RAW_DATA_FIELD_NUMBER
+_RAW_DTYPES = {caffe_pb2.DOUBLE: "<f8", caffe_pb2.FLOAT: "<f4", caffe_pb2.FLOAT16: "<f2"}
+_MAX_AXES = 32  # Caffe's limit, and NumPy 1's
+
+
+@dataclass(frozen=True, eq=False)
+class StoredBlob:
+    """An array from a file. A `legacy` one was stored with num, channels, height and width."""
+
+    data: NDArray[np.float32]
+    legacy: bool = False
+    #: Only a snapshot taken with `snapshot_diff` has one.
+    diff: NDArray[np.float32] | None = None
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        """Whether Caffe would load this into a blob of `shape`."""
+        padding = (1,) * (4 - len(shape)) if self.legacy else ()
+        return self.data.shape == (*padding, *shape)
+
+
+def blob_to_array(blob: Message) -> NDArray[np.float32]:
+    """The values of a BlobProto, in its shape."""
+    try:
+        return decode_blob(memoryview(blob.SerializeToString())).data.copy()
+    except WireError as error:
+        raise FormatError(
+            f"the BlobProto is not valid: {error}", fix="give it one value for each element"
+        ) from None
+
+
+def decode_blob(encoded: memoryview) -> StoredBlob:
+    """The array in a serialised BlobProto, which may be a view of it. Raises WireError."""
+    fields: dict[int, list[Field]] = {}
+    for field in read_fields(encoded):
+        if field.number in (_DATA, _DIFF, _DOUBLE_DATA) and field.wire_type != DELIMITED:
+            return decode_blob(_packed(encoded))
+        fields.setdefault(field.number, []).append(field)
+
+    legacy = any(number in fields for number in _LEGACY_SIZES)
+    if legacy:
+        shape = tuple(fields[n][-1].integer() if n in fields else 0 for n in _LEGACY_SIZES)
+    else:
+        shape = tuple(_parse(caffe_pb2.BlobShape, _joined(fields.get(_SHAPE, []))).dim)
+
+    values = _values(fields)
+    if not _is_possible(shape) or math.prod(shape) != values.size:
+        raise WireError(f"a blob of shape {shape} has {values.size:,} values")
+    diff = None
+    if len(raw := _joined(fields.get(_DIFF, []))) == values.nbytes > 0:
+        diff = np.frombuffer(raw, "<f4").astype(np.float32).reshape(shape)
+    return StoredBlob(values.reshape(shape), legacy, diff)
+
+
+def _is_possible(shape: tuple[int, ...]) -> bool:
+    # NumPy refuses huge sizes even where another size is zero.
+    extent = math.prod(size or 1 for size in shape)
+    return len(shape) <= _MAX_AXES and min(shape, default=0) >= 0 and extent < 2**60
+
+
+def _packed(encoded: memoryview) -> memoryview:
+    """A blob that has a tag before every value, rewritten by protobuf as one packed array."""
+    blob = _parse(caffe_pb2.BlobProto, encoded)
+    blob.DiscardUnknownFields()
+    return memoryview(blob.SerializeToString())
+
+
+def _parse(message_type: type[Message], encoded: bytes | memoryview) -> Message:
+    try:
+        return message_type.FromString(bytes(encoded))
+    except DecodeError:
+        raise WireError(f"a {message_type.DESCRIPTOR.name} cannot be decoded") from None
+
+
+def _joined(fields: Sequence[Field]) -> bytes | memoryview:
+    """A packed array or a message may be stored in several parts, which add up."""
+    parts = [field.content() for field in fields]
+    return parts[0] if len(parts) == 1 else b"".join(parts)
+
+
+def _values(fields: dict[int, list[Field]]) -> NDArray[np.float32]:
+    if raw := _joined(fields.get(_DOUBLE_DATA, [])):
+        dtype = "<f8"
+    elif _DATA not in fields and _RAW_DATA in fields and _RAW_DATA_TYPE in fields:
+        code = fields[_RAW_DATA_TYPE][-1].integer()
+        if code not in _RAW_DTYPES:
+            raise WireError(f"a blob has raw data of the unknown type {code}")
+        raw, dtype = fields[_RAW_DATA][-1].content(), _RAW_DTYPES[code]
+    else:
+        raw, dtype = _joined(fields.get(_DATA, [])), "<f4"
+    if len(raw) % np.dtype(dtype).itemsize:
+        raise WireError("a blob ends in the middle of a value")
+    return np.frombuffer(raw, dtype).astype(np.float32, copy=False)
+
+
+def encode_blob(array: ArrayLike, diff: ArrayLike | None = None) -> Chunks:
+    """A serialised BlobProto, which refers to the array's memory if that is contiguous float32."""
+    shape = caffe_pb2.BlobProto(shape={"dim": np.shape(array)}).SerializeToString()
+    return [*_floats(_DATA, array), *([] if diff is None else _floats(_DIFF, diff)), shape]
+
+
+def _floats(number: int, array: ArrayLike) -> Chunks:
+    values = np.asarray(array, dtype="<f4", order="C")
+    return delimited_field(number, [values.reshape(-1).view(np.uint8).data])

@@ -1,0 +1,243 @@
+"""Caffe's binary files: caffemodels, solver states, and single blobs such as mean images."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dragonlite.base.files import StrPath, atomic_write, decode_name, decode_text, read_bytes
+from dragonlite.caffe.formats.stored_blob import StoredBlob, blob_to_array, decode_blob, encode_blob
+from dragonlite.caffe.formats.wire import (
+    DELIMITED,
+    VARINT,
+    Field,
+    WireError,
+    delimited_field,
+    read_fields,
+)
+from dragonlite.errors import FormatError
+from dragonlite.proto import Message, caffe_pb2
+
+__all__ = [
+    "LayerWeights",
+    "SolverState",
+    "StoredBlob",
+    "blob_to_array",
+    "read_blob_file",
+    "read_caffemodel",
+    "read_solverstate",
+    "write_blob_file",
+    "write_caffemodel",
+    "write_solverstate",
+]
+
+_CAFFEMODEL, _SOLVER_STATE, _BLOB_FILE = "caffemodel", "solver state", "blob file"
+_USES = {
+    _CAFFEMODEL: "a .caffemodel holds weights",
+    _SOLVER_STATE: "a .solverstate resumes training",
+    _BLOB_FILE: "a .binaryproto holds one array, such as a mean image",
+}
+
+_Net, _State, _Blob = caffe_pb2.NetParameter, caffe_pb2.SolverState, caffe_pb2.BlobProto
+_Layer = caffe_pb2.LayerParameter
+_V1Layer, _V0Layer = caffe_pb2.V1LayerParameter, caffe_pb2.V0LayerParameter
+_LAYER_SYNTAXES = {_Net.LAYER_FIELD_NUMBER: _Layer, _Net.LAYERS_FIELD_NUMBER: _V1Layer}
+# A field of a solver state that Caffe passes over, far beyond those that its forks have added.
+_RUN_STATE_FIELD = 17484
+_V1_TYPE_NAMES = {number: name for name, number in _V1Layer.LayerType.items()}
+
+
+@dataclass
+class LayerWeights:
+    """A layer of a caffemodel. `type` is as stored: "Convolution", "CONVOLUTION" (V1) or "conv"."""
+
+    name: str
+    type: str
+    blobs: list[StoredBlob]
+
+
+@dataclass(eq=False)
+class SolverState:
+    """What a solver needs to resume, beside the weights in the caffemodel at `learned_net`."""
+
+    iteration: int = 0
+    learned_net: str = ""
+    history: list[NDArray[np.float32]] = field(default_factory=list)
+    current_step: int = 0
+    #: An encoded RunState of resume.proto, which Caffe's own files lack.
+    run_state: bytes = b""
+
+
+def read_caffemodel(path: StrPath, buffer: bytes | None = None) -> list[LayerWeights]:
+    """Every layer of a caffemodel in any of the three syntaxes, with or without blobs, in order.
+
+    With a `buffer`, `path` only names it in errors. The arrays are views of the file's bytes, so
+    copy any that is to be changed or kept.
+    """
+    with _reading(path, _CAFFEMODEL, buffer) as content:
+        return [
+            _decode_layer(part.content(), _LAYER_SYNTAXES[part.number])
+            for part in read_fields(content)
+            if part.number in _LAYER_SYNTAXES
+        ]
+
+
+def _decode_layer(encoded: memoryview, syntax: Message) -> LayerWeights:
+    """Reads only the name, the type and the blobs: forks disagree on the other fields' numbers."""
+    layer = LayerWeights("", "", [])
+    for part in read_fields(encoded):
+        if part.number == syntax.NAME_FIELD_NUMBER:
+            layer.name = _string(part)
+        elif part.number == syntax.TYPE_FIELD_NUMBER and syntax is _V1Layer:
+            layer.type = _V1_TYPE_NAMES.get(part.integer(), str(part.integer()))
+        elif part.number == syntax.TYPE_FIELD_NUMBER:
+            layer.type = _string(part)
+        elif part.number == syntax.BLOBS_FIELD_NUMBER:
+            try:
+                layer.blobs.append(decode_blob(part.content()))
+            except WireError as error:
+                raise WireError(f"in layer {layer.name!r}, {error}") from None
+        elif syntax is _V1Layer and part.number == _V1Layer.LAYER_FIELD_NUMBER:
+            return _decode_layer(part.content(), _V0Layer)
+    if layer.type == "BatchNorm" and len(layer.blobs) == 5:
+        layer.blobs = _nvidia_batch_norm(layer.blobs)
+    return layer
+
+
+def _nvidia_batch_norm(blobs: list[StoredBlob]) -> list[StoredBlob]:
+    """Older files from NVIDIA's fork have the scale and the shift first, and 4 axes for all."""
+    if blobs[4].data.size == 1 < blobs[2].data.size:
+        blobs = blobs[2:] + blobs[:2]
+    return [blob if blob.data.ndim == 1 else StoredBlob(blob.data.ravel()) for blob in blobs]
+
+
+def write_caffemodel(
+    path: StrPath, name: str, layers: Iterable[tuple[Message, Sequence[ArrayLike | StoredBlob]]]
+) -> None:
+    """Save each LayerParameter with the given arrays as its blobs, in place of any that it has."""
+    with atomic_write(path) as file:
+        file.write(_Net(name=name).SerializeToString())
+        for layer, arrays in layers:
+            settings = _Layer()
+            settings.CopyFrom(layer)
+            settings.ClearField("blobs")
+            chunks = [settings.SerializeToString()]
+            for array in arrays:
+                data, diff = (
+                    (array.data, array.diff) if isinstance(array, StoredBlob) else (array, None)
+                )
+                chunks += delimited_field(_Layer.BLOBS_FIELD_NUMBER, encode_blob(data, diff))
+            file.writelines(delimited_field(_Net.LAYER_FIELD_NUMBER, chunks))
+
+
+def read_solverstate(path: StrPath) -> SolverState:
+    state = SolverState()
+    with _reading(path, _SOLVER_STATE) as content:
+        for part in read_fields(content):
+            if part.number == _State.ITER_FIELD_NUMBER:
+                state.iteration = part.integer()
+            elif part.number == _State.LEARNED_NET_FIELD_NUMBER:
+                state.learned_net = os.fsdecode(bytes(part.content()))
+            elif part.number == _State.HISTORY_FIELD_NUMBER:
+                state.history.append(decode_blob(part.content()).data.copy())
+            elif part.number == _State.CURRENT_STEP_FIELD_NUMBER:
+                state.current_step = part.integer()
+            elif part.number == _RUN_STATE_FIELD:
+                state.run_state = bytes(part.content())
+    return state
+
+
+def write_solverstate(path: StrPath, state: SolverState) -> None:
+    with atomic_write(path) as file:
+        file.write(_State(iter=state.iteration).SerializeToString())
+        if state.run_state:  # early, so that a file that is cut short cannot pass for Caffe's
+            file.writelines(delimited_field(_RUN_STATE_FIELD, [state.run_state]))
+        if state.learned_net:
+            learned_net = os.fsencode(state.learned_net)
+            file.writelines(delimited_field(_State.LEARNED_NET_FIELD_NUMBER, [learned_net]))
+        for array in state.history:
+            file.writelines(delimited_field(_State.HISTORY_FIELD_NUMBER, encode_blob(array)))
+        file.write(_State(current_step=state.current_step).SerializeToString())
+
+
+def read_blob_file(path: StrPath) -> NDArray[np.float32]:
+    """The array in a .binaryproto file, in its stored shape."""
+    with _reading(path, _BLOB_FILE) as content:
+        return decode_blob(content).data.copy()
+
+
+def write_blob_file(path: StrPath, array: ArrayLike) -> None:
+    with atomic_write(path) as file:
+        file.writelines(encode_blob(array))
+
+
+def _string(part: Field) -> str:
+    return decode_name(bytes(part.content()))
+
+
+@contextmanager
+def _reading(path: StrPath, kind: str, buffer: bytes | None = None) -> Iterator[memoryview]:
+    """The bytes of a file that is of this `kind`; a WireError in the block is blamed on it."""
+    name = os.fspath(path)
+    content = read_bytes(name, kind) if buffer is None else buffer
+    try:
+        found = _kind_of(memoryview(content))
+        if found is None:
+            raise WireError(f"it has none of the contents of a {kind}")
+        if found != kind:
+            raise FormatError(
+                f"{name!r} is a {found}, not a {kind}", fix=f"{_USES[kind]}; {_USES[found]}"
+            )
+        yield memoryview(content)
+    except WireError as error:
+        raise _unreadable(name, kind, content, error) from None
+
+
+def _kind_of(content: memoryview) -> str | None:
+    """The files have no signature, and each parses as the others, but their fields differ."""
+    tags = set()
+    for part in read_fields(content):
+        tag = (part.number, part.wire_type)
+        if part.number == _Blob.DATA_FIELD_NUMBER and part.wire_type != VARINT:
+            return _BLOB_FILE
+        tags.add(tag)
+    if (_Net.LAYER_FIELD_NUMBER, DELIMITED) in tags:
+        return _CAFFEMODEL
+    # A net's field 1 is its name, where a solver state and a blob have an integer.
+    if (1, VARINT) not in tags and (_Net.LAYERS_FIELD_NUMBER, DELIMITED) in tags:
+        return _CAFFEMODEL
+    if (1, DELIMITED) in tags:
+        return None
+    if (_Blob.CHANNELS_FIELD_NUMBER, VARINT) in tags or (
+        _Blob.SHAPE_FIELD_NUMBER,
+        DELIMITED,
+    ) in tags:
+        return _BLOB_FILE
+    return _SOLVER_STATE if (_State.ITER_FIELD_NUMBER, VARINT) in tags else None
+
+
+def _unreadable(name: str, kind: str, content: bytes, error: WireError) -> FormatError:
+    if content.startswith(b"\x89HDF"):
+        return FormatError(
+            f"{name!r} is an HDF5 file, not a binary {kind}",
+            fix="HDF5 weights go to Net.copy_from, and an HDF5 solver state to Solver.restore",
+        )
+    if content.startswith(b"\x93NUMPY"):
+        return FormatError(
+            f"{name!r} is a NumPy array, not a binary {kind}", fix="read it with numpy.load()"
+        )
+    start = decode_text(content[:1024])
+    if len(start) > 16 and not any(char < " " and char not in "\t\n" for char in start):
+        return FormatError(
+            f"{name!r} is a text file, such as a prototxt, not a binary {kind}",
+            fix="check the order of the arguments: the prototxt comes first, then the weights",
+        )
+    return FormatError(
+        f"the {kind} {name!r} is truncated or corrupt: {error}",
+        fix=f"it has {len(content):,} bytes; compare that with the original, and copy it again",
+    )

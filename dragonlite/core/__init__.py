@@ -1,0 +1,1 @@
+"""Values with no graph: dtypes, symbolic sizes, memory, storage and archives of arrays."""

@@ -1,0 +1,145 @@
+"""The file around a saved function or workspace: a header, a message, and the tensors' values."""
+
+from __future__ import annotations
+
+import math
+import os
+import struct
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from dragonlite.base.files import StrPath, atomic_write, read_bytes
+from dragonlite.core.dtypes import DTYPES, DType
+from dragonlite.core.memory import Array
+from dragonlite.errors import DTypeError, Error, FormatError
+from dragonlite.proto import Message, graph_pb2
+
+# The signature, the version, the CRC-32 of all that follows the header, and the message's length.
+# Values lie outside the message, which protobuf limits to 2 GB.
+_HEADER = struct.Struct("<16sIIQ")
+
+
+@dataclass(frozen=True)
+class Format:
+    #: What errors call such a file.
+    kind: str
+    signature: bytes
+    #: Rises whenever an older reader would misread a newer file.
+    version: int
+    message: Message
+    reader: str
+
+
+FUNCTION = Format("saved function", b"DragonLite graph", 1, graph_pb2.GraphDef, "load_function")
+WORKSPACE = Format(
+    "saved workspace", b"DragonLite state", 1, graph_pb2.WorkspaceDef, "Workspace.restore"
+)
+
+
+@dataclass
+class Archive:
+    version: int
+    message: Message
+    #: Read-only, one for each of `message.tensors`.
+    values: list[Array]
+
+
+def write_archive(
+    path: StrPath, form: Format, message: Message, tensors: Iterable[tuple[str, Array]]
+) -> None:
+    """`tensors` are listed in `message`, in their order."""
+    values = []
+    for name, array in tensors:
+        message.tensors.add(name=name, dtype=array.dtype.name, shape=array.shape)
+        values.append(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1))
+    parts = [
+        message.SerializeToString(deterministic=True),
+        *(x.view(np.uint8).data for x in values),
+    ]
+    checksum = 0
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    with atomic_write(_name_of(path)) as file:
+        file.write(_HEADER.pack(form.signature, form.version, checksum, len(parts[0])))
+        file.writelines(parts)
+
+
+def read_archive(path: StrPath, form: Format) -> Archive:
+    name = _name_of(path)
+    content = read_bytes(name, form.kind)
+    if not content.startswith(form.signature):
+        other = next((x for x in (FUNCTION, WORKSPACE) if content.startswith(x.signature)), None)
+        raise FormatError(
+            f"{name!r} is not a {form.kind}" + (f" but a {other.kind}" if other else ""),
+            fix=f"read it with {other.reader}"
+            if other
+            else "check the path; a caffemodel or a prototxt is read by caffe.Net",
+        )
+    with reading(name, form):
+        if len(content) < _HEADER.size:
+            raise FormatError("it is cut short")
+    _, version, checksum, length = _HEADER.unpack_from(content)
+    if version > form.version:
+        raise FormatError(
+            f"the {form.kind} {name!r} has format version {version}, "
+            f"but this release reads only up to version {form.version}",
+            fix="upgrade DragonLite",
+        )
+    with reading(name, form):
+        body = memoryview(content)[_HEADER.size :]
+        if not version or zlib.crc32(body) != checksum:
+            raise FormatError("its checksum is wrong, so it is cut short or has been changed")
+        try:
+            message = form.message.FromString(bytes(body[:length]))
+        except (DecodeError, UnicodeDecodeError):
+            raise FormatError("its message cannot be parsed") from None
+        return Archive(version, message, _values(message.tensors, body[length:]))
+
+
+@contextmanager
+def reading(path: StrPath, form: Format) -> Iterator[None]:
+    """Any `Error` in the block is the file's fault."""
+    try:
+        yield
+    except Error as error:
+        raise FormatError(
+            f"the {form.kind} {os.fspath(path)!r} is damaged: {error.message}",
+            fix="copy or save it again",
+        ) from None
+
+
+def stored_dtype(name: str) -> DType:
+    """NumPy never sees a name that is not one of ours."""
+    if name not in DTYPES:
+        raise FormatError(f"{name!r} is not a dtype")
+    return np.dtype(name)
+
+
+def _name_of(path: StrPath) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise DTypeError(f"a path is needed, not {type(path).__name__}", fix="name a file")
+    return os.fspath(path)
+
+
+def _values(tensors: Sequence[Message], data: memoryview) -> list[Array]:
+    values, start = [], 0
+    for tensor in tensors:
+        dtype = stored_dtype(tensor.dtype)
+        end = start + math.prod(tensor.shape[:64]) * dtype.itemsize
+        try:
+            flat = np.frombuffer(data[start:end], dtype.newbyteorder("<"))
+            array = flat.reshape(tuple(tensor.shape)).astype(dtype, copy=False)
+        except (ValueError, OverflowError):
+            raise FormatError(
+                f"the values of tensor {tensor.name!r} do not fit its shape"
+            ) from None
+        values.append(np.asarray(array.view(np.uint8) != 0) if dtype.kind == "b" else array)
+        start = end
+    if start != len(data):
+        raise FormatError("it has more values than its tensors hold")
+    return values

@@ -1,0 +1,1 @@
+"""The primitive operators. Every other operator is a composition of these."""

@@ -1,0 +1,127 @@
+"""The primitives behind `**`, `//`, `%`, `abs` and `~`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dragonlite.core.dtypes import BOOL
+from dragonlite.core.memory import Array
+from dragonlite.errors import ArgumentError, DTypeError
+from dragonlite.graph.deferred import deferrable
+from dragonlite.graph.op import Gradients, is_tensor
+from dragonlite.graph.primitives.elementwise import Bitwise, Compare, Elementwise, Operand, Where
+from dragonlite.graph.primitives.views import Full
+
+if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
+
+_where, _equal = Where(), Compare("equal")
+
+
+def zeros_like(x: Tensor) -> Tensor:
+    return x.apply(Full(0, x.shape, x.dtype))
+
+
+class Abs(Elementwise):
+    def reference(self, x: Array) -> Array:
+        return np.abs(x)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [_where(x > 0, dy, _where(x < 0, -dy, 0))]
+
+
+class Log(Elementwise):
+    floating = True
+
+    def reference(self, x: Array) -> Array:
+        return np.log(x)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [dy / x]
+
+
+@dataclass(frozen=True)
+class FixedPower(Elementwise):
+    """Knowing the exponent lets a kernel use products and square roots."""
+
+    exponent: float
+    floating = True
+
+    def reference(self, x: Array) -> Array:
+        return np.power(x, self.exponent)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        slope = self.exponent * x ** (self.exponent - 1) if self.exponent else 0
+        return [dy * slope]
+
+
+class Power(Elementwise):
+    """Among integers, a negative exponent gives the quotient rounded towards 0."""
+
+    counting = True
+
+    def reference(self, a: Array, b: Array) -> Array:
+        if a.dtype.kind == "f":
+            return np.power(a, b)
+        return np.where((b < 0) & (np.abs(a) != 1), 0, np.power(a, np.where(b < 0, b & 1, b)))
+
+    def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        # a ** 0 is flat in a, and 0 ** b in b, though the formulas give 0 times infinity at 0.
+        base = _where(_equal(a, 0) & _equal(b, 0), 1, a)
+        return dy * b * self(base, b - 1), dy * y * Log()(_where(_equal(a, 0), 1, a))
+
+
+class FloorDivide(Elementwise):
+    """An integer divided by 0 is 0."""
+
+    counting = True
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.floor_divide(a, b)
+
+    def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        return zeros_like(a), zeros_like(b)
+
+
+class Remainder(Elementwise):
+    """It has the sign of the divisor."""
+
+    counting = True
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.remainder(a, b)
+
+    def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        return dy, -dy * (a // b)
+
+
+@deferrable
+def power(base: Operand, exponent: Operand) -> Tensor:
+    if isinstance(exponent, np.generic):
+        exponent = exponent.item()
+    if is_tensor(base) and isinstance(exponent, int | float) and math.isfinite(exponent):
+        if base.dtype.kind == "f" or isinstance(exponent, float):
+            return FixedPower(float(exponent))(base)
+        if exponent < 0:
+            raise ArgumentError(
+                f"integers cannot be raised to the negative power {exponent}",
+                fix=f"write the exponent as {exponent}.0",
+            )
+    return Power()(base, exponent)
+
+
+@deferrable
+def invert(x: Tensor) -> Tensor:
+    if x.dtype.kind == "f":
+        raise DTypeError(f"~ needs integers or booleans, not {x.dtype}")
+    ones = True if x.dtype == BOOL else np.invert(np.zeros((), x.dtype)).item()
+    return Bitwise("xor")(x, ones)
+
+
+def mirrored(x: Tensor) -> Tensor:
+    """Reverses the order of values, in any dtype. It is its own inverse."""
+    return -x if x.dtype.kind == "f" else invert(x)

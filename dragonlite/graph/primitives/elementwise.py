@@ -1,0 +1,232 @@
+"""The elementwise primitives behind `Tensor`'s arithmetic, and the rules for their operands."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
+
+import numpy as np
+
+from dragonlite.core.dtypes import BOOL, FLOAT32, INT64, DType
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Dim, Shape, Size
+from dragonlite.errors import DTypeError
+from dragonlite.graph.deferred import deferrable
+from dragonlite.graph.op import Gradients, Op, Spec, is_tensor
+from dragonlite.graph.primitives.views import Full, at_most_one
+from dragonlite.graph.requirements import require_same_shape
+
+if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
+
+Operand: TypeAlias = "Tensor | float | Size | Array"
+
+_MISMATCH = "shapes {} and {} cannot be combined element by element"
+
+
+class Elementwise(Op):
+    """Its inputs have one shape. Calling it broadcasts and promotes the operands as NumPy does."""
+
+    #: How many leading operands are conditions, which take no part in promotion.
+    conditions: ClassVar[int] = 0
+    #: Whether integer operands become float32.
+    floating: ClassVar[bool] = False
+    #: Whether boolean operands become int64.
+    counting: ClassVar[bool] = False
+
+    def __call__(self, *operands: Operand) -> Tensor:
+        return _apply(self, operands)
+
+    def infer(self, *inputs: Tensor) -> Spec:
+        shape = inputs[0].shape
+        for x in inputs[1:]:
+            shape = require_same_shape(shape, x.shape, _MISMATCH, shape, x.shape)
+        return Spec(shape, self.result_dtype(inputs[-1].dtype))
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return dtype
+
+
+@deferrable
+def _apply(op: Elementwise, operands: Sequence[Operand]) -> Tensor:
+    like = next((x for x in operands if is_tensor(x)), None)
+    if like is None:
+        raise DTypeError(
+            f"{type(op).__name__} needs a tensor", fix="wrap the value in dragonlite.constant()"
+        )
+    values = [_operand(x, like) for x in operands]
+    shape = common_shape([x.shape for x in values if is_tensor(x)])
+    common = common_dtype(values[op.conditions :], op.floating)
+    common = INT64 if op.counting and common == BOOL else common
+    inputs = []
+    for index, x in enumerate(values):
+        dtype = BOOL if index < op.conditions else common
+        if is_tensor(x):
+            inputs.append(x.astype(dtype).broadcast_to(shape))
+        else:
+            assert isinstance(x, int | float | Size)
+            inputs.append(like.apply(Full(x, shape, dtype)))
+    return like.apply(op, *inputs)
+
+
+def _operand(value: object, like: Tensor) -> Tensor | float | Size:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        value = float(value)
+    if is_tensor(value) or isinstance(value, int | float | Size):
+        return value
+    return like.of(value)
+
+
+def common_shape(shapes: Sequence[Shape]) -> Shape:
+    result: Shape = shapes[0] if shapes else ()
+    for shape in shapes:
+        if shape == result:
+            continue
+        dims: list[Dim] = []
+        for a, b in itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1):
+            if isinstance(a, int) and isinstance(b, int) and 1 not in (a, b):
+                require_same_shape((a,), (b,), _MISMATCH, result, shape)
+            if at_most_one(a) or at_most_one(b):
+                dims.append(a if b == 1 or not at_most_one(a) else b)
+            else:
+                dims.append(b if isinstance(b, int) else a)
+        result = tuple(reversed(dims))
+    return result
+
+
+def common_dtype(values: Sequence[Tensor | float | Size], floating: bool) -> DType:
+    """As in NumPy, but integers never widen a float, and a plain number widens only to fit."""
+    dtypes = [x.dtype for x in values if is_tensor(x)]
+    if floats := [dtype for dtype in dtypes if dtype.kind == "f"]:
+        return np.result_type(*floats)
+    if floating or any(isinstance(x, float) for x in values):
+        return FLOAT32
+    dtype = np.result_type(BOOL, *dtypes)
+    counts = [x for x in values if not is_tensor(x) and not isinstance(x, bool)]
+    if dtype == BOOL:
+        return INT64 if counts else dtype
+    limits = np.iinfo(dtype)
+    fit = all(limits.min <= x <= limits.max for x in counts if isinstance(x, int))
+    return dtype if fit else INT64
+
+
+class Identity(Elementwise):
+    def reference(self, x: Array) -> Array:
+        return x
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [dy]
+
+
+@dataclass(frozen=True)
+class Cast(Elementwise):
+    dtype: DType
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return self.dtype
+
+    def reference(self, x: Array) -> Array:
+        if x.dtype.kind == "f" and self.dtype.kind in "iu":
+            # NumPy leaves these to the processor. Saturating keeps a wild label out of range.
+            limits = np.iinfo(self.dtype)
+            inside = np.where((x >= limits.min) & (x < limits.max + 1.0), x, 0).astype(self.dtype)
+            return np.where(
+                x >= limits.max + 1.0, limits.max, np.where(x < limits.min, limits.min, inside)
+            )
+        return x.astype(self.dtype)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [dy.astype(x.dtype)]
+
+
+class Add(Elementwise):
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.add(a, b)
+
+    def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        return dy, dy
+
+
+class _Signed(Elementwise):
+    def result_dtype(self, dtype: DType) -> DType:
+        if dtype == BOOL:
+            raise DTypeError(
+                "booleans cannot be subtracted or negated", fix="convert them with astype first"
+            )
+        return dtype
+
+
+class Subtract(_Signed):
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.subtract(a, b)
+
+    def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        return dy, -dy
+
+
+class Multiply(Elementwise):
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.multiply(a, b)
+
+    def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        return dy * b, dy * a
+
+
+class Divide(Elementwise):
+    floating = True
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.divide(a, b)
+
+    def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        return dy / b, -dy * y / b
+
+
+class Negate(_Signed):
+    def reference(self, x: Array) -> Array:
+        return np.negative(x)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [-dy]
+
+
+@dataclass(frozen=True)
+class Compare(Elementwise):
+    """`relation` is NumPy's name: less, less_equal, equal or not_equal."""
+
+    relation: str
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return BOOL
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.asarray(getattr(np, self.relation)(a, b))
+
+
+@dataclass(frozen=True)
+class Bitwise(Elementwise):
+    """`operation` is and, or or xor."""
+
+    operation: str
+
+    def result_dtype(self, dtype: DType) -> DType:
+        if dtype.kind == "f":
+            raise DTypeError(f"bitwise {self.operation} needs integers or booleans, not {dtype}")
+        return dtype
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.asarray(getattr(np, f"bitwise_{self.operation}")(a, b))
+
+
+class Where(Elementwise):
+    conditions = 1
+
+    def reference(self, condition: Array, a: Array, b: Array) -> Array:
+        return np.where(condition, a, b)
+
+    def grad(self, dy: Tensor, y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        return None, self(condition, dy, 0), self(condition, 0, dy)

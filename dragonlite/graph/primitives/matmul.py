@@ -1,0 +1,78 @@
+"""The matrix product."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dragonlite.core.dtypes import INT64
+from dragonlite.core.memory import Array
+from dragonlite.core.sizes import product
+from dragonlite.errors import ShapeError
+from dragonlite.graph.checks import graph_function
+from dragonlite.graph.op import Gradients, Op, Spec
+from dragonlite.graph.primitives.elementwise import common_dtype, common_shape
+from dragonlite.graph.requirements import require_equal
+
+if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
+
+
+class MatMul(Op):
+    """The product of two matrices of one type."""
+
+    def infer(self, a: Tensor, b: Tensor) -> Spec:
+        message = "matmul needs shapes (m, k) and (k, n), got {} and {}"
+        require_equal(a.ndim, 2, message, a.shape, b.shape)
+        require_equal(b.ndim, 2, message, a.shape, b.shape)
+        require_equal(a.shape[1], b.shape[0], message, a.shape, b.shape)
+        return Spec((a.shape[0], b.shape[1]), a.dtype)
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.asarray(a @ b)
+
+    def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        return dy @ b.T, a.T @ dy
+
+
+class BatchMatMul(Op):
+    """(batch, m, k) times (batch, k, n), pair by pair."""
+
+    def infer(self, a: Tensor, b: Tensor) -> Spec:
+        return Spec((*a.shape[:2], b.shape[2]), a.dtype)
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.asarray(a @ b)
+
+    def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        return self(dy, b.transpose((0, 2, 1))), self(a.transpose((0, 2, 1)), dy)
+
+
+@graph_function
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` as in NumPy: a vector is a row or a column, and leading axes broadcast."""
+    if not (a.ndim and b.ndim):
+        raise ShapeError(
+            f"matmul cannot take a scalar: the shapes are {a.shape} and {b.shape}",
+            fix="multiply with *",
+        )
+    dtype = common_dtype([a, b], floating=False)
+    if dtype.kind == "b":
+        return matmul(a.astype(INT64), b) > 0
+    a, b = a.astype(dtype), b.astype(dtype)
+    if a.ndim == b.ndim == 2:
+        return MatMul()(a, b)
+    message = "matmul needs shapes (..., m, k) and (..., k, n), got {} and {}"
+    depth = require_equal(a.shape[-1], b.shape[-min(b.ndim, 2)], message, a.shape, b.shape)
+    rows, columns = a.shape[-2:-1], b.shape[1:][-1:]  # a vector has none
+    m, n = product(rows), product(columns)
+    if b.ndim <= 2:
+        y = MatMul()(a.reshape((product(a.shape[:-1]), depth)), b.reshape((depth, n)))
+        return y.reshape(a.shape[:-1] + columns)
+    batch = common_shape([a.shape[:-2], b.shape[:-2]])
+    a = a.reshape((*a.shape[:-2], m, depth)).broadcast_to((*batch, m, depth))
+    b = b.broadcast_to((*batch, depth, n))
+    count = product(batch)
+    y = BatchMatMul()(a.reshape((count, m, depth)), b.reshape((count, depth, n)))
+    return y.reshape(batch + rows + columns)
