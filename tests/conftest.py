@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 from contextlib import suppress
 
@@ -59,6 +60,17 @@ def workspace():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def python_layers(monkeypatch):
+    """A net with a Python layer makes `import caffe` ours. This leaves it as it was found."""
+    before = set(sys.modules)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    yield
+    for name in set(sys.modules) - before:
+        if name.partition(".")[0] == "caffe":
+            del sys.modules[name]
 
 
 def _inside(kind):

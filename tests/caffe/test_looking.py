@@ -26,7 +26,11 @@ from tests.support.nets import (
     make_solver,
     pool,
 )
+from tests.support.python_layers import python
 
+pytestmark = pytest.mark.usefixtures("python_layers")
+
+_GLOBAL = "pool: AVE global_pooling: true"
 # It has state, random draws, layers in place, a split and a branch with no gradient.
 BRANCHED = (
     inputs(data=(3, 2, 4, 4), label=(3,))
@@ -36,11 +40,16 @@ BRANCHED = (
     + conv("a", "b", 3, 1)
     + layer("Dropout", "b", "b")
     + layer("Eltwise", "a b", "sum")
-    + pool("sum", "pooled", "pool: AVE global_pooling: true")
+    + pool("sum", "pooled", _GLOBAL)
     + dense("pooled", "scores", 3)
     + layer("Softmax", "scores", "prob")
     + layer("SoftmaxWithLoss", "scores label", "loss")
 )
+# The same blobs, with a Python layer in the midst and another that reads only the labels.
+CUT = BRANCHED.replace(
+    pool("sum", "pooled", _GLOBAL),
+    python("Square", "sum", "squared") + pool("squared", "pooled", _GLOBAL),
+) + python("Relay", "label", "seen")
 
 
 def runs_of(backend, action):
@@ -68,7 +77,7 @@ def twins(folder, text, more=""):
     return fused, plain
 
 
-@pytest.mark.parametrize("text", [LENET, BRANCHED], ids=["lenet", "branched"])
+@pytest.mark.parametrize("text", [LENET, BRANCHED, CUT], ids=["lenet", "branched", "cut"])
 def test_late_looks_equal_layer_mode(text, tmp_path, backend):
     fused, plain = twins(tmp_path, text)
     for solver in (fused, plain):
@@ -182,10 +191,10 @@ LEARNERS = st.sampled_from(["a", "b", "scores"])
 class Twins(RuleBasedStateMachine):
     """Whatever is done to both, a net that fuses shows what one in layer mode does."""
 
-    def __init__(self):
+    def __init__(self, text):
         super().__init__()
         with tempfile.TemporaryDirectory() as folder:
-            self.solvers = twins(Path(folder), BRANCHED, "iter_size: 2")
+            self.solvers = twins(Path(folder), text, "iter_size: 2")
         self.nets = [solver.net for solver in self.solvers]
         self.kept = []
         self.step()
@@ -259,11 +268,12 @@ class Twins(RuleBasedStateMachine):
                 assert_close(mine.diff, theirs.diff, 1e-3, mine.name)
 
 
+@pytest.mark.parametrize("text", [BRANCHED, CUT], ids=["branched", "cut"])
 @pytest.mark.parametrize(
     ("device", "examples"),
-    [("reference", 50), ("cpu", 4), pytest.param("gpu", 4, marks=pytest.mark.gpu)],
+    [("reference", 40), ("cpu", 4), pytest.param("gpu", 4, marks=pytest.mark.gpu)],
 )
-def test_any_sequence_of_uses(device, examples):
+def test_any_sequence_of_uses(device, examples, text):
     with dg.device_scope(device):
         limits = settings(max_examples=examples, stateful_step_count=15)
-        run_state_machine_as_test(Twins, settings=limits)
+        run_state_machine_as_test(lambda: Twins(text), settings=limits)

@@ -14,15 +14,9 @@ from tests.support.nets import dense, inputs, layer, make_net, make_solver, weig
 
 
 @pytest.fixture(autouse=True)
-def _importable(monkeypatch):
-    """This file is the module `my_layers`, and `import caffe` is left as it was found."""
-    before = set(sys.modules)
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+def _importable(monkeypatch, python_layers):
+    """This file is the module `my_layers`."""
     monkeypatch.setitem(sys.modules, "my_layers", sys.modules[__name__])
-    yield
-    for name in set(sys.modules) - before:
-        if name.partition(".")[0] == "caffe":
-            del sys.modules[name]
 
 
 def python(name, bottoms="x", tops="y", text="", more="", module="my_layers"):

@@ -1,0 +1,29 @@
+"""Ctrl-C at a chosen line of Python."""
+
+import sys
+
+
+def interrupted(action, line):
+    """Call `action`, raising KeyboardInterrupt just before the `line`th line that it runs.
+
+    Lines count from 0, in every function that this thread calls. False if it ended sooner.
+    """
+    remaining = line
+
+    def trace(frame, event, argument):
+        nonlocal remaining
+        if event == "line":
+            remaining -= 1
+            if remaining < 0:
+                raise KeyboardInterrupt  # which also ends the tracing
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        action()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.settrace(previous)
+    return remaining < 0
