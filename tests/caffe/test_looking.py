@@ -83,7 +83,7 @@ def test_late_looks_equal_layer_mode(text, tmp_path, backend):
     for solver in (fused, plain):
         solver.step(3)
         feed(solver.net, seed=1)
-        solver.net.layers[1].blobs[0].data.fill(0)
+        next(iter(solver.net.params.values()))[0].data.fill(0)
     assert_same_blobs(fused.net, plain.net)
 
 
