@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from dragonlite.compiler.layout import Layout, preferred_order
 from dragonlite.compiler.lowered import Anchor, Arrange, Copy, Fold, Loop, Order, Read
 from dragonlite.core.sizes import Shape, Sizes
+from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.elementwise import Elementwise
 from dragonlite.graph.primitives.views import Arange, Full, Pad, ViewOp
 from dragonlite.graph.tensor import Tensor
-from dragonlite.ops.array import Concat
 
 # Longer chains gain nothing, compile slowly and run into CUDA's limit on arguments.
 MAX_GROUP_SIZE = 48

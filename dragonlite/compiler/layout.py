@@ -23,10 +23,10 @@ from dragonlite.compiler.lowered import (
 from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.core.sizes import Dim, Shape, magnitude, replaced, row_major_strides
 from dragonlite.graph.op import Spec
+from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.elementwise import Elementwise
 from dragonlite.graph.primitives.views import Arange, Broadcast, Full, Reshape, Slice, Transpose
 from dragonlite.graph.tensor import Tensor
-from dragonlite.ops.array import Concat
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,11 @@ from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.core.sizes import symbol
 from dragonlite.graph.multiple import Item
 from dragonlite.graph.primitives.matmul import MatMul
+from dragonlite.graph.primitives.scan import Scan
 from dragonlite.graph.primitives.views import Full
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.ops.array import full
-from dragonlite.ops.scan import Scan
 
 
 def _used_results(outputs: Sequence[Tensor], given: Container[Tensor]) -> dict[Scan, set[int]]:

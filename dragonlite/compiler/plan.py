@@ -16,10 +16,10 @@ from dragonlite.compiler.recompute import recompute_cheap_values
 from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.compiler.simplify import EXPANSIONS, SIMPLIFICATIONS
 from dragonlite.compiler.steady import independent_sets, mark_steady, worth_preparing
+from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
-from dragonlite.ops.array import Concat
 
 
 class Target(Protocol):

@@ -14,15 +14,23 @@ from dragonlite.compiler.rewrite import Rule, rule
 from dragonlite.core.sizes import product, replaced
 from dragonlite.graph.checks import CheckedIndices
 from dragonlite.graph.op import Composite, Op
-from dragonlite.graph.primitives.elementwise import Add, Cast, Compare, Identity, Multiply, Where
+from dragonlite.graph.primitives.concat import Concat
+from dragonlite.graph.primitives.elementwise import (
+    Add,
+    Cast,
+    Compare,
+    Identity,
+    Multiply,
+    StraightThrough,
+    Where,
+)
 from dragonlite.graph.primitives.matmul import MatMul
+from dragonlite.graph.primitives.pooling import MaxPool, MaxPoolGrad, MaxPoolIndex
 from dragonlite.graph.primitives.reduce import Sum
 from dragonlite.graph.primitives.views import Full, Pad, Reshape, Transpose, ViewOp
 from dragonlite.graph.state import WithUpdate
 from dragonlite.graph.tensor import Tensor
-from dragonlite.ops.arithmetic import StraightThrough
-from dragonlite.ops.array import Concat, full
-from dragonlite.ops.pool import MaxPool, MaxPoolGrad, MaxPoolIndex
+from dragonlite.ops.array import full
 
 
 def _first_input(op: Op, x: Tensor, *others: Tensor) -> Tensor:

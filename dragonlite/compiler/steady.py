@@ -10,9 +10,9 @@ from dragonlite.compiler.fusion import Group, is_computed
 from dragonlite.compiler.layout import Layout
 from dragonlite.compiler.lowered import Copy, Loop
 from dragonlite.core.sizes import Size
+from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
-from dragonlite.ops.array import Concat
 
 _steady: WeakKeyDictionary[Tensor, bool] = WeakKeyDictionary()
 

@@ -10,6 +10,7 @@ from dragonlite.compiler.lowered import Order, channels_last
 from dragonlite.core.dtypes import INT32
 from dragonlite.core.sizes import Dim
 from dragonlite.graph.op import Spec
+from dragonlite.graph.primitives.bins import BinPass
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body
 from dragonlite.kernels.language import Kernel
@@ -18,7 +19,6 @@ from dragonlite.kernels.rows import RowKernel, result_of
 from dragonlite.kernels.sources.parts import accumulator
 from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.values import Index, Value, fma, select
-from dragonlite.ops.roi import BinPass
 
 
 def _tasks(

@@ -9,12 +9,11 @@ from typing import Any
 from dragonlite.compiler.lowered import Arrange, Copy, Write
 from dragonlite.core.dtypes import BOOL, FLOAT32, INT32
 from dragonlite.graph.op import Op
-from dragonlite.graph.primitives import arithmetic as operators
+from dragonlite.graph.primitives import activation, arithmetic, random
 from dragonlite.graph.primitives import elementwise as primitive
 from dragonlite.kernels import functions
 from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.values import Value, select
-from dragonlite.ops import activation, arithmetic, random
 
 _RELATIONS: dict[str, Callable[[Value, Value], Value]] = {
     "less": operator.lt,
@@ -59,13 +58,13 @@ FORMULAS: dict[type[Op], Callable[..., Any]] = {
     primitive.Bitwise: lambda k, op, a, b: _BITWISE[op.operation](a, b),
     primitive.Where: lambda k, op, condition, a, b: select(condition, a, b),
     arithmetic.Exp: lambda k, op, x: functions.exp(k, x),
-    operators.Log: lambda k, op, x: functions.log(k, x),
+    arithmetic.Log: lambda k, op, x: functions.log(k, x),
     arithmetic.Sqrt: lambda k, op, x: x.call("sqrt"),
-    operators.Abs: lambda k, op, x: functions.absolute(x),
-    operators.FixedPower: lambda k, op, x: functions.fixed_power(k, x, op.exponent),
-    operators.Power: lambda k, op, a, b: functions.power(k, a, b),
-    operators.FloorDivide: lambda k, op, a, b: functions.floor_divmod(a, b)[0],
-    operators.Remainder: lambda k, op, a, b: functions.floor_divmod(a, b)[1],
+    arithmetic.Abs: lambda k, op, x: functions.absolute(x),
+    arithmetic.FixedPower: lambda k, op, x: functions.fixed_power(k, x, op.exponent),
+    arithmetic.Power: lambda k, op, a, b: functions.power(k, a, b),
+    arithmetic.FloorDivide: lambda k, op, a, b: functions.floor_divmod(a, b)[0],
+    arithmetic.Remainder: lambda k, op, a, b: functions.floor_divmod(a, b)[1],
     arithmetic.Floor: lambda k, op, x: x.call("floor") if x.dtype.kind == "f" else x,
     arithmetic.Sin: lambda k, op, x: x.call("sin"),
     arithmetic.Cos: lambda k, op, x: x.call("cos"),

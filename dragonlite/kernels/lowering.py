@@ -8,17 +8,17 @@ from dragonlite.compiler.lowered import Arrange, Fold, arranged, channels_last
 from dragonlite.compiler.rewrite import Rule
 from dragonlite.core.sizes import ceil_div, clamp, larger, product
 from dragonlite.graph.op import Op
+from dragonlite.graph.primitives.bins import BinMaxIndex, BinSum, BinSumGrad
+from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad
 from dragonlite.graph.primitives.gather import ScatterAdd
 from dragonlite.graph.primitives.matmul import BatchMatMul
+from dragonlite.graph.primitives.pooling import PoolPass
+from dragonlite.graph.primitives.ranking import TopIndices
 from dragonlite.graph.primitives.reduce import Reduce
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.bins import FindBinMaxima, SpreadBins, SumBins
 from dragonlite.kernels.language import Processor
 from dragonlite.kernels.rows import BandedScatter, InsertionTop
-from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad
-from dragonlite.ops.pool import PoolPass
-from dragonlite.ops.ranking import TopIndices
-from dragonlite.ops.roi import BinMaxIndex, BinSum, BinSumGrad
 
 # A share of a reduction has at least this many terms, or combining the shares would cost more.
 _LEAST_TERMS = 64

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from dragonlite.core.sizes import Dim, ceil_div, clamp, larger, product
 from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.gather import ScatterAdd
+from dragonlite.graph.primitives.ranking import TopIndices
 from dragonlite.graph.primitives.views import Reshape
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body, Place, Span
@@ -19,7 +20,6 @@ from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.sources.parts import clamped
 from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.values import Index, Value, least, select
-from dragonlite.ops.ranking import TopIndices
 
 # Threads that keep a GPU busy, for each share of a reduction.
 _THREADS_PER_SHARE = 64

@@ -17,11 +17,12 @@ from dragonlite.errors import ArgumentError, ShapeError, blaming
 from dragonlite.graph.checks import require_tensor
 from dragonlite.graph.deferred import call_for_several
 from dragonlite.graph.fillers import fill
+from dragonlite.graph.primitives.views import narrow
 from dragonlite.graph.scopes import current_origin, name_scope
 from dragonlite.graph.specialization import StandIn
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model
-from dragonlite.ops.array import full, narrow
+from dragonlite.ops.array import full
 from dragonlite.ops.recurrent import gates_of, lstm_step
 from dragonlite.ops.scan import scan
 from dragonlite.ops.settings import whole_number

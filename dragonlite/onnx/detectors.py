@@ -22,17 +22,19 @@ from dragonlite.core.sizes import Dim, product, smaller
 from dragonlite.errors import blaming
 from dragonlite.graph.multiple import Item
 from dragonlite.graph.op import Op, Spec
+from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.gather import Gather, ScatterAdd, take_unchecked
 from dragonlite.graph.primitives.nonzero import TruePlaces
+from dragonlite.graph.primitives.ranking import TopIndices
+from dragonlite.graph.primitives.views import narrow
 from dragonlite.graph.specialization import StandIn
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import Value
 from dragonlite.onnx.writer import ExportError, Writer, rule
-from dragonlite.ops.array import Concat, along, arange, full, narrow
+from dragonlite.ops.array import along, arange, full
 from dragonlite.ops.detection import Detections
 from dragonlite.ops.proposals import AnchorGrid, Proposals, Propose
 from dragonlite.ops.python import PythonCall
-from dragonlite.ops.ranking import TopIndices
 
 _NEVER = -math.inf  # the score of a box that is out
 

@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.graph.checks import CheckedIndices
 from dragonlite.graph.op import Composite, Op
-from dragonlite.graph.primitives.elementwise import Identity
+from dragonlite.graph.primitives.elementwise import Identity, StraightThrough
 from dragonlite.graph.primitives.views import Reshape
 from dragonlite.graph.state import WithUpdate
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.detectors import HOST_LAYERS
 from dragonlite.onnx.writer import rule_for
-from dragonlite.ops.arithmetic import StraightThrough
 
 
 def _expanded(op: Composite, *inputs: Tensor) -> Tensor | None:

@@ -13,6 +13,7 @@ from dragonlite.graph.host import HostOp
 from dragonlite.graph.multiple import Item, MultipleResults
 from dragonlite.graph.op import Op
 from dragonlite.graph.primitives.elementwise import Elementwise
+from dragonlite.graph.primitives.random import RandomUniform
 from dragonlite.graph.primitives.views import Broadcast, Full
 from dragonlite.graph.requirements import Requirement
 from dragonlite.graph.specialization import StandIn
@@ -20,7 +21,6 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.onnx.graph import Graph, Value
 from dragonlite.onnx.sizes import SizeWriter
-from dragonlite.ops.random import RandomUniform
 
 
 class ExportError(Error, NotImplementedError):

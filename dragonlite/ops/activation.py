@@ -1,4 +1,4 @@
-"""Activations. Where it can, a gradient reads the output, so the input need not be kept."""
+"""Activation functions, and softmax."""
 
 from __future__ import annotations
 
@@ -9,68 +9,13 @@ import numpy as np
 from dragonlite.core.memory import Array
 from dragonlite.graph.checks import graph_function
 from dragonlite.graph.op import Composite, Gradients, Spec, normalize_axis
-from dragonlite.graph.primitives.elementwise import Elementwise
+from dragonlite.graph.primitives.activation import Elu, Relu, Sigmoid, Softplus, Tanh
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import exp, log, where
 from dragonlite.ops.array import along
 
 # With these, inputs of mean 0 and variance 1 give outputs that have them too.
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
-
-
-@dataclass(frozen=True)
-class Relu(Elementwise):
-    slope: float
-    floating = True
-
-    def reference(self, x: Array) -> Array:
-        return np.where(x <= 0, x * self.slope if self.slope else 0, x)
-
-    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        positive = (y if self.slope >= 0 else x) > 0
-        return [where(positive, dy, dy * self.slope if self.slope else 0)]
-
-
-@dataclass(frozen=True)
-class Elu(Elementwise):
-    alpha: float
-    floating = True
-
-    def reference(self, x: Array) -> Array:
-        return np.where(x > 0, x, self.alpha * np.expm1(np.minimum(x, 0)))
-
-    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        return [where((y if self.alpha >= 0 else x) > 0, dy, dy * (y + self.alpha))]
-
-
-class Sigmoid(Elementwise):
-    floating = True
-
-    def reference(self, x: Array) -> Array:
-        return np.asarray(1 / (1 + np.exp(-x)))
-
-    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        return [dy * y * (1 - y)]
-
-
-class Tanh(Elementwise):
-    floating = True
-
-    def reference(self, x: Array) -> Array:
-        return np.tanh(x)
-
-    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        return [dy * (1 - y * y)]
-
-
-class Softplus(Elementwise):
-    floating = True
-
-    def reference(self, x: Array) -> Array:
-        return np.asarray(np.logaddexp(x, 0))
-
-    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        return [dy * sigmoid(x)]
 
 
 @dataclass(frozen=True)

@@ -2,97 +2,26 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from dragonlite.core.memory import Array
 from dragonlite.graph.checks import graph_function
-from dragonlite.graph.op import Gradients
-from dragonlite.graph.primitives.arithmetic import Abs, Log, power, zeros_like
-from dragonlite.graph.primitives.elementwise import Compare, Elementwise, Identity, Operand, Where
+from dragonlite.graph.primitives.arithmetic import (
+    Abs,
+    Cos,
+    Exp,
+    Floor,
+    Log,
+    Maximum,
+    Minimum,
+    Sin,
+    Sqrt,
+    power,
+)
+from dragonlite.graph.primitives.elementwise import (
+    Compare,
+    Operand,
+    StopGradient,
+    Where,
+)
 from dragonlite.graph.tensor import Tensor
-
-
-class Exp(Elementwise):
-    floating = True
-
-    def reference(self, x: Array) -> Array:
-        return np.exp(x)
-
-    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        return [dy * y]
-
-
-class Sqrt(Elementwise):
-    floating = True
-
-    def reference(self, x: Array) -> Array:
-        return np.sqrt(x)
-
-    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        return [dy * 0.5 / y]
-
-
-class Floor(Elementwise):
-    def reference(self, x: Array) -> Array:
-        return np.floor(x) if x.dtype.kind == "f" else x
-
-    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        return [zeros_like(x)]
-
-
-class Sin(Elementwise):
-    floating = True
-
-    def reference(self, x: Array) -> Array:
-        return np.sin(x)
-
-    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        return [dy * cos(x)]
-
-
-class Cos(Elementwise):
-    floating = True
-
-    def reference(self, x: Array) -> Array:
-        return np.cos(x)
-
-    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        return [-dy * sin(x)]
-
-
-class Maximum(Elementwise):
-    """NaN wins. A tie gives the gradient to the second operand."""
-
-    def reference(self, a: Array, b: Array) -> Array:
-        return np.maximum(a, b)
-
-    def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
-        first = a > b
-        return where(first, dy, 0), where(first, 0, dy)
-
-
-class Minimum(Elementwise):
-    def reference(self, a: Array, b: Array) -> Array:
-        return np.minimum(a, b)
-
-    def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
-        first = a < b
-        return where(first, dy, 0), where(first, 0, dy)
-
-
-class StopGradient(Identity):
-    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        return [None]
-
-
-class StraightThrough(Elementwise):
-    """The first input's value, with the second input's gradient."""
-
-    def reference(self, value: Array, surrogate: Array) -> Array:
-        return value
-
-    def grad(self, dy: Tensor, y: Tensor, value: Tensor, surrogate: Tensor) -> Gradients:
-        return None, dy
 
 
 def exp(x: Tensor) -> Tensor:

@@ -5,62 +5,27 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from dragonlite.core.dtypes import FLOAT32, INT64, DType, as_dtype
-from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Shape, Size, ceil_div, larger, product, replaced
 from dragonlite.errors import ArgumentError, DTypeError, ShapeError
 from dragonlite.graph.checks import graph_function, require_tensor
 from dragonlite.graph.op import (
-    Gradients,
-    Op,
-    Spec,
     as_dims,
     is_tensor,
     normalize_axes,
     normalize_axis,
 )
+from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.elementwise import common_dtype
-from dragonlite.graph.primitives.views import Arange, Full, Slice
+from dragonlite.graph.primitives.views import Arange, Full, narrow
 from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.settings import number, whole_number
-
-
-@dataclass(frozen=True)
-class Concat(Op):
-    axis: int
-
-    def infer(self, *parts: Tensor) -> Spec:
-        message = f"shapes {{}} and {{}} may differ only on axis {self.axis}, which is joined"
-        first = parts[0].shape
-        shape, fix = replaced(first, self.axis, 0), "join them on the axis where they differ"
-        for part in parts[1:]:
-            require_equal(part.ndim, len(first), message, first, part.shape, fix=fix)
-            others = replaced(part.shape, self.axis, 0)
-            shape = require_same_shape(shape, others, message, first, part.shape, fix=fix)
-        length = sum(part.shape[self.axis] for part in parts)
-        return Spec(replaced(shape, self.axis, length), parts[0].dtype)
-
-    def reference(self, *parts: Array) -> Array:
-        return np.concatenate(parts, self.axis)
-
-    def starts(self, parts: Sequence[Tensor]) -> list[Dim]:
-        starts: list[Dim] = [0]
-        for part in parts[:-1]:
-            starts.append(starts[-1] + part.shape[self.axis])
-        return starts
-
-    def grad(self, dy: Tensor, y: Tensor, *parts: Tensor) -> Gradients:
-        return [
-            narrow(dy, self.axis, start, part.shape[self.axis])
-            for start, part in zip(self.starts(parts), parts, strict=True)
-        ]
 
 
 def _require_parts(parts: Sequence[Tensor], name: str) -> None:
@@ -196,10 +161,6 @@ def channel_shuffle(x: Tensor, group: int, axis: int = 1) -> Tensor:
     grid = x.reshape((*x.shape[:axis], groups, each, *x.shape[axis + 1 :]))
     swapped = (*range(axis), axis + 1, axis, *range(axis + 2, grid.ndim))
     return grid.transpose(swapped).reshape(x.shape)
-
-
-def narrow(x: Tensor, axis: int, start: Dim, count: Dim) -> Tensor:
-    return Slice(replaced((0,) * x.ndim, axis, start), replaced(x.shape, axis, count))(x)
 
 
 def element(vector: Tensor, index: int) -> Tensor:

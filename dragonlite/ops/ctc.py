@@ -7,12 +7,12 @@ from dragonlite.core.sizes import Dim, Sizes, smaller
 from dragonlite.errors import BadIndexError, Origin, ShapeError
 from dragonlite.graph.checks import CheckedIndices, graph_function
 from dragonlite.graph.primitives.gather import Gather
-from dragonlite.graph.primitives.views import Pad
+from dragonlite.graph.primitives.views import Pad, narrow
 from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import log_softmax
 from dragonlite.ops.arithmetic import equal, exp, log, maximum, not_equal, stop_gradient, where
-from dragonlite.ops.array import arange, full, narrow, stack
+from dragonlite.ops.array import arange, full, stack
 from dragonlite.ops.loss import reduced
 from dragonlite.ops.scan import scan
 from dragonlite.ops.settings import whole_number

@@ -14,11 +14,12 @@ from dragonlite.errors import DTypeError, ShapeError
 from dragonlite.graph.checks import graph_function
 from dragonlite.graph.fillers import fan
 from dragonlite.graph.op import as_dims
+from dragonlite.graph.primitives.random import RANDOM_BITS
 from dragonlite.graph.requirements import require_at_least
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import clip, cos, log, maximum, sqrt, where
 from dragonlite.ops.array import full
-from dragonlite.ops.random import RANDOM_BITS, new_random_stream, uniform
+from dragonlite.ops.random import new_random_stream, uniform
 from dragonlite.ops.ranking import argmax
 from dragonlite.ops.settings import number, whole_number
 

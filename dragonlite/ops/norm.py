@@ -17,13 +17,13 @@ from dragonlite.errors import ShapeError
 from dragonlite.graph.calls import modal
 from dragonlite.graph.checks import graph_function
 from dragonlite.graph.op import Composite, Gradients, Spec, normalize_axis
-from dragonlite.graph.primitives.views import Pad, Slice
+from dragonlite.graph.primitives.views import Pad, Slice, narrow
 from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
 from dragonlite.graph.scopes import current_mode, current_phase
 from dragonlite.graph.tensor import Axes, Tensor
 from dragonlite.ops.activation import floating
 from dragonlite.ops.arithmetic import maximum, pow, sqrt, sqrt_flat_at_zero, stop_gradient, where
-from dragonlite.ops.array import full, narrow, per_channel
+from dragonlite.ops.array import full, per_channel
 from dragonlite.ops.pool import avg_pool
 from dragonlite.ops.running import stored
 from dragonlite.ops.settings import number, whole_number

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dragonlite.graph.deferred import call_for_several
+from dragonlite.graph.primitives.views import narrow
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import sigmoid, tanh
-from dragonlite.ops.array import narrow
 
 
 def gates_of(sums: Tensor, order: str) -> dict[str, Tensor]:

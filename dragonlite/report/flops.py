@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dragonlite.core.sizes import Dim, product
 from dragonlite.graph.op import Composite
+from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad
 from dragonlite.graph.primitives.elementwise import Elementwise, Identity
 from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
+from dragonlite.graph.primitives.pooling import MaxPoolIndex, PoolPass
 from dragonlite.graph.primitives.reduce import Reduce
+from dragonlite.graph.primitives.scan import Scan
 from dragonlite.graph.tensor import Tensor
-from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad
-from dragonlite.ops.pool import MaxPoolIndex, PoolPass
-from dragonlite.ops.scan import Scan
 
 
 def flops(node: Tensor) -> Dim:

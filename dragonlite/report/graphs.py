@@ -9,17 +9,17 @@ from dragonlite.core.sizes import Sizes, UnboundSymbol
 from dragonlite.errors import Origin
 from dragonlite.graph.multiple import Item
 from dragonlite.graph.op import Composite
+from dragonlite.graph.primitives import activation
+from dragonlite.graph.primitives.concat import Concat
+from dragonlite.graph.primitives.convolution import ConvPass
 from dragonlite.graph.primitives.elementwise import Cast, Identity
 from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
+from dragonlite.graph.primitives.pooling import IndexedMaxPool, MaxPoolIndex, PoolPass
+from dragonlite.graph.primitives.scan import Scan
 from dragonlite.graph.primitives.views import ViewOp
 from dragonlite.graph.state import WithUpdate
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
-from dragonlite.ops import activation
-from dragonlite.ops.array import Concat
-from dragonlite.ops.convolution import ConvPass
-from dragonlite.ops.pool import IndexedMaxPool, MaxPoolIndex, PoolPass
-from dragonlite.ops.scan import Scan
 from dragonlite.report.diagram import Box, Diagram, Flow, shape_label
 
 _ROLES = (

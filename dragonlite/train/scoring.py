@@ -14,10 +14,11 @@ from dragonlite.core.sizes import Dim, Shape, Size, example, product
 from dragonlite.errors import DTypeError, ShapeError
 from dragonlite.graph.checks import with_requirements
 from dragonlite.graph.op import normalize_axis
+from dragonlite.graph.primitives.views import narrow
 from dragonlite.graph.requirements import require_at_least
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Prediction
-from dragonlite.ops.array import full, narrow
+from dragonlite.ops.array import full
 
 #: The loss of scores (rows, classes) and their labels, as a mean over the rows.
 Criterion: TypeAlias = Callable[[Tensor, Tensor], Tensor]

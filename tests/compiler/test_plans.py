@@ -12,9 +12,9 @@ from dragonlite.compiler.plan import make_plan
 from dragonlite.compiler.rewrite import rewrite
 from dragonlite.core.dtypes import FLOAT32, INT64
 from dragonlite.core.sizes import Sizes
-from dragonlite.graph.primitives.views import Pad
+from dragonlite.graph.primitives.views import Pad, narrow
 from dragonlite.graph.walk import ancestors
-from dragonlite.ops.array import full, narrow
+from dragonlite.ops.array import full
 from tests.support.graphs import Graph, leaf, normal, plan_of
 
 A, B = (dg.constant(np.linspace(low, 2, 6, dtype=np.float32)) for low in (-1, 0.5))

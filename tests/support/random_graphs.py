@@ -4,8 +4,8 @@ import random
 
 from dragonlite import ops
 from dragonlite.core.sizes import example, product, replaced, symbol
-from dragonlite.graph.primitives.views import Pad
-from dragonlite.ops.array import arange, full, narrow
+from dragonlite.graph.primitives.views import Pad, narrow
+from dragonlite.ops.array import arange, full
 from tests.support.graphs import Graph, leaf, normal
 
 _MAX_ELEMENTS = 20_000

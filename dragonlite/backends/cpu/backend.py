@@ -11,9 +11,9 @@ from dragonlite.backends.cpu.run.threads import thread_count
 from dragonlite.backends.cpu.tuned import conv, depthwise, matmul, outer_products, winograd_choice
 from dragonlite.compiler.plan import Task, make_plan
 from dragonlite.compiler.rewrite import Rule
+from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad
 from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
 from dragonlite.kernels.lowering import shared_lowerings
-from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad
 
 # The first that applies wins. What none takes (such as float64) runs on the shared kernels.
 _TILED = (

@@ -12,12 +12,12 @@ from dragonlite.compiler.lowered import Anchor, Fold, Order, Reused, arranged, c
 from dragonlite.compiler.rewrite import Rule
 from dragonlite.core.sizes import clamp, example, larger, product, smaller
 from dragonlite.graph.op import Op, Spec
+from dragonlite.graph.primitives.convolution import ConvPass
 from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
 from dragonlite.graph.primitives.reduce import Reduce
 from dragonlite.graph.primitives.views import Transpose
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.lowering import images, shared_lowerings
-from dragonlite.ops.convolution import ConvPass
 
 # As many as a multiprocessor of an A100 or an H100 holds at once.
 _BLOCKS_PER_MULTIPROCESSOR = 8

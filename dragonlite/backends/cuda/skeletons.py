@@ -13,12 +13,12 @@ from dragonlite.backends.cuda.alignment import LANES, in_whole_vectors
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, WARP_THREADS
 from dragonlite.core.dtypes import BOOL
 from dragonlite.core.sizes import Dim, ceil_div, example, product, round_up
+from dragonlite.graph.primitives.convolution import ConvPass
 from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
 from dragonlite.kernels.body import Body, Place, Span, fold_of
 from dragonlite.kernels.language import Kernel, Processor
 from dragonlite.kernels.skeletons import COMBINE
 from dragonlite.kernels.values import Index, Value, least, most, select
-from dragonlite.ops.convolution import ConvPass
 
 #: For the shared kernels that bring their own loops, and give a thread one element at a time.
 SCALAR = Processor(lanes=1, grain=64, shares=1024, has_math=True)

@@ -21,14 +21,14 @@ from dragonlite.compiler.memory import nbytes
 from dragonlite.compiler.plan import Plan
 from dragonlite.core.dtypes import BOOL
 from dragonlite.core.sizes import Sizes
+from dragonlite.graph.primitives.activation import Relu
+from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad
 from dragonlite.graph.primitives.elementwise import Add
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body, Place
 from dragonlite.kernels.language import Address, Kernel
 from dragonlite.kernels.operand import address_of
 from dragonlite.kernels.values import Value
-from dragonlite.ops.activation import Relu
-from dragonlite.ops.convolution import Conv, ConvDataGrad
 
 #: The last home, at the arena's end: a library's result on its way to an epilogue, and workspace.
 SCRATCH = -1

@@ -14,10 +14,11 @@ from dragonlite.core.dtypes import BOOL, INT32
 from dragonlite.core.sizes import Dim, larger, product
 from dragonlite.errors import blaming
 from dragonlite.graph.op import normalize_axis
+from dragonlite.graph.primitives.elementwise import StraightThrough
 from dragonlite.graph.primitives.gather import take_unchecked
 from dragonlite.graph.requirements import require_at_least, require_equal
 from dragonlite.graph.tensor import Tensor
-from dragonlite.ops.arithmetic import StraightThrough, sqrt_flat_at_zero
+from dragonlite.ops.arithmetic import sqrt_flat_at_zero
 from dragonlite.ops.array import full
 from dragonlite.ops.loss import picked, read_labels
 from dragonlite.proto import Message

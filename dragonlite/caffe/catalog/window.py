@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.errors import blaming
-from dragonlite.ops.window import per_axis
+from dragonlite.graph.primitives.window import per_axis
 from dragonlite.proto import Message
 
 _DEFAULTS = {"stride": 1, "pad": 0, "dilation": 1}

@@ -21,8 +21,9 @@ from dragonlite.caffe.forks.checks import (
 )
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
+from dragonlite.graph.primitives.views import narrow
 from dragonlite.graph.tensor import Tensor
-from dragonlite.ops.array import along, arange, full, narrow
+from dragonlite.ops.array import along, arange, full
 from dragonlite.ops.detection import Detections
 from dragonlite.proto import Message, caffe_pb2
 

@@ -1,4 +1,4 @@
-"""The primitives behind `**`, `//`, `%`, `abs` and `~`."""
+"""Elementwise primitives for mathematical functions: powers, logarithms, rounding and the like."""
 
 from __future__ import annotations
 
@@ -97,6 +97,74 @@ class Remainder(Elementwise):
 
     def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
         return dy, -dy * (a // b)
+
+
+class Exp(Elementwise):
+    floating = True
+
+    def reference(self, x: Array) -> Array:
+        return np.exp(x)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [dy * y]
+
+
+class Sqrt(Elementwise):
+    floating = True
+
+    def reference(self, x: Array) -> Array:
+        return np.sqrt(x)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [dy * 0.5 / y]
+
+
+class Floor(Elementwise):
+    def reference(self, x: Array) -> Array:
+        return np.floor(x) if x.dtype.kind == "f" else x
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [zeros_like(x)]
+
+
+class Sin(Elementwise):
+    floating = True
+
+    def reference(self, x: Array) -> Array:
+        return np.sin(x)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [dy * Cos()(x)]
+
+
+class Cos(Elementwise):
+    floating = True
+
+    def reference(self, x: Array) -> Array:
+        return np.cos(x)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [-dy * Sin()(x)]
+
+
+class Maximum(Elementwise):
+    """NaN wins. A tie gives the gradient to the second operand."""
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.maximum(a, b)
+
+    def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        first = a > b
+        return _where(first, dy, 0), _where(first, 0, dy)
+
+
+class Minimum(Elementwise):
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.minimum(a, b)
+
+    def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
+        first = a < b
+        return _where(first, dy, 0), _where(first, 0, dy)
 
 
 @deferrable

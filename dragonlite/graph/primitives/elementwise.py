@@ -230,3 +230,18 @@ class Where(Elementwise):
 
     def grad(self, dy: Tensor, y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Gradients:
         return None, self(condition, dy, 0), self(condition, 0, dy)
+
+
+class StopGradient(Identity):
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [None]
+
+
+class StraightThrough(Elementwise):
+    """The first input's value, with the second input's gradient."""
+
+    def reference(self, value: Array, surrogate: Array) -> Array:
+        return value
+
+    def grad(self, dy: Tensor, y: Tensor, value: Tensor, surrogate: Tensor) -> Gradients:
+        return None, dy

@@ -9,7 +9,7 @@ import numpy as np
 
 from dragonlite.core.dtypes import INT64, DType
 from dragonlite.core.memory import Array
-from dragonlite.core.sizes import Dim, Shape, Size, constant_shape, product
+from dragonlite.core.sizes import Dim, Shape, Size, constant_shape, product, replaced
 from dragonlite.errors import ShapeError
 from dragonlite.graph.op import Gradients, Op, Spec
 from dragonlite.graph.requirements import require_at_least, require_equal
@@ -163,3 +163,7 @@ def at_most_one(dim: Dim) -> bool:
         return dim == 1
     atom, shift = dim.as_shifted_atom() or (None, 0)
     return atom is not None and not shift and atom.kind == "min" and 1 in atom.operands
+
+
+def narrow(x: Tensor, axis: int, start: Dim, count: Dim) -> Tensor:
+    return Slice(replaced((0,) * x.ndim, axis, start), replaced(x.shape, axis, count))(x)

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 from dragonlite.graph.op import Op
+from dragonlite.graph.primitives import convolution
+from dragonlite.graph.primitives import pooling as pool
 from dragonlite.graph.primitives.gather import Gather
 from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
 from dragonlite.graph.primitives.views import Pad
 from dragonlite.kernels.sources import array, pooling, products
-from dragonlite.ops import convolution, pool
 
 SOURCES: dict[type[Op], Callable[..., Any]] = {
     Pad: array.pad,

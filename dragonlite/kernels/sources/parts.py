@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from dragonlite.core.dtypes import DType
 from dragonlite.core.sizes import Dim
+from dragonlite.graph.primitives.window import Window
 from dragonlite.kernels.language import Kernel, Variable
 from dragonlite.kernels.values import Index, Value, least, most, select
-from dragonlite.ops.window import Window
 
 # Larger windows are loops, to keep the code small.
 _MAX_UNROLLED_TAPS = 9

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from dragonlite.core.dtypes import BOOL, INT32, DType
 from dragonlite.core.sizes import Dim, ceil_div
+from dragonlite.graph.primitives import pooling as pool
 from dragonlite.kernels.language import Kernel, Variable
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.sources.parts import accumulator, box, clamped, masked, under_window
 from dragonlite.kernels.values import Value, fma, least, select
-from dragonlite.ops import pool
 
 
 def _covering_windows(

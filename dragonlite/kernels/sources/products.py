@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from dragonlite.core.sizes import Dim, ceil_div
 from dragonlite.graph.op import Op
+from dragonlite.graph.primitives import convolution
+from dragonlite.graph.primitives.window import Window
 from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.sources.parts import accumulator, both, box, masked, under_window
 from dragonlite.kernels.values import Index, Value, fma, least, most
-from dragonlite.ops import convolution
-from dragonlite.ops.window import Window
 
 
 def matmul(k: Kernel, op: Op, index: Sequence[Value], a: Operand, b: Operand) -> Value:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dragonlite.core.dtypes import BOOL, INT64
 from dragonlite.core.sizes import Dim, Shape, Size, replaced
 from dragonlite.graph.op import Op
+from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.gather import Gather, ScatterAdd
 from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
 from dragonlite.graph.primitives.nonzero import TruePlaces
+from dragonlite.graph.primitives.ranking import TopIndices
 from dragonlite.graph.primitives.reduce import Max, Reduce, Sum
 from dragonlite.graph.primitives.views import (
     Arange,
@@ -24,8 +26,6 @@ from dragonlite.onnx.graph import Value
 from dragonlite.onnx.rules.elementwise import wide
 from dragonlite.onnx.writer import Writer, Written, rule
 from dragonlite.ops.activation import LogSoftmax, Softmax
-from dragonlite.ops.array import Concat
-from dragonlite.ops.ranking import TopIndices
 
 
 @rule(Full)

@@ -7,13 +7,12 @@ from typing import Any
 
 from dragonlite.core.dtypes import BOOL, INT32, INT64, DType
 from dragonlite.graph.op import Op
-from dragonlite.graph.primitives import arithmetic as powers
+from dragonlite.graph.primitives import activation, arithmetic
 from dragonlite.graph.primitives import elementwise as basic
+from dragonlite.graph.primitives.random import RandomUniform
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import Value
 from dragonlite.onnx.writer import ExportError, Writer, rule
-from dragonlite.ops import activation, arithmetic
-from dragonlite.ops.random import RandomUniform
 
 _Formula = Callable[..., Value]
 
@@ -23,9 +22,9 @@ _NAMES: dict[type[Op], str] = {
     basic.Multiply: "Mul",
     basic.Divide: "Div",
     basic.Negate: "Neg",
-    powers.Abs: "Abs",
-    powers.Log: "Log",
-    powers.Power: "Pow",
+    arithmetic.Abs: "Abs",
+    arithmetic.Log: "Log",
+    arithmetic.Power: "Pow",
     arithmetic.Exp: "Exp",
     arithmetic.Sqrt: "Sqrt",
     arithmetic.Sin: "Sin",
@@ -63,8 +62,8 @@ def _named(w: Writer, op: Op, *values: Value) -> Value:
     return w.add(_NAMES[type(op)], *values)
 
 
-@_formula(powers.FixedPower)
-def _fixed_power(w: Writer, op: powers.FixedPower, x: Value) -> Value:
+@_formula(arithmetic.FixedPower)
+def _fixed_power(w: Writer, op: arithmetic.FixedPower, x: Value) -> Value:
     return w.add("Pow", x, op.exponent)
 
 
@@ -73,7 +72,7 @@ def _floor(w: Writer, op: Op, x: Value) -> Value:
     return w.add("Floor", x) if x.dtype.kind == "f" else x
 
 
-@_formula(powers.Remainder)
+@_formula(arithmetic.Remainder)
 def _remainder(w: Writer, op: Op, a: Value, b: Value) -> Value:
     if a.dtype.kind != "f":  # x % 0 is 0, as x % 1 is
         return w.add("Mod", a, w.where(w.test("Equal", b, 0), w.constant(1, b.dtype), b))
@@ -82,7 +81,7 @@ def _remainder(w: Writer, op: Op, a: Value, b: Value) -> Value:
     return w.where(opposed, w.add("Add", rest, b), rest)
 
 
-@_formula(powers.FloorDivide)
+@_formula(arithmetic.FloorDivide)
 def _floor_divide(w: Writer, op: Op, a: Value, b: Value) -> Value:
     multiple = w.add("Sub", a, _remainder(w, op, a, b))
     if a.dtype.kind == "f":

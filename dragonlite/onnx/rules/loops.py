@@ -6,12 +6,12 @@ import math
 
 from dragonlite.core.dtypes import BOOL, INT32, INT64
 from dragonlite.graph.op import Op
+from dragonlite.graph.primitives.bins import BinMaxIndex, BinSum
+from dragonlite.graph.primitives.scan import Scan
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import Value
 from dragonlite.onnx.lowering import lowered
 from dragonlite.onnx.writer import Writer, Written, rule
-from dragonlite.ops.roi import BinMaxIndex, BinSum
-from dragonlite.ops.scan import Scan
 
 _Step = tuple[list[Value], list[Value]]
 

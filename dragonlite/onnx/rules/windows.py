@@ -8,13 +8,20 @@ import numpy as np
 
 from dragonlite.core.dtypes import INT32, INT64
 from dragonlite.core.sizes import Shape, constant_shape, product
+from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad
+from dragonlite.graph.primitives.pooling import (
+    AvgPool,
+    AvgPoolGrad,
+    MaxPool,
+    MaxPoolGrad,
+    MaxPoolIndex,
+    PoolPass,
+)
+from dragonlite.graph.primitives.window import Window
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import Value
 from dragonlite.onnx.rules.arrays import sliced
 from dragonlite.onnx.writer import ExportError, Writer, is_fixed, rule
-from dragonlite.ops.convolution import Conv, ConvDataGrad
-from dragonlite.ops.pool import AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad, MaxPoolIndex, PoolPass
-from dragonlite.ops.window import Window
 
 
 def _sliding(window: Window) -> dict[str, Any]:

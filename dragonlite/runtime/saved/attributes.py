@@ -11,8 +11,8 @@ import numpy as np
 from dragonlite.core.archive import stored_dtype
 from dragonlite.core.sizes import Size
 from dragonlite.errors import FormatError, GraphError
+from dragonlite.graph.primitives.window import Window
 from dragonlite.ops.proposals import AnchorGrid, Proposals
-from dragonlite.ops.window import Window
 from dragonlite.proto import Message
 from dragonlite.runtime.saved.sizes import SizeReader, SizeWriter, valid_utf8
 

@@ -18,11 +18,19 @@ from dragonlite.core.sizes import Dim, Shape, Size, product, smaller
 from dragonlite.errors import FormatError
 from dragonlite.graph.multiple import Bundle, Item
 from dragonlite.graph.op import Composite, Op
+from dragonlite.graph.primitives import bins as roi
+from dragonlite.graph.primitives import convolution
+from dragonlite.graph.primitives import pooling as pool
+from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.elementwise import Bitwise, Compare, Elementwise
 from dragonlite.graph.primitives.gather import Indexed
 from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
+from dragonlite.graph.primitives.random import RandomUniform
+from dragonlite.graph.primitives.ranking import TopIndices
 from dragonlite.graph.primitives.reduce import Reduce, Sum
+from dragonlite.graph.primitives.scan import Scan
 from dragonlite.graph.primitives.views import Full, Pad, Slice
+from dragonlite.graph.primitives.window import Window
 from dragonlite.graph.requirements import (
     collect_requirements,
     require_at_least,
@@ -32,16 +40,10 @@ from dragonlite.graph.requirements import (
 )
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
-from dragonlite.ops import convolution, pool, roi
 from dragonlite.ops.arithmetic import clip
-from dragonlite.ops.array import Concat
 from dragonlite.ops.ctc import CheckedLabels
 from dragonlite.ops.norm import ChannelEnergy
 from dragonlite.ops.proposals import Propose
-from dragonlite.ops.random import RandomUniform
-from dragonlite.ops.ranking import TopIndices
-from dragonlite.ops.scan import Scan
-from dragonlite.ops.window import Window
 
 # Below these, no kernel's index arithmetic can overflow.
 _MOST_AXES = 32

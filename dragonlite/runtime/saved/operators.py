@@ -10,29 +10,31 @@ from collections.abc import Callable
 
 from dragonlite.graph import checks, multiple
 from dragonlite.graph.op import Op
-from dragonlite.graph.primitives import arithmetic as tensor_arithmetic
-from dragonlite.graph.primitives import elementwise, gather, matmul, nonzero, reduce, views
-from dragonlite.graph.specialization import StandIn
-from dragonlite.ops import (
+from dragonlite.graph.primitives import (
     activation,
     arithmetic,
-    array,
+    concat,
     convolution,
-    ctc,
-    loss,
-    norm,
-    pool,
-    proposals,
+    elementwise,
+    gather,
+    matmul,
+    nonzero,
     random,
     ranking,
-    roi,
+    reduce,
     scan,
+    views,
 )
+from dragonlite.graph.primitives import bins as roi
+from dragonlite.graph.primitives import pooling as pool
+from dragonlite.graph.specialization import StandIn
+from dragonlite.ops import activation as softmax
+from dragonlite.ops import ctc, loss, norm, proposals
 from dragonlite.proto import Message
 
 OPERATORS: dict[str, type[Op]] = {
     # Element by element
-    "abs": tensor_arithmetic.Abs,
+    "abs": arithmetic.Abs,
     "add": elementwise.Add,
     "bitwise": elementwise.Bitwise,
     "cast": elementwise.Cast,
@@ -43,32 +45,32 @@ OPERATORS: dict[str, type[Op]] = {
     "divide": elementwise.Divide,
     "elu": activation.Elu,
     "exp": arithmetic.Exp,
-    "fixed_power": tensor_arithmetic.FixedPower,
+    "fixed_power": arithmetic.FixedPower,
     "floor": arithmetic.Floor,
-    "floor_divide": tensor_arithmetic.FloorDivide,
+    "floor_divide": arithmetic.FloorDivide,
     "identity": elementwise.Identity,
-    "log": tensor_arithmetic.Log,
+    "log": arithmetic.Log,
     "maximum": arithmetic.Maximum,
     "minimum": arithmetic.Minimum,
     "multiply": elementwise.Multiply,
     "negate": elementwise.Negate,
-    "power": tensor_arithmetic.Power,
+    "power": arithmetic.Power,
     "random_uniform": random.RandomUniform,
     "relu": activation.Relu,
-    "remainder": tensor_arithmetic.Remainder,
+    "remainder": arithmetic.Remainder,
     "sigmoid": activation.Sigmoid,
     "sin": arithmetic.Sin,
     "softplus": activation.Softplus,
     "sqrt": arithmetic.Sqrt,
-    "stop_gradient": arithmetic.StopGradient,
-    "straight_through": arithmetic.StraightThrough,
+    "stop_gradient": elementwise.StopGradient,
+    "straight_through": elementwise.StraightThrough,
     "subtract": elementwise.Subtract,
     "tanh": activation.Tanh,
     "where": elementwise.Where,
     # Making and moving elements
     "arange": views.Arange,
     "broadcast": views.Broadcast,
-    "concat": array.Concat,
+    "concat": concat.Concat,
     "full": views.Full,
     "gather": gather.Gather,
     "one_per_prediction": loss._OnePerPrediction,
@@ -81,10 +83,10 @@ OPERATORS: dict[str, type[Op]] = {
     # Along axes
     "batch_matmul": matmul.BatchMatMul,
     "channel_energy": norm.ChannelEnergy,
-    "log_softmax": activation.LogSoftmax,
+    "log_softmax": softmax.LogSoftmax,
     "matmul": matmul.MatMul,
     "max": reduce.Max,
-    "softmax": activation.Softmax,
+    "softmax": softmax.Softmax,
     "standardize": norm.Standardize,
     "sum": reduce.Sum,
     "top_indices": ranking.TopIndices,

@@ -13,12 +13,12 @@ from dragonlite.graph.host import HostOp
 from dragonlite.graph.multiple import Bundle
 from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.elementwise import Identity
+from dragonlite.graph.primitives.scan import Scan
 from dragonlite.graph.requirements import Requirement, collect_requirements
 from dragonlite.graph.scopes import Mode, origin_scope
 from dragonlite.graph.seeds import count_as_stream
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
-from dragonlite.ops.scan import Scan
 from dragonlite.proto import Message, graph_pb2
 from dragonlite.runtime.function_graph import Definition
 from dragonlite.runtime.saved.attributes import TYPES, built, read_attribute, read_attributes

@@ -12,12 +12,12 @@ from dragonlite.core.storage import Storage
 from dragonlite.errors import FormatError, GraphError, Origin
 from dragonlite.graph.host import HostOp
 from dragonlite.graph.primitives.elementwise import Identity
+from dragonlite.graph.primitives.scan import Scan
 from dragonlite.graph.requirements import Requirement
 from dragonlite.graph.seeds import is_stream
 from dragonlite.graph.state import WithUpdate
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
-from dragonlite.ops.scan import Scan
 from dragonlite.proto import Message, graph_pb2
 from dragonlite.runtime.function_graph import Form
 from dragonlite.runtime.saved.attributes import fields_of, write_attribute, write_attributes

@@ -13,9 +13,9 @@ import pytest
 import dragonlite as dg
 from dragonlite.core.archive import FUNCTION
 from dragonlite.graph.op import Op
+from dragonlite.graph.primitives.window import Window
 from dragonlite.nn.updaters import setting_names
 from dragonlite.ops.proposals import AnchorGrid, Proposals
-from dragonlite.ops.window import Window
 from dragonlite.proto import graph_pb2
 from dragonlite.runtime.saved import operators, reader
 from dragonlite.runtime.saved.attributes import TYPES

@@ -33,7 +33,9 @@ from dragonlite.core.sizes import (
     round_up,
 )
 from dragonlite.graph.op import Spec
+from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
 from dragonlite.graph.primitives.reduce import Sum
+from dragonlite.graph.primitives.window import Window
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body, Place
 from dragonlite.kernels.language import Kernel, Pointer
@@ -41,8 +43,7 @@ from dragonlite.kernels.lowering import images
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.values import Index, Value, least, most, select, unravel
-from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass, zero_padded
-from dragonlite.ops.window import Window
+from dragonlite.ops.convolution import zero_padded
 
 # Pixels whose gradients a filter-gradient task keeps in the first-level cache.
 _BLOCK_PIXELS = 96

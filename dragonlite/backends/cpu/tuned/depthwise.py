@@ -16,6 +16,8 @@ from dragonlite.compiler.lowered import Order, arranged, channels_last
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.sizes import Dim, Shape, ceil_div, clamp, constant_shape, example, larger
 from dragonlite.graph.op import Spec
+from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
+from dragonlite.graph.primitives.window import Window
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body
 from dragonlite.kernels.language import Kernel, Pointer
@@ -23,8 +25,6 @@ from dragonlite.kernels.lowering import images
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.values import Index, Value, fma, least, most, select, unravel
-from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
-from dragonlite.ops.window import Window
 
 # A kernel's row is unrolled, so wider ones (such as the filters that upsample) run elsewhere.
 _WIDEST = 16

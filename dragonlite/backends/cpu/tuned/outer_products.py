@@ -16,6 +16,7 @@ from dragonlite.compiler.lowered import InMemory
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.sizes import ceil_div, clamp, constant_shape
 from dragonlite.graph.op import Spec
+from dragonlite.graph.primitives.convolution import ConvFilterGrad
 from dragonlite.graph.primitives.matmul import MatMul
 from dragonlite.graph.primitives.views import Transpose
 from dragonlite.graph.tensor import Tensor
@@ -24,7 +25,6 @@ from dragonlite.kernels.lowering import images
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.values import Index, least
-from dragonlite.ops.convolution import ConvFilterGrad
 
 # The most rows and columns of a task's sums, and the terms that it copies at a time.
 _ROWS, _COLUMNS, _TERMS = 132, 256, 128

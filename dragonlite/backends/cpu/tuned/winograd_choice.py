@@ -19,10 +19,10 @@ from dragonlite.backends.cpu.tuned.winograd import (
 )
 from dragonlite.compiler.steady import is_steady
 from dragonlite.core.sizes import Dim, Shape, constant_shape, example, product
+from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.lowering import images
 from dragonlite.ops.array import concat, split
-from dragonlite.ops.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
 
 # Measured, in the cycles of `Tile.cycles`, for one vector of one point: to transform an image's
 # tile, to transform a filter, and to read a transformed filter from memory.
