@@ -124,4 +124,4 @@ def _batch_size(net: Net) -> int:
 
 def _accuracy_blob(net: Net) -> str | None:
     layers = net._assembly.layers
-    return next((layer.tops[0].name for layer in layers if layer.type == "Accuracy"), None)
+    return next((layer.tops[0].name for layer in layers if layer.kind.accuracy), None)

@@ -113,15 +113,17 @@ def _print(*lines: str) -> None:
 
 def _result(net: Net, chosen: str) -> tuple[str, bool]:
     """The blob to report, and whether it holds detections."""
-    makers = [(x.type, top.name) for x in net._assembly.layers for top in x.tops]
-    for kind in ("DetectionOutput", "Softmax"):
-        if found := [name for maker, name in makers if maker == kind and name in net.outputs]:
+    kinds = [(x.kind, top.name) for x in net._assembly.layers for top in x.tops]
+    detections = [name for kind, name in kinds if kind.detects]
+    probabilities = [name for kind, name in kinds if kind.softmax and not kind.loss]
+    for names in (detections, probabilities):
+        if found := [name for name in names if name in net.outputs]:
             chosen = chosen or found[-1]
     if not chosen and len(net.outputs) != 1:
         message = f"the net has the outputs {net.outputs}, and none is a Softmax's"
         raise NetError(message, fix="name the one that has the scores with --blob")
     chosen = chosen or net.outputs[0]
-    return chosen, ("DetectionOutput", chosen) in makers
+    return chosen, chosen in detections
 
 
 def _top_classes(blob: str, values: Array, names: dict[int, str], count: int) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from dragonlite.caffe.survey.summary import read_stored, summary_lines, summary_of
+from dragonlite.caffe.survey.walk import runs_user_code
 from dragonlite.cli import flags
 from dragonlite.cli.survey import Phase, Prototxt, Shapes, surveyed
 from dragonlite.errors import printable
@@ -29,7 +30,7 @@ def summary(
     """List a net's layers, with their shapes, parameters, FLOPs and memory."""
     net, layers = surveyed(model, phase, shapes, level, stage, python=True)
     for facts in layers:
-        if facts.problem and facts.spec.proto.type != "Python":
+        if facts.problem and not runs_user_code(facts.spec):
             raise facts.problem
         if facts.problem:
             warnings.warn(f"{facts.problem}; or give its tops with --shape", stacklevel=1)

@@ -12,7 +12,7 @@ from dragonlite.caffe.formats.definition import NetDefinition, define
 from dragonlite.caffe.formats.prototxt import read_prototxt
 from dragonlite.caffe.formats.splits import with_splits
 from dragonlite.caffe.formats.upgrade import upgrade_net
-from dragonlite.caffe.survey.walk import Facts, Shape, survey
+from dragonlite.caffe.survey.walk import Facts, Shape, runs_user_code, survey
 from dragonlite.cli import flags
 from dragonlite.errors import Origin, UnknownNameError, did_you_mean
 from dragonlite.proto import caffe_pb2
@@ -66,8 +66,8 @@ def surveyed(
     """It warns of each guess."""
     given, net = _given_shapes(shapes or []), _definition(path, phase, level, stage)
     with_splits(net)  # it explains a bottom that nothing makes
-    protos = (spec.proto for spec in net.layers)
-    open_tops = [top for x in protos if not x.bottom or x.type == "Python" for top in x.top]
+    open_layers = (x.proto for x in net.layers if not x.proto.bottom or runs_user_code(x))
+    open_tops = [top for proto in open_layers for top in proto.top]
     if unknown := next((name for name in given if name not in open_tops), None):
         raise UnknownNameError(
             f"--shape names {unknown!r}, which is no top of an Input, data or Python layer",

@@ -24,8 +24,6 @@ from dragonlite.errors import NetError
 from dragonlite.graph.workspace import Workspace
 
 _KEPT_PLANS = 32
-# Types whose last parameter is a bias, which OpenCV takes as zero if it is missing.
-_WITH_BIAS = ("Convolution", "Deconvolution", "InnerProduct", "Scale")
 _NOTHING: frozenset[Storage] = frozenset()
 
 
@@ -75,8 +73,9 @@ class Engine:
             later, chosen = frozenset(needed), []
             for place in run:
                 layer = self.layers[place]
-                # A Split's tops are its bottom's storage.
-                if layer.type != "Split" and any(top.data_storage in needed for top in layer.tops):
+                if not layer.kind.aliases_bottom and any(
+                    top.data_storage in needed for top in layer.tops
+                ):
                     needed.update(bottom.data_storage for bottom in layer.bottoms)
                     chosen.append(place)
             places += chosen
@@ -93,7 +92,7 @@ class Engine:
         """Axes of size 1 may differ, as they do between OpenCV's arrays and Caffe's."""
         layer = self.layers[place]
         shapes = layer.owned.shapes
-        if layer.type in _WITH_BIAS and len(arrays) == 1 and len(shapes) == 2:
+        if layer.kind.optional_bias and len(arrays) == 1 and len(shapes) == 2:
             arrays = [*arrays, np.zeros(shapes[1], np.float32)]
         if not shapes or (not arrays and layer.spec.proto.blobs):
             return

@@ -15,8 +15,7 @@ from dragonlite.onnx.writer import ExportError
 
 #: As a share of an output's largest magnitude.
 TOLERANCE = 1e-3
-# Layers that choose among nearly equal values, where rounding may choose otherwise.
-_CHOOSING = ("ArgMax", "Upsample", "Threshold")
+# Where a layer chooses among nearly equal values, rounding may choose otherwise.
 _SHARE_THAT_MAY_DIFFER = 0.02
 
 
@@ -68,7 +67,7 @@ def largest_difference(
     net.forward(names)
 
     picks_rows = any(isinstance(layer, HostLayer) for layer in net._assembly.layers)
-    chooses = picks_rows or any(layer.type in _CHOOSING for layer in net.layers)
+    chooses = picks_rows or any(layer.kind.discontinuous for layer in net._assembly.layers)
     largest = 0.0
     for name, actual in zip(names, found, strict=True):
         expected = net.blobs[name].data_storage.read()

@@ -80,7 +80,7 @@ def of_net(net: Net, outputs: Sequence[str] | None, fixed_size: bool) -> Iterato
     names = list(outputs or _ends(net))
     if not fixed_size:
         # A recurrent net's inputs are (time, batch, ...); any other's are (batch, channels, ...).
-        recurrent = any(layer.type in ("LSTM", "RNN") for layer in net.layers)
+        recurrent = any(layer.kind.recurrent for layer in net._assembly.layers)
         free = [[1] if recurrent else range(2, len(shape)) for shape in shapes]
         try:
             source = _called(
@@ -96,7 +96,7 @@ def of_net(net: Net, outputs: Sequence[str] | None, fixed_size: bool) -> Iterato
 
 def _ends(net: Net) -> list[str]:
     """The net's outputs; or, if Silence layers take them all, what those take."""
-    silenced = (x for x in net._assembly.layers if x.type == "Silence")
+    silenced = (x for x in net._assembly.layers if x.kind.silences)
     return net.outputs or [blob.name for layer in silenced for blob in layer.bottoms]
 
 

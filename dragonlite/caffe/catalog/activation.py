@@ -29,7 +29,7 @@ def tanh(ctx: LayerContext, x: Tensor) -> Tensor:
     return ops.tanh(x)
 
 
-@layer("Softmax", bottoms=1, tops=1)
+@layer("Softmax", bottoms=1, tops=1, softmax=True)
 def softmax(ctx: LayerContext, x: Tensor) -> Tensor:
     return ops.softmax(x, ctx.proto.softmax_param.axis)
 
@@ -68,7 +68,7 @@ def swish(ctx: LayerContext, x: Tensor) -> Tensor:
     return ops.swish(x, ctx.proto.swish_param.beta)
 
 
-@layer("Threshold", bottoms=1, tops=1)
+@layer("Threshold", bottoms=1, tops=1, discontinuous=True)
 def threshold(ctx: LayerContext, x: Tensor) -> Tensor:
     limit: float = ctx.proto.threshold_param.threshold
     return (x > limit).astype(x.dtype)

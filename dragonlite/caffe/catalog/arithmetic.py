@@ -58,7 +58,7 @@ def _laid_along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
     return vector.reshape(vector.shape + (1,) * (x.ndim - axis - vector.ndim))
 
 
-@layer("Scale", bottoms=(1, 2), tops=1)
+@layer("Scale", bottoms=(1, 2), tops=1, gains_only=True, optional_bias=True)
 def scale(ctx: LayerContext, x: Tensor, factor: Tensor | None = None) -> Tensor:
     p = ctx.proto.scale_param
     axis, sizes = _covered(ctx, p, "scale_param", x, factor)
@@ -68,7 +68,7 @@ def scale(ctx: LayerContext, x: Tensor, factor: Tensor | None = None) -> Tensor:
     return y + _laid_along(ctx.add_blob(sizes, p.bias_filler), axis, x) if p.bias_term else y
 
 
-@layer("Bias", bottoms=(1, 2), tops=1)
+@layer("Bias", bottoms=(1, 2), tops=1, gains_only=True)
 def bias(ctx: LayerContext, x: Tensor, offset: Tensor | None = None) -> Tensor:
     p = ctx.proto.bias_param
     axis, sizes = _covered(ctx, p, "bias_param", x, offset)

@@ -64,12 +64,12 @@ def _filtered(ctx: LayerContext, xs: Sequence[Tensor], transposed: bool) -> list
     return [_by_image(x, axis, convolve) for x in xs]
 
 
-@layer("Convolution", bottoms=(1, None), tops=(1, None))
+@layer("Convolution", bottoms=(1, None), tops=(1, None), optional_bias=True)
 def convolution(ctx: LayerContext, *xs: Tensor) -> list[Tensor]:
     return _filtered(ctx, xs, transposed=False)
 
 
-@layer("Deconvolution", bottoms=(1, None), tops=(1, None))
+@layer("Deconvolution", bottoms=(1, None), tops=(1, None), optional_bias=True)
 def deconvolution(ctx: LayerContext, *xs: Tensor) -> list[Tensor]:
     return _filtered(ctx, xs, transposed=True)
 

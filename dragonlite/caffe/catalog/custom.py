@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from dragonlite.caffe.engine.context import LayerContext
-from dragonlite.caffe.engine.registry import Count, layer, layer_type_list
+from dragonlite.caffe.engine.registry import Count, LayerType, find_type, register_type
 from dragonlite.caffe.formats.prototxt.user_blocks import define_block, forget_block
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.errors import ArgumentError, Error
@@ -38,7 +39,7 @@ def register_layer(
     if not isinstance(name, str) or not name:
         message = f"a layer type needs a name, not {name!r}"
         raise ArgumentError(message, fix='write @register_layer("Name")')
-    if name in layer_type_list() and name not in _registered and not replace:
+    if find_type(name) and name not in _registered and not replace:
         message = f"{name!r} is a built-in layer type"
         raise ArgumentError(message, fix="choose another name, or pass replace=True")
     if schema is not None and not (
@@ -67,7 +68,10 @@ def register_layer(
                     error.add_note(f"in the function registered for {ctx.origin('type')}")
                 raise
 
-        layer(name, bottoms, tops, loss=loss, constants=constants)(checked)
+        # A replacement keeps the traits of the built-in type, whose part in a net it takes over.
+        base = find_type(name) or LayerType("graph", checked, bottoms, tops)
+        counted = dataclasses.replace(base, bottoms=bottoms, tops=tops, constants=constants)
+        register_type(name, dataclasses.replace(counted, kind="graph", build=checked, loss=loss))
         _registered.add(name)
         return build
 

@@ -58,19 +58,19 @@ def _warn_if_misplaced(ctx: LayerContext, block: str, fields: tuple[str, ...], h
             warnings.warn(str(ctx.error(message, f"{block}.{field}")), stacklevel=2)
 
 
-@layer("Data", bottoms=0, tops=(1, 2), kind="source")
+@layer("Data", bottoms=0, tops=(1, 2), kind="source", source_block="data_param")
 def data(ctx: LayerContext) -> BatchSource:
     _warn_if_misplaced(ctx, "data_param", TRANSFORM_FIELDS, "transform_param")
     return _read_ahead(ctx, DatabaseSource(ctx.proto, ctx.phase, new_generator()))
 
 
-@layer("ImageData", bottoms=0, tops=2, kind="source")
+@layer("ImageData", bottoms=0, tops=2, kind="source", source_block="image_data_param")
 def image_data(ctx: LayerContext) -> BatchSource:
     _warn_if_misplaced(ctx, "image_data_param", TRANSFORM_FIELDS, "transform_param")
     return _read_ahead(ctx, ImageFileSource(ctx.proto, ctx.phase, new_generator()))
 
 
-@layer("WindowData", bottoms=0, tops=2, kind="source")
+@layer("WindowData", bottoms=0, tops=2, kind="source", source_block="window_data_param")
 def window_data(ctx: LayerContext) -> BatchSource:
     others = tuple(field for field in TRANSFORM_FIELDS if field != "scale")
     _warn_if_misplaced(ctx, "window_data_param", others, "transform_param")
@@ -90,7 +90,7 @@ def hdf5_output(ctx: LayerContext) -> Hdf5Output:
     return Hdf5Output(ctx.proto)
 
 
-@layer("HDF5Data", bottoms=0, tops=(1, None), kind="source")
+@layer("HDF5Data", bottoms=0, tops=(1, None), kind="source", source_block="hdf5_data_param")
 def hdf5_data(ctx: LayerContext) -> BatchSource:
     return Hdf5Source(ctx.proto, new_generator())
 

@@ -11,7 +11,7 @@ from dragonlite.graph.primitives.gather import take_unchecked
 from dragonlite.graph.tensor import Tensor
 
 
-@layer("InnerProduct", bottoms=1, tops=1)
+@layer("InnerProduct", bottoms=1, tops=1, optional_bias=True)
 def inner_product(ctx: LayerContext, x: Tensor) -> Tensor:
     p = ctx.proto.inner_product_param
     if not p.num_output:

@@ -19,7 +19,7 @@ from dragonlite.caffe.forks.proposal import STAND_INS
 from dragonlite.errors import ShapeError, did_you_mean
 
 
-@layer("Python", bottoms=(0, None), tops=(0, None), kind="host")
+@layer("Python", bottoms=(0, None), tops=(0, None), kind="host", user_code=True)
 def python(ctx: LayerContext) -> Layer:
     p = ctx.proto.python_param
     stand_in = STAND_INS.get((p.module, p.layer))

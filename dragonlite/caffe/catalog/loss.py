@@ -66,7 +66,7 @@ def _rows(x: Tensor) -> Tensor:
     return x.reshape((product(x.shape[:1]), product(x.shape[1:])))
 
 
-@layer("SoftmaxWithLoss", bottoms=2, tops=(1, 2), loss=True, constants=[1])
+@layer("SoftmaxWithLoss", bottoms=2, tops=(1, 2), loss=True, constants=[1], softmax=True)
 def softmax_with_loss(ctx: LayerContext, scores: Tensor, truth: Tensor) -> list[Tensor]:
     axis = normalize_axis(ctx.proto.softmax_param.axis, scores.ndim)
     labels = read_labels(scores, truth, axis, _ignored(ctx.proto.loss_param))
@@ -153,7 +153,7 @@ def contrastive_loss(ctx: LayerContext, a: Tensor, b: Tensor, similar: Tensor) -
     return ops.where(similar.reshape((pairs,)).astype(INT32), square, too_near).sum() / (2 * pairs)
 
 
-@layer("Accuracy", bottoms=2, tops=(1, 2), constants=[0, 1])
+@layer("Accuracy", bottoms=2, tops=(1, 2), constants=[0, 1], accuracy=True)
 def accuracy(ctx: LayerContext, scores: Tensor, truth: Tensor) -> list[Tensor]:
     p = ctx.proto.accuracy_param
     axis = normalize_axis(p.axis, scores.ndim)

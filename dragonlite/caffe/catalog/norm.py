@@ -12,7 +12,7 @@ from dragonlite.ops.array import along, full
 from dragonlite.ops.norm import standardize
 
 
-@layer("BatchNorm", bottoms=1, tops=1)
+@layer("BatchNorm", bottoms=1, tops=1, batch_norm=True, gains_only=True)
 def batch_norm(ctx: LayerContext, x: Tensor) -> Tensor:
     p = ctx.proto.batch_norm_param
     if has_scale_and_bias(p):

@@ -78,19 +78,19 @@ def _lstm_cell(sums: Tensor, cont: Tensor, cell: Tensor) -> tuple[Tensor, Tensor
     return lstm_step(sums, cell * cont, "ifog")
 
 
-@layer("LSTM", bottoms=(2, 5), tops=(1, 3), constants=[1])
+@layer("LSTM", bottoms=(2, 5), tops=(1, 3), constants=[1], recurrent=True)
 def lstm(ctx: LayerContext, *bottoms: Tensor) -> list[Tensor]:
     return _recur(ctx, bottoms, gates=4, states=2, cell=_lstm_cell)
 
 
-@layer("RNN", bottoms=(2, 4), tops=(1, 2), constants=[1])
+@layer("RNN", bottoms=(2, 4), tops=(1, 2), constants=[1], recurrent=True)
 def rnn(ctx: LayerContext, *bottoms: Tensor) -> list[Tensor]:
     hidden, *final = _recur(ctx, bottoms, gates=1, states=1, cell=lambda sums, _: [ops.tanh(sums)])
     width = ctx.proto.recurrent_param.num_output
     return [ops.tanh(_projected(ctx, hidden, 2, width, bias=True)), *final]
 
 
-@layer("LSTMUnit", bottoms=3, tops=2, constants=[2])
+@layer("LSTMUnit", bottoms=3, tops=2, constants=[2], recurrent=True)
 def lstm_unit(ctx: LayerContext, cell: Tensor, sums: Tensor, cont: Tensor) -> list[Tensor]:
     message = "its bottoms must be (1, n, d), (1, n, 4 d) and (1, n), not {}, {} and {}"
     shapes = cell.shape, sums.shape, cont.shape

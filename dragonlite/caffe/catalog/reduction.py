@@ -22,7 +22,7 @@ def reduction(ctx: LayerContext, x: Tensor) -> Tensor:
     return (x.mean(axes) if p.operation == p.MEAN else x.sum(axes)) * coeff
 
 
-@layer("ArgMax", bottoms=1, tops=1)
+@layer("ArgMax", bottoms=1, tops=1, discontinuous=True)
 def arg_max(ctx: LayerContext, x: Tensor) -> Tensor:
     p = ctx.proto.argmax_param
     if not p.top_k:

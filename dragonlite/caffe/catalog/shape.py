@@ -16,7 +16,7 @@ from dragonlite.graph.requirements import require_at_least
 from dragonlite.graph.tensor import Tensor
 
 
-@layer("Split", bottoms=1, tops=(1, None))
+@layer("Split", bottoms=1, tops=(1, None), aliases_bottom=True)
 def split(ctx: LayerContext, x: Tensor) -> list[Tensor]:
     return [x] * ctx.top_count
 
@@ -106,6 +106,6 @@ def batch_reindex(ctx: LayerContext, x: Tensor, order: Tensor) -> Tensor:
     return take_unchecked(x, check.whole_numbers(order), 0)
 
 
-@layer("Silence", bottoms=(1, None), tops=0)
+@layer("Silence", bottoms=(1, None), tops=0, silences=True)
 def silence(ctx: LayerContext, *xs: Tensor) -> list[Tensor]:
     return []

@@ -90,7 +90,7 @@ class Assembly:
             tops = [Blob(_UNNAMED_LOSS)]
             self.blobs.setdefault(_UNNAMED_LOSS, tops[0])
         self._unused.update(proto.top)
-        if proto.type == "Split":
+        if kind.aliases_bottom:
             for top in tops:
                 top.data_storage = bottoms[0].data_storage
 

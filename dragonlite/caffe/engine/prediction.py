@@ -10,8 +10,6 @@ from dragonlite.errors import NetError
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Prediction
 
-_TIME_FIRST = ("LSTM", "RNN", "LSTMUnit")
-
 
 def predict(
     net: Assembly,
@@ -40,9 +38,9 @@ def predict(
     terms = [x.sum() * weight for x, weight in zip(values, losses.values(), strict=True)]
     loss = sum(terms[1:], terms[0]) if terms else None
 
-    time_first = any(layer.type in _TIME_FIRST for layer in net.layers)
+    time_first = any(layer.kind.recurrent for layer in net.layers)
     class_axis, ignored = -1 if time_first else 1, None
-    if first and first.type.startswith("Softmax"):
+    if first and first.kind.softmax:
         class_axis = first.spec.proto.softmax_param.axis
     if first and first.spec.proto.loss_param.HasField("ignore_label"):
         ignored = first.spec.proto.loss_param.ignore_label

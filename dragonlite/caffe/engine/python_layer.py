@@ -7,18 +7,18 @@ from typing import Any, Protocol, Self
 
 from dragonlite.caffe.engine.blob import Blob, BlobVec
 from dragonlite.caffe.engine.parameters import Parameter
+from dragonlite.caffe.engine.registry import LayerType
 from dragonlite.core.memory import Array
 from dragonlite.errors import NetError
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model, Training
 
-_BATCH_NORMS = ("BatchNorm", "BN")
-# Their parameters are gains and shifts, whatever their rank.
-_WITHOUT_MATRICES = (*_BATCH_NORMS, "Scale", "Bias", "GroupNorm")
-
 
 class Site(Protocol):
     """The net's side of a layer."""
+
+    @property
+    def kind(self) -> LayerType: ...
 
     @property
     def named_state(self) -> dict[str, Tensor]: ...
@@ -86,9 +86,11 @@ class Layer(Model):
         return self.type if self._site else super()._kind()
 
     def _redraw_matrices(self, draw: Callable[[tuple[int, ...]], Array]) -> None:
-        if self._kind() not in _WITHOUT_MATRICES:
+        if not (self._site and self._site.kind.gains_only):
             super()._redraw_matrices(draw)
 
     def _lacks_statistics(self) -> bool:
+        if not (self._site and self._site.kind.batch_norm):
+            return False
         kept = [x for x in self._own_state().values() if not x.trainable]
-        return self._kind() in _BATCH_NORMS and not any(x.get_value().any() for x in kept[:2])
+        return not any(x.get_value().any() for x in kept[:2])

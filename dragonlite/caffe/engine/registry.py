@@ -1,4 +1,4 @@
-"""Layer types by name, and how many bottoms and tops each takes."""
+"""Layer types by name: how each is built, its numbers of bottoms and tops, and its traits."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ Count = int | tuple[int, int | None]
 
 @dataclass(frozen=True)
 class LayerType:
+    """How to build the layers of one type, and the traits that the rest of the code asks about."""
+
     #: "graph": build(ctx, *bottoms) gives the tops as tensors.
     #: "source": build(ctx) gives a `BatchSource`.
     #: "input": build(ctx) gives the tops' shapes, and the user fills them.
@@ -28,35 +30,57 @@ class LayerType:
     build: Callable[..., Any]
     bottoms: Count
     tops: Count
-    #: Whether the first top is a loss, of weight 1 unless the prototxt says otherwise.
+    #: The first top is a loss, of weight 1 unless the prototxt says otherwise.
     loss: bool = False
     #: The bottoms, such as labels, that `force_backward` gives no gradient.
     constants: Collection[int] = ()
+    #: The layer's blobs are (time, batch, ...).
+    recurrent: bool = False
+    #: The layer takes a softmax along `softmax_param.axis`.
+    softmax: bool = False
+    #: The first top is the share of right answers.
+    accuracy: bool = False
+    #: The top has SSD's rows of (image, class, score, box).
+    detects: bool = False
+    #: The first two parameters that no solver trains are running statistics.
+    batch_norm: bool = False
+    #: The parameters are gains and shifts, whatever their rank: none is a matrix to initialise.
+    gains_only: bool = False
+    #: The second parameter is a bias, which OpenCV takes as zero if the weights lack it.
+    optional_bias: bool = False
+    #: A rounding error in a bottom can change a top by any amount, as in choosing a maximum.
+    discontinuous: bool = False
+    #: Each top's data is the bottom's own storage.
+    aliases_bottom: bool = False
+    #: The layer exists only to keep its bottoms from being outputs of the net.
+    silences: bool = False
+    #: Building the layer imports a module that the prototxt names.
+    user_code: bool = False
+    #: For a layer that reads files, the block that has its `source` and `batch_size`.
+    source_block: str = ""
 
 
 _TYPES: dict[str, LayerType] = {}
 
 
+def register_type(name: str, layer_type: LayerType) -> None:
+    _TYPES[name] = layer_type
+
+
 def layer(
-    name: str,
-    bottoms: Count,
-    tops: Count,
-    *,
-    kind: str = "graph",
-    loss: bool = False,
-    constants: Collection[int] = (),
+    name: str, bottoms: Count, tops: Count, *, kind: str = "graph", **traits: Any
 ) -> Callable[[_F], _F]:
-    """Register a layer type. A graph layer only composes operators: it has no backward code."""
+    """Register the decorated function as a type's `build`. `traits` are fields of `LayerType`."""
 
     def register(build: _F) -> _F:
-        _TYPES[name] = LayerType(kind, build, bottoms, tops, loss, constants)
+        register_type(name, LayerType(kind, build, bottoms, tops, **traits))
         return build
 
     return register
 
 
 def _known_types() -> dict[str, LayerType]:
-    """The built-in types are imported by name, since they are written against this package."""
+    """Every type. The built-in ones are imported by name, since they import this package."""
     for package in ("catalog", "forks"):
         importlib.import_module(f"dragonlite.caffe.{package}")
     return _TYPES
@@ -66,10 +90,14 @@ def layer_type_list() -> list[str]:
     return sorted(_known_types())
 
 
+def find_type(name: str) -> LayerType | None:
+    return _known_types().get(name)
+
+
 def type_of(spec: LayerSpec) -> LayerType:
     """The layer's type, after checking its numbers of bottoms and tops."""
     proto = spec.proto
-    found = _known_types().get(proto.type)
+    found = find_type(proto.type)
     if found is None:
         if foreign := foreign_layer(proto.type):
             raise spec.error(foreign.problem, "type", fix=foreign.fix)

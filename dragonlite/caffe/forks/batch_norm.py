@@ -77,7 +77,7 @@ def _dragon(ctx: LayerContext, x: Tensor) -> Tensor:
     return scale_and_shift(y, scale, shift)
 
 
-@layer("BN", bottoms=1, tops=(1, 3))
+@layer("BN", bottoms=1, tops=(1, 3), batch_norm=True, gains_only=True)
 def bn(ctx: LayerContext, x: Tensor) -> list[Tensor]:
     """The fields tell the fork. Failing that, two `param` blocks mean SegNet's two blobs."""
     require_channels(ctx, x)

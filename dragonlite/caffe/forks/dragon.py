@@ -94,7 +94,7 @@ def _by_groups(ctx: LayerContext, x: Tensor, learned: bool) -> Tensor:
         return ops.group_norm(x, p.group, gain, bias, p.eps)
 
 
-@layer("GroupNorm", bottoms=1, tops=1)
+@layer("GroupNorm", bottoms=1, tops=1, gains_only=True)
 def group_norm(ctx: LayerContext, x: Tensor) -> Tensor:
     """Its gain and bias are in the weights file, but are not learned: a Scale layer follows it."""
     return _by_groups(ctx, x, learned=False)

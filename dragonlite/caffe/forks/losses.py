@@ -77,7 +77,7 @@ def sigmoid_with_focal_loss(ctx: LayerContext, logits: Tensor, truth: Tensor) ->
     return _total(ctx, ops.where(counted, losses, 0), objects)
 
 
-@layer("SoftmaxWithFocalLoss", bottoms=2, tops=1, loss=True, constants=[1])
+@layer("SoftmaxWithFocalLoss", bottoms=2, tops=1, loss=True, constants=[1], softmax=True)
 def softmax_with_focal_loss(ctx: LayerContext, scores: Tensor, truth: Tensor) -> Tensor:
     p, settings = ctx.proto.focal_loss_param, ctx.proto.loss_param
     axis = normalize_axis(ctx.proto.softmax_param.axis, scores.ndim)

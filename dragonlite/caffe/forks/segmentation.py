@@ -59,7 +59,7 @@ def _upsampled_size(ctx: LayerContext, x: Tensor, default_scale: int) -> Shape:
     return x.shape[2] * scales[0] - int(p.pad_out_h), x.shape[3] * scales[1] - int(p.pad_out_w)
 
 
-@layer("Upsample", bottoms=(1, 2), tops=1, constants=[1])
+@layer("Upsample", bottoms=(1, 2), tops=1, constants=[1], discontinuous=True)
 def upsample(ctx: LayerContext, x: Tensor, mask: Tensor | None = None) -> Tensor:
     """With max pooling's mask, each value goes back to where that found its maximum."""
     require_images(ctx, x)

@@ -148,7 +148,7 @@ class DetectionOutput(Layer):
         top[0].data_storage.write(rows[None, None])
 
 
-@layer("DetectionOutput", bottoms=(3, 4), tops=1, kind="host", constants=[0, 1, 2, 3])
+@layer("DetectionOutput", bottoms=(3, 4), tops=1, kind="host", constants=[0, 1, 2, 3], detects=True)
 def detection_output(ctx: LayerContext) -> Layer:
     p = ctx.proto.detection_output_param
     nms = p.nms_param

@@ -8,19 +8,16 @@ from dragonlite.caffe.formats.weights import read_blob_file
 from dragonlite.errors import Error
 from dragonlite.proto import Message
 
-_BLOCKS = {
-    "ImageData": "image_data_param",
-    "WindowData": "window_data_param",
-    "HDF5Data": "hdf5_data_param",
-}
 # By a word in the source's path. Nets for these sets seldom crop, so nothing else gives the size.
 _WELL_KNOWN = {"mnist": (1, 28, 28), "cifar": (3, 32, 32)}
 _USUAL = (3, 224, 224)
 
 
-def assumed_shapes(layer: Message, first: tuple[int, ...] | None) -> list[tuple[int, ...]]:
-    """Images, unless the `first` top is given, and then labels."""
-    settings = getattr(layer, _BLOCKS.get(layer.type, "data_param"))
+def assumed_shapes(
+    layer: Message, block: str, first: tuple[int, ...] | None
+) -> list[tuple[int, ...]]:
+    """The tops' shapes: images (or `first`, if given), then labels. `block` has the batch size."""
+    settings = getattr(layer, block)
     first = first or (settings.batch_size, *_image(settings, layer.transform_param))
     return [first] + [first[:1]] * (len(layer.top) - 1)
 

@@ -13,7 +13,7 @@ from dragonlite.caffe.engine.blob import Blob, BlobVec
 from dragonlite.caffe.engine.context import Declarations, LayerContext
 from dragonlite.caffe.engine.parameters import ParameterTable
 from dragonlite.caffe.engine.python_layer import Layer
-from dragonlite.caffe.engine.registry import type_of
+from dragonlite.caffe.engine.registry import find_type, type_of
 from dragonlite.caffe.formats.definition import LayerSpec
 from dragonlite.caffe.survey.absent import assumed_shapes
 from dragonlite.core.dtypes import FLOAT32, UINT32
@@ -78,6 +78,12 @@ def _spare_stream() -> Storage:
     return Storage.of(np.zeros(2, np.uint32))
 
 
+def runs_user_code(spec: LayerSpec) -> bool:
+    """Whether building this layer would import a module of the user's."""
+    kind = find_type(spec.proto.type)
+    return kind is not None and kind.user_code
+
+
 def survey(
     layers: Sequence[LayerSpec], phase: int, given: Mapping[str, Shape], python: bool = False
 ) -> list[Facts]:
@@ -93,7 +99,7 @@ def survey(
                 kind = type_of(spec).kind
                 if kind != "graph" and all(name in given for name in proto.top):
                     facts.tops = [given[name] for name in proto.top]
-                elif len(bottoms) == len(proto.bottom) and (python or proto.type != "Python"):
+                elif len(bottoms) == len(proto.bottom) and (python or not runs_user_code(spec)):
                     own = proto.phase if proto.HasField("phase") else phase
                     shapes = _tops(facts, own, bottoms, {} if kind == "graph" else given)
                     facts.tops = list(shapes[: len(proto.top)])
@@ -125,7 +131,7 @@ def _tops(
                 shapes = source.shapes
         except FileError:
             facts.assumed = proto.top[0] not in given
-            shapes = assumed_shapes(proto, given.get(proto.top[0]))
+            shapes = assumed_shapes(proto, kind.source_block, given.get(proto.top[0]))
     return [given.get(name, shape) for name, shape in zip(proto.top, shapes, strict=True)]
 
 

@@ -94,6 +94,13 @@ def test_a_built_in_type_and_its_block_are_replaced_only_on_request(tmp_path, re
     assert net.forward(x=np.eye(2, 3))["y"].tolist() == np.eye(2, 3).tolist()
 
 
+def test_a_replacement_keeps_the_traits_of_the_built_in_type():
+    spy("Scale", None, replace=True)
+    spy("Spy", None)
+    assert registry.find_type("Scale").gains_only
+    assert not registry.find_type("Spy").gains_only
+
+
 def test_a_net_spec_writes_a_registered_block(tmp_path):
     seen = spy("Spy", {"spy_param": {"stride": 2}})
     spec = caffe.NetSpec()
