@@ -29,7 +29,8 @@ class ImageFileSource:
         self._transform = ImageTransform(layer.transform_param, phase)
         self.place = Place.first(rng)
         self._images = read_image_list(settings.source, settings.root_folder)
-        self._ordered: tuple[int, int] | None = None
+        #: The order of the images in the current pass, under that pass's key and number.
+        self._orders: dict[tuple[int, int], NDArray[np.int64]] = {}
         first = self._entry(self.place.first_sample(settings.batch_size, settings.rand_skip))
         with naming(first.place):
             shape = self._transform.output_shape(self._read(first).shape)
@@ -54,10 +55,10 @@ class ImageFileSource:
 
     def _entry(self, sample: int) -> ListedImage:
         lap, position = divmod(sample, len(self._images))
-        if self._ordered != (self.place.key, lap):
-            self._order = self.place.order(len(self._images), self._settings.shuffle, lap)
-            self._ordered = self.place.key, lap
-        return self._images[int(self._order[position])]
+        key = self.place.key, lap
+        if key not in self._orders:
+            self._orders = {key: self.place.order(len(self._images), self._settings.shuffle, lap)}
+        return self._images[int(self._orders[key][position])]
 
     def _read(self, entry: ListedImage) -> NDArray[np.uint8]:
         settings = self._settings

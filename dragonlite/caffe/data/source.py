@@ -26,7 +26,11 @@ class BatchSource(Protocol):
     """Which batch comes next. It may be set to any other."""
 
     def next_batch(self) -> Batch:
-        """A new C-contiguous array for each top, which the caller may keep and change."""
+        """The batch at `place`: a new C-contiguous array for each top, for the caller to keep.
+
+        After an interrupt at any line, the next call gives the batch at `place`, which is either
+        the interrupted one or the one after it.
+        """
 
     def close(self) -> None:
         """Release files and threads. Closing again does nothing."""

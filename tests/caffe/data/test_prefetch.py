@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 import threading
@@ -78,6 +79,14 @@ def test_closing_closes_the_source():
 def test_dropping_it_closes_the_source():
     source = CountingSource()
     Prefetcher(source, 2).next_batch()
+    assert source.closed
+
+
+def test_dropping_it_after_an_error_closes_the_source():
+    source = CountingSource(fail_at=0)
+    with pytest.raises(FormatError):
+        Prefetcher(source, 2).next_batch()
+    gc.collect()
     assert source.closed
 
 
