@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from dragonlite.backends.cuda.driver import gpu_count as count
-from dragonlite.backends.cuda.exchange import copy_of
 from dragonlite.backends.cuda.settings import configure
 from dragonlite.caffe.engine.blob import Blob
 from dragonlite.errors import DTypeError
 from dragonlite.graph.tensor import Tensor
-from dragonlite.runtime.gpu_arrays import GpuArray, gpu_numbered, is_on_gpu, write_blob
+from dragonlite.runtime.devices import gpu_numbered
+from dragonlite.runtime.gpu_arrays import GpuArray, is_on_gpu, write_blob
 
 __all__ = ["configure", "count", "feed", "fetch", "synchronize"]
 
@@ -41,9 +41,9 @@ def fetch(source: Tensor | Blob, index: int = 0) -> Any:
     """A copy of a tensor's value, or of a blob's data, as a CuPy array on GPU `index`."""
     _require_holder(source)
     if isinstance(source, Tensor):
-        return copy_of(gpu_numbered(index), source._held())
+        return gpu_numbered(index).copy_out(source._held())
     source._looks.add(source.data_storage)
-    return copy_of(gpu_numbered(index), source.data_storage)
+    return gpu_numbered(index).copy_out(source.data_storage)
 
 
 def synchronize(index: int = 0) -> None:

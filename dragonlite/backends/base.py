@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from dragonlite.compiler.plan import Task
+from dragonlite.core.dtypes import DType
 from dragonlite.core.memory import Memory
 from dragonlite.core.sizes import Sizes
+from dragonlite.core.storage import Storage
 
 #: Called with the memory of the task's inputs and that of its outputs, all row-major.
 Run: TypeAlias = Callable[[Sequence[Memory], Sequence[Memory]], None]
@@ -18,10 +21,54 @@ class Program(Protocol):
         """Fix the sizes. This compiles nothing."""
 
 
-class Backend(Protocol):
+class Backend(ABC):
+    """Compiles graphs for one device, and runs them there."""
+
     #: "reference", "cpu" or "cuda".
     name: str
-    #: How many programs it has run.
-    runs: int
+    #: How many times an `Executable` has run on it.
+    runs = 0
 
+    @abstractmethod
     def compile(self, task: Task) -> Program: ...
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the work that it has been given. On the host, that has ended already."""
+
+
+class Communicator(Protocol):
+    """Joins the accelerators of several ranks."""
+
+    def add_up(self, storages: Sequence[Storage]) -> None:
+        """Replace each value by its sum over the ranks."""
+
+    def average(self, storages: Sequence[Storage]) -> None:
+        """Replace each value by its mean over the ranks."""
+
+
+class Accelerator(Backend):
+    """A back end whose device has memory of its own, and runs ahead of the host."""
+
+    @abstractmethod
+    def adopt(self, array: Any, dtype: DType | None, what: str) -> Any:
+        """Another library's array on this device, checked to fit `dtype`, for `copy_in`."""
+
+    @abstractmethod
+    def copy_in(self, adopted: Any, storage: Storage) -> None:
+        """Give `storage` the shape and the value of an adopted array."""
+
+    @abstractmethod
+    def copy_out(self, storage: Storage) -> Any:
+        """The value of `storage`, as a new array on this device."""
+
+    @abstractmethod
+    def peer_name(self) -> str:
+        """What tells the device from others on its machine, or "" if it cannot `join` them."""
+
+    @abstractmethod
+    def new_job(self) -> bytes:
+        """A name under which ranks can `join` each other."""
+
+    @abstractmethod
+    def join(self, job: bytes, rank: int, size: int) -> Communicator:
+        """Wait for the other ranks of `job`."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dragonlite.backends.base import Run
+from dragonlite.backends.base import Backend, Run
 from dragonlite.compiler.plan import Task
 from dragonlite.core.memory import Array, Memory
 from dragonlite.core.sizes import Sizes
@@ -18,9 +18,8 @@ from dragonlite.graph.walk import ancestors
 _BEYOND_ADDRESSES = ("array is too big", "Maximum allowed", "iterator is too large")
 
 
-class ReferenceBackend:
+class ReferenceBackend(Backend):
     name = "reference"
-    runs = 0
 
     def compile(self, task: Task) -> ReferenceProgram:
         return ReferenceProgram(task)

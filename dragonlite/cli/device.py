@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dragonlite.backends.cuda.driver import gpu_count, require_gpu
 from dragonlite.caffe.engine import mode
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.cli.flags import comma_list
@@ -10,6 +9,7 @@ from dragonlite.cli.job import start_ranks
 from dragonlite.cli.messages import note
 from dragonlite.errors import DeviceError, blaming
 from dragonlite.runtime import mpi
+from dragonlite.runtime.devices import gpu_count, require_gpu
 
 
 def choose_device(gpu: str, solver: SolverSettings | None = None) -> None:

@@ -8,11 +8,10 @@ from typing import Annotated
 import typer
 
 from dragonlite.backends.cpu.run.threads import thread_count
-from dragonlite.backends.cuda.driver import gpu_count, require_gpu
 from dragonlite.cli import messages
 from dragonlite.cli.device import gpu_indices
-from dragonlite.cli.gpu_check import check_gpu
 from dragonlite.errors import DeviceError
+from dragonlite.runtime.devices import gpu_count, require_gpu
 
 # Caffe's labels, and CUDA's names for the values. CUDA 13 no longer reports some of them.
 _PROPERTIES = {
@@ -55,6 +54,8 @@ def device_query(
     for index in gpu_indices(gpu) if gpu else range(gpu_count()):
         _describe(index)
         if check:
+            from dragonlite.cli.gpu_check import check_gpu  # which loads the CUDA back end
+
             check_gpu(index, _show)
 
 

@@ -10,7 +10,6 @@ import typer
 
 from dragonlite.backends.cpu.backend import CpuBackend
 from dragonlite.backends.cpu.run.timing import TimingBackend
-from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.base.progress import tracked
 from dragonlite.caffe import TEST, TRAIN, Net
 from dragonlite.caffe.engine.fused import FusedPass
@@ -55,8 +54,7 @@ def time(
 def _milliseconds(action: Callable[..., object], *arguments: object) -> float:
     backend, start = current_backend(), perf_counter()
     action(*arguments)
-    if isinstance(backend, CudaBackend):
-        backend.gpu.stream.synchronize()
+    backend.synchronize()
     return (perf_counter() - start) * 1000
 
 

@@ -1,20 +1,29 @@
-"""Which back end serves which device."""
+"""Which back end serves which device. Each is imported when a process first asks for it."""
 
 from __future__ import annotations
 
 import functools
+import pkgutil
 from numbers import Integral
+from typing import Any
 
-from dragonlite.backends.base import Backend
-from dragonlite.backends.cpu.backend import CpuBackend
+from dragonlite.backends.base import Accelerator, Backend
 from dragonlite.backends.cpu.run.threads import MOST_THREADS, choose_thread_count, thread_count
-from dragonlite.backends.cuda.backend import CudaBackend
-from dragonlite.backends.cuda.driver import require_gpu
-from dragonlite.backends.reference import ReferenceBackend
 from dragonlite.errors import ArgumentError, DeviceError, fall_back
 from dragonlite.graph.scopes import Device
 
 CPU = Device("cpu")
+
+_BACKENDS = {
+    "reference": "reference:ReferenceBackend",
+    "cpu": "cpu.backend:CpuBackend",
+    "gpu": "cuda.backend:CudaBackend",
+}
+
+
+def from_backend(name: str) -> Any:
+    """Import something from `dragonlite.backends`, given as "module:member"."""
+    return pkgutil.resolve_name(f"dragonlite.backends.{name}")
 
 
 @functools.cache
@@ -25,9 +34,24 @@ def backend_for(device: Device) -> Backend:
 @functools.cache
 def _backend(device: Device, threads: int) -> Backend:
     """Plans are tiled for a number of threads, so each number has a back end of its own."""
-    if device.kind == "gpu":
-        return CudaBackend(device.index)
-    return ReferenceBackend() if device.kind == "reference" else CpuBackend()
+    create = from_backend(_BACKENDS[device.kind])
+    backend: Backend = create(device.index) if device.kind == "gpu" else create()
+    return backend
+
+
+def gpu_numbered(index: int) -> Accelerator:
+    backend = backend_for(Device("gpu", index))
+    assert isinstance(backend, Accelerator)
+    return backend
+
+
+def gpu_count() -> int:
+    return int(from_backend("cuda.driver:gpu_count")())
+
+
+def require_gpu(index: int) -> None:
+    """Raise a `DeviceError` that says why, unless this GPU can be used."""
+    from_backend("cuda.driver:require_gpu")(index)
 
 
 def set_num_threads(count: int | None) -> None:

@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike
 
 from dragonlite.backends.base import Backend
 from dragonlite.backends.cuda.backend import CudaBackend
-from dragonlite.backends.cuda.exchange import copy_of
 from dragonlite.base.files import StrPath
 from dragonlite.core.arrays import as_array
 from dragonlite.core.revisions import revisions
@@ -184,7 +183,7 @@ class Function:
         else:
             self._run_in_stages(graph, form, sources, before)
         results = self._results[: len(self._definition.outputs)]
-        return [copy_of(gpu, x) if gpu else x.read().copy() for x in results]
+        return [gpu.copy_out(x) if gpu else x.read().copy() for x in results]
 
     def _run_in_stages(
         self, graph: FunctionGraph, form: Form, sources: list[Storage], before: _Snapshots

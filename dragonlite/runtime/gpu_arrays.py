@@ -4,22 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from dragonlite.backends.cuda import exchange
-from dragonlite.backends.cuda.backend import CudaBackend
-from dragonlite.backends.cuda.gpu import Gpu
 from dragonlite.core.dtypes import DType
 from dragonlite.core.storage import Storage
 from dragonlite.errors import ShapeError
-from dragonlite.graph.scopes import Device
-from dragonlite.runtime.devices import backend_for
+from dragonlite.runtime.devices import gpu_numbered
 
 _DLPACK_CUDA = 2
-
-
-def gpu_numbered(index: int) -> Gpu:
-    backend = backend_for(Device("gpu", index))
-    assert isinstance(backend, CudaBackend)
-    return backend.gpu
 
 
 def is_on_gpu(value: Any) -> bool:
@@ -31,11 +21,11 @@ class GpuArray:
 
     def __init__(self, value: Any, dtype: DType | None, what: str):
         self.gpu = gpu_numbered(value.__dlpack_device__()[1])
-        self._array = exchange.adopt(self.gpu, value, dtype, what)
+        self._array = self.gpu.adopt(value, dtype, what)
         self.shape: tuple[int, ...] = self._array.shape
 
     def write_to(self, storage: Storage) -> None:
-        exchange.copy_from(self.gpu, self._array, storage)
+        self.gpu.copy_in(self._array, storage)
 
 
 def write_blob(value: Any, storage: Storage, what: str) -> None:

@@ -13,14 +13,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from dragonlite.backends.base import Backend
-from dragonlite.backends.cuda.backend import CudaBackend
+from dragonlite.backends.base import Accelerator, Backend
 from dragonlite.base.cgroups import core_quotas
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DeviceError, fall_back
-from dragonlite.runtime import nccl
-from dragonlite.runtime.ranks import ALONE, Ranks
+from dragonlite.runtime.ranks import ALONE, DeviceRanks, Ranks
 
 INSTALL = 'pip install "dragonlite[mpi]", and pip install mpich if this machine has no MPI'
 # How launchers tell a process the size of its job: MPICH and its kin, Open MPI, MVAPICH.
@@ -98,17 +96,18 @@ class MpiRanks(Ranks):
 
     def _between_gpus(self, backend: Backend) -> Ranks | None:
         """NCCL, if every rank has it and a GPU of its own."""
-        on_gpu = isinstance(backend, CudaBackend)
-        name = f"{platform.node()} {nccl.bus_id(backend)}" if on_gpu and nccl.available() else ""
-        names = self.gather(name.encode())
-        if all(names) and len(set(names)) == self.size:
-            uid = self.gather(b"" if self.rank else nccl.new_uid())[0]
-            return nccl.NcclRanks(uid, self.rank, self.size, backend)
-        if on_gpu:
+        gpu = backend if isinstance(backend, Accelerator) else None
+        name = gpu.peer_name() if gpu else ""
+        names = self.gather(f"{platform.node()} {name}".encode() if name else b"")
+        if gpu and all(names) and len(set(names)) == self.size:
+            job = self.gather(b"" if self.rank else gpu.new_job())[0]
+            return DeviceRanks(job, self.rank, self.size, gpu)
+        if gpu:
             fall_back(
                 "some ranks share a GPU" if all(names) else "not every rank has a GPU and NCCL",
                 "gradients go through host memory and MPI",
-                f"give each rank a GPU of its own, and {nccl.INSTALL}",
+                "give each rank a GPU of its own, and install NCCL with "
+                'pip install "dragonlite[cuda13]" (or [cuda12], for an older driver)',
             )
         return None
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dragonlite.backends.base import Backend
+from dragonlite.backends.base import Accelerator, Backend
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
-from dragonlite.errors import ShapeError
+from dragonlite.errors import DeviceError, ShapeError
 
 # Large enough that a message's latency does not count, and small enough to stay in the cache.
 BUCKET_BYTES = 4 << 20
@@ -70,6 +70,27 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+class DeviceRanks(Ranks):
+    """Ranks that each have a GPU, whose gradients need not pass through the host."""
+
+    def __init__(self, job: bytes, rank: int, size: int, backend: Backend):
+        if not isinstance(backend, Accelerator):
+            raise DeviceError(
+                "NCCL joins GPUs, and this rank is not on one",
+                fix="choose a GPU first; or start the ranks with mpiexec, which joins CPUs too",
+            )
+        self.rank, self.size = rank, size
+        self._communicator = backend.join(job, rank, size)
+
+    def add_up(self, array: Array) -> None:
+        staged = Storage.of(array)
+        self._communicator.add_up([staged])
+        array[:] = staged.read()
+
+    def average(self, gradients: Sequence[Storage], backend: Backend) -> None:
+        self._communicator.average(list(dict.fromkeys(gradients)))
 
 
 def _flat(storage: Storage) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from dragonlite.backends.base import Backend
 from dragonlite.backends.cpu.codegen.jit import jit
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.run.program import CpuProgram
@@ -33,9 +34,8 @@ _TILED = (
 )
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     name = "cpu"
-    runs = 0
 
     def __init__(self, machine: Machine | None = None):
         self.machine = machine or Machine.with_features(jit().features, thread_count())

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
+from dragonlite.backends.base import Accelerator
+from dragonlite.backends.cuda import exchange, nccl
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.graphs import Work
 from dragonlite.backends.cuda.kernels import trace_kernel, trace_wave
@@ -22,16 +25,17 @@ from dragonlite.backends.cuda.steps import (
 )
 from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.plan import Plan, Task, make_plan
+from dragonlite.core.dtypes import DType
 from dragonlite.core.memory import Memory
 from dragonlite.core.sizes import Sizes
+from dragonlite.core.storage import Storage
 from dragonlite.kernels.language import Kernel
 
 _names = itertools.count()
 
 
-class CudaBackend:
+class CudaBackend(Accelerator):
     name = "cuda"
-    runs = 0
 
     def __init__(self, index: int):
         self.gpu = Gpu(index)
@@ -41,6 +45,27 @@ class CudaBackend:
     def compile(self, task: Task) -> CudaProgram:
         plan = gather_launches(make_plan(task, self), task)
         return CudaProgram(plan, self.gpu, self.libraries)
+
+    def synchronize(self) -> None:
+        self.gpu.synchronize()
+
+    def adopt(self, array: Any, dtype: DType | None, what: str) -> Any:
+        return exchange.adopt(self.gpu, array, dtype, what)
+
+    def copy_in(self, adopted: Any, storage: Storage) -> None:
+        exchange.copy_from(self.gpu, adopted, storage)
+
+    def copy_out(self, storage: Storage) -> Any:
+        return exchange.copy_of(self.gpu, storage)
+
+    def peer_name(self) -> str:
+        return nccl.bus_id(self.gpu) if nccl.available() else ""
+
+    def new_job(self) -> bytes:
+        return nccl.new_uid()
+
+    def join(self, job: bytes, rank: int, size: int) -> nccl.Communicator:
+        return nccl.Communicator(self.gpu, job, rank, size)
 
 
 def trace_kernels(plan: Plan, group: Group) -> list[Kernel]:

@@ -6,8 +6,9 @@ from typing import Protocol
 
 from dragonlite.caffe.engine.mode import current_backend
 from dragonlite.errors import ArgumentError
-from dragonlite.runtime import mpi, nccl
-from dragonlite.runtime.ranks import ALONE, Ranks
+from dragonlite.runtime import mpi
+from dragonlite.runtime.devices import from_backend
+from dragonlite.runtime.ranks import ALONE, DeviceRanks, Ranks
 
 
 class _Stated:
@@ -23,7 +24,7 @@ def _started() -> Ranks:
 
 
 def has_nccl() -> bool:
-    return nccl.available()
+    return bool(from_backend("cuda.nccl:available")())
 
 
 def solver_count() -> int:
@@ -69,7 +70,7 @@ class NCCL:
 
     @staticmethod
     def new_uid() -> bytes:
-        return nccl.new_uid()
+        return bytes(from_backend("cuda.nccl:new_uid")())
 
     def bcast(self) -> None:
         """Give every rank the weights and the state of rank 0. The first step does so anyway."""
@@ -88,4 +89,4 @@ def _stated_ranks(uid: bytes | str) -> Ranks:
             f"NCCL has no uid by which to find the other {count - 1} ranks",
             fix="give every rank the bytes from one call of NCCL.new_uid()",
         )
-    return nccl.NcclRanks(uid, rank, count, current_backend())
+    return DeviceRanks(uid, rank, count, current_backend())

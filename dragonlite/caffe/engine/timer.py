@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 
-from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.caffe.engine.mode import current_backend
 
 
@@ -32,7 +31,5 @@ class Timer:
 
 
 def _now() -> float:
-    if isinstance(backend := current_backend(), CudaBackend):
-        with backend.gpu.current():
-            backend.gpu.stream.synchronize()
+    current_backend().synchronize()
     return time.perf_counter()

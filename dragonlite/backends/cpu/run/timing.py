@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from time import perf_counter
 
+from dragonlite.backends.base import Backend
 from dragonlite.backends.cpu.backend import CpuBackend
 from dragonlite.backends.cpu.run.program import BoundProgram, CpuProgram
 from dragonlite.compiler.fusion import Group, in_running_order
@@ -22,9 +23,8 @@ class Timings:
     seconds: dict[Group, float]
 
 
-class TimingBackend:
+class TimingBackend(Backend):
     name = "cpu"
-    runs = 0
 
     def __init__(self, backend: CpuBackend):
         self._backend = backend

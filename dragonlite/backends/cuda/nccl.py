@@ -1,4 +1,4 @@
-"""Ranks that each have a GPU, joined by NCCL through CuPy."""
+"""Sums over the GPUs of several ranks, by NCCL through CuPy."""
 
 from __future__ import annotations
 
@@ -6,13 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from dragonlite.backends.base import Backend
-from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.backends.cuda.gpu import Gpu, GpuBuffer
-from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DeviceError
-from dragonlite.runtime.ranks import Ranks
 
 INSTALL = 'install NCCL with pip install "dragonlite[cuda13]" (or [cuda12], for an older driver)'
 
@@ -47,36 +43,23 @@ def new_uid() -> bytes:
         return bytes(library.get_unique_id())
 
 
-def _gpu_of(backend: Backend) -> Gpu:
-    if not isinstance(backend, CudaBackend):
-        raise DeviceError(
-            "NCCL joins GPUs, and this rank is not on one",
-            fix="choose a GPU first; or start the ranks with mpiexec, which joins CPUs too",
-        )
-    return backend.gpu
-
-
-def bus_id(backend: Backend) -> str:
+def bus_id(gpu: Gpu) -> str:
     """Unlike a GPU's number, this does not depend on CUDA_VISIBLE_DEVICES."""
-    gpu = _gpu_of(backend)
     with gpu.current():
         return str(gpu.cupy.cuda.Device().pci_bus_id)
 
 
-class NcclRanks(Ranks):
-    def __init__(self, uid: bytes, rank: int, size: int, backend: Backend):
-        self.rank, self.size = rank, size
-        self._gpu = _gpu_of(backend)
+class Communicator:
+    def __init__(self, gpu: Gpu, uid: bytes, rank: int, size: int):
+        self._gpu = gpu
         with _calling() as library, self._gpu.current():
             self._communicator = library.NcclCommunicator(size, uid, rank)
 
-    def add_up(self, array: Array) -> None:
-        staged = Storage.of(array)
-        self._reduce([staged], "NCCL_SUM")
-        array[:] = staged.read()
+    def add_up(self, storages: Sequence[Storage]) -> None:
+        self._reduce(storages, "NCCL_SUM")
 
-    def average(self, gradients: Sequence[Storage], backend: Backend) -> None:
-        self._reduce(list(dict.fromkeys(gradients)), "NCCL_AVG")
+    def average(self, storages: Sequence[Storage]) -> None:
+        self._reduce(storages, "NCCL_AVG")
 
     def _reduce(self, storages: Sequence[Storage], operation: str) -> None:
         """In place, on the GPU's stream. NCCL merges a group's calls, which saves packing them."""
