@@ -10,6 +10,7 @@ import operator
 
 from dragonlite.compiler.rewrite import rule
 from dragonlite.compiler.steady import is_steady
+from dragonlite.core.dtypes import is_float
 from dragonlite.core.sizes import product
 from dragonlite.graph.primitives.elementwise import Add, Multiply, Subtract
 from dragonlite.graph.primitives.reduce import Sum
@@ -24,7 +25,7 @@ _DEPTH = 3
 
 def _steady_operand(x: Tensor) -> Tensor | None:
     """The steady tensor that `x` repeats."""
-    small = x.inputs[0] if isinstance(x.op, Broadcast) and x.dtype.kind == "f" else None
+    small = x.inputs[0] if isinstance(x.op, Broadcast) and is_float(x.dtype) else None
     return small if small is not None and is_steady(small) else None
 
 
@@ -74,7 +75,7 @@ def factor_out_of_sum(op: Sum, x: Tensor) -> Tensor | None:
         return y if (a, b) == y.inputs else a * b
 
     rest = without_constants(x, _DEPTH)
-    if rest is None or not outside or x.dtype.kind != "f":
+    if rest is None or not outside or not is_float(x.dtype):
         return None
     total = op(rest) * functools.reduce(operator.mul, outside)
     count = product(x.shape[axis] for axis in op.axes)

@@ -11,6 +11,7 @@ from dragonlite.compiler.channelwise import (
     subtract_by_adding,
 )
 from dragonlite.compiler.rewrite import Rule, rule
+from dragonlite.core.dtypes import BOOL, is_float, is_signed
 from dragonlite.core.sizes import product, replaced
 from dragonlite.graph.checks import CheckedIndices
 from dragonlite.graph.op import Composite, Op
@@ -54,7 +55,7 @@ def fold_view_of_full(op: ViewOp, x: Tensor, *others: Tensor) -> Tensor | None:
 
 @rule(Cast)
 def fold_cast_of_count(op: Cast, x: Tensor) -> Tensor | None:
-    widens = x.dtype.kind == "b" or (x.dtype.kind == "i" and op.dtype.kind == "f")
+    widens = x.dtype == BOOL or (is_signed(x.dtype) and is_float(op.dtype))
     return full(x.op.value, x.shape, op.dtype) if isinstance(x.op, Full) and widens else None
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from dragonlite.base.files import StrPath, atomic_write, read_bytes
-from dragonlite.core.dtypes import DTYPES, DType
+from dragonlite.core.dtypes import BOOL, DType, dtypes_by_name
 from dragonlite.core.memory import Array
 from dragonlite.errors import DTypeError, Error, FormatError
 from dragonlite.proto import Message, graph_pb2
@@ -115,9 +115,9 @@ def reading(path: StrPath, form: Format) -> Iterator[None]:
 
 def stored_dtype(name: str) -> DType:
     """NumPy never sees a name that is not one of ours."""
-    if name not in DTYPES:
+    if (dtype := dtypes_by_name().get(name)) is None:
         raise FormatError(f"{name!r} is not a dtype")
-    return np.dtype(name)
+    return dtype
 
 
 def _name_of(path: StrPath) -> str:
@@ -138,7 +138,7 @@ def _values(tensors: Sequence[Message], data: memoryview) -> list[Array]:
             raise FormatError(
                 f"the values of tensor {tensor.name!r} do not fit its shape"
             ) from None
-        values.append(np.asarray(array.view(np.uint8) != 0) if dtype.kind == "b" else array)
+        values.append(np.asarray(array.view(np.uint8) != 0) if dtype == BOOL else array)
         start = end
     if start != len(data):
         raise FormatError("it has more values than its tensors hold")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ParamSpec
 
-from dragonlite.core.dtypes import INT64
+from dragonlite.core.dtypes import INT64, is_float
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Sizes
 from dragonlite.errors import BadIndexError, DTypeError, Error, Origin
@@ -48,7 +48,7 @@ class CheckedIndices(Elementwise):
 
     def whole_numbers(self, indices: Tensor) -> Tensor:
         """`indices`, checked, as int64. Caffe keeps them in floats."""
-        return self(indices if indices.dtype.kind == "f" else indices.astype(INT64)).astype(INT64)
+        return self(indices if is_float(indices.dtype) else indices.astype(INT64)).astype(INT64)
 
     def good(self, indices: Tensor) -> Tensor:
         good = (indices > -1 - self.count * self.from_end) & (indices < self.count)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
+from dragonlite.core.dtypes import is_float
 from dragonlite.errors import DTypeError, Error, GraphError
 from dragonlite.graph.deferred import Pick, defer
 from dragonlite.graph.primitives.elementwise import Identity
@@ -27,7 +28,7 @@ def backpropagate(
     order = ancestors(seeds, boundary)
     varying = set(wrt)
     for node in order:
-        if node.dtype.kind == "f" and any(x in varying for x in node.inputs):
+        if is_float(node.dtype) and any(x in varying for x in node.inputs):
             varying.add(node)
 
     totals = dict(seeds)
@@ -46,7 +47,7 @@ def backpropagate(
 def _gradients(cost: Tensor, wrt: Sequence[Tensor], labels: Sequence[str]) -> list[Tensor | Error]:
     """An error stands for each gradient that is missing, so that the others can still be used."""
     for x, label in zip([cost, *wrt], ["the cost", *labels], strict=True):
-        if x.dtype.kind != "f":
+        if not is_float(x.dtype):
             raise DTypeError(
                 f"{label} has dtype {x.dtype}, so it has no gradient", origin=current_origin()
             )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from dragonlite.core.arrays import as_array
-from dragonlite.core.dtypes import BOOL, INT64
+from dragonlite.core.dtypes import BOOL, INT64, is_float
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Shape, Size, ceil_div, clamp, larger, product, smaller
 from dragonlite.errors import ArgumentError, BadIndexError, DTypeError
@@ -84,7 +84,7 @@ def _entry(item: Any) -> Any:
         except DTypeError:
             raise BadIndexError(f"{type(item).__name__} is not an index", fix=fix) from None
         item = array if array.size or isinstance(item, np.ndarray) else array.astype(INT64)
-    if item.dtype.kind == "f":
+    if is_float(item.dtype) if is_tensor(item) else item.dtype.kind == "f":
         raise BadIndexError(f"an index has dtype {item.dtype}", fix=fix)
     return item
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from dragonlite.core.arrays import DLPACK_HOST, as_array
-from dragonlite.core.dtypes import FLOAT32, INT64, DType, as_dtype
+from dragonlite.core.dtypes import FLOAT32, INT64, DType, as_dtype, is_float
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Size, constant_shape, product, symbol
 from dragonlite.core.storage import Storage
@@ -234,7 +234,7 @@ class Tensor(Node):
 
     @deferrable
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        x = self if self.dtype.kind == "f" else self.astype(INT64)
+        x = self if is_float(self.dtype) else self.astype(INT64)
         return x._reduced(reduce.Sum, axis, keepdims)
 
     @deferrable

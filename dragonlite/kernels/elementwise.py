@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dragonlite.compiler.lowered import Arrange, Copy, Write
-from dragonlite.core.dtypes import BOOL, FLOAT32, INT32
+from dragonlite.core.dtypes import BOOL, FLOAT32, INT32, is_float
 from dragonlite.graph.op import Op
 from dragonlite.graph.primitives import activation, arithmetic, random
 from dragonlite.graph.primitives import elementwise as primitive
@@ -25,7 +25,7 @@ _BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
 
 def _or_nan(condition: Value, a: Value) -> Value:
-    return condition | a.not_equal(a) if a.dtype.kind == "f" else condition
+    return condition | a.not_equal(a) if is_float(a.dtype) else condition
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -48,7 +48,7 @@ FORMULAS: dict[type[Op], Callable[..., Any]] = {
     Arrange: lambda k, op, x: x,
     Copy: lambda k, op, x: x,
     Write: lambda k, op, x: x,
-    primitive.Cast: lambda k, op, x: x.astype(op.dtype),
+    primitive.Cast: lambda k, op, x: x.rounded_to(op.dtype),
     primitive.Add: lambda k, op, a, b: a | b if a.dtype == BOOL else a + b,
     primitive.Subtract: lambda k, op, a, b: a - b,
     primitive.Multiply: lambda k, op, a, b: a & b if a.dtype == BOOL else a * b,
@@ -65,7 +65,7 @@ FORMULAS: dict[type[Op], Callable[..., Any]] = {
     arithmetic.Power: lambda k, op, a, b: functions.power(k, a, b),
     arithmetic.FloorDivide: lambda k, op, a, b: functions.floor_divmod(a, b)[0],
     arithmetic.Remainder: lambda k, op, a, b: functions.floor_divmod(a, b)[1],
-    arithmetic.Floor: lambda k, op, x: x.call("floor") if x.dtype.kind == "f" else x,
+    arithmetic.Floor: lambda k, op, x: x.call("floor") if is_float(x.dtype) else x,
     arithmetic.Sin: lambda k, op, x: x.call("sin"),
     arithmetic.Cos: lambda k, op, x: x.call("cos"),
     arithmetic.Maximum: lambda k, op, a, b: maximum(a, b),

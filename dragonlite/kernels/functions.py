@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Sequence
 
-from dragonlite.core.dtypes import FLOAT32, INT32, INT64
+from dragonlite.core.dtypes import FLOAT32, INT32, INT64, is_float, is_signed
 from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.values import Value, fma, select
 
@@ -73,9 +73,9 @@ def tanh(k: Kernel, x: Value) -> Value:
 
 
 def absolute(x: Value) -> Value:
-    if x.dtype.kind == "f":
+    if is_float(x.dtype):
         return x.call("fabs")
-    return select(x < 0, -x, x) if x.dtype.kind == "i" else x
+    return select(x < 0, -x, x) if is_signed(x.dtype) else x
 
 
 def softplus(k: Kernel, x: Value) -> Value:
@@ -88,10 +88,10 @@ def softplus(k: Kernel, x: Value) -> Value:
 
 def floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     """The quotient rounded down, and what remains, which has the sign of `b`."""
-    if a.dtype.kind == "f":
+    if is_float(a.dtype):
         return _float_divmod(a, b)
     # A processor traps on a divisor of 0, and on the least integer divided by -1.
-    zero, signed = b.equal(0), a.dtype.kind == "i"
+    zero, signed = b.equal(0), is_signed(a.dtype)
     safe = select(zero | b.equal(-1) if signed else zero, 1, b)
     quotient = a.truncating_divide(safe)
     rest = a - quotient * safe
@@ -115,7 +115,7 @@ def _float_divmod(a: Value, b: Value) -> tuple[Value, Value]:
 def _integer_power(k: Kernel, base: Value, exponent: Value) -> Value:
     base, exponent, one = k.aligned(base, exponent, 1)
     left = exponent
-    if signed := base.dtype.kind == "i":
+    if signed := is_signed(base.dtype):
         left = select(exponent < 0, exponent & 1, exponent)
     result, square, bits = k.variable(one), k.variable(base), k.variable(left)
     known = _constant(exponent)
@@ -134,7 +134,7 @@ def _constant(x: Value) -> int | None:
 
 
 def power(k: Kernel, base: Value, exponent: Value) -> Value:
-    if base.dtype.kind != "f":
+    if not is_float(base.dtype):
         return _integer_power(k, base, exponent)
     size = absolute(base)
     result = select(exponent.equal(0.0) | size.equal(1.0), 1.0, exp(k, exponent * log(k, size)))

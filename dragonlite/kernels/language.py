@@ -10,14 +10,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
-
-from dragonlite.core.dtypes import BOOL, FLOAT32, INT64, DType
+from dragonlite.core.dtypes import BOOL, FLOAT32, INT64, TRAITS, DType
 from dragonlite.core.sizes import Dim, Size, round_up
 from dragonlite.kernels.ir import Block, Instruction
 from dragonlite.kernels.values import Index, Number, Tracer, Value, ramp, select
-
-_BYTE = np.dtype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -68,8 +64,8 @@ class Kernel(Tracer):
         return index
 
     def pointer(self, address: Address) -> Pointer:
-        stored = _BYTE if address.dtype == BOOL else address.dtype
-        return Pointer(self, self.parameter(address, stored, pointer=True), address.dtype)
+        traits = TRAITS[address.dtype]
+        return Pointer(self, self.parameter(address, traits.storage, pointer=True), traits.compute)
 
     def scratch(self, count: Dim, dtype: DType = FLOAT32) -> Pointer:
         """Memory that this task has to itself, with room for a whole vector at any index."""
@@ -183,7 +179,9 @@ class Pointer:
     """`p[i]` loads and stores: one element for a scalar index, one in each lane for a vector."""
 
     kernel: Kernel
+    #: Its dtype is that of the elements in memory.
     address: Value
+    #: The type of the values: a load widens to it, and a store narrows from it.
     dtype: DType
     #: Whether inactive lanes may be touched too, which is faster.
     roomy: bool = False

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from dragonlite.compiler.lowered import Arrange, Fold, arranged, channels_last
-from dragonlite.compiler.rewrite import Rule
+from dragonlite.compiler.rewrite import Rule, rule
+from dragonlite.core.dtypes import TRAITS
 from dragonlite.core.sizes import ceil_div, clamp, larger, product
 from dragonlite.graph.op import Op
 from dragonlite.graph.primitives.bins import BinMaxIndex, BinSum, BinSumGrad
@@ -26,6 +27,13 @@ _LEAST_TERMS = 64
 
 def images(x: Tensor) -> Tensor:
     return arranged(x, channels_last(x.ndim))
+
+
+@rule(Reduce)
+def reduce_in_accumulator(op: Reduce, x: Tensor) -> Tensor | None:
+    """A narrow dtype is reduced in a wider one, partial results included. Both casts fuse."""
+    accumulator = TRAITS[x.dtype].accumulator
+    return None if accumulator == x.dtype else op(x.astype(accumulator)).astype(x.dtype)
 
 
 def fold(op: Reduce, x: Tensor, processor: Processor) -> Tensor:
@@ -59,6 +67,7 @@ def _row_major(op: Op, *inputs: Tensor) -> Tensor | None:
 
 def shared_lowerings(processor: Processor) -> list[Rule]:
     return [
+        reduce_in_accumulator,
         Rule(Reduce, lambda op, x: fold(op, x, processor)),
         Rule(PoolPass, _on_images),
         Rule(Conv, _on_images_and_filters),

@@ -8,6 +8,7 @@ from functools import cached_property
 from dragonlite.compiler.lowered import Loop
 from dragonlite.compiler.memory import nbytes
 from dragonlite.compiler.plan import Plan
+from dragonlite.core.dtypes import TRAITS
 from dragonlite.core.sizes import linear_in
 from dragonlite.graph.primitives.views import Arange, Full
 from dragonlite.graph.tensor import Tensor
@@ -36,7 +37,8 @@ class Operand:
         self.shape = node.shape
         self.size = node.size
         self.strides = self._view.strides
-        self.dtype = node.dtype
+        #: The type of the values that it gives, which may be wider than the tensor's own.
+        self.dtype = TRAITS[node.dtype].compute
 
     @cached_property
     def pointer(self) -> Pointer:
@@ -54,7 +56,7 @@ class Operand:
     def __getitem__(self, index: Sequence[Index]) -> Value:
         match self._view.base.op:
             case Full(value):
-                return self._kernel.value(value, self.dtype)
+                return self._kernel.value(value, self._node.dtype).astype(self.dtype)
             case Arange():
                 return self._kernel.value(self.offset(index) + self._view.offset)
         return self.pointer[self.offset(index)]

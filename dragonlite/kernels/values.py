@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeAlias, overload
 
 import numpy as np
 
-from dragonlite.core.dtypes import BOOL, INT64, DType
+from dragonlite.core.dtypes import BOOL, INT64, TRAITS, DType, is_float
 from dragonlite.core.sizes import Dim, Size, larger, smaller
 from dragonlite.kernels.ir import Block, Instruction
 
@@ -125,6 +125,10 @@ class Value:
             return self.not_equal(0)
         return self.tracer.pure("cast", (self,), dtype, self.vector)
 
+    def rounded_to(self, dtype: DType) -> Value:
+        """This value as an element of a tensor of `dtype`, in the type that computes with those."""
+        return self.astype(dtype).astype(TRAITS[dtype].compute)
+
     def view(self, dtype: DType) -> Value:
         return self.tracer.pure("bitcast", (self,), dtype, self.vector)
 
@@ -144,7 +148,7 @@ class Value:
         return self.tracer.pure(op, (left, right), dtype, left.vector)
 
     def _is(self, other: Number, number: int) -> bool:
-        return self.dtype.kind != "f" and isinstance(other, int) and other == number
+        return not is_float(self.dtype) and isinstance(other, int) and other == number
 
     def __add__(self, other: Number) -> Value:
         if self._is(other, 0):
@@ -180,7 +184,7 @@ class Value:
         return self._binary("sub", other, self)
 
     def __neg__(self) -> Value:
-        if self.dtype.kind != "f":
+        if not is_float(self.dtype):
             return 0 - self
         return self.tracer.pure("neg", (self,), self.dtype, self.vector)
 
@@ -267,7 +271,7 @@ def select(condition: Value, a: Number, b: Number) -> Value:
 
 def fma(a: Value, b: Number, c: Number) -> Value:
     """a * b + c."""
-    if a.dtype.kind != "f":
+    if not is_float(a.dtype):
         return a * b + c
     args = tuple(a.tracer.aligned(a, b, c))
     return a.tracer.pure("fma", args, a.dtype, args[0].vector)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dragonlite.core.arrays import as_array
-from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.dtypes import FLOAT32, is_float
 from dragonlite.core.memory import Array
 from dragonlite.errors import ShapeError
 from dragonlite.graph.deferred import call_for_several, tensors_in, with_tensors
@@ -139,7 +139,7 @@ def _side_inputs(bottoms: list[Tensor], tops: list[Tensor]) -> list[Tensor]:
         if node not in inside and not inside.isdisjoint(node.inputs):
             inside.add(node)
             read += node.inputs
-    return [x for x in dict.fromkeys(read) if x not in inside and x.dtype.kind == "f"]
+    return [x for x in dict.fromkeys(read) if x not in inside and is_float(x.dtype)]
 
 
 def built_with_hooks(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dragonlite.core.dtypes import is_float
 from dragonlite.core.memory import Array
 from dragonlite.core.revisions import revisions
 from dragonlite.errors import GraphError
@@ -155,7 +156,7 @@ def _attributes(model: Model) -> Iterator[tuple[str, object]]:
 
 
 def _is_parameter(x: Tensor) -> bool:
-    return x.trainable and x.storage is not None and x.storage.dtype.kind == "f"
+    return x.trainable and x.storage is not None and is_float(x.storage.dtype)
 
 
 def is_learning(x: Tensor, training: Training) -> bool:

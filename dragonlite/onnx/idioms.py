@@ -6,6 +6,7 @@ from collections import Counter
 
 import numpy as np
 
+from dragonlite.core.dtypes import is_float
 from dragonlite.core.memory import Array
 from dragonlite.onnx.graph import Body, Node, Value
 
@@ -27,7 +28,8 @@ def use_idioms(body: Body) -> None:
 
 def _absorb(node: Node, maker: Node, constant: Array) -> None:
     """Fold a gain or a shift for each output channel, as of a batch normalisation, into weights."""
-    if maker.kind not in ("Conv", "ConvTranspose", "MatMul", "Gemm") or constant.dtype.kind != "f":
+    has_weights = maker.kind in ("Conv", "ConvTranspose", "MatMul", "Gemm")
+    if not has_weights or not is_float(constant.dtype):
         return
     x, weights, *given = maker.inputs
     filters, biases = weights.array, [bias.array for bias in given if bias.array is not None]
@@ -62,7 +64,7 @@ def _prelu(node: Node, makers: dict[Value, Node]) -> None:
     if not (test and scaled and (test.kind, scaled.kind) == ("Less", "Mul")):
         return
     zero, slope = test.inputs[0].array, scaled.inputs[1]
-    on_x = test.inputs[1] is x and scaled.inputs[0] is x and x.dtype.kind == "f"
+    on_x = test.inputs[1] is x and scaled.inputs[0] is x and is_float(x.dtype)
     # PRelu cannot broadcast x, which a convolution or a product would never need.
     whole = x in makers and makers[x].kind in ("Conv", "ConvTranspose", "Gemm")
     if on_x and whole and zero is not None and zero.shape == () and zero == 0:

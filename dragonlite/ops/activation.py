@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dragonlite.core.dtypes import is_float
 from dragonlite.core.memory import Array
 from dragonlite.graph.checks import graph_function
 from dragonlite.graph.op import Composite, Gradients, Spec, normalize_axis
@@ -93,7 +94,7 @@ def prelu(x: Tensor, slope: Tensor, axis: int = 1) -> Tensor:
 
 
 def floating(x: Tensor) -> Tensor:
-    return x if x.dtype.kind == "f" else x.astype("float32")
+    return x if is_float(x.dtype) else x.astype("float32")
 
 
 @graph_function

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dragonlite.core.dtypes import is_float
 from dragonlite.graph.checks import graph_function
 from dragonlite.graph.primitives.arithmetic import (
     Abs,
@@ -70,7 +71,7 @@ def floor(x: Tensor) -> Tensor:
 
 @graph_function
 def ceil(x: Tensor) -> Tensor:
-    return -floor(-x) if x.dtype.kind == "f" else x
+    return -floor(-x) if is_float(x.dtype) else x
 
 
 def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from numpy.typing import DTypeLike
 
 from dragonlite.core.arrays import as_array
-from dragonlite.core.dtypes import DType, as_dtype
+from dragonlite.core.dtypes import DType, as_dtype, is_float
 from dragonlite.core.sizes import Dim, Shape, Size, constant_shape
 from dragonlite.errors import DTypeError, ShapeError
 from dragonlite.graph.checks import graph_function
@@ -39,7 +39,7 @@ def _shape(given: ShapeLike) -> Shape:
 
 def _float_type(dtype: DTypeLike) -> DType:
     known = as_dtype(dtype)
-    if known.kind != "f":
+    if not is_float(known):
         raise DTypeError(f"random numbers cannot be {known}", fix="draw floats, then use astype")
     return known
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dragonlite.core.arrays import as_array
-from dragonlite.core.dtypes import FLOAT32, DType
+from dragonlite.core.dtypes import FLOAT32, DType, is_float
 from dragonlite.core.memory import Array
 from dragonlite.errors import DTypeError, ShapeError
 from dragonlite.graph.seeds import new_generator
@@ -57,7 +57,7 @@ def float_type_of(model: Model) -> DType:
 def fitted(value: object, floats: DType, what: str) -> Array:
     """NumPy makes float64 by default, which would otherwise spread through a float32 model."""
     array = as_array(value, None, what)
-    return array.astype(floats, copy=False) if array.dtype.kind == "f" else array
+    return array.astype(floats, copy=False) if is_float(array.dtype) else array
 
 
 def next_batch(batcher: BatchSource, floats: DType) -> list[Array]:

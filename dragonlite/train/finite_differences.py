@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dragonlite.core.arrays import as_array
+from dragonlite.core.dtypes import is_float
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, GraphError
@@ -55,11 +56,11 @@ def finite_difference_check(
 
     with running(model, phase):
         names = {Tensor.of(x): f"input {index}" for index, x in enumerate(arrays)}
-        outputs = [y for y in tensors_in(layer(*names)) if y.dtype.kind == "f"]
+        outputs = [y for y in tensors_in(layer(*names)) if is_float(y.dtype)]
         evaluate = _repeatable(outputs)
         weights = [generator.standard_normal(y.shape).astype(y.dtype) for y in evaluate()]
         names |= _parameters(model, outputs)
-        gradients = _gradients(outputs, weights, [x for x in names if x.dtype.kind == "f"])
+        gradients = _gradients(outputs, weights, [x for x in names if is_float(x.dtype)])
         analytic = dict(zip(gradients, _repeatable(list(gradients.values()))(), strict=True))
 
     def cost() -> float:

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from dragonlite import ops
-from dragonlite.core.dtypes import DTYPES
+from dragonlite.core.dtypes import dtypes_by_name
 from tests.support.graphs import MACHINES, REFERENCE, Graph, cpu_backend, leaf, machine_id
 
+DTYPES = list(dtypes_by_name())
 SMALL = np.geomspace(1e-30, 1, 20_000)
 SPECIAL = np.array([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 88.8, 200, -200, 3e38, -3e38], "f4")
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.plain import structure
-from dragonlite.backends.cuda.printer import BLOCK_THREADS, C_TYPES
-from dragonlite.core.dtypes import DType
+from dragonlite.backends.cuda.printer import BLOCK_THREADS, c_type
+from dragonlite.core.dtypes import TRAITS, DType, is_float
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError
 
@@ -29,7 +29,7 @@ extern "C" __global__ void gather(long long count, Strided s, const {old}* from,
 
 
 def gather_source(rank: int, old: DType, new: DType) -> str:
-    types = {"old": C_TYPES[old.name], "new": C_TYPES[new.name]}
+    types = {"old": c_type(old), "new": c_type(new)}
     return _GATHER.format(rank=rank, threads=BLOCK_THREADS, **types)
 
 
@@ -47,8 +47,7 @@ def adopt(gpu: Gpu, value: Any, dtype: DType | None, what: str) -> Any:
             ) from None
         gpu.stream.wait_event(cuda.get_current_stream().record())
     wanted = array.dtype if dtype is None else dtype
-    exact = wanted.kind == "f" or np.can_cast(array.dtype, wanted)
-    if array.dtype.name not in C_TYPES or not exact:
+    if array.dtype not in TRAITS or not (is_float(wanted) or np.can_cast(array.dtype, wanted)):
         named = "float32" if dtype is None else dtype
         raise DTypeError(f"{what} is {array.dtype} on the GPU", fix=f"convert it to {named} first")
     return array

@@ -15,7 +15,7 @@ import numpy as np
 
 from dragonlite.backends.cuda.gpu import Gpu, GpuBuffer, Pointer
 from dragonlite.backends.cuda.graphs import Work
-from dragonlite.backends.cuda.printer import BLOCK_THREADS, C_TYPES
+from dragonlite.backends.cuda.printer import BLOCK_THREADS, c_type
 from dragonlite.core.dtypes import FLOAT32, INT32, DType
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
@@ -33,7 +33,7 @@ _BYTE = np.dtype(np.uint8)
 def source(dtype: DType) -> str:
     text = resources.files(__package__).joinpath("guard.cu").read_text(encoding="ascii")
     each = " ".join(f"F({n})" for n in range(_SEGMENTS))
-    return f"typedef {C_TYPES[dtype.name]} real;\n#define SEGMENTS(F) {each}\n{text}"
+    return f"typedef {c_type(dtype)} real;\n#define SEGMENTS(F) {each}\n{text}"
 
 
 class Guard:

@@ -10,6 +10,7 @@ from dragonlite.backends.cuda.printer import BLOCK_THREADS
 from dragonlite.backends.cuda.skeletons import SCALAR
 from dragonlite.compiler.lowered import Anchor, Fold, Order, Reused, arranged, channels_last
 from dragonlite.compiler.rewrite import Rule
+from dragonlite.core.dtypes import FLOAT32, FLOAT64
 from dragonlite.core.sizes import clamp, example, larger, product, smaller
 from dragonlite.graph.op import Op, Spec
 from dragonlite.graph.primitives.convolution import ConvPass
@@ -17,7 +18,7 @@ from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
 from dragonlite.graph.primitives.reduce import Reduce
 from dragonlite.graph.primitives.views import Transpose
 from dragonlite.graph.tensor import Tensor
-from dragonlite.kernels.lowering import images, shared_lowerings
+from dragonlite.kernels.lowering import images, reduce_in_accumulator, shared_lowerings
 
 # As many as a multiprocessor of an A100 or an H100 holds at once.
 _BLOCKS_PER_MULTIPROCESSOR = 8
@@ -52,7 +53,7 @@ class LibraryConvolution(Anchor):
 
 
 def _product(op: Op, *factors: Tensor) -> Tensor | None:
-    if factors[0].dtype.kind != "f":
+    if factors[0].dtype not in (FLOAT32, FLOAT64):  # all that we ask of cuBLAS
         return None
     rank = factors[0].ndim
     turned = (*range(rank - 2), rank - 1, rank - 2)
@@ -88,6 +89,7 @@ def gpu_lowerings(multiprocessors: int) -> list[Rule]:
         Rule(MatMul, _product),
         Rule(BatchMatMul, _product),
         Rule(ConvPass, _convolution),
+        reduce_in_accumulator,
         Rule(Reduce, partial(_fold, multiprocessors * _BLOCKS_PER_MULTIPROCESSOR)),
         *shared_lowerings(SCALAR),
     ]

@@ -9,7 +9,19 @@ import numpy as np
 from dragonlite.backends.cuda.alignment import LANES, Alignment
 from dragonlite.backends.cuda.bundle import BLOCK_THREADS as BLOCK_THREADS
 from dragonlite.backends.cuda.bundle import Bundle, Member
-from dragonlite.core.dtypes import DType
+from dragonlite.core.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT8,
+    UINT32,
+    DType,
+    is_float,
+    is_signed,
+)
+from dragonlite.errors import DTypeError
 from dragonlite.kernels.ir import Block, Instruction, live_instructions
 from dragonlite.kernels.language import Kernel
 
@@ -18,21 +30,21 @@ WARP_THREADS = 32
 # On a multiprocessor. Unless it is told, the assembler spills to make room for more.
 _LEAST_BLOCKS = 2
 
-C_TYPES = {
-    "float32": "float",
-    "float64": "double",
-    "int32": "int",
-    "int64": "long long",
-    "uint8": "unsigned char",
-    "uint32": "unsigned int",
-    "bool": "bool",
+_C_TYPES = {
+    FLOAT32: "float",
+    FLOAT64: "double",
+    INT32: "int",
+    INT64: "long long",
+    UINT8: "unsigned char",
+    UINT32: "unsigned int",
+    BOOL: "bool",
 }
 _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^",
     "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "quot": "/",
 }  # fmt: skip
 _WRAPPING = ("add", "sub", "mul", "shl")
-_VECTOR_TYPES = {"float32": "float4", "int32": "int4", "uint32": "uint4"}
+_VECTOR_TYPES = {FLOAT32: "float4", INT32: "int4", UINT32: "uint4"}
 
 # Dividing 64-bit numbers takes several times as long, and few tensors need it.
 _DIVISION = """\
@@ -55,18 +67,25 @@ template <class T> __device__ __forceinline__ T between_warps(T mine, int distan
 _HELPERS = {"index_": _DIVISION, "between_warps": _EXCHANGE}
 
 
+def c_type(dtype: DType) -> str:
+    """The name of `dtype` in CUDA C."""
+    if dtype not in _C_TYPES:
+        raise DTypeError(f"the GPU has no kernels for {dtype}", fix="convert it with astype")
+    return _C_TYPES[dtype]
+
+
 def _literal(value: float, dtype: DType) -> str:
     """Floats go by their bits: NVRTC has no INFINITY, and nothing is rounded twice."""
-    if dtype == np.float32:
+    if dtype == FLOAT32:
         return f"__int_as_float((int){np.float32(value).view(np.uint32):#x}u)"
-    if dtype == np.float64:
+    if dtype == FLOAT64:
         return f"__longlong_as_double((long long){np.float64(value).view(np.uint64):#x}ull)"
-    return f"(({C_TYPES[dtype.name]}){int(value) % 2**64:#x}ull)"
+    return f"(({c_type(dtype)}){int(value) % 2**64:#x}ull)"
 
 
 def _cast(x: str, old: DType, new: DType) -> str:
-    plain = f"({C_TYPES[new.name]}){x}"
-    if old.kind != "f" or new.kind == "f":
+    plain = f"({c_type(new)}){x}"
+    if not is_float(old) or is_float(new):
         return plain
     limits = np.iinfo(new)
     high = f"{x} >= {_literal(limits.max + 1.0, old)} ? {_literal(limits.max, new)}"
@@ -100,7 +119,7 @@ def print_kernel(kernel: Kernel) -> str:
 
 
 def _type(value: Instruction) -> str:
-    return C_TYPES[value.dtype.name] + "*" * value.pointer
+    return c_type(value.dtype) + "*" * value.pointer
 
 
 def _parameters(kernel: Kernel) -> str:
@@ -210,8 +229,9 @@ class _Printer:
 
     def _is_wide(self, access: Instruction, unmasked: int) -> bool:
         """`unmasked` is how many arguments it has if all its lanes are active."""
-        whole = access.vector and len(access.args) == unmasked and access.dtype.itemsize <= 4
-        return whole and self._alignment.of(access.args[0]) == LANES
+        whole = access.vector and len(access.args) == unmasked
+        packs = access.dtype in _VECTOR_TYPES or access.dtype == UINT8
+        return whole and packs and self._alignment.of(access.args[0]) == LANES
 
     def _nested(self, header: str, body: Block) -> None:
         self.lines.append(f"{header} {{")
@@ -221,14 +241,14 @@ class _Printer:
 
 def _wide_load(dtype: DType, name: str, address: str) -> tuple[str, list[str]]:
     """The statement, and each lane of its result. Bytes travel in one word."""
-    if vector := _VECTOR_TYPES.get(dtype.name):
+    if vector := _VECTOR_TYPES.get(dtype):
         return f"{vector} {name} = *({vector}*){address};", [f"{name}.{lane}" for lane in "xyzw"]
     lanes = [f"((unsigned char)({name} >> {8 * i}))" for i in range(LANES)]
     return f"unsigned {name} = *(unsigned*){address};", lanes
 
 
 def _wide_store(dtype: DType, address: str, lanes: Sequence[str]) -> str:
-    if vector := _VECTOR_TYPES.get(dtype.name):
+    if vector := _VECTOR_TYPES.get(dtype):
         return f"*({vector}*){address} = make_{vector}({', '.join(lanes)});"
     word = " | ".join(f"(unsigned){x} << {8 * i}" for i, x in enumerate(lanes))
     return f"*(unsigned*){address} = {word};"
@@ -248,14 +268,14 @@ def _masked(load: str, mask: Sequence[str]) -> str:
 
 
 def _expression(value: Instruction, args: list[str], lane: int) -> str:
-    suffix = "f" if value.dtype == np.float32 else ""
+    suffix = "f" if value.dtype == FLOAT32 else ""
     match value.op:
-        case op if op in _WRAPPING and value.dtype.kind == "i":
+        case op if op in _WRAPPING and is_signed(value.dtype):
             unsigned = f"(unsigned {_type(value)})"  # signed overflow is undefined in C
             return f"({_type(value)})({unsigned}{args[0]} {_OPERATORS[op]} {unsigned}{args[1]})"
-        case "rem" if value.dtype.kind == "f":
+        case "rem" if is_float(value.dtype):
             return f"fmod{suffix}({args[0]}, {args[1]})"
-        case "div" | "rem" if value.dtype == np.int64:
+        case "div" | "rem" if value.dtype == INT64:
             return _index_division(value, *args)
         case op if op in _OPERATORS:
             return f"{args[0]} {_OPERATORS[op]} {args[1]}"

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache, partial
 from dragonlite.backends.base import Backend
 from dragonlite.caffe.engine.layer import Layer
 from dragonlite.caffe.engine.layer_graph import LayerGraph
-from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.dtypes import FLOAT32, is_float
 from dragonlite.core.sizes import constant_shape
 from dragonlite.core.storage import Storage
 from dragonlite.graph.multiple import Item
@@ -60,7 +60,7 @@ class GraphLayer(Layer):
         self.saved_marker.pending = None
 
     def _scripted(self, *bottoms: Tensor) -> list[Tensor]:
-        inputs = [x if x.dtype.kind == "f" else x.astype(FLOAT32) for x in bottoms]
+        inputs = [x if is_float(x.dtype) else x.astype(FLOAT32) for x in bottoms]
         pinned = self.spec.proto.HasField("phase")
         mode = Mode(self.mode.phase if pinned else None).over(current_mode())
         return LayerGraph(self, inputs, {}, mode.over(Mode(self.mode.phase))).scripted_tops()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dragonlite.core.dtypes import BOOL
+from dragonlite.core.dtypes import BOOL, is_float
 from dragonlite.core.memory import Array
 from dragonlite.errors import ArgumentError, DTypeError
 from dragonlite.graph.deferred import deferrable
@@ -65,7 +65,7 @@ class Power(Elementwise):
     counting = True
 
     def reference(self, a: Array, b: Array) -> Array:
-        if a.dtype.kind == "f":
+        if is_float(a.dtype):
             return np.power(a, b)
         return np.where((b < 0) & (np.abs(a) != 1), 0, np.power(a, np.where(b < 0, b & 1, b)))
 
@@ -121,7 +121,7 @@ class Sqrt(Elementwise):
 
 class Floor(Elementwise):
     def reference(self, x: Array) -> Array:
-        return np.floor(x) if x.dtype.kind == "f" else x
+        return np.floor(x) if is_float(x.dtype) else x
 
     def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         return [zeros_like(x)]
@@ -172,7 +172,7 @@ def power(base: Operand, exponent: Operand) -> Tensor:
     if isinstance(exponent, np.generic):
         exponent = exponent.item()
     if is_tensor(base) and isinstance(exponent, int | float) and math.isfinite(exponent):
-        if base.dtype.kind == "f" or isinstance(exponent, float):
+        if is_float(base.dtype) or isinstance(exponent, float):
             return FixedPower(float(exponent))(base)
         if exponent < 0:
             raise ArgumentError(
@@ -184,7 +184,7 @@ def power(base: Operand, exponent: Operand) -> Tensor:
 
 @deferrable
 def invert(x: Tensor) -> Tensor:
-    if x.dtype.kind == "f":
+    if is_float(x.dtype):
         raise DTypeError(f"~ needs integers or booleans, not {x.dtype}")
     ones = True if x.dtype == BOOL else np.invert(np.zeros((), x.dtype)).item()
     return Bitwise("xor")(x, ones)
@@ -192,4 +192,4 @@ def invert(x: Tensor) -> Tensor:
 
 def mirrored(x: Tensor) -> Tensor:
     """Reverses the order of values, in any dtype. It is its own inverse."""
-    return -x if x.dtype.kind == "f" else invert(x)
+    return -x if is_float(x.dtype) else invert(x)

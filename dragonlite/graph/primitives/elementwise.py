@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 import numpy as np
 
-from dragonlite.core.dtypes import BOOL, FLOAT32, INT64, DType
+from dragonlite.core.dtypes import BOOL, FLOAT32, INT64, INTEGERS, DType, is_float, kind_of
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Shape, Size
 from dragonlite.errors import DTypeError
@@ -101,7 +101,7 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
 def common_dtype(values: Sequence[Tensor | float | Size], floating: bool) -> DType:
     """As in NumPy, but integers never widen a float, and a plain number widens only to fit."""
     dtypes = [x.dtype for x in values if is_tensor(x)]
-    if floats := [dtype for dtype in dtypes if dtype.kind == "f"]:
+    if floats := [dtype for dtype in dtypes if is_float(dtype)]:
         return np.result_type(*floats)
     if floating or any(isinstance(x, float) for x in values):
         return FLOAT32
@@ -130,7 +130,7 @@ class Cast(Elementwise):
         return self.dtype
 
     def reference(self, x: Array) -> Array:
-        if x.dtype.kind == "f" and self.dtype.kind in "iu":
+        if is_float(x.dtype) and kind_of(self.dtype) in INTEGERS:
             # NumPy leaves these to the processor. Saturating keeps a wild label out of range.
             limits = np.iinfo(self.dtype)
             inside = np.where((x >= limits.min) & (x < limits.max + 1.0), x, 0).astype(self.dtype)
@@ -214,7 +214,7 @@ class Bitwise(Elementwise):
     operation: str
 
     def result_dtype(self, dtype: DType) -> DType:
-        if dtype.kind == "f":
+        if is_float(dtype):
             raise DTypeError(f"bitwise {self.operation} needs integers or booleans, not {dtype}")
         return dtype
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dragonlite.core.dtypes import INT64
+from dragonlite.core.dtypes import BOOL, INT64
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import product
 from dragonlite.errors import ShapeError
@@ -58,7 +58,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
             fix="multiply with *",
         )
     dtype = common_dtype([a, b], floating=False)
-    if dtype.kind == "b":
+    if dtype == BOOL:
         return matmul(a.astype(INT64), b) > 0
     a, b = a.astype(dtype), b.astype(dtype)
     if a.ndim == b.ndim == 2:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dragonlite.core.dtypes import DType
+from dragonlite.core.dtypes import BOOL, DType, is_float
 from dragonlite.core.memory import Array
 from dragonlite.graph.op import Gradients, Op, Spec
 from dragonlite.graph.primitives.elementwise import Compare
@@ -33,7 +33,7 @@ class Sum(Reduce):
         return 0
 
     def reference(self, x: Array) -> Array:
-        exact = np.float64 if x.dtype.kind == "f" else x.dtype
+        exact = np.float64 if is_float(x.dtype) else x.dtype
         return np.sum(x, self.axes, exact, keepdims=True).astype(x.dtype)
 
     def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
@@ -42,9 +42,9 @@ class Sum(Reduce):
 
 class Max(Reduce):
     def neutral(self, dtype: DType) -> float:
-        if dtype.kind == "b":
+        if dtype == BOOL:
             return False
-        return -np.inf if dtype.kind == "f" else int(np.iinfo(dtype).min)
+        return -np.inf if is_float(dtype) else int(np.iinfo(dtype).min)
 
     def reference(self, x: Array) -> Array:
         return np.asarray(np.max(x, self.axes, keepdims=True, initial=self.neutral(x.dtype)))

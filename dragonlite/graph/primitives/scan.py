@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from dragonlite.core.dtypes import is_float
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Sizes
 from dragonlite.graph.gradient import backpropagate
@@ -108,7 +109,7 @@ class Scan(MultipleResults):
             sequences[step] = narrow(stack, 0, 1 - self.reverse, count) if is_state else stack
             seed(x, step)
 
-        wrt = [x for x in self.cuts if x.dtype.kind == "f"]
+        wrt = [x for x in self.cuts if is_float(x.dtype)]
         found = dict(zip(wrt, backpropagate(seeds, wrt, self.cuts), strict=True))
         slopes = {x: slope for x, slope in found.items() if slope is not None}
         zeros = [zeros_like(x) for x in self.states]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from dragonlite.core.dtypes import BOOL, INT32, INT64, DType
+from dragonlite.core.dtypes import BOOL, INT32, INT64, DType, is_float
 from dragonlite.graph.op import Op
 from dragonlite.graph.primitives import activation, arithmetic
 from dragonlite.graph.primitives import elementwise as basic
@@ -40,7 +40,7 @@ _RELATIONS = {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal", "no
 
 def wide(dtype: DType) -> DType:
     """Few ONNX operators take booleans or unsigned numbers, so those are computed as int64."""
-    return dtype if dtype.kind == "f" or dtype == INT32 else INT64
+    return dtype if is_float(dtype) or dtype == INT32 else INT64
 
 
 def _formula(*kinds: type[Op]) -> Callable[[_Formula], _Formula]:
@@ -69,12 +69,12 @@ def _fixed_power(w: Writer, op: arithmetic.FixedPower, x: Value) -> Value:
 
 @_formula(arithmetic.Floor)
 def _floor(w: Writer, op: Op, x: Value) -> Value:
-    return w.add("Floor", x) if x.dtype.kind == "f" else x
+    return w.add("Floor", x) if is_float(x.dtype) else x
 
 
 @_formula(arithmetic.Remainder)
 def _remainder(w: Writer, op: Op, a: Value, b: Value) -> Value:
-    if a.dtype.kind != "f":  # x % 0 is 0, as x % 1 is
+    if not is_float(a.dtype):  # x % 0 is 0, as x % 1 is
         return w.add("Mod", a, w.where(w.test("Equal", b, 0), w.constant(1, b.dtype), b))
     rest = w.add("Mod", a, b, fmod=1)  # which has the dividend's sign
     opposed = w.test("Less", w.add("Mul", w.add("Sign", rest), b), 0)
@@ -84,7 +84,7 @@ def _remainder(w: Writer, op: Op, a: Value, b: Value) -> Value:
 @_formula(arithmetic.FloorDivide)
 def _floor_divide(w: Writer, op: Op, a: Value, b: Value) -> Value:
     multiple = w.add("Sub", a, _remainder(w, op, a, b))
-    if a.dtype.kind == "f":
+    if is_float(a.dtype):
         return w.add("Round", w.add("Div", multiple, b))
     by_zero, zero, one = w.test("Equal", b, 0), w.constant(0, b.dtype), w.constant(1, b.dtype)
     return w.where(by_zero, zero, w.add("Div", multiple, w.where(by_zero, one, b)))

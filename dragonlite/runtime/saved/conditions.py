@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dragonlite.core.dtypes import INT32, INT64, UINT32
+from dragonlite.core.dtypes import INT32, INT64, INTEGERS, UINT32, kind_of
 from dragonlite.core.sizes import Dim, Shape, Size, product, smaller
 from dragonlite.errors import FormatError
 from dragonlite.graph.multiple import Bundle, Item
@@ -134,7 +134,7 @@ def _bitwise(op: Bitwise, *inputs: Tensor) -> None:
 
 
 def _full(op: Full) -> None:
-    if op.dtype.kind in "iu" and not isinstance(op.value, Size):
+    if kind_of(op.dtype) in INTEGERS and not isinstance(op.value, Size):
         limits = np.iinfo(op.dtype)
         _require(limits.min <= op.value <= limits.max, f"{op.dtype} cannot hold {op.value}")
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from dragonlite.core.archive import FUNCTION, Archive, stored_dtype
+from dragonlite.core.dtypes import is_float
 from dragonlite.core.sizes import Size
 from dragonlite.core.storage import Storage
 from dragonlite.errors import Error, FormatError, Origin
@@ -192,7 +193,7 @@ class SavedFunction:
 
     def _pair(self, saved: Message) -> tuple[Tensor, Tensor]:
         weight, gradient = self._variable(saved.weight), self._tensor(saved.gradient)
-        if weight.dtype.kind != "f":
+        if not is_float(weight.dtype):
             raise FormatError(f"node {saved.weight} is trained, but is {weight.dtype}")
         return weight, Identity()(gradient)  # a node of its own, to carry the name and the value
 

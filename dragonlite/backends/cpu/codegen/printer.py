@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import struct
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from dragonlite.core.dtypes import DType
+from dragonlite.core.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT8,
+    UINT32,
+    DType,
+    Kind,
+    is_float,
+    is_signed,
+    kind_of,
+)
+from dragonlite.errors import DTypeError
 from dragonlite.kernels.ir import Block, Instruction, live_instructions
 from dragonlite.kernels.language import Kernel
 
@@ -31,18 +45,33 @@ _BINARY = {
     "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
     "ne": ("fcmp une", "icmp ne", "icmp ne"),
 }
-_KINDS = {"f": 0, "i": 1, "u": 2, "b": 2}
+_COLUMNS: dict[Kind, int] = {"float": 0, "signed": 1, "unsigned": 2, "bool": 2}
 
 
-def _bits(dtype: DType) -> int:
-    return 1 if dtype.kind == "b" else 8 * dtype.itemsize
+class LlvmType(NamedTuple):
+    name: str
+    #: How the type is spelled in the name of an overloaded intrinsic.
+    suffix: str
+    bits: int
 
 
-@functools.cache
-def _element(dtype: DType) -> str:
-    if dtype.kind == "f":
-        return "float" if dtype.itemsize == 4 else "double"
-    return f"i{_bits(dtype)}"
+LLVM_TYPES = {
+    FLOAT32: LlvmType("float", "f32", 32),
+    FLOAT64: LlvmType("double", "f64", 64),
+    INT32: LlvmType("i32", "i32", 32),
+    INT64: LlvmType("i64", "i64", 64),
+    UINT8: LlvmType("i8", "i8", 8),
+    UINT32: LlvmType("i32", "i32", 32),
+    BOOL: LlvmType("i1", "i1", 1),
+}
+
+
+def _llvm_type(dtype: DType) -> LlvmType:
+    try:
+        return LLVM_TYPES[dtype]
+    except KeyError:
+        message = f"the CPU has no kernels for {dtype}"
+        raise DTypeError(message, fix="convert it with astype") from None
 
 
 def _list(kind: str, items: Iterable[object]) -> str:
@@ -96,13 +125,14 @@ class _Printer:
     def _type(self, value: Instruction) -> str:
         if value.pointer:
             return "ptr"
-        return self._wide(_element(value.dtype)) if value.vector else _element(value.dtype)
+        element = _llvm_type(value.dtype).name
+        return self._wide(element) if value.vector else element
 
     def _typed(self, *values: Instruction) -> str:
         return ", ".join([f"{self._type(value)} {self._names[value]}" for value in values])
 
     def _suffix(self, value: Instruction) -> str:
-        scalar = f"{'f' if value.dtype.kind == 'f' else 'i'}{_bits(value.dtype)}"
+        scalar = _llvm_type(value.dtype).suffix
         return f"v{self._lanes}{scalar}" if value.vector else scalar
 
     def _intrinsic(self, name: str, result: str, *args: tuple[str, str]) -> str:
@@ -124,7 +154,7 @@ class _Printer:
         )
 
     def _constant(self, value: Instruction) -> str:
-        if value.dtype.kind == "f":
+        if is_float(value.dtype):
             return "0x" + struct.pack(">d", value.detail).hex()
         return str(int(value.detail))
 
@@ -139,7 +169,7 @@ class _Printer:
         return "%scratch"
 
     def _binary(self, value: Instruction, a: Instruction, b: Instruction) -> str:
-        operation = _BINARY[value.op][_KINDS[a.dtype.kind]]
+        operation = _BINARY[value.op][_COLUMNS[kind_of(a.dtype)]]
         return self._emit(f"{operation} {self._typed(a)}, {self._names[b]}")
 
     def _neg(self, value: Instruction, x: Instruction) -> str:
@@ -158,18 +188,19 @@ class _Printer:
 
     def _cast(self, value: Instruction, x: Instruction) -> str:
         old, new = x.dtype, value.dtype
-        if old.kind == "f" and new.kind != "f":
-            operation = "fptosi" if new.kind == "i" else "fptoui"
+        growth = _llvm_type(new).bits - _llvm_type(old).bits
+        if is_float(old) and not is_float(new):
+            operation = "fptosi" if is_signed(new) else "fptoui"
             name = f"{operation}.sat.{self._suffix(value)}.{self._suffix(x)}"
             return self._intrinsic(name, self._type(value), self._pair(x))
-        if old.kind == "f":
-            operation = "fpext" if _bits(new) > _bits(old) else "fptrunc"
-        elif new.kind == "f":
-            operation = "sitofp" if old.kind == "i" else "uitofp"
-        elif _bits(new) > _bits(old):
-            operation = "sext" if old.kind == "i" else "zext"
+        if is_float(old):
+            operation = "fpext" if growth > 0 else "fptrunc"
+        elif is_float(new):
+            operation = "sitofp" if is_signed(old) else "uitofp"
+        elif growth > 0:
+            operation = "sext" if is_signed(old) else "zext"
         else:
-            operation = "trunc" if _bits(new) < _bits(old) else "bitcast"
+            operation = "trunc" if growth < 0 else "bitcast"
         return self._emit(f"{operation} {self._typed(x)} to {self._type(value)}")
 
     def _bitcast(self, value: Instruction, x: Instruction) -> str:
@@ -208,7 +239,7 @@ class _Printer:
         return self._emit(f"shufflevector {self._typed(*args)}, {pattern}")
 
     def _offset(self, value: Instruction, *args: Instruction) -> str:
-        return self._emit(f"getelementptr {_element(value.dtype)}, {self._typed(*args)}")
+        return self._emit(f"getelementptr {_llvm_type(value.dtype).name}, {self._typed(*args)}")
 
     def _access(self, value: Instruction, mask: tuple[Instruction, ...]) -> list[tuple[str, str]]:
         """The alignment and mask arguments of a masked intrinsic."""

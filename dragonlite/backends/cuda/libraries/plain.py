@@ -10,7 +10,7 @@ import numpy as np
 
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.problems import Convolution, Problem, Product, Routine
-from dragonlite.backends.cuda.printer import C_TYPES
+from dragonlite.backends.cuda.printer import c_type
 from dragonlite.core.dtypes import DType
 from dragonlite.core.memory import Array
 
@@ -20,7 +20,7 @@ RANK = 3
 
 def source(dtype: DType) -> str:
     text = resources.files(__package__).joinpath("plain.cu").read_text(encoding="ascii")
-    return f"typedef {C_TYPES[dtype.name]} real;\n{text}"
+    return f"typedef {c_type(dtype)} real;\n{text}"
 
 
 def structure(numbers: Sequence[int]) -> Array:
