@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dragonlite.caffe.engine.blob import Blob
+from dragonlite.caffe.engine.python_layer import LayerMethods
 from dragonlite.caffe.engine.registry import LayerType
 from dragonlite.core.arrays import as_array
 from dragonlite.core.dtypes import FLOAT32
@@ -44,7 +45,7 @@ def custom_type(name: str, params: dict[str, Any], blobs: tuple[Array, ...]) -> 
     return LayerType("host", lambda ctx: _Adapter(make(params, blobs)), (0, None), (0, None))
 
 
-class _Adapter:
+class _Adapter(LayerMethods):
     """An object with `getMemoryShapes` and `forward`, as a host layer."""
 
     def __init__(self, layer: Any):
@@ -54,9 +55,6 @@ class _Adapter:
                 raise ArgumentError(message, fix=f"define {method}(self, inputs)")
         self._layer = layer
         self._shapes: list[tuple[int, ...]] | None = None
-
-    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        pass
 
     def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         shapes = [blob.shape for blob in bottom]

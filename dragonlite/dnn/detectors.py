@@ -2,65 +2,51 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from dragonlite.caffe.engine.blob import Blob
-from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import LayerType, type_of
-from dragonlite.caffe.forks.ssd import detection_output, prior_box
+from dragonlite.caffe.forks.proposal import Proposal, proposal
+from dragonlite.caffe.forks.ssd import DetectionOutput, detection_output, prior_box
 from dragonlite.caffe.formats.definition import LayerSpec
 from dragonlite.core.memory import Array
 
 
-def _with_zeros(rows: Array, count: int) -> Array:
+def _padded(rows: Array, count: int) -> Array:
+    """`rows`, and then rows of zeros up to `count`."""
     padded = np.zeros((max(count, len(rows)), *rows.shape[1:]), np.float32)
     padded[: len(rows)] = rows
     return padded
 
 
-def _detections(top: Array, images: int, most: int) -> Array:
-    """By image and then score, whatever the class; then rows of zeros."""
-    rows = top[0, 0]
-    rows = rows[np.lexsort((-rows[:, 2], rows[:, 0]))] if rows[0, 1] >= 0 else rows[:0]
-    return _with_zeros(rows, max(most * images, 1))[None, None]
+class _PaddedDetectionOutput(DetectionOutput):
+    """Detections by image and then score, whatever the class; `keep_top_k` rows for each image."""
+
+    def reference(self, *inputs: Array) -> Any:
+        rows = self.detections(*inputs[:3])
+        count = max((self.detections.per_image or 0) * len(inputs[0]), 1)
+        return [_padded(rows[np.lexsort((-rows[:, 2], rows[:, 0]))], count)[None, None]]
 
 
-def _regions(top: Array, images: int, most: int) -> Array:
-    return _with_zeros(top, most * images)
+class _PaddedProposal(Proposal):
+    """Regions and their scores, with `post_nms_topn` rows for each image."""
 
-
-class _Rearranged:
-    """A host layer, each of whose tops then goes through `arrange(top, number of images)`."""
-
-    def __init__(self, inner: Any, arrange: Callable[[Array, int], Array]):
-        self._inner, self._arrange = inner, arrange
-        self.setup, self.reshape = inner.setup, inner.reshape
-
-    def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        self._inner.forward(bottom, top)
-        for blob in top:
-            blob.data_storage.write(self._arrange(blob.data_storage.read(), bottom[0].shape[0]))
+    def reference(self, *inputs: Array) -> Any:
+        count = (self.proposals.after or 0) * len(inputs[0])
+        return [_padded(rows, count) for rows in super().reference(*inputs)]
 
 
 def opencv_type(spec: LayerSpec) -> LayerType:
-    """The layer's type, following OpenCV. One that the user has replaced stays as it is."""
+    """The layer's type, following OpenCV. A type that the user has replaced stays as it is."""
     kind, proto = type_of(spec), spec.proto
     if kind.build is prior_box:
         clip = proto.prior_box_param.clip or not proto.prior_box_param.HasField("clip")
-        return dataclasses.replace(kind, build=functools.partial(prior_box, cut=False, clip=clip))
+        return replace(kind, build=functools.partial(prior_box, cut=False, clip=clip))
     if kind.build is detection_output:
-        arrange = functools.partial(_detections, most=proto.detection_output_param.keep_top_k)
-    elif proto.type == "Proposal" and kind.kind == "host" and not proto.proposal_param.stride:
-        arrange = functools.partial(_regions, most=proto.proposal_param.post_nms_topn)
-    else:
-        return kind
-
-    def build(ctx: LayerContext) -> _Rearranged:
-        return _Rearranged(kind.build(ctx), arrange)
-
-    return dataclasses.replace(kind, build=build)
+        return replace(kind, build=lambda ctx: _PaddedDetectionOutput(kind.build(ctx).detections))
+    if kind.build is proposal and not proto.proposal_param.stride:
+        return replace(kind, build=lambda ctx: _PaddedProposal(kind.build(ctx).proposals))
+    return kind

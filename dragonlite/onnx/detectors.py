@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dragonlite import ops
-from dragonlite.caffe.catalog.host import Filter
-from dragonlite.caffe.engine.host import LayerCall
-from dragonlite.caffe.forks.proposal import Proposal
+from dragonlite.caffe.catalog.filtering import Filter
+from dragonlite.caffe.engine.operator_layer import LayerOp
+from dragonlite.caffe.forks.proposal import Proposal, PyramidProposal
 from dragonlite.caffe.forks.ssd import DetectionOutput
 from dragonlite.compiler.rewrite import Rule
 from dragonlite.core.dtypes import BOOL, FLOAT32, INT64
@@ -197,24 +197,18 @@ def _proposals(p: Proposals, inputs: Sequence[Tensor]) -> Tensor:
     return _rows(kept, along(arange(images), 0, 3), boxes, scores.reshape((*scores.shape, 1)))
 
 
-def _layer_top(item: Item, call: Tensor) -> Tensor | None:
-    if not isinstance(call.op, LayerCall):
-        return None
-    layer, bottoms = call.op.layer, call.inputs
-    if isinstance(layer, DetectionOutput):
-        top = _detections(layer._detections, *bottoms[:3])
-    elif isinstance(layer, Proposal):
-        if layer._share:
-            message = "regions that are shared among a pyramid's levels have no ONNX form"
-            raise ExportError(message, fix="export the blobs before this layer")
-        top = narrow(_proposals(layer._proposals, bottoms), 1, *((5, 1) if item.index else (0, 5)))
-    elif isinstance(layer, Filter):
-        top = take_unchecked(bottoms[item.index], TruePlaces()(bottoms[-1]), 0)
-    else:
-        return None
-    # Later operators name its sizes by the symbols of the layer's own top.
-    shape = call.op.specs[item.index].shape
-    return StandIn(shape, False)(top.reshape(top.shape + (1,) * (len(shape) - top.ndim)))
+def _layer_result(op: LayerOp, index: int, inputs: Sequence[Tensor]) -> Tensor:
+    """One result of a built-in host layer, from operators that have an ONNX form."""
+    if isinstance(op, DetectionOutput):
+        return _detections(op.detections, *inputs[:3])
+    if isinstance(op, PyramidProposal):
+        message = "regions that are shared among a pyramid's levels have no ONNX form"
+        raise ExportError(message, fix="export the blobs before this layer")
+    if isinstance(op, Proposal):
+        return narrow(_proposals(op.proposals, inputs), 1, *((5, 1) if index else (0, 5)))
+    assert isinstance(op, Filter)
+    selected = TruePlaces()(inputs[-1])
+    return take_unchecked(inputs[index], selected, 0) if index < len(inputs) - 1 else selected
 
 
 @rule(Propose)
@@ -229,9 +223,13 @@ def _python(*arguments: object) -> Value:
     raise ExportError(message, fix=fix)
 
 
-def _named_on_failure(item: Item, call: Tensor) -> Tensor | None:
+def _expand_layer(item: Item, call: Tensor) -> Tensor | None:
+    if not isinstance(call.op, LayerOp):
+        return None
     with blaming(call.origin):
-        return _layer_top(item, call)
+        result = _layer_result(call.op, item.index, call.inputs)
+    # Later operators name its sizes by the symbols of the operator's own result.
+    return StandIn(item.infer(call).shape, False)(result)
 
 
-HOST_LAYERS = Rule(Item, _named_on_failure)
+HOST_LAYERS = Rule(Item, _expand_layer)

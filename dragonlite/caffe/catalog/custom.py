@@ -70,8 +70,17 @@ def register_layer(
 
         # A replacement keeps the traits of the built-in type, whose part in a net it takes over.
         base = find_type(name) or LayerType("graph", checked, bottoms, tops)
-        counted = dataclasses.replace(base, bottoms=bottoms, tops=tops, constants=constants)
-        register_type(name, dataclasses.replace(counted, kind="graph", build=checked, loss=loss))
+        own = dataclasses.replace(
+            base,
+            kind="graph",
+            build=checked,
+            bottoms=bottoms,
+            tops=tops,
+            loss=loss,
+            constants=constants,
+            stand_in=None,
+        )
+        register_type(name, own)
         _registered.add(name)
         return build
 

@@ -78,7 +78,7 @@ def window_data(ctx: LayerContext) -> BatchSource:
     return _read_ahead(ctx, WindowSource(ctx.proto, new_generator()))
 
 
-@layer("DummyData", bottoms=0, tops=(1, None), kind="host")
+@layer("DummyData", bottoms=0, tops=(1, None), kind="host", synthetic=True)
 def dummy_data(ctx: LayerContext) -> DummyData:
     stream = ctx.random_stream().storage
     assert stream is not None

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
-from dragonlite.caffe.engine import python_layer
 from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.fillers import filled
+from dragonlite.caffe.engine.python_layer import LayerMethods
 from dragonlite.core.storage import Storage
 from dragonlite.errors import NetError
 from dragonlite.graph.seeds import drawing_from
@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 _OLD_SIZES = ("num", "channels", "height", "width")
 
 
-class DummyData(python_layer.Layer):
+class DummyData(LayerMethods):
     """Random tops are drawn for each pass. Constant ones are filled once: scripts write to them."""
 
     def __init__(self, layer: Message, stream: Storage) -> None:

@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Sequence
 
 from dragonlite.base.files import write_failure
-from dragonlite.caffe.engine import python_layer
 from dragonlite.caffe.engine.blob import Blob
+from dragonlite.caffe.engine.python_layer import LayerMethods
 from dragonlite.caffe.formats.hdf5_files import writing_hdf5
 from dragonlite.core.memory import Array
 from dragonlite.errors import NetError, ShapeError
@@ -17,7 +17,7 @@ from dragonlite.proto import Message
 _DATASETS = ("data", "label")
 
 
-class Hdf5Output(python_layer.Layer):
+class Hdf5Output(LayerMethods):
     """Stores its two bottoms. The first pass replaces the file, and later ones add rows to it.
 
     The file is closed between passes, so that it can be read at any time.

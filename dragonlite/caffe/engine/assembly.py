@@ -12,6 +12,7 @@ from dragonlite.caffe.engine.context import Declarations
 from dragonlite.caffe.engine.host import HostLayer
 from dragonlite.caffe.engine.layer import InputLayer, Layer, SourceLayer
 from dragonlite.caffe.engine.layer_mode import GraphLayer
+from dragonlite.caffe.engine.operator_layer import OperatorLayer
 from dragonlite.caffe.engine.parameters import ParameterTable
 from dragonlite.caffe.engine.registry import LayerType, type_of
 from dragonlite.caffe.formats.definition import LayerSpec, NetDefinition
@@ -27,6 +28,7 @@ _CLASSES: dict[str, type[Layer]] = {
     "graph": GraphLayer,
     "input": InputLayer,
     "source": SourceLayer,
+    "operator": OperatorLayer,
     "host": HostLayer,
 }
 

@@ -1,4 +1,4 @@
-"""Layers that are Python objects working on blobs: the user's, and a few of ours."""
+"""Layers that are Python objects working on blobs: the user's, DummyData and HDF5Output."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from dragonlite.runtime.signature import Signatures, symbolic_shape
 
 
 class HostLayer(Layer):
-    """`kind.build` gives an object with the methods of a `python_layer.Layer`."""
+    """A layer that calls the `LayerMethods` of the object that its type builds."""
 
     def set_up(self) -> None:
         self._object = self.kind.build(self.context())
@@ -60,9 +60,7 @@ class HostLayer(Layer):
         )
         inputs = [*(x.astype(FLOAT32) for x in bottoms), *(p.tensor for p in self.parameters)]
         with origin_scope(self.spec.origin):
-            call = LayerCall(
-                self._run_on, self._slope_on, specs, "the layer", len(bottoms), self._object
-            )
+            call = LayerCall(self._run_on, self._gradient_on, specs, "the layer", len(bottoms))
             return call.on(*inputs)
 
     def _run_on(self, *arrays: Array) -> tuple[Array, ...]:
@@ -72,7 +70,7 @@ class HostLayer(Layer):
         self._call("forward", bottoms, tops)
         return tuple(top.data_storage.read() for top in tops)
 
-    def _slope_on(self, index: int, *arrays: Array) -> Array:
+    def _gradient_on(self, index: int, *arrays: Array) -> Array:
         """The gradient of one bottom or parameter, from the tops, their diffs and the bottoms."""
         count = len(self.tops)
         tops, bottoms = _blobs_of(arrays[:count]), _blobs_of(arrays[2 * count :])
@@ -108,11 +106,13 @@ def _blobs_of(arrays: Sequence[Array]) -> BlobVec:
 
 @dataclass(frozen=True, eq=False)
 class LayerCall(PythonCall):
-    """Each gradient is a call of its own, so that `propagate_down` marks only what is used."""
+    """A Python layer as an operator. Its inputs are the bottoms, and then the parameters.
 
+    Each input's gradient is a call of its own, so that `propagate_down` marks only what is used.
+    """
+
+    #: How many of the inputs are bottoms.
     bottoms: int
-    #: The object that runs.
-    layer: object
 
     def grad(self, dy: ItemGradients, y: Tensor, *inputs: Tensor) -> Gradients:
         assert self.backward is not None

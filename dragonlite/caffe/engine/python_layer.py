@@ -29,7 +29,25 @@ class Site(Protocol):
     def apply(self, bottoms: list[Tensor]) -> list[Tensor]: ...
 
 
-class Layer(Model):
+class LayerMethods:
+    """The four methods through which a net runs Python code on its blobs."""
+
+    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        """Called once, as the net is built."""
+
+    def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        """Shape the tops."""
+
+    def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        """Fill the tops' data."""
+
+    def backward(
+        self, top: Sequence[Blob], propagate_down: Sequence[bool], bottom: Sequence[Blob]
+    ) -> None:
+        """Set the diffs of the bottoms that `propagate_down` marks, and add to the parameters'."""
+
+
+class Layer(LayerMethods, Model):
     """A subclass overrides `setup`, `reshape`, `forward` and `backward`.
 
     `reshape` runs before every `forward`. Parameters are added in `setup`, with
@@ -51,20 +69,6 @@ class Layer(Model):
 
     def __init__(self, layer_parameter: object = None):
         """Caffe passes the `LayerParameter`."""
-
-    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        """Called once, as the net is built."""
-
-    def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        """Shape the tops."""
-
-    def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        """Fill the tops' data."""
-
-    def backward(
-        self, top: Sequence[Blob], propagate_down: Sequence[bool], bottom: Sequence[Blob]
-    ) -> None:
-        """Set the diffs of the bottoms that `propagate_down` marks, and add to the parameters'."""
 
     def _build(self, *bottoms: Any, **options: Any) -> Any:
         if self._site is None:

@@ -25,7 +25,8 @@ class LayerType:
     #: "graph": build(ctx, *bottoms) gives the tops as tensors.
     #: "source": build(ctx) gives a `BatchSource`.
     #: "input": build(ctx) gives the tops' shapes, and the user fills them.
-    #: "host": build(ctx) gives an object with the methods of a Python layer.
+    #: "operator": build(ctx) gives a `LayerOp`, which runs on the host.
+    #: "host": build(ctx) gives an object with `LayerMethods`, which work on the blobs.
     kind: str
     build: Callable[..., Any]
     bottoms: Count
@@ -54,10 +55,14 @@ class LayerType:
     aliases_bottom: bool = False
     #: The layer exists only to keep its bottoms from being outputs of the net.
     silences: bool = False
+    #: The layer makes up its data, from nothing but its random stream.
+    synthetic: bool = False
     #: Building the layer imports a module that the prototxt names.
     user_code: bool = False
     #: For a layer that reads files, the block that has its `source` and `batch_size`.
     source_block: str = ""
+    #: Gives the type that is to run in this one's place for a given layer, if any.
+    stand_in: Callable[[LayerSpec], LayerType | None] | None = None
 
 
 _TYPES: dict[str, LayerType] = {}
@@ -95,7 +100,13 @@ def find_type(name: str) -> LayerType | None:
 
 
 def type_of(spec: LayerSpec) -> LayerType:
-    """The layer's type, after checking its numbers of bottoms and tops."""
+    """The type that runs the layer. To choose it, this may import a module of the user's."""
+    declared = declared_type(spec)
+    return (declared.stand_in(spec) if declared.stand_in else None) or declared
+
+
+def declared_type(spec: LayerSpec) -> LayerType:
+    """The type that the layer names, after checking its numbers of bottoms and tops."""
     proto = spec.proto
     found = find_type(proto.type)
     if found is None:

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.context import LayerContext
-from dragonlite.caffe.engine.python_layer import Layer
-from dragonlite.caffe.engine.registry import layer
+from dragonlite.caffe.engine.operator_layer import LayerOp
+from dragonlite.caffe.engine.registry import LayerType, layer
 from dragonlite.caffe.forks.checks import given, require_positive
+from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
+from dragonlite.core.sizes import symbol
 from dragonlite.errors import blaming
+from dragonlite.graph.op import Spec
+from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.proposals import AnchorGrid, Proposals, anchor_sizes, by_level, pyramid_grids
 
 _BLOCK = "proposal_param"
@@ -31,30 +36,47 @@ _ENTRY = re.compile(
 )
 
 
-class Proposal(Layer):
-    """The bottoms end with scores, offsets and image sizes. The first give the maps' sizes."""
+@dataclass(frozen=True)
+class Proposal(LayerOp):
+    """Regions and their scores, from any feature maps and then scores, offsets and image sizes."""
 
-    def __init__(self, proposals: Proposals, share: Callable[[Array], list[Array]] | None = None):
-        self._proposals = proposals
-        self._share = share
+    proposals: Proposals
 
-    def _maps(self, bottom: Sequence[Blob]) -> list[tuple[int, ...]]:
-        return [blob.shape for blob in bottom[: len(self._proposals.grids)]]
+    def initial_shapes(self, *shapes: tuple[int, ...]) -> Sequence[tuple[int, ...]]:
+        scores, offsets, images = shapes[-3:]
+        self.proposals.check(scores, offsets, images, shapes[: len(self.proposals.grids)])
+        return [(1, 5), (1, 1, 1, 1)]
 
-    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        for index, blob in enumerate(top):
-            blob.reshape(*((1, 5) if self._share or not index else (1, 1, 1, 1)))
+    def results(self, *inputs: Tensor) -> Sequence[Spec]:
+        count = symbol("the count of regions", self.proposals.after or 300)
+        return [Spec((count, 5), FLOAT32), Spec((count, 1), FLOAT32)]
 
-    def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        scores, offsets, images = (blob.shape for blob in bottom[-3:])
-        self._proposals.check(scores, offsets, images, self._maps(bottom))
+    def reference(self, *inputs: Array) -> Any:
+        maps = [x.shape for x in inputs[: len(self.proposals.grids)]]
+        scores, offsets, images = inputs[-3:]
+        rows = self.proposals(scores, offsets, images, maps)
+        return [rows[:, :5], rows[:, 5:]]
 
-    def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        scores, offsets, images = (blob.data_storage.read() for blob in bottom[-3:])
-        rows = self._proposals(scores, offsets, images, self._maps(bottom))
-        values = self._share(rows[:, :5]) if self._share else [rows[:, :5], rows[:, 5:]]
-        for blob, value in zip(top, values, strict=False):
-            blob.data_storage.write(value)
+
+@dataclass(frozen=True)
+class PyramidProposal(Proposal):
+    """The same regions, without their scores, as one result for each level of a feature pyramid."""
+
+    levels: range
+    #: A region whose side is `canonical_size` goes to `canonical_level`.
+    canonical_level: int
+    canonical_size: float
+
+    def initial_shapes(self, *shapes: tuple[int, ...]) -> Sequence[tuple[int, ...]]:
+        return [super().initial_shapes(*shapes)[0]] * len(self.levels)
+
+    def results(self, *inputs: Tensor) -> Sequence[Spec]:
+        counts = (symbol(f"the count of regions at level {level}") for level in self.levels)
+        return [Spec((count, 5), FLOAT32) for count in counts]
+
+    def reference(self, *inputs: Array) -> Any:
+        regions, _ = super().reference(*inputs)
+        return by_level(regions, self.levels, self.canonical_level, self.canonical_size)
 
 
 def _require_plain_wiring(ctx: LayerContext) -> None:
@@ -66,31 +88,29 @@ def _require_plain_wiring(ctx: LayerContext) -> None:
         raise ctx.error(f"it has {len(ctx.proto.top)} tops, but takes 1 or 2", "top", fix)
 
 
-def _dragon(ctx: LayerContext) -> Layer:
-    p, levels = ctx.proto.proposal_param, len(ctx.proto.proposal_param.stride)
+def _dragon(ctx: LayerContext) -> Proposal:
+    p, strides = ctx.proto.proposal_param, len(ctx.proto.proposal_param.stride)
     if others := given(ctx, _BLOCK, *_PVANET_FIELDS):
         message = f"it mixes Dragon's stride and PVANet's {others[0]}"
         raise ctx.error(message, f"{_BLOCK}.{others[0]}", "keep the fields of one fork")
-    if levels > 1 and len(ctx.proto.bottom) != levels + 3:
+    if strides > 1 and len(ctx.proto.bottom) != strides + 3:
         fix = "give a feature map for each, and then the scores, the offsets and im_info"
-        raise ctx.error(f"it has {levels} strides", f"{_BLOCK}.stride", fix)
+        raise ctx.error(f"it has {strides} strides", f"{_BLOCK}.stride", fix)
     grids = pyramid_grids(p.stride, p.ratio, p.scale)
     counts = p.pre_nms_top_n or None, p.post_nms_top_n or None
     proposals = Proposals(grids, *counts, p.nms_thresh, p.min_size, keeps_small=True)
     if ctx.top_count == 1:
         return Proposal(proposals)
-    homes = range(p.min_level, p.max_level + 1)
-    if len(homes) != ctx.top_count:
+    levels = range(p.min_level, p.max_level + 1)
+    if len(levels) != ctx.top_count:
         message = f"it has {ctx.top_count} tops for levels {p.min_level} to {p.max_level}"
         raise ctx.error(message, "top", "give one top, or one for each level")
     require_positive(ctx, _BLOCK, "canonical_scale")
-    return Proposal(
-        proposals, lambda regions: by_level(regions, homes, p.canonical_level, p.canonical_scale)
-    )
+    return PyramidProposal(proposals, levels, p.canonical_level, p.canonical_scale)
 
 
-@layer("Proposal", (3, _MOST_BOTTOMS), (1, None), kind="host", constants=range(_MOST_BOTTOMS))
-def proposal(ctx: LayerContext) -> Layer:
+@layer("Proposal", (3, _MOST_BOTTOMS), (1, None), kind="operator", constants=range(_MOST_BOTTOMS))
+def proposal(ctx: LayerContext) -> Proposal:
     p = ctx.proto.proposal_param
     require_positive(ctx, _BLOCK, "stride", "feat_stride", "base_size", "ratio", "scale")
     if p.stride:
@@ -131,7 +151,7 @@ def _rpn_settings(ctx: LayerContext) -> dict[str, Sequence[float]]:
     return settings
 
 
-def _rpn_proposal(ctx: LayerContext) -> Layer:
+def _rpn_proposal(ctx: LayerContext) -> Proposal:
     _require_plain_wiring(ctx)
     settings = _rpn_settings(ctx)
     with blaming(ctx.origin("python_param.param_str")):
@@ -141,6 +161,6 @@ def _rpn_proposal(ctx: LayerContext) -> Layer:
 
 
 #: Python layers that we have built in, by module and class.
-STAND_INS: dict[tuple[str, str], Callable[[LayerContext], Layer]] = {
-    ("rpn.proposal_layer", "ProposalLayer"): _rpn_proposal,
+STAND_INS: dict[tuple[str, str], LayerType] = {
+    ("rpn.proposal_layer", "ProposalLayer"): LayerType("operator", _rpn_proposal, 3, (1, 2)),
 }

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from dragonlite import ops
-from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.context import LayerContext
-from dragonlite.caffe.engine.python_layer import Layer
+from dragonlite.caffe.engine.operator_layer import LayerOp
 from dragonlite.caffe.engine.registry import layer
 from dragonlite.caffe.forks.checks import (
     given,
@@ -21,6 +22,8 @@ from dragonlite.caffe.forks.checks import (
 )
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
+from dragonlite.core.sizes import symbol
+from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.views import narrow
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.array import along, arange, full
@@ -130,26 +133,29 @@ def prior_box(
     return boxes.reshape((1, 2, rows * columns * len(sizes) * 4))
 
 
-class DetectionOutput(Layer):
-    def __init__(self, detections: Detections):
-        self._detections = detections
+@dataclass(frozen=True)
+class DetectionOutput(LayerOp):
+    """Detections from offsets, scores and priors. A fourth input, for drawing, is not read."""
 
-    def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        top[0].reshape(1, 1, 1, 7)
+    detections: Detections
 
-    def reshape(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        self._detections.check(*(blob.shape for blob in bottom[:3]))  # a fourth is for drawing
+    def initial_shapes(self, *shapes: tuple[int, ...]) -> Sequence[tuple[int, ...]]:
+        self.detections.check(*shapes[:3])
+        return [(1, 1, 1, 7)]
 
-    def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
-        rows = self._detections(*(blob.data_storage.read() for blob in bottom[:3]))
+    def results(self, *inputs: Tensor) -> Sequence[Spec]:
+        return [Spec((1, 1, symbol("the count of detections", 1), 7), FLOAT32)]
+
+    def reference(self, *inputs: Array) -> Any:
+        rows = self.detections(*inputs[:3])
         if not len(rows):  # SSD then gives each image a row of -1
-            rows = np.full((bottom[0].shape[0], 7), -1, np.float32)
+            rows = np.full((len(inputs[0]), 7), -1, np.float32)
             rows[:, 0] = np.arange(len(rows))
-        top[0].data_storage.write(rows[None, None])
+        return [rows[None, None]]
 
 
-@layer("DetectionOutput", bottoms=(3, 4), tops=1, kind="host", constants=[0, 1, 2, 3], detects=True)
-def detection_output(ctx: LayerContext) -> Layer:
+@layer("DetectionOutput", bottoms=(3, 4), tops=1, kind="operator", constants=range(4), detects=True)
+def detection_output(ctx: LayerContext) -> DetectionOutput:
     p = ctx.proto.detection_output_param
     nms = p.nms_param
     require_positive(ctx, _OUTPUT, "num_classes")

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dragonlite.caffe.catalog.dummy import DummyData
 from dragonlite.caffe.data import MemorySource
 from dragonlite.caffe.engine.layer import Layer, SourceLayer
 from dragonlite.caffe.engine.layer_mode import GraphLayer
@@ -33,7 +32,7 @@ def _is_forgetful(layer: Layer) -> bool:
         return not isinstance(layer.source, MemorySource)
     if isinstance(layer, GraphLayer):
         return not layer.owned.carried
-    return isinstance(layer.public, DummyData)
+    return layer.kind.synthetic
 
 
 def forward(net: Net) -> float:

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from dragonlite.caffe.engine.blob import Blob, BlobVec
 from dragonlite.caffe.engine.context import Declarations, LayerContext
 from dragonlite.caffe.engine.parameters import ParameterTable
-from dragonlite.caffe.engine.python_layer import Layer
-from dragonlite.caffe.engine.registry import find_type, type_of
+from dragonlite.caffe.engine.python_layer import LayerMethods
+from dragonlite.caffe.engine.registry import declared_type, find_type, type_of
 from dragonlite.caffe.formats.definition import LayerSpec
 from dragonlite.caffe.survey.absent import assumed_shapes
 from dragonlite.core.dtypes import FLOAT32, UINT32
@@ -96,7 +96,7 @@ def survey(
         bottoms = [shape for name in proto.bottom if (shape := known.get(name)) is not None]
         try:
             with blaming(spec.origin), drawing_from(_spare_stream()):
-                kind = type_of(spec).kind
+                kind = declared_type(spec).kind
                 if kind != "graph" and all(name in given for name in proto.top):
                     facts.tops = [given[name] for name in proto.top]
                 elif len(bottoms) == len(proto.bottom) and (python or not runs_user_code(spec)):
@@ -123,6 +123,8 @@ def _tops(
         return [constant_shape(top.shape) for top in tops]
     if kind.kind == "input":
         shapes = kind.build(context)
+    elif kind.kind == "operator":
+        shapes = kind.build(context).initial_shapes(*bottoms)[: len(proto.top)]
     elif kind.kind == "host":
         shapes = _host_tops(facts, kind.build(context), bottoms)
     else:
@@ -135,7 +137,7 @@ def _tops(
     return [given.get(name, shape) for name, shape in zip(proto.top, shapes, strict=True)]
 
 
-def _host_tops(facts: Facts, layer: Layer, shapes: Sequence[Shape]) -> list[Shape]:
+def _host_tops(facts: Facts, layer: LayerMethods, shapes: Sequence[Shape]) -> list[Shape]:
     proto = facts.spec.proto
     bottoms, tops = (BlobVec(map(Blob, names)) for names in (proto.bottom, proto.top))
     for blob, shape in zip(bottoms, shapes, strict=True):
