@@ -49,20 +49,15 @@ logged() {
 
 last_test_accuracy() { awk '/Test net output #0: accuracy/ { x = $11 } END { print x }' "$1"; }
 
-without_wrong_cases() { grep -vxFf "$root/.ci/wrong-cases.txt"; }
-
 # conformance EVERY [OPTION...]: check every EVERYth case. With --device gpu, on the simulated GPU.
 conformance() {
     local suite=$shared/conformance/run.py every=$1 launcher=()
     shift
     [[ " $* " != *" --device gpu "* ]] || launcher=("$root/tests/cuda_on_host/run")
-    python "$suite" list | without_wrong_cases | awk -v n="$every" 'NR % n == 0' >"$scratch/cases"
+    python "$suite" list | awk -v n="$every" 'NR % n == 0' >"$scratch/cases"
     DRAGONLITE_STRICT=1 "${launcher[@]}" python "$suite" check --names "$scratch/cases" "$@"
 }
 
 zoo() {
-    local ids
-    ids=$(python -c 'import json, sys; [print(x["id"]) for x in json.load(sys.stdin)["entries"]]' \
-        <"$shared/zoo/manifest.json" | without_wrong_cases)
-    DRAGONLITE_STRICT=1 python "$shared/zoo/check.py" -k "^(${ids//$'\n'/|})\$" | grep -v '^ok '
+    DRAGONLITE_STRICT=1 python "$shared/zoo/check.py" | grep -v '^ok '
 }

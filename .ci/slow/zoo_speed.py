@@ -110,12 +110,11 @@ def race(steps, batch):
 kinds = {"net": inference, "trained": inference}
 if os.environ.get("CAFFE_PYTHON"):
     kinds["solver"] = training
-wrong = Path(__file__).parents[1].joinpath("wrong-cases.txt").read_text().split()
 slower = 0
 for entry in json.loads((zoo / "manifest.json").read_text())["entries"]:
     contenders = kinds.get(entry["id"].partition("/")[0])
     # The zoo lacks the code of its nets' Python layers.
-    runs = contenders and "python_layers" not in entry and entry["id"] not in wrong
+    runs = contenders and "python_layers" not in entry
     if runs and re.search(pattern, entry["id"]):
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             seconds, ratios = race(*contenders(entry, scratch))
