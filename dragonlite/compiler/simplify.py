@@ -13,23 +13,19 @@ from dragonlite.compiler.channelwise import (
 from dragonlite.compiler.rewrite import Rule, rule
 from dragonlite.core.dtypes import BOOL, is_float, is_signed
 from dragonlite.core.sizes import product, replaced
-from dragonlite.graph.checks import CheckedIndices
-from dragonlite.graph.op import Composite, Op
+from dragonlite.graph.op import Composite, Op, PassThrough
 from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.elementwise import (
     Add,
     Cast,
     Compare,
-    Identity,
     Multiply,
-    StraightThrough,
     Where,
 )
 from dragonlite.graph.primitives.matmul import MatMul
 from dragonlite.graph.primitives.pooling import MaxPool, MaxPoolGrad, MaxPoolIndex
 from dragonlite.graph.primitives.reduce import Sum
 from dragonlite.graph.primitives.views import Full, Pad, Reshape, Transpose, ViewOp
-from dragonlite.graph.state import WithUpdate
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.array import full
 
@@ -41,10 +37,7 @@ def _first_input(op: Op, x: Tensor, *others: Tensor) -> Tensor:
 #: After these, only operators that have kernels remain.
 EXPANSIONS = (
     Rule(Composite, lambda op, *inputs: op.expand(*inputs)),
-    Rule(Identity, _first_input),
-    Rule(StraightThrough, _first_input),
-    Rule(CheckedIndices, _first_input),
-    Rule(WithUpdate, _first_input),
+    Rule(PassThrough, _first_input),
 )
 
 

@@ -14,8 +14,6 @@ from weakref import WeakValueDictionary
 
 from dragonlite.errors import GraphError
 
-Dim: TypeAlias = "int | Size"
-Shape: TypeAlias = "tuple[Dim, ...]"
 _Monomial: TypeAlias = "tuple[Atom, ...]"
 _Terms: TypeAlias = "dict[_Monomial, int]"
 _T = TypeVar("_T")
@@ -118,6 +116,10 @@ class Size:
         if len(variable) == 1 and len(variable[0][0]) == 1 and variable[0][1] == 1:
             return variable[0][0][0], self.terms.get((), 0)
         return None
+
+
+Dim: TypeAlias = int | Size
+Shape: TypeAlias = tuple[Dim, ...]
 
 
 _sizes: WeakValueDictionary[frozenset[tuple[_Monomial, int]], Size] = WeakValueDictionary()

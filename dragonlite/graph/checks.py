@@ -13,7 +13,7 @@ from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Sizes
 from dragonlite.errors import BadIndexError, DTypeError, Error, Origin
 from dragonlite.graph.deferred import deferrable
-from dragonlite.graph.op import Gradients, is_tensor
+from dragonlite.graph.op import Gradients, PassThrough, is_tensor
 from dragonlite.graph.primitives.elementwise import Compare, Elementwise, Identity, Where
 from dragonlite.graph.requirements import collect_requirements
 from dragonlite.graph.scopes import current_origin
@@ -27,7 +27,7 @@ NO_FAULT = float("-inf")
 
 
 @dataclass(frozen=True)
-class CheckedIndices(Elementwise):
+class CheckedIndices(Elementwise, PassThrough, saved_as="checked_indices"):
     """Passes indices on. Whatever runs the graph also computes `fault`, and raises `error`."""
 
     #: Good indices are below this, or are `ignored`.

@@ -40,11 +40,13 @@ class ItemGradients(dict[int, "Tensor"]):
 
 
 @dataclass(frozen=True)
-class Item(Op):
+class Item(Op, saved_as="item"):
     index: int
 
     def infer(self, bundle: Tensor) -> Spec:
         assert isinstance(bundle.spec, Bundle)
+        if not 0 <= self.index < len(bundle.spec.items):
+            raise self.invalid(f"there is no result {self.index}")
         return bundle.spec.items[self.index]
 
     def reference(self, bundle: Any) -> Any:

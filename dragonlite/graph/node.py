@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 from dragonlite.core.dtypes import DType
 from dragonlite.core.revisions import revisions
@@ -16,6 +16,7 @@ from dragonlite.graph.requirements import Requirement, collect_requirements
 from dragonlite.graph.scopes import Device, Mode, current_device, current_origin
 
 if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
     from dragonlite.graph.workspace import Workspace
 
 _serials = itertools.count()
@@ -133,6 +134,11 @@ class Node(Symbolic):
     @property
     def size(self) -> Dim:
         return product(self.shape)
+
+    @property
+    def flops(self) -> Dim:
+        """The arithmetic that this node stands for, whichever kernel runs it."""
+        return self.op.flops(cast("Tensor", self)) if self.op else 0
 
     @property
     def lr_mult(self) -> float | None:

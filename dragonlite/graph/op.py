@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeGuard
 
 import numpy as np
 
-from dragonlite.core.dtypes import DType
+from dragonlite.core.dtypes import DType, Kind, kind_of
 from dragonlite.core.memory import Array
-from dragonlite.core.sizes import Shape, Size, Sizes, constant_shape
+from dragonlite.core.sizes import Dim, Shape, Size, Sizes, constant_shape
 from dragonlite.errors import DTypeError, GraphError, ShapeError
+from dragonlite.graph.requirements import require_same_shape
 
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
@@ -37,27 +38,76 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Symbolic)
 
 
+#: The operators that a saved function may hold, by their saved names.
+SAVED_OPERATORS: dict[str, type[Op]] = {}
+
+
 @dataclass(frozen=True)
 class Op:
     """A pure function of tensors. Equal operators on the same inputs give the same result.
 
+    An operator's class holds all that is known about it, whatever the target: its shape rule, its
+    NumPy reference, its gradient, its cost and its saved name. Kernels and ONNX rules are with
+    their targets.
+
+    `class Relu(Elementwise, saved_as="relu")` lets a saved function hold the operator. That name
+    and the names of the fields are then promises: stored files must open in every later release,
+    so a new field needs a default.
+
     Only a subclass that adds fields is made a dataclass, since each one slows the import.
     """
+
+    #: What `saved_as` gave this very class. It is not inherited.
+    saved_name: ClassVar[str | None] = None
+    #: The role of its box in a diagram, such as "convolution". None puts it in a neighbour's box.
+    diagram_role: ClassVar[str | None] = None
+
+    def __init_subclass__(cls, saved_as: str | None = None) -> None:
+        cls.saved_name = saved_as
+        if saved_as is None:
+            return
+        owner = SAVED_OPERATORS.get(saved_as, cls)
+        # A notebook's cell that runs again defines the same class again.
+        if (owner.__module__, owner.__qualname__) != (cls.__module__, cls.__qualname__):
+            raise GraphError(
+                f"{owner.__name__} is saved as {saved_as!r} already",
+                fix=f"give {cls.__name__} another saved name",
+            )
+        SAVED_OPERATORS[saved_as] = cls
 
     if TYPE_CHECKING:
         # Subclasses name their inputs, so their signatures differ.
         @property
         def infer(self) -> Callable[..., Spec]:
-            """(*inputs): the result's shape and type. Raises if the inputs do not fit."""
+            """The shape rule, `infer(*inputs)`: the result's shape and dtype.
+
+            It states every condition that the kernels rely on, since the operator and its inputs
+            may come from a damaged file.
+            """
 
         @property
         def reference(self) -> Callable[..., Array]:
-            """(*arrays): the result, in NumPy. This is the specification."""
+            """The specification, `reference(*arrays)`: the result, computed with NumPy."""
 
     @property
     def grad(self) -> Callable[..., Gradients]:
-        """(dy, y, *inputs): a gradient, or None, for each input. Unused ones are pruned."""
+        """`grad(dy, y, *inputs)`: a gradient, or None, for each input. Unused ones are pruned."""
         raise GraphError(f"{type(self).__name__} has no gradient")
+
+    def flops(self, y: Tensor) -> Dim:
+        """The arithmetic in the node `y` of this operator, whichever kernel runs it.
+
+        A multiply-add counts two, other arithmetic one for each element, and a move nothing.
+        """
+        return 0
+
+    def sanitize(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """The inputs to use when the operator comes from a file.
+
+        It is for what a shape rule cannot or need not demand: an operator whose kernels trust the
+        values of an input clamps that here, and one whose cost a setting can blow up raises.
+        """
+        return inputs
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         for x in inputs:
@@ -71,6 +121,41 @@ class Op:
     def with_sizes(self, sizes: Sizes) -> Self:
         """This operator with its symbolic attributes evaluated."""
         return _evaluated(self, sizes)  # type: ignore[no-any-return]
+
+    def invalid(self, problem: str) -> GraphError:
+        """The error for settings that this operator cannot have."""
+        return GraphError(f"{type(self).__name__} is not valid: {problem}")
+
+    def require_dtype(self, kinds: Container[Kind], *inputs: Tensor) -> DType:
+        """The one dtype of all `inputs`, which must be of one of these kinds."""
+        dtype = inputs[0].dtype
+        for x in inputs:
+            if x.dtype != dtype:
+                break
+        else:
+            if kind_of(dtype) in kinds:
+                return dtype
+        names = ", ".join(x.dtype.name for x in inputs)
+        raise DTypeError(f"{type(self).__name__} cannot take dtypes {names}")
+
+    def require_exact_dtype(self, dtype: DType, *inputs: Tensor) -> None:
+        for x in inputs:
+            if x.dtype != dtype:
+                raise DTypeError(f"{type(self).__name__} needs {dtype} where there is {x.dtype}")
+
+    def require_rank(self, rank: int, *shapes: Shape) -> None:
+        for shape in shapes:
+            if len(shape) != rank:
+                raise ShapeError(f"{type(self).__name__} needs {rank} axes where there is {shape}")
+
+    def require_axis(self, axis: int, x: Tensor) -> None:
+        if not 0 <= axis < x.ndim:
+            raise ShapeError(f"{type(self).__name__} needs axis {axis}, but has shape {x.shape}")
+
+    def require_shape(self, wanted: Shape, shape: Shape) -> None:
+        if wanted != shape:
+            message = f"{type(self).__name__} needs shape {{}} where there is {{}}"
+            require_same_shape(wanted, shape, message, wanted, shape)
 
 
 def _evaluated(value: Any, sizes: Sizes) -> Any:
@@ -91,7 +176,21 @@ class Composite(Op):
 
         @property
         def expand(self) -> Callable[..., Tensor]:
-            """(*inputs): the same result, from simpler operators."""
+            """`expand(*inputs)`: the same result, built from simpler operators."""
+
+    def flops(self, y: Tensor) -> Dim:
+        return y.inputs[0].size
+
+
+class PassThrough(Op):
+    """An operator whose value is its first input's, so that it needs no kernel.
+
+    It is in the graph for something else: a gradient, a name, a check or an update.
+    """
+
+
+class Contraction(Op):
+    """An operator whose every element is a long sum of products: a matmul or a convolution."""
 
 
 def as_dims(value: Any, what: str) -> Shape:

@@ -64,7 +64,7 @@ def restate(requirements: Iterable[Requirement]) -> None:
 def _require(
     slack: Dim, exact: bool, message: str, details: tuple[Dim | Shape, ...], fix: str | None
 ) -> None:
-    if slack == 0:
+    if slack == 0 or (not exact and isinstance(slack, int) and slack > 0):
         return
     requirement = Requirement(slack, exact, message, details, fix, current_origin())
     if isinstance(slack, int):

@@ -19,7 +19,7 @@ from dragonlite.graph.walk import Either, on_inputs
 
 
 @dataclass(frozen=True)
-class StandIn(Composite):
+class StandIn(Composite, saved_as="stand_in"):
     """Its input, under the shape of the tensor that it replaces, whose symbols it thus binds."""
 
     shape: Shape

@@ -6,13 +6,13 @@ from collections.abc import Container, Sequence
 
 from dragonlite.core.memory import Array
 from dragonlite.graph.deferred import deferrable
-from dragonlite.graph.op import Gradients, Op, Spec
+from dragonlite.graph.op import Gradients, PassThrough, Spec
 from dragonlite.graph.requirements import require_same_shape
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import Either, ancestors, substitute
 
 
-class WithUpdate(Op):
+class WithUpdate(PassThrough):
     """Its first input. A function that computes it also stores the third input in the second."""
 
     def infer(self, y: Tensor, leaf: Tensor, new: Tensor) -> Spec:

@@ -15,7 +15,7 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.elementwise import FORMULAS
 from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.operand import Operand
-from dragonlite.kernels.sources import SOURCES
+from dragonlite.kernels.sources import source_for
 from dragonlite.kernels.values import Index, Value, unravel
 
 #: An index along some axes. The others are at 0.
@@ -111,9 +111,9 @@ class Body:
                         values[x] = self.operand(x)[index]
             if type(op) in FORMULAS:
                 values[node] = FORMULAS[type(op)](k, op, *(values[x] for x in node.inputs))
-            elif type(op) in SOURCES:
+            elif element := source_for(op):
                 operands = map(self.operand, node.inputs)
-                values[node] = SOURCES[type(op)](k, op, list(map(k.value, index)), *operands)
+                values[node] = element(k, op, list(map(k.value, index)), *operands)
             elif anchor_value is not None and node is self.group.anchor:
                 values[node] = anchor_value
             elif not isinstance(op, Fold):

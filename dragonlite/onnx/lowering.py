@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from dragonlite.compiler.rewrite import Rule, rewrite
-from dragonlite.graph.checks import CheckedIndices
-from dragonlite.graph.op import Composite, Op
-from dragonlite.graph.primitives.elementwise import Identity, StraightThrough
+from dragonlite.graph.op import Composite, Op, PassThrough
 from dragonlite.graph.primitives.views import Reshape
-from dragonlite.graph.state import WithUpdate
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.detectors import HOST_LAYERS
 from dragonlite.onnx.writer import rule_for
@@ -33,7 +30,7 @@ _RULES = (
     HOST_LAYERS,
     Rule(Composite, _expanded),
     Rule(Reshape, _one_reshape),
-    *(Rule(kind, _first) for kind in (Identity, StraightThrough, CheckedIndices, WithUpdate)),
+    Rule(PassThrough, _first),
 )
 
 

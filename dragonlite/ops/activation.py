@@ -20,7 +20,7 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 @dataclass(frozen=True)
-class LogSoftmax(Composite):
+class LogSoftmax(Composite, saved_as="log_softmax"):
     axis: int
 
     def infer(self, x: Tensor) -> Spec:
@@ -39,7 +39,7 @@ class LogSoftmax(Composite):
 
 
 @dataclass(frozen=True)
-class Softmax(Composite):
+class Softmax(Composite, saved_as="softmax"):
     axis: int
 
     def infer(self, x: Tensor) -> Spec:

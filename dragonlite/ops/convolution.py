@@ -44,7 +44,7 @@ def _applied(op: Conv | ConvDataGrad, x: Tensor, w: Tensor, bias: Tensor | None)
     x, w = x.astype(dtype), w.astype(dtype)
     if (missing := 2 - op.window.rank) > 0:
         # As an image of one row, a signal or a vector runs on the tuned 2-d kernels.
-        ones, window, shape = (1,) * missing, op.window, op.infer(x, w).shape
+        ones, window, shape = (1,) * missing, op.window, op.result_shape(x.shape, w.shape)
         pad = (0,) * missing + window.pad
         window = Window(ones + window.kernel, ones + window.stride, pad, ones + window.dilation)
         if isinstance(op, ConvDataGrad):
@@ -123,7 +123,7 @@ def im2col(x: Tensor, kernel: Ints, stride: Ints = 1, pad: Ints = 0, dilation: I
     if rank < 1:
         raise ShapeError(f"im2col needs a batch, channels and a spatial axis, got shape {x.shape}")
     window = Window.of(per_axis(kernel, rank, "the kernel size", 1), stride, pad, dilation)
-    out, seen = convolved_size(window, x), zero_padded(x, window.pad)
+    out, seen = convolved_size(window, x.shape), zero_padded(x, window.pad)
     for axis in reversed(range(rank)):  # each becomes two: the tap and the window
         taps = along(arange(window.kernel[axis]), 0, 2) * window.dilation[axis]
         seen = take_unchecked(seen, taps + arange(out[axis]) * window.stride[axis], 2 + axis)

@@ -6,6 +6,7 @@ from dragonlite.core.dtypes import INT64
 from dragonlite.core.sizes import Dim, Sizes, smaller
 from dragonlite.errors import BadIndexError, Origin, ShapeError
 from dragonlite.graph.checks import CheckedIndices, graph_function
+from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.gather import Gather
 from dragonlite.graph.primitives.views import Pad, narrow
 from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
@@ -22,8 +23,13 @@ _NEVER = -1e30
 _PADDING = -1
 
 
-class CheckedLabels(CheckedIndices):
+class CheckedLabels(CheckedIndices, saved_as="checked_labels"):
     """Here `ignored` is the blank, and is the one class that no label may be."""
+
+    def infer(self, *inputs: Tensor) -> Spec:
+        if self.ignored is None:
+            raise self.invalid("it has no blank")
+        return super().infer(*inputs)
 
     def good(self, indices: Tensor) -> Tensor:
         assert self.ignored is not None

@@ -25,7 +25,7 @@ _LEAST_MISS = 1e-12
 
 
 @dataclass(frozen=True)
-class _OnePerPrediction(Composite):
+class _OnePerPrediction(Composite, saved_as="one_per_prediction"):
     """A reshape that explains itself in terms of labels."""
 
     scores: Shape

@@ -30,9 +30,12 @@ from dragonlite.ops.settings import number, whole_number
 
 _P = ParamSpec("_P")
 
+# The expansion of `ChannelEnergy` has a node for each neighbour, so a file may not ask for more.
+_MOST_NEIGHBOURS = 2**12
+
 
 @dataclass(frozen=True)
-class Standardize(Composite):
+class Standardize(Composite, saved_as="standardize"):
     """(x - mean) * scale, where both statistics are x's own over `axes`.
 
     The gradient for x includes the paths through the statistics, which saves several passes.
@@ -200,7 +203,7 @@ def _neighbours(x: Tensor, size: int) -> Iterator[Tensor]:
 
 
 @dataclass(frozen=True)
-class ChannelEnergy(Composite):
+class ChannelEnergy(Composite, saved_as="channel_energy"):
     """The sum of squares over `size` neighbouring channels.
 
     It shifts before it squares, so one kernel reads x and nothing is stored. Its own gradient
@@ -210,7 +213,15 @@ class ChannelEnergy(Composite):
     size: int
 
     def infer(self, x: Tensor) -> Spec:
+        self.require_axis(1, x)
+        if self.size < 1:
+            raise self.invalid(f"it cannot sum {self.size} channels")
         return Spec(x.shape, x.dtype)
+
+    def sanitize(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if self.size >= _MOST_NEIGHBOURS:
+            raise self.invalid(f"it cannot sum {self.size} channels")
+        return inputs
 
     def reference(self, x: Array) -> Array:
         margins = replaced(((0, 0),) * x.ndim, 1, (self.size // 2,) * 2)

@@ -167,12 +167,14 @@ def by_level(
 
 
 @dataclass(frozen=True)
-class Propose(HostOp):
+class Propose(HostOp, saved_as="propose"):
     """Its inputs are any feature maps, then the scores, the offsets and the images' sizes."""
 
     proposals: Proposals
 
     def infer(self, *inputs: Tensor) -> Spec:
+        if not self.proposals.grids or len(inputs) < 3:
+            raise self.invalid("its anchors or inputs are missing")
         return Spec((symbol("proposals", self.proposals.after or 300), 5), FLOAT32)
 
     def reference(self, *inputs: Array) -> Array:

@@ -9,25 +9,15 @@ from dragonlite.core.sizes import Sizes, UnboundSymbol
 from dragonlite.errors import Origin
 from dragonlite.graph.multiple import Item
 from dragonlite.graph.op import Composite
-from dragonlite.graph.primitives import activation
-from dragonlite.graph.primitives.concat import Concat
-from dragonlite.graph.primitives.convolution import ConvPass
+from dragonlite.graph.primitives.activation import Activation
 from dragonlite.graph.primitives.elementwise import Cast, Identity
-from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
-from dragonlite.graph.primitives.pooling import IndexedMaxPool, MaxPoolIndex, PoolPass
-from dragonlite.graph.primitives.scan import Scan
+from dragonlite.graph.primitives.pooling import IndexedMaxPool, MaxPoolIndex
 from dragonlite.graph.primitives.views import ViewOp
 from dragonlite.graph.state import WithUpdate
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.report.diagram import Box, Diagram, Flow, shape_label
 
-_ROLES = (
-    (ConvPass, "convolution"),
-    (MatMul | BatchMatMul | Scan, "dense"),
-    (PoolPass, "pooling"),
-    (Concat, "join"),
-)
 _MOST_NAMED, _MOST_LISTED = 4, 6
 
 
@@ -39,9 +29,7 @@ def place_of(origin: Origin | None) -> str:
 
 
 def _role(node: Tensor) -> str | None:
-    if isinstance(node.op, MaxPoolIndex):  # it is only the first half of a pooling
-        return None
-    return next((role for kind, role in _ROLES if isinstance(node.op, kind)), None)
+    return node.op.diagram_role if node.op else None
 
 
 def _runs(nodes: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -64,7 +52,7 @@ def _name(node: Tensor) -> str:
 
 def _is_notable(node: Tensor) -> bool:
     whole = isinstance(node.op, Composite) and not _name(node).startswith("_")
-    return whole or type(node.op).__module__ == activation.__name__
+    return whole or isinstance(node.op, Activation)
 
 
 def _box(run: Sequence[Tensor], variables: Sequence[Tensor]) -> Box:

@@ -10,7 +10,6 @@ from dragonlite.backends.cpu.run.timing import Timings
 from dragonlite.errors import Origin
 from dragonlite.graph.walk import ancestors
 from dragonlite.report.chrome_trace import Span
-from dragonlite.report.flops import flops
 from dragonlite.report.graphs import place_of
 from dragonlite.report.plans import origins_of, work_of
 from dragonlite.report.table import shape_text
@@ -39,7 +38,7 @@ class Profile:
             given = set(timings.task.inputs)
             for node in ancestors(timings.task.outputs, given):
                 if node not in given:
-                    self.shares[node.origin].flops += timings.sizes(flops(node))
+                    self.shares[node.origin].flops += timings.sizes(node.flops)
             for group, seconds in timings.seconds.items():
                 origins, milliseconds = origins_of(group), 1000 * seconds / passes
                 main = origins[0] if origins else None

@@ -6,7 +6,6 @@ from dragonlite.backends.cpu.backend import CpuBackend
 from dragonlite.backends.cpu.run.timing import TimingBackend
 from dragonlite.core.storage import Storage
 from dragonlite.graph.walk import ancestors
-from dragonlite.report.flops import flops
 
 
 def test_the_plan_shows_what_was_fused_and_the_update(capsys):
@@ -48,7 +47,7 @@ def test_a_convolution_and_each_of_its_gradients_cost_the_same():
     gradients = dg.grad(dg.ops.sum(dg.ops.conv2d(x, w, group=2)), [x, w])
     passes = [node for node in ancestors(gradients) if type(node.op).__name__.startswith("Conv")]
     assert {type(node.op).__name__ for node in passes} >= {"ConvDataGrad", "ConvFilterGrad"}
-    assert set(map(flops, passes)) == {2 * (2 * 4 * 6 * 6) * (3 * 3 * 3)}
+    assert {x.flops for x in passes} == {2 * (2 * 4 * 6 * 6) * (3 * 3 * 3)}
 
 
 def test_timing_a_loop_covers_every_kernel_and_changes_no_value():

@@ -13,14 +13,13 @@ from dragonlite.backends.cpu.tuned import conv, depthwise, matmul, outer_product
 from dragonlite.compiler.plan import Task, make_plan
 from dragonlite.compiler.rewrite import Rule
 from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad
-from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
+from dragonlite.graph.primitives.matmul import MatMul, MatrixProduct
 from dragonlite.kernels.lowering import shared_lowerings
 
 # The first that applies wins. What none takes (such as float64) runs on the shared kernels.
 _TILED = (
     (MatMul, outer_products.lower_matmul),
-    (MatMul, matmul.lower),
-    (BatchMatMul, matmul.lower),
+    (MatrixProduct, matmul.lower),
     (Conv, winograd_choice.lower_forward),
     (Conv, depthwise.lower_forward),
     (Conv, conv.lower_forward),

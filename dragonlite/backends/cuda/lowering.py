@@ -14,7 +14,7 @@ from dragonlite.core.dtypes import FLOAT32, FLOAT64
 from dragonlite.core.sizes import clamp, example, larger, product, smaller
 from dragonlite.graph.op import Op, Spec
 from dragonlite.graph.primitives.convolution import ConvPass
-from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
+from dragonlite.graph.primitives.matmul import MatrixProduct
 from dragonlite.graph.primitives.reduce import Reduce
 from dragonlite.graph.primitives.views import Transpose
 from dragonlite.graph.tensor import Tensor
@@ -86,8 +86,7 @@ def _fold(blocks: int, op: Reduce, x: Tensor) -> Tensor:
 
 def gpu_lowerings(multiprocessors: int) -> list[Rule]:
     return [
-        Rule(MatMul, _product),
-        Rule(BatchMatMul, _product),
+        Rule(MatrixProduct, _product),
         Rule(ConvPass, _convolution),
         reduce_in_accumulator,
         Rule(Reduce, partial(_fold, multiprocessors * _BLOCKS_PER_MULTIPROCESSOR)),

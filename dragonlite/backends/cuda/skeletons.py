@@ -13,8 +13,7 @@ from dragonlite.backends.cuda.alignment import LANES, in_whole_vectors
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, WARP_THREADS
 from dragonlite.core.dtypes import BOOL
 from dragonlite.core.sizes import Dim, ceil_div, example, product, round_up
-from dragonlite.graph.primitives.convolution import ConvPass
-from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
+from dragonlite.graph.op import Contraction
 from dragonlite.kernels.body import Body, Place, Span, fold_of
 from dragonlite.kernels.language import Kernel, Processor
 from dragonlite.kernels.skeletons import COMBINE
@@ -48,7 +47,7 @@ def emit_map(body: Body, anchor_at: Callable[[Body, Place], Value] | None = None
         body.run(place, anchor_at(body, place) if anchor_at else None)
 
     whole = in_whole_vectors(span.split_last()[2])
-    sums = any(isinstance(x.op, MatMul | BatchMatMul | ConvPass) for x in body.group.sources)
+    sums = any(isinstance(x.op, Contraction) for x in body.group.sources)
     # Ragged rows would start off the boundaries that wide accesses need.
     if sums or not _repays_vectors(body) or not (whole or len(span.axes) == 1):
         run(span.place(k.value(k.split_tasks(span.count)[0])))

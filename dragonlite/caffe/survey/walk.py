@@ -26,7 +26,6 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.graph.workspace import Workspace
 from dragonlite.proto import Message, caffe_pb2
-from dragonlite.report.flops import flops
 
 Shape = tuple[int, ...]
 
@@ -119,7 +118,7 @@ def _tops(
         with origin_scope(facts.spec.origin), mode_scope(Mode(caffe_pb2.Phase.Name(phase))):
             built = kind.build(context, *(Tensor.leaf(shape, FLOAT32) for shape in bottoms))
         tops = [built] if isinstance(built, Tensor) else list(built)
-        facts.flops = sum(constant_shape(tuple(map(flops, ancestors(tops)))))
+        facts.flops = sum(constant_shape(tuple(x.flops for x in ancestors(tops))))
         return [constant_shape(top.shape) for top in tops]
     if kind.kind == "input":
         shapes = kind.build(context)

@@ -12,10 +12,15 @@ from dragonlite.graph.primitives.elementwise import Elementwise, Where
 from dragonlite.graph.tensor import Tensor
 
 
-@dataclass(frozen=True)
-class Relu(Elementwise):
-    slope: float
+class Activation(Elementwise):
+    """A nonlinearity of one operand. A diagram names it in the box of what it follows."""
+
     floating = True
+
+
+@dataclass(frozen=True)
+class Relu(Activation, saved_as="relu"):
+    slope: float
 
     def reference(self, x: Array) -> Array:
         return np.where(x <= 0, x * self.slope if self.slope else 0, x)
@@ -26,9 +31,8 @@ class Relu(Elementwise):
 
 
 @dataclass(frozen=True)
-class Elu(Elementwise):
+class Elu(Activation, saved_as="elu"):
     alpha: float
-    floating = True
 
     def reference(self, x: Array) -> Array:
         return np.where(x > 0, x, self.alpha * np.expm1(np.minimum(x, 0)))
@@ -37,9 +41,7 @@ class Elu(Elementwise):
         return [Where()((y if self.alpha >= 0 else x) > 0, dy, dy * (y + self.alpha))]
 
 
-class Sigmoid(Elementwise):
-    floating = True
-
+class Sigmoid(Activation, saved_as="sigmoid"):
     def reference(self, x: Array) -> Array:
         return np.asarray(1 / (1 + np.exp(-x)))
 
@@ -47,9 +49,7 @@ class Sigmoid(Elementwise):
         return [dy * y * (1 - y)]
 
 
-class Tanh(Elementwise):
-    floating = True
-
+class Tanh(Activation, saved_as="tanh"):
     def reference(self, x: Array) -> Array:
         return np.tanh(x)
 
@@ -57,9 +57,7 @@ class Tanh(Elementwise):
         return [dy * (1 - y * y)]
 
 
-class Softplus(Elementwise):
-    floating = True
-
+class Softplus(Activation, saved_as="softplus"):
     def reference(self, x: Array) -> Array:
         return np.asarray(np.logaddexp(x, 0))
 

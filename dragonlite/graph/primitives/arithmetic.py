@@ -26,7 +26,7 @@ def zeros_like(x: Tensor) -> Tensor:
     return x.apply(Full(0, x.shape, x.dtype))
 
 
-class Abs(Elementwise):
+class Abs(Elementwise, saved_as="abs"):
     def reference(self, x: Array) -> Array:
         return np.abs(x)
 
@@ -34,7 +34,7 @@ class Abs(Elementwise):
         return [_where(x > 0, dy, _where(x < 0, -dy, 0))]
 
 
-class Log(Elementwise):
+class Log(Elementwise, saved_as="log"):
     floating = True
 
     def reference(self, x: Array) -> Array:
@@ -45,7 +45,7 @@ class Log(Elementwise):
 
 
 @dataclass(frozen=True)
-class FixedPower(Elementwise):
+class FixedPower(Elementwise, saved_as="fixed_power"):
     """Knowing the exponent lets a kernel use products and square roots."""
 
     exponent: float
@@ -59,7 +59,7 @@ class FixedPower(Elementwise):
         return [dy * slope]
 
 
-class Power(Elementwise):
+class Power(Elementwise, saved_as="power"):
     """Among integers, a negative exponent gives the quotient rounded towards 0."""
 
     counting = True
@@ -75,7 +75,7 @@ class Power(Elementwise):
         return dy * b * self(base, b - 1), dy * y * Log()(_where(_equal(a, 0), 1, a))
 
 
-class FloorDivide(Elementwise):
+class FloorDivide(Elementwise, saved_as="floor_divide"):
     """An integer divided by 0 is 0."""
 
     counting = True
@@ -87,7 +87,7 @@ class FloorDivide(Elementwise):
         return zeros_like(a), zeros_like(b)
 
 
-class Remainder(Elementwise):
+class Remainder(Elementwise, saved_as="remainder"):
     """It has the sign of the divisor."""
 
     counting = True
@@ -99,7 +99,7 @@ class Remainder(Elementwise):
         return dy, -dy * (a // b)
 
 
-class Exp(Elementwise):
+class Exp(Elementwise, saved_as="exp"):
     floating = True
 
     def reference(self, x: Array) -> Array:
@@ -109,7 +109,7 @@ class Exp(Elementwise):
         return [dy * y]
 
 
-class Sqrt(Elementwise):
+class Sqrt(Elementwise, saved_as="sqrt"):
     floating = True
 
     def reference(self, x: Array) -> Array:
@@ -119,7 +119,7 @@ class Sqrt(Elementwise):
         return [dy * 0.5 / y]
 
 
-class Floor(Elementwise):
+class Floor(Elementwise, saved_as="floor"):
     def reference(self, x: Array) -> Array:
         return np.floor(x) if is_float(x.dtype) else x
 
@@ -127,7 +127,7 @@ class Floor(Elementwise):
         return [zeros_like(x)]
 
 
-class Sin(Elementwise):
+class Sin(Elementwise, saved_as="sin"):
     floating = True
 
     def reference(self, x: Array) -> Array:
@@ -137,7 +137,7 @@ class Sin(Elementwise):
         return [dy * Cos()(x)]
 
 
-class Cos(Elementwise):
+class Cos(Elementwise, saved_as="cos"):
     floating = True
 
     def reference(self, x: Array) -> Array:
@@ -147,7 +147,7 @@ class Cos(Elementwise):
         return [-dy * Sin()(x)]
 
 
-class Maximum(Elementwise):
+class Maximum(Elementwise, saved_as="maximum"):
     """NaN wins. A tie gives the gradient to the second operand."""
 
     def reference(self, a: Array, b: Array) -> Array:
@@ -158,7 +158,7 @@ class Maximum(Elementwise):
         return _where(first, dy, 0), _where(first, 0, dy)
 
 
-class Minimum(Elementwise):
+class Minimum(Elementwise, saved_as="minimum"):
     def reference(self, a: Array, b: Array) -> Array:
         return np.minimum(a, b)
 

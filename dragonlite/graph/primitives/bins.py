@@ -2,36 +2,62 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from dragonlite.core.dtypes import INT32
+from dragonlite.core.dtypes import FLOATS, INT32, INT64
 from dragonlite.core.memory import Array
-from dragonlite.core.sizes import Shape, constant_shape, smaller
+from dragonlite.core.sizes import Shape, constant_shape, product, smaller
 from dragonlite.graph.op import Gradients, Op, Spec
+from dragonlite.graph.primitives.arithmetic import Maximum, Minimum
 from dragonlite.graph.requirements import require_at_least
 from dragonlite.graph.tensor import Tensor
 
 
 class BinPass(Op):
-    """After the data come `images`, (regions,), and `rows` and `columns`, (regions, bins, 2).
+    """An operator over the bins of regions. Its first input is the data.
 
-    Those are int64 and in range: each region's image, and where each bin starts and stops.
+    Then come `images`, (regions,), and `rows` and `columns`, (regions, bins, 2): each region's
+    image, and where each bin starts and stops. They are int64, and the kernels trust them to be in
+    range. Any further inputs are the weights of each bin's rows and columns.
     """
 
-    def _pooled_shape(self, x: Tensor, rows: Tensor, columns: Tensor) -> Shape:
-        count, pixels = rows.shape[0], x.shape[0] * x.shape[2] * x.shape[3]
-        require_at_least(pixels, smaller(count, 1), "images of shape {} hold no region", x.shape)
-        require_at_least(2**31, pixels, "images of shape {} are too large", x.shape)
-        return rows.shape[0], x.shape[1], rows.shape[1], columns.shape[1]
+    def images_shape(self, data: Tensor) -> Shape:
+        """The shape of the batch of images in which the regions lie."""
+        return data.shape
+
+    def sanitize(self, *inputs: Tensor) -> Sequence[Tensor]:
+        data, *indices = inputs[:4]
+        batch, _, height, width = self.images_shape(data)
+        limits = zip(indices, (batch - 1, height, width), strict=True)
+        return [data, *(Maximum()(0, Minimum()(most, x)) for x, most in limits), *inputs[4:]]
+
+    def _pooled_shape(self, data: Tensor, images: Tensor, *bins: Tensor) -> Shape:
+        """(regions, channels, bins down, bins across). It requires the inputs to fit together."""
+        shape, extents, weights = self.images_shape(data), bins[:2], bins[2:]
+        self.require_dtype(FLOATS, data, *weights)
+        self.require_exact_dtype(INT64, images, *extents)
+        self.require_rank(4, shape)
+        self.require_rank(1, images.shape)
+        self.require_rank(3, *(x.shape for x in bins))
+        count, pixels = extents[0].shape[0], product((shape[0], *shape[2:]))
+        require_at_least(pixels, smaller(count, 1), "images of shape {} hold no region", shape)
+        require_at_least(2**31, pixels, "images of shape {} are too large", shape)
+        self.require_shape((count,), images.shape)
+        for extent in extents:
+            self.require_shape((count, extent.shape[1], 2), extent.shape)
+        for weight, extent, size in zip(weights, extents, shape[2:], strict=False):
+            self.require_shape((count, extent.shape[1], size), weight.shape)
+        return count, shape[1], *(extent.shape[1] for extent in extents)
 
 
-class BinMaxIndex(BinPass):
+class BinMaxIndex(BinPass, saved_as="bin_max_index"):
     """The place of each bin's first maximum among all pixels of the batch, or -1."""
 
-    def infer(self, x: Tensor, images: Tensor, rows: Tensor, columns: Tensor) -> Spec:
-        return Spec(self._pooled_shape(x, rows, columns), INT32)
+    def infer(self, x: Tensor, *bins: Tensor) -> Spec:
+        return Spec(self._pooled_shape(x, *bins), INT32)
 
     def reference(self, x: Array, images: Array, rows: Array, columns: Array) -> Array:
         batch, channels, height, width = x.shape
@@ -46,14 +72,14 @@ class BinMaxIndex(BinPass):
         return index
 
 
-class BinSum(BinPass):
+class BinSum(BinPass, saved_as="bin_sum"):
     """A weighted sum over each bin. The last two inputs weigh its rows and its columns.
 
     They are (regions, bins, height) and (regions, bins, width), and are 0 outside the bin.
     """
 
-    def infer(self, x: Tensor, images: Tensor, rows: Tensor, columns: Tensor, *_: Tensor) -> Spec:
-        return Spec(self._pooled_shape(x, rows, columns), x.dtype)
+    def infer(self, x: Tensor, *bins: Tensor) -> Spec:
+        return Spec(self._pooled_shape(x, *bins), x.dtype)
 
     def reference(
         self, x: Array, images: Array, rows: Array, columns: Array, down: Array, across: Array
@@ -68,12 +94,16 @@ class BinSum(BinPass):
 
 
 @dataclass(frozen=True)
-class BinSumGrad(BinPass):
+class BinSumGrad(BinPass, saved_as="bin_sum_grad"):
     """`BinSum` transposed, to images of `shape`."""
 
     shape: Shape
 
+    def images_shape(self, data: Tensor) -> Shape:
+        return self.shape
+
     def infer(self, dy: Tensor, *bins: Tensor) -> Spec:
+        self.require_shape(self._pooled_shape(dy, *bins), dy.shape)
         return Spec(self.shape, dy.dtype)
 
     def reference(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dragonlite.core.dtypes import ANY_KIND
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, replaced
 from dragonlite.graph.op import (
@@ -20,10 +21,13 @@ from dragonlite.graph.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class Concat(Op):
+class Concat(Op, saved_as="concat"):
     axis: int
+    diagram_role = "join"
 
     def infer(self, *parts: Tensor) -> Spec:
+        dtype = self.require_dtype(ANY_KIND, *parts)
+        self.require_axis(self.axis, parts[0])
         message = f"shapes {{}} and {{}} may differ only on axis {self.axis}, which is joined"
         first = parts[0].shape
         shape, fix = replaced(first, self.axis, 0), "join them on the axis where they differ"
@@ -32,7 +36,7 @@ class Concat(Op):
             others = replaced(part.shape, self.axis, 0)
             shape = require_same_shape(shape, others, message, first, part.shape, fix=fix)
         length = sum(part.shape[self.axis] for part in parts)
-        return Spec(replaced(shape, self.axis, length), parts[0].dtype)
+        return Spec(replaced(shape, self.axis, length), dtype)
 
     def reference(self, *parts: Array) -> Array:
         return np.concatenate(parts, self.axis)

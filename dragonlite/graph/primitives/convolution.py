@@ -2,24 +2,63 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from dragonlite.core.dtypes import FLOATS
 from dragonlite.core.memory import Array
-from dragonlite.core.sizes import Dim, Shape, constant_shape
-from dragonlite.graph.op import Gradients, Op, Spec
+from dragonlite.core.sizes import Dim, Shape, constant_shape, product
+from dragonlite.graph.op import Contraction, Gradients, Spec
 from dragonlite.graph.primitives.window import Window
 from dragonlite.graph.requirements import require_at_least, require_equal
 from dragonlite.graph.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class ConvPass(Op):
-    """Images are (batch, channels, ...) and filters (outputs, channels / groups, ...)."""
+class ConvPass(Contraction):
+    """A pass of a convolution: it takes two of images, filters and results, and gives the third.
+
+    Images are (batch, channels, ...) and filters (outputs, channels / groups, ...).
+    """
 
     window: Window
     groups: int
+    diagram_role = "convolution"
+
+    def infer(self, a: Tensor, b: Tensor) -> Spec:
+        dtype = self.require_dtype(FLOATS, a, b)
+        if self.groups < 1 or self.window.rank < 2:
+            raise self.invalid("it needs a group, and two spatial axes")
+        self.window.require_valid()
+        self.require_rank(2 + self.window.rank, a.shape, b.shape)
+        return Spec(self.result_shape(a.shape, b.shape), dtype)
+
+    def result_shape(self, a: Shape, b: Shape, /) -> Shape:
+        """The result's shape. It requires all three shapes to be those of one convolution."""
+        raise NotImplementedError
+
+    def sanitize(self, *inputs: Tensor) -> Sequence[Tensor]:
+        self.window.require_addressable()
+        return inputs
+
+    def _convolved_shape(self, x: Shape, w: Shape) -> Shape:
+        """The shape of the results, for images of shape `x` and filters of shape `w`."""
+        window, channels = self.window, w[1] * self.groups
+        fixed = all(isinstance(dim, int) for dim in w + window.stride + window.pad)
+        if not fixed or 0 in w or w[2:] != window.kernel:
+            raise self.invalid(f"its filters have shape {w}")
+        if constant_shape(w)[0] % self.groups:
+            raise self.invalid(f"its filters are not in {self.groups} groups")
+        require_equal(
+            x[1],
+            channels,
+            "the input of shape {} has {} channels, but the filters take {}",
+            *(x, x[1], channels),
+            fix="inputs are (batch, channels, height, width); transpose one with channels last",
+        )
+        return (x[0], w[0], *convolved_size(window, x))
 
     def _padded(self, x: Array, out: tuple[int, ...]) -> Array:
         padded = np.zeros(x.shape[:2] + self.window.padded_size(x.shape[2:], out), x.dtype)
@@ -36,16 +75,14 @@ class ConvPass(Op):
         return w[_at(tap)].reshape(self.groups, -1, w.shape[1])
 
 
-class Conv(ConvPass):
-    def infer(self, x: Tensor, w: Tensor) -> Spec:
-        require_equal(
-            x.shape[1],
-            w.shape[1] * self.groups,
-            "the input of shape {} has {} channels, but the filters take {}",
-            *(x.shape, x.shape[1], w.shape[1] * self.groups),
-            fix="inputs are (batch, channels, height, width); transpose one with channels last",
-        )
-        return Spec((x.shape[0], w.shape[0], *convolved_size(self.window, x)), x.dtype)
+class Conv(ConvPass, saved_as="conv"):
+    """The forward pass: from images and filters to results."""
+
+    def result_shape(self, x: Shape, w: Shape, /) -> Shape:
+        return self._convolved_shape(x, w)
+
+    def flops(self, y: Tensor) -> Dim:
+        return 2 * y.size * product(y.inputs[1].shape[1:])
 
     def reference(self, x: Array, w: Array) -> Array:
         window = self.window
@@ -69,13 +106,20 @@ class Conv(ConvPass):
 
 
 @dataclass(frozen=True)
-class ConvDataGrad(ConvPass):
-    """Transposed convolution, to images of spatial `size`."""
+class ConvDataGrad(ConvPass, saved_as="conv_data_grad"):
+    """The gradient of the images, whose spatial size is `size`: a transposed convolution."""
 
     size: Shape
 
-    def infer(self, dy: Tensor, w: Tensor) -> Spec:
-        return Spec((dy.shape[0], w.shape[1] * self.groups, *self.size), dy.dtype)
+    def result_shape(self, dy: Shape, w: Shape, /) -> Shape:
+        self.require_rank(self.window.rank, self.size)
+        x = (dy[0], w[1] * self.groups, *self.size)
+        self.require_shape(self._convolved_shape(x, w), dy)
+        return x
+
+    def flops(self, y: Tensor) -> Dim:
+        dy, w = y.inputs
+        return 2 * dy.size * product(w.shape[1:])
 
     def reference(self, dy: Array, w: Array) -> Array:
         size, out = constant_shape(self.size), dy.shape[2:]
@@ -95,9 +139,16 @@ class ConvDataGrad(ConvPass):
         )
 
 
-class ConvFilterGrad(ConvPass):
-    def infer(self, x: Tensor, dy: Tensor) -> Spec:
-        return Spec((dy.shape[1], x.shape[1] // self.groups, *self.window.kernel), x.dtype)
+class ConvFilterGrad(ConvPass, saved_as="conv_filter_grad"):
+    """The gradient of the filters, from the images and the gradient of the results."""
+
+    def result_shape(self, x: Shape, dy: Shape, /) -> Shape:
+        w = (dy[1], x[1] // self.groups, *self.window.kernel)
+        self.require_shape(self._convolved_shape(x, w), dy)
+        return w
+
+    def flops(self, y: Tensor) -> Dim:
+        return 2 * y.inputs[1].size * product(y.shape[1:])
 
     def reference(self, x: Array, dy: Array) -> Array:
         padded = self._padded(x, dy.shape[2:])
@@ -113,15 +164,16 @@ class ConvFilterGrad(ConvPass):
         return ConvDataGrad(window, groups, x.shape[2:])(dy, ddw), Conv(window, groups)(x, ddw)
 
 
-def convolved_size(window: Window, x: Tensor) -> Shape:
+def convolved_size(window: Window, images: Shape) -> Shape:
+    """How many times `window` fits along each spatial axis of images of this shape."""
     out = []
-    for axis, size in enumerate(x.shape[2:]):
+    for axis, size in enumerate(images[2:]):
         slack = size + 2 * window.pad[axis] - window.span(axis)
         require_at_least(
             slack,
             0,
             "the kernel of size {} does not fit in the input of shape {} with padding {}",
-            *(window.kernel, x.shape, window.pad),
+            *(window.kernel, images, window.pad),
             fix="use a larger input, a smaller kernel or more padding",
         )
         out.append(slack // window.stride[axis] + 1)

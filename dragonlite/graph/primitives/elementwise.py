@@ -9,12 +9,23 @@ from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 import numpy as np
 
-from dragonlite.core.dtypes import BOOL, FLOAT32, INT64, INTEGERS, DType, is_float, kind_of
+from dragonlite.core.dtypes import (
+    ANY_KIND,
+    BOOL,
+    FLOAT32,
+    FLOATS,
+    INT64,
+    INTEGERS,
+    NUMBERS,
+    DType,
+    is_float,
+    kind_of,
+)
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Shape, Size
 from dragonlite.errors import DTypeError
 from dragonlite.graph.deferred import deferrable
-from dragonlite.graph.op import Gradients, Op, Spec, is_tensor
+from dragonlite.graph.op import Gradients, Op, PassThrough, Spec, is_tensor
 from dragonlite.graph.primitives.views import Full, at_most_one
 from dragonlite.graph.requirements import require_same_shape
 
@@ -42,10 +53,18 @@ class Elementwise(Op):
     def infer(self, *inputs: Tensor) -> Spec:
         shape = inputs[0].shape
         for x in inputs[1:]:
-            shape = require_same_shape(shape, x.shape, _MISMATCH, shape, x.shape)
-        return Spec(shape, self.result_dtype(inputs[-1].dtype))
+            if x.shape is not shape:
+                shape = require_same_shape(shape, x.shape, _MISMATCH, shape, x.shape)
+        if self.conditions:
+            self.require_exact_dtype(BOOL, *inputs[: self.conditions])
+        kinds = FLOATS if self.floating else NUMBERS if self.counting else ANY_KIND
+        return Spec(shape, self.result_dtype(self.require_dtype(kinds, *inputs[self.conditions :])))
+
+    def flops(self, y: Tensor) -> Dim:
+        return y.size
 
     def result_dtype(self, dtype: DType) -> DType:
+        """The result's dtype for operands of `dtype`. It raises if there is none."""
         return dtype
 
 
@@ -114,7 +133,12 @@ def common_dtype(values: Sequence[Tensor | float | Size], floating: bool) -> DTy
     return dtype if fit else INT64
 
 
-class Identity(Elementwise):
+class Identity(Elementwise, PassThrough, saved_as="identity"):
+    """A node of its own for the same value, to carry a name or a requirement."""
+
+    def flops(self, y: Tensor) -> Dim:
+        return 0
+
     def reference(self, x: Array) -> Array:
         return x
 
@@ -122,8 +146,23 @@ class Identity(Elementwise):
         return [dy]
 
 
+class StopGradient(Identity, saved_as="stop_gradient"):
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [None]
+
+
+class StraightThrough(Elementwise, PassThrough, saved_as="straight_through"):
+    """The first input's value, with the second input's gradient."""
+
+    def reference(self, value: Array, surrogate: Array) -> Array:
+        return value
+
+    def grad(self, dy: Tensor, y: Tensor, value: Tensor, surrogate: Tensor) -> Gradients:
+        return None, dy
+
+
 @dataclass(frozen=True)
-class Cast(Elementwise):
+class Cast(Elementwise, saved_as="cast"):
     dtype: DType
 
     def result_dtype(self, dtype: DType) -> DType:
@@ -143,7 +182,7 @@ class Cast(Elementwise):
         return [dy.astype(x.dtype)]
 
 
-class Add(Elementwise):
+class Add(Elementwise, saved_as="add"):
     def reference(self, a: Array, b: Array) -> Array:
         return np.add(a, b)
 
@@ -160,7 +199,7 @@ class _Signed(Elementwise):
         return dtype
 
 
-class Subtract(_Signed):
+class Subtract(_Signed, saved_as="subtract"):
     def reference(self, a: Array, b: Array) -> Array:
         return np.subtract(a, b)
 
@@ -168,7 +207,7 @@ class Subtract(_Signed):
         return dy, -dy
 
 
-class Multiply(Elementwise):
+class Multiply(Elementwise, saved_as="multiply"):
     def reference(self, a: Array, b: Array) -> Array:
         return np.multiply(a, b)
 
@@ -176,7 +215,7 @@ class Multiply(Elementwise):
         return dy * b, dy * a
 
 
-class Divide(Elementwise):
+class Divide(Elementwise, saved_as="divide"):
     floating = True
 
     def reference(self, a: Array, b: Array) -> Array:
@@ -186,7 +225,7 @@ class Divide(Elementwise):
         return dy / b, -dy * y / b
 
 
-class Negate(_Signed):
+class Negate(_Signed, saved_as="negate"):
     def reference(self, x: Array) -> Array:
         return np.negative(x)
 
@@ -195,12 +234,14 @@ class Negate(_Signed):
 
 
 @dataclass(frozen=True)
-class Compare(Elementwise):
-    """`relation` is NumPy's name: less, less_equal, equal or not_equal."""
+class Compare(Elementwise, saved_as="compare"):
+    """A comparison of two operands. `relation` is NumPy's name for it."""
 
     relation: str
 
     def result_dtype(self, dtype: DType) -> DType:
+        if self.relation not in ("less", "less_equal", "equal", "not_equal"):
+            raise self.invalid(f"{self.relation!r} is not a relation")
         return BOOL
 
     def reference(self, a: Array, b: Array) -> Array:
@@ -208,12 +249,14 @@ class Compare(Elementwise):
 
 
 @dataclass(frozen=True)
-class Bitwise(Elementwise):
-    """`operation` is and, or or xor."""
+class Bitwise(Elementwise, saved_as="bitwise"):
+    """A logical operation on each bit of two integers or booleans."""
 
     operation: str
 
     def result_dtype(self, dtype: DType) -> DType:
+        if self.operation not in ("and", "or", "xor"):
+            raise self.invalid(f"{self.operation!r} is not an operation")
         if is_float(dtype):
             raise DTypeError(f"bitwise {self.operation} needs integers or booleans, not {dtype}")
         return dtype
@@ -222,7 +265,7 @@ class Bitwise(Elementwise):
         return np.asarray(getattr(np, f"bitwise_{self.operation}")(a, b))
 
 
-class Where(Elementwise):
+class Where(Elementwise, saved_as="where"):
     conditions = 1
 
     def reference(self, condition: Array, a: Array, b: Array) -> Array:
@@ -230,18 +273,3 @@ class Where(Elementwise):
 
     def grad(self, dy: Tensor, y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Gradients:
         return None, self(condition, dy, 0), self(condition, 0, dy)
-
-
-class StopGradient(Identity):
-    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        return [None]
-
-
-class StraightThrough(Elementwise):
-    """The first input's value, with the second input's gradient."""
-
-    def reference(self, value: Array, surrogate: Array) -> Array:
-        return value
-
-    def grad(self, dy: Tensor, y: Tensor, value: Tensor, surrogate: Tensor) -> Gradients:
-        return None, dy

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dragonlite.core.dtypes import INT64
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, constant_shape, replaced, smaller
 from dragonlite.graph.op import Gradients, Op, Spec
@@ -23,6 +24,8 @@ class Indexed(Op):
     axis: int
 
     def _require_fit(self, x: Tensor, index: Tensor, size: Dim) -> None:
+        """`size` is the length of the axis that is indexed."""
+        self.require_exact_dtype(INT64, index)
         message = f"indices of shape {{}} along axis {self.axis} do not fit shape {{}}"
         require_equal(index.ndim, x.ndim, message, index.shape, x.shape)
         for axis, dim in enumerate(index.shape):
@@ -32,8 +35,9 @@ class Indexed(Op):
         require_at_least(size, smaller(index.size, 1), message)
 
 
-class Gather(Indexed):
+class Gather(Indexed, saved_as="gather"):
     def infer(self, x: Tensor, index: Tensor) -> Spec:
+        self.require_axis(self.axis, x)
         self._require_fit(x, index, x.shape[self.axis])
         return Spec(replaced(x.shape, self.axis, index.shape[self.axis]), x.dtype)
 
@@ -45,7 +49,7 @@ class Gather(Indexed):
 
 
 @dataclass(frozen=True)
-class ScatterAdd(Indexed):
+class ScatterAdd(Indexed, saved_as="scatter_add"):
     """Zeros with `size` places along `axis`, to which the values are added in their order."""
 
     size: Dim
@@ -53,6 +57,7 @@ class ScatterAdd(Indexed):
     overwrite: bool = False
 
     def infer(self, values: Tensor, index: Tensor) -> Spec:
+        self.require_axis(self.axis, values)
         self._require_fit(values, index, self.size)
         message = "there are {} values for {} indices"
         counts = values.shape[self.axis], index.shape[self.axis]

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dragonlite.core.dtypes import BOOL, INT64
+from dragonlite.core.dtypes import BOOL, INT64, NUMBERS
 from dragonlite.core.memory import Array
-from dragonlite.core.sizes import product
+from dragonlite.core.sizes import Dim, product
 from dragonlite.errors import ShapeError
 from dragonlite.graph.checks import graph_function
-from dragonlite.graph.op import Gradients, Op, Spec
+from dragonlite.graph.op import Contraction, Gradients, Spec
 from dragonlite.graph.primitives.elementwise import common_dtype, common_shape
 from dragonlite.graph.requirements import require_equal
 
@@ -19,31 +19,39 @@ if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
 
 
-class MatMul(Op):
-    """The product of two matrices of one type."""
+class MatrixProduct(Contraction):
+    """A product over the last axis of the first factor and the last but one of the second."""
+
+    diagram_role = "dense"
+
+    def flops(self, y: Tensor) -> Dim:
+        return 2 * y.size * y.inputs[0].shape[-1]
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return np.asarray(a @ b)
+
+
+class MatMul(MatrixProduct, saved_as="matmul"):
+    """The product of two matrices of one dtype."""
 
     def infer(self, a: Tensor, b: Tensor) -> Spec:
         message = "matmul needs shapes (m, k) and (k, n), got {} and {}"
         require_equal(a.ndim, 2, message, a.shape, b.shape)
         require_equal(b.ndim, 2, message, a.shape, b.shape)
         require_equal(a.shape[1], b.shape[0], message, a.shape, b.shape)
-        return Spec((a.shape[0], b.shape[1]), a.dtype)
-
-    def reference(self, a: Array, b: Array) -> Array:
-        return np.asarray(a @ b)
+        return Spec((a.shape[0], b.shape[1]), self.require_dtype(NUMBERS, a, b))
 
     def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
         return dy @ b.T, a.T @ dy
 
 
-class BatchMatMul(Op):
+class BatchMatMul(MatrixProduct, saved_as="batch_matmul"):
     """(batch, m, k) times (batch, k, n), pair by pair."""
 
     def infer(self, a: Tensor, b: Tensor) -> Spec:
-        return Spec((*a.shape[:2], b.shape[2]), a.dtype)
-
-    def reference(self, a: Array, b: Array) -> Array:
-        return np.asarray(a @ b)
+        self.require_rank(3, a.shape, b.shape)
+        self.require_shape((a.shape[0], a.shape[2], b.shape[2]), b.shape)
+        return Spec((*a.shape[:2], b.shape[2]), self.require_dtype(NUMBERS, a, b))
 
     def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
         return self(dy, b.transpose((0, 2, 1))), self(a.transpose((0, 2, 1)), dy)

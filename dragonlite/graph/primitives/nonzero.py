@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
 
 
-class TruePlaces(HostOp):
+class TruePlaces(HostOp, saved_as="true_places"):
     """Their row-major places, in order."""
 
     def infer(self, mask: Tensor) -> Spec:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from dragonlite.core.dtypes import INT32, INT64
+from dragonlite.core.dtypes import FLOATS, INT32, INT64, DType
 from dragonlite.core.memory import Array
-from dragonlite.core.sizes import Shape, constant_shape, product, smaller
+from dragonlite.core.sizes import Dim, Shape, constant_shape, product, smaller
 from dragonlite.graph.op import Composite, Gradients, Op, Spec
 from dragonlite.graph.primitives.elementwise import Where
 from dragonlite.graph.primitives.gather import Gather
@@ -21,11 +23,19 @@ from dragonlite.graph.tensor import Tensor
 
 @dataclass(frozen=True)
 class PoolPass(Op):
-    """`size` and `out` are the spatial sizes before and after pooling."""
+    """A pooling or its gradient. `size` and `out` are the spatial sizes before and after it."""
 
     window: Window
     size: Shape
     out: Shape
+    diagram_role: ClassVar[str | None] = "pooling"
+
+    def flops(self, y: Tensor) -> Dim:
+        return product((*y.shape[:2], *self.out, *self.window.kernel))
+
+    def sanitize(self, *inputs: Tensor) -> Sequence[Tensor]:
+        self.window.require_addressable()
+        return inputs
 
     def _padded(self, x: Array, filler: float) -> Array:
         extent = self.window.padded_size(x.shape[2:], constant_shape(self.out))
@@ -49,32 +59,56 @@ class PoolPass(Op):
         ]
         return np.asarray(functools.reduce(np.multiply.outer, lengths))
 
-    def _pooled_spec(self, x: Tensor) -> Spec:
-        for axis, size in enumerate(self.size):
-            require_at_least(
-                smaller(self.out[axis], size),
-                1,
-                "the pooling window of size {} does not fit in the input of shape {}",
-                *(self.window.kernel, x.shape),
-                fix="use a larger input, a smaller kernel or more padding",
-            )
-        return Spec(x.shape[:2] + self.out, x.dtype)
+    def _require_geometry(self, x: Tensor, spatial: Shape) -> None:
+        """`x` must be float images of this spatial size, and each window must hold a pixel."""
+        window = self.window
+        self.require_dtype(FLOATS, x)
+        if not window.rank or set(window.dilation) != {1}:
+            raise self.invalid("it has no spatial axis, or is dilated")
+        self.require_rank(window.rank, self.size, self.out)
+        self.require_shape(x.shape[:2] + spatial, x.shape)
+        message = "the pooling window of size {} does not fit in the input of shape {}"
+        details = window.kernel, x.shape[:2] + self.size
+        fix = "use a larger input, a smaller kernel or more padding"
+        for size, out in zip(self.size, self.out, strict=True):
+            require_at_least(smaller(out, size), 1, message, *details, fix=fix)
+        window.require_valid()
+        for axis, (size, out) in enumerate(zip(self.size, self.out, strict=True)):
+            last_start = (out - 1) * window.stride[axis] - window.pad[axis]
+            for overlap in (size - last_start, window.kernel[axis] - window.pad[axis]):
+                require_at_least(overlap, 1, message, *details, fix=fix)
+
+    def _pooled_shape(self, x: Tensor) -> Shape:
+        """The result's shape, for an operator that goes from pixels to windows."""
+        self._require_geometry(x, self.size)
+        return x.shape[:2] + self.out
+
+    def _unpooled_shape(self, dy: Tensor) -> Shape:
+        """The result's shape, for an operator that goes from windows back to pixels."""
+        self._require_geometry(dy, self.out)
+        return dy.shape[:2] + self.size
+
+    def _require_one_per_window(self, values: Tensor, dtype: DType, x: Tensor) -> None:
+        self.require_exact_dtype(dtype, values)
+        self.require_shape(x.shape[:2] + self.out, values.shape)
 
 
-class MaxPool(PoolPass):
-    """As in Caffe, NaN never wins."""
+class MaxPool(PoolPass, saved_as="max_pool"):
+    """The maximum of each window. As in Caffe, NaN never wins."""
 
     def infer(self, x: Tensor) -> Spec:
-        return self._pooled_spec(x)
+        return Spec(self._pooled_shape(x), x.dtype)
 
     def reference(self, x: Array) -> Array:
         return np.asarray(np.fmax.reduce(self._taps(x, -np.inf), initial=-np.inf))
 
 
-class IndexedMaxPool(PoolPass, Composite):
+class IndexedMaxPool(PoolPass, Composite, saved_as="indexed_max_pool"):
     """`MaxPool` with its index as an input, so the forward pass finds that for the gradient."""
 
     def infer(self, x: Tensor, index: Tensor) -> Spec:
+        self._require_geometry(x, self.size)
+        self._require_one_per_window(index, INT32, x)
         return Spec(index.shape, x.dtype)
 
     def reference(self, x: Array, index: Array) -> Array:
@@ -87,11 +121,16 @@ class IndexedMaxPool(PoolPass, Composite):
         return MaxPoolGrad(self.window, self.size, self.out)(dy, index), None
 
 
-class MaxPoolIndex(PoolPass):
+class MaxPoolIndex(PoolPass, saved_as="max_pool_index"):
     """The place of each window's first maximum in its flattened image plane, or -1."""
 
+    diagram_role = None  # it is only the first half of a pooling
+
+    def flops(self, y: Tensor) -> Dim:
+        return 0  # the index comes with the maximum
+
     def infer(self, x: Tensor) -> Spec:
-        return Spec(self._pooled_spec(x).shape, INT32)
+        return Spec(self._pooled_shape(x), INT32)
 
     def reference(self, x: Array) -> Array:
         places = np.arange(math.prod(x.shape[2:]), dtype=INT32).reshape(1, 1, *x.shape[2:])
@@ -103,9 +142,12 @@ class MaxPoolIndex(PoolPass):
         return index
 
 
-class MaxPoolGrad(PoolPass):
+class MaxPoolGrad(PoolPass, saved_as="max_pool_grad"):
+    """Adds each window's gradient to the pixel that `index` names."""
+
     def infer(self, dy: Tensor, index: Tensor) -> Spec:
-        return Spec(dy.shape[:2] + self.size, dy.dtype)
+        self._require_one_per_window(index, INT32, dy)
+        return Spec(self._unpooled_shape(dy), dy.dtype)
 
     def reference(self, dy: Array, index: Array) -> Array:
         size = constant_shape(self.size)
@@ -118,10 +160,12 @@ class MaxPoolGrad(PoolPass):
         return PoolPick(self.window, self.size, self.out)(ddx, index), None
 
 
-class PoolPick(PoolPass, Composite):
+class PoolPick(PoolPass, Composite, saved_as="pool_pick"):
     """The element that `index` names in each window, or 0 for -1: `MaxPoolGrad`, transposed."""
 
     def infer(self, x: Tensor, index: Tensor) -> Spec:
+        self._require_geometry(x, self.size)
+        self._require_one_per_window(index, INT32, x)
         return Spec(index.shape, x.dtype)
 
     def reference(self, x: Array, index: Array) -> Array:
@@ -138,14 +182,15 @@ class PoolPick(PoolPass, Composite):
         return MaxPoolGrad(self.window, self.size, self.out)(dy, index), None
 
 
-class SampledPoolIndex(PoolPass):
+class SampledPoolIndex(PoolPass, saved_as="sampled_pool_index"):
     """Like `MaxPoolIndex`, but a place's chance is its share of the window's positive values.
 
     `draws` has a number in [0, 1) for each window.
     """
 
     def infer(self, x: Tensor, draws: Tensor) -> Spec:
-        return Spec(self._pooled_spec(x).shape, INT32)
+        self._require_one_per_window(draws, x.dtype, x)
+        return Spec(self._pooled_shape(x), INT32)
 
     def reference(self, x: Array, draws: Array) -> Array:
         places = np.arange(math.prod(x.shape[2:]), dtype=INT32).reshape(1, 1, *x.shape[2:])
@@ -156,9 +201,9 @@ class SampledPoolIndex(PoolPass):
         return index
 
 
-class AvgPool(PoolPass):
+class AvgPool(PoolPass, saved_as="avg_pool"):
     def infer(self, x: Tensor) -> Spec:
-        return self._pooled_spec(x)
+        return Spec(self._pooled_shape(x), x.dtype)
 
     def reference(self, x: Array) -> Array:
         return np.asarray(np.sum(self._taps(x, 0), axis=0) / self._areas(), x.dtype)
@@ -167,9 +212,9 @@ class AvgPool(PoolPass):
         return [AvgPoolGrad(self.window, self.size, self.out)(dy)]
 
 
-class AvgPoolGrad(PoolPass):
+class AvgPoolGrad(PoolPass, saved_as="avg_pool_grad"):
     def infer(self, dy: Tensor) -> Spec:
-        return Spec(dy.shape[:2] + self.size, dy.dtype)
+        return Spec(self._unpooled_shape(dy), dy.dtype)
 
     def reference(self, dy: Array) -> Array:
         size = constant_shape(self.size)

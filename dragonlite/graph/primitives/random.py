@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from dragonlite.core.dtypes import FLOAT32, DType
+from dragonlite.core.dtypes import FLOAT32, UINT32, DType
 from dragonlite.core.memory import Array
+from dragonlite.errors import DTypeError
 from dragonlite.graph.primitives.elementwise import Elementwise
 
 #: The shifts and multipliers of a 32-bit mixer in which every bit depends on every other.
@@ -20,10 +21,12 @@ def _mix(x: Array) -> Array:
     return x
 
 
-class RandomUniform(Elementwise):
+class RandomUniform(Elementwise, saved_as="random_uniform"):
     """A number in [0, 1) from a key, a counter and a position, all uint32."""
 
     def result_dtype(self, dtype: DType) -> DType:
+        if dtype != UINT32:
+            raise DTypeError(f"random numbers are made from uint32, not {dtype}")
         return FLOAT32
 
     def reference(self, key: Array, counter: Array, position: Array) -> Array:

@@ -10,11 +10,12 @@ from dragonlite.core.dtypes import INT64
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import replaced
 from dragonlite.graph.op import Op, Spec
+from dragonlite.graph.requirements import require_at_least
 from dragonlite.graph.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class TopIndices(Op):
+class TopIndices(Op, saved_as="top_indices"):
     """The places of the `count` largest elements along `axis`, best first."""
 
     axis: int
@@ -22,6 +23,13 @@ class TopIndices(Op):
     last_wins: bool
 
     def infer(self, x: Tensor) -> Spec:
+        self.require_axis(self.axis, x)
+        # The count is a symbol only in the graphs that stand for detectors in ONNX.
+        if isinstance(self.count, int) and self.count < 1:
+            raise self.invalid("it takes no element")
+        size = x.shape[self.axis]
+        message = "cannot take the top {} of {} elements"
+        require_at_least(size, self.count, message, self.count, size)
         return Spec(replaced(x.shape, self.axis, self.count), INT64)
 
     def reference(self, x: Array) -> Array:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from dragonlite.core.dtypes import BOOL, DType, is_float
+from dragonlite.core.dtypes import ANY_KIND, BOOL, NUMBERS, DType, Kind, is_float
 from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Dim
 from dragonlite.graph.op import Gradients, Op, Spec
 from dragonlite.graph.primitives.elementwise import Compare
 
@@ -18,17 +19,31 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Reduce(Op):
+    """Combines the elements along `axes`, which are sorted and distinct."""
+
     axes: tuple[int, ...]
+    #: The kinds of dtype that it takes.
+    kinds: ClassVar[tuple[Kind, ...]] = ANY_KIND
 
     def infer(self, x: Tensor) -> Spec:
-        return Spec(tuple(1 if axis in self.axes else d for axis, d in enumerate(x.shape)), x.dtype)
+        if not self.axes or list(self.axes) != sorted(set(self.axes)):
+            raise self.invalid(f"its axes are {self.axes}")
+        for axis in self.axes:
+            self.require_axis(axis, x)
+        shape = tuple(1 if axis in self.axes else dim for axis, dim in enumerate(x.shape))
+        return Spec(shape, self.require_dtype(self.kinds, x))
+
+    def flops(self, y: Tensor) -> Dim:
+        return y.inputs[0].size
 
     def neutral(self, dtype: DType) -> float:
         """The result for no elements."""
         raise NotImplementedError
 
 
-class Sum(Reduce):
+class Sum(Reduce, saved_as="sum"):
+    kinds = NUMBERS
+
     def neutral(self, dtype: DType) -> float:
         return 0
 
@@ -40,7 +55,7 @@ class Sum(Reduce):
         return [dy.broadcast_to(x.shape)]
 
 
-class Max(Reduce):
+class Max(Reduce, saved_as="max"):
     def neutral(self, dtype: DType) -> float:
         if dtype == BOOL:
             return False

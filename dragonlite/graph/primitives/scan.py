@@ -24,7 +24,7 @@ from dragonlite.graph.walk import Either, ancestors, substitute
 
 
 @dataclass(frozen=True, eq=False)
-class Scan(MultipleResults):
+class Scan(MultipleResults, saved_as="scan"):
     """Runs a body once for each of T steps. Its inputs stand in for `steps + states + captured`.
 
     The results are each state before and after every step, (T + 1, ...), and then each of
@@ -40,7 +40,9 @@ class Scan(MultipleResults):
     next_states: tuple[Tensor, ...]
     recorded: tuple[Tensor, ...]
     reverse: bool
+    #: The sizes of the run, which only `reference` needs.
     sizes: Sizes | None = None
+    diagram_role = "dense"
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -55,6 +57,16 @@ class Scan(MultipleResults):
         return [x for x in ancestors(self.next_states + self.recorded, cuts) if x not in cuts]
 
     def results(self, *inputs: Tensor) -> list[Spec]:
+        if not (self.steps and self.states) or len(inputs) != len(self.cuts):
+            raise self.invalid("it needs a sequence, a state, and an input for each of its leaves")
+        for index, (cut, x) in enumerate(zip(self.cuts, inputs, strict=True)):
+            is_sequence = index < len(self.steps)
+            self.require_exact_dtype(cut.dtype, x)
+            self.require_rank(cut.ndim + is_sequence, x.shape)
+            self.require_shape(cut.shape, x.shape[is_sequence:])
+        for state, following in zip(self.states, self.next_states, strict=True):
+            self.require_exact_dtype(state.dtype, following)
+            self.require_shape(state.shape, following.shape)
         count = inputs[0].shape[0]
         for sequence in inputs[1 : len(self.steps)]:
             message = "sequences of shapes {} and {} differ in length"
@@ -62,6 +74,9 @@ class Scan(MultipleResults):
         restate(r for node in self.body for r in node.requirements)
         states = [Spec((count + 1, *x.shape), x.dtype) for x in self.states]
         return states + [Spec((count, *x.shape), x.dtype) for x in self.recorded]
+
+    def flops(self, y: Tensor) -> Dim:
+        return y.inputs[0].shape[0] * sum(node.flops for node in self.body)
 
     def with_sizes(self, sizes: Sizes) -> Self:
         return replace(self, sizes=sizes)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dragonlite.core.dtypes import INT64, DType
+from dragonlite.core.dtypes import INT64, INTEGERS, DType, kind_of
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Shape, Size, constant_shape, product, replaced
 from dragonlite.errors import ShapeError
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Full(Op):
+class Full(Op, saved_as="full"):
     """One number, or the value of a size, in every place. It takes no memory."""
 
     value: float | Size
@@ -38,6 +38,10 @@ class Full(Op):
         return hash(self._identity())
 
     def infer(self) -> Spec:
+        if kind_of(self.dtype) in INTEGERS and not isinstance(self.value, Size):
+            limits = np.iinfo(self.dtype)
+            if not limits.min <= self.value <= limits.max:
+                raise self.invalid(f"{self.dtype} cannot hold {self.value}")
         return Spec(self.shape, self.dtype)
 
     def reference(self) -> Array:
@@ -45,7 +49,7 @@ class Full(Op):
 
 
 @dataclass(frozen=True)
-class Arange(Op):
+class Arange(Op, saved_as="arange"):
     """0, 1, ... up to `count`. It takes no memory."""
 
     count: Dim
@@ -63,7 +67,7 @@ class ViewOp(Op):
 
 
 @dataclass(frozen=True)
-class Reshape(ViewOp):
+class Reshape(ViewOp, saved_as="reshape"):
     shape: Shape
 
     def infer(self, x: Tensor) -> Spec:
@@ -79,7 +83,7 @@ class Reshape(ViewOp):
 
 
 @dataclass(frozen=True)
-class Transpose(ViewOp):
+class Transpose(ViewOp, saved_as="transpose"):
     axes: tuple[int, ...]
 
     def infer(self, x: Tensor) -> Spec:
@@ -95,7 +99,7 @@ class Transpose(ViewOp):
 
 
 @dataclass(frozen=True)
-class Broadcast(ViewOp):
+class Broadcast(ViewOp, saved_as="broadcast"):
     """Repeats the axes of size 1. The rank stays."""
 
     shape: Shape
@@ -116,17 +120,15 @@ class Broadcast(ViewOp):
 
 
 @dataclass(frozen=True)
-class Slice(ViewOp):
+class Slice(ViewOp, saved_as="slice"):
     """The box of `shape` whose first corner is `starts`."""
 
     starts: Shape
     shape: Shape
 
     def infer(self, x: Tensor) -> Spec:
-        message = "a slice of shape {} at {} does not fit in shape {}"
-        for start, count, dim in zip(self.starts, self.shape, x.shape, strict=True):
-            for slack in (start, dim - start - count):
-                require_at_least(slack, 0, message, self.shape, self.starts, x.shape)
+        self.require_rank(x.ndim, self.starts, self.shape)
+        _require_box_inside(self.starts, self.shape, x.shape)
         return Spec(self.shape, x.dtype)
 
     def reference(self, x: Array) -> Array:
@@ -139,13 +141,15 @@ class Slice(ViewOp):
 
 
 @dataclass(frozen=True)
-class Pad(Op):
+class Pad(Op, saved_as="pad"):
     """Zeros of `shape`, with the input laid in at `starts`."""
 
     starts: Shape
     shape: Shape
 
     def infer(self, x: Tensor) -> Spec:
+        self.require_rank(x.ndim, self.starts, self.shape)
+        _require_box_inside(self.starts, x.shape, self.shape)
         return Spec(self.shape, x.dtype)
 
     def reference(self, x: Array) -> Array:
@@ -155,6 +159,14 @@ class Pad(Op):
 
     def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         return [Slice(self.starts, x.shape)(dy)]
+
+
+def _require_box_inside(starts: Shape, box: Shape, shape: Shape) -> None:
+    message = "a slice of shape {} at {} does not fit in shape {}"
+    for start, count, dim in zip(starts, box, shape, strict=True):
+        if start != 0 or count != dim:
+            for slack in (start, dim - start - count):
+                require_at_least(slack, 0, message, box, starts, shape)
 
 
 def at_most_one(dim: Dim) -> bool:

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from dragonlite.core.sizes import Dim, Shape, constant_shape
 from dragonlite.errors import ShapeError
 from dragonlite.graph.op import as_dims
+from dragonlite.graph.requirements import require_at_least
 
 Ints = int | Sequence[int]
+
+_LONGEST = 2**31
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,23 @@ class Window:
     def rank(self) -> int:
         return len(self.kernel)
 
+    def require_valid(self) -> None:
+        """Part of the shape rule of each operator that has a window."""
+        if not len(self.stride) == len(self.pad) == len(self.dilation) == self.rank:
+            raise ShapeError(f"the settings of a window differ in length: {self}")
+        message = "there is a window with {} where it needs at least {}"
+        for least, dims in ((1, self.kernel + self.stride + self.dilation), (0, self.pad)):
+            for dim in dims:
+                require_at_least(dim, least, message, dim, least)
+
+    def require_addressable(self) -> None:
+        """Refuse a window from a file if it could overflow the kernels' index arithmetic."""
+        settings = self.kernel + self.stride + self.pad + self.dilation
+        if any(isinstance(dim, int) and dim >= _LONGEST for dim in settings):
+            raise ShapeError("a window is too large")
+
     def span(self, axis: int) -> Dim:
+        """The distance that the kernel covers along `axis`, with its dilation."""
         return (self.kernel[axis] - 1) * self.dilation[axis] + 1
 
     def padded_size(self, size: Sequence[int], out: Sequence[int]) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from dragonlite.graph.primitives.views import Pad
 from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.sources.parts import accumulator, both, clamped, masked
+from dragonlite.kernels.sources.registry import source
 from dragonlite.kernels.values import Value
 
 
@@ -23,6 +24,7 @@ def _lanes_within(k: Kernel, i: Value, size: Dim) -> Value:
     return (i >= 0) & (i < size)
 
 
+@source(Pad)
 def pad(k: Kernel, op: Pad, index: Sequence[Value], x: Operand) -> Value:
     place, inside, lanes = [], None, None
     for i, start, size, padded in zip(index, op.starts, x.shape, op.shape, strict=True):
@@ -40,6 +42,7 @@ def pad(k: Kernel, op: Pad, index: Sequence[Value], x: Operand) -> Value:
     return result.get()
 
 
+@source(Gather)
 def gather(k: Kernel, op: Gather, index: Sequence[Value], x: Operand, places: Operand) -> Value:
     """Where the lanes share a place, as in an embedding, this is one contiguous load."""
     return x[replaced(tuple(index), op.axis, clamped(places[index], x.shape[op.axis]))]

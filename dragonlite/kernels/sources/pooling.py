@@ -7,15 +7,16 @@ from collections.abc import Iterator, Sequence
 
 from dragonlite.core.dtypes import BOOL, INT32, DType
 from dragonlite.core.sizes import Dim, ceil_div
-from dragonlite.graph.primitives import pooling as pool
+from dragonlite.graph.primitives import pooling
 from dragonlite.kernels.language import Kernel, Variable
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.sources.parts import accumulator, box, clamped, masked, under_window
+from dragonlite.kernels.sources.registry import source
 from dragonlite.kernels.values import Value, fma, least, select
 
 
 def _covering_windows(
-    k: Kernel, op: pool.PoolPass, pixel: Sequence[Value]
+    k: Kernel, op: pooling.PoolPass, pixel: Sequence[Value]
 ) -> Iterator[tuple[list[Value], Value]]:
     """The pooling windows that might hold `pixel`, and whether each does."""
     window = op.window
@@ -39,7 +40,7 @@ def _flat(pixel: Sequence[Value], size: Sequence[Dim]) -> Value:
     return flat.astype(INT32)
 
 
-def _share(k: Kernel, op: pool.PoolPass, out: Sequence[Value], dtype: DType) -> Value:
+def _share(k: Kernel, op: pooling.PoolPass, out: Sequence[Value], dtype: DType) -> Value:
     """1 over the area that an average divides by."""
     window, share = op.window, k.value(1, dtype)
     for axis, i in enumerate(out):
@@ -48,9 +49,10 @@ def _share(k: Kernel, op: pool.PoolPass, out: Sequence[Value], dtype: DType) -> 
     return share
 
 
-def window_maximum(
-    k: Kernel, op: pool.PoolPass, index: Sequence[Value], x: Operand
+def _window_maximum(
+    k: Kernel, op: pooling.PoolPass, index: Sequence[Value], x: Operand
 ) -> tuple[Value, Value]:
+    """The maximum of one window, and its flat index in the image."""
     best, winner = accumulator(k, index, -math.inf, x.dtype), accumulator(k, index, -1, INT32)
     for tap in box(k, op.window.kernel):
         # Clamping only repeats pixels of the same window, and a repeat never wins.
@@ -62,8 +64,21 @@ def window_maximum(
     return best.get(), winner.get()
 
 
+@source(pooling.MaxPool)
+def max_pool(k: Kernel, op: pooling.MaxPool, index: Sequence[Value], x: Operand) -> Value:
+    return _window_maximum(k, op, index, x)[0]
+
+
+@source(pooling.MaxPoolIndex)
+def max_pool_index(
+    k: Kernel, op: pooling.MaxPoolIndex, index: Sequence[Value], x: Operand
+) -> Value:
+    return _window_maximum(k, op, index, x)[1]
+
+
+@source(pooling.MaxPoolGrad)
 def max_pool_grad(
-    k: Kernel, op: pool.MaxPoolGrad, index: Sequence[Value], dy: Operand, winners: Operand
+    k: Kernel, op: pooling.MaxPoolGrad, index: Sequence[Value], dy: Operand, winners: Operand
 ) -> Value:
     total = accumulator(k, index, 0, dy.dtype)
     for out, holds in _covering_windows(k, op, index[2:]):
@@ -73,7 +88,8 @@ def max_pool_grad(
     return total.get()
 
 
-def avg_pool(k: Kernel, op: pool.AvgPool, index: Sequence[Value], x: Operand) -> Value:
+@source(pooling.AvgPool)
+def avg_pool(k: Kernel, op: pooling.AvgPool, index: Sequence[Value], x: Operand) -> Value:
     total = accumulator(k, index, 0, x.dtype)
     for tap in box(k, op.window.kernel):
         pixel, inside = under_window(op.window, index[2:], tap, op.size, k, overhangs=True)
@@ -81,7 +97,8 @@ def avg_pool(k: Kernel, op: pool.AvgPool, index: Sequence[Value], x: Operand) ->
     return total.get() * _share(k, op, index[2:], x.dtype)
 
 
-def avg_pool_grad(k: Kernel, op: pool.AvgPoolGrad, index: Sequence[Value], dy: Operand) -> Value:
+@source(pooling.AvgPoolGrad)
+def avg_pool_grad(k: Kernel, op: pooling.AvgPoolGrad, index: Sequence[Value], dy: Operand) -> Value:
     total = accumulator(k, index, 0, dy.dtype)
     for out, holds in _covering_windows(k, op, index[2:]):
         slope = select(holds, dy[[*index[:2], *out]], 0)
@@ -89,8 +106,9 @@ def avg_pool_grad(k: Kernel, op: pool.AvgPoolGrad, index: Sequence[Value], dy: O
     return total.get()
 
 
+@source(pooling.SampledPoolIndex)
 def sampled_index(
-    k: Kernel, op: pool.SampledPoolIndex, index: Sequence[Value], x: Operand, draws: Operand
+    k: Kernel, op: pooling.SampledPoolIndex, index: Sequence[Value], x: Operand, draws: Operand
 ) -> Value:
     def running_sums(total: Variable) -> Iterator[tuple[list[Value], Value]]:
         for tap in box(k, op.window.kernel):

@@ -7,13 +7,16 @@ from collections.abc import Iterator, Sequence
 from dragonlite.core.sizes import Dim, ceil_div
 from dragonlite.graph.op import Op
 from dragonlite.graph.primitives import convolution
+from dragonlite.graph.primitives.matmul import MatrixProduct
 from dragonlite.graph.primitives.window import Window
 from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.sources.parts import accumulator, both, box, masked, under_window
+from dragonlite.kernels.sources.registry import source
 from dragonlite.kernels.values import Index, Value, fma, least, most
 
 
+@source(MatrixProduct)
 def matmul(k: Kernel, op: Op, index: Sequence[Value], a: Operand, b: Operand) -> Value:
     *batch, row, column = index
     total = accumulator(k, index, 0, a.dtype)
@@ -27,6 +30,7 @@ def _group_start(channel: Value, per_group: Dim, other_per_group: Dim, groups: i
     return 0 if groups == 1 else channel // per_group * other_per_group
 
 
+@source(convolution.Conv)
 def convolve(
     k: Kernel, op: convolution.Conv, index: Sequence[Value], x: Operand, w: Operand
 ) -> Value:
@@ -66,6 +70,7 @@ def _windows_over(
         yield out, taps, hit
 
 
+@source(convolution.ConvDataGrad)
 def conv_data_grad(
     k: Kernel, op: convolution.ConvDataGrad, index: Sequence[Value], dy: Operand, w: Operand
 ) -> Value:
@@ -81,6 +86,7 @@ def conv_data_grad(
     return total.get()
 
 
+@source(convolution.ConvFilterGrad)
 def conv_filter_grad(
     k: Kernel, op: convolution.ConvFilterGrad, index: Sequence[Value], x: Operand, dy: Operand
 ) -> Value:

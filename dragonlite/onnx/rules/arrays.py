@@ -7,7 +7,7 @@ from dragonlite.core.sizes import Dim, Shape, Size, replaced
 from dragonlite.graph.op import Op
 from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.gather import Gather, ScatterAdd
-from dragonlite.graph.primitives.matmul import BatchMatMul, MatMul
+from dragonlite.graph.primitives.matmul import MatrixProduct
 from dragonlite.graph.primitives.nonzero import TruePlaces
 from dragonlite.graph.primitives.ranking import TopIndices
 from dragonlite.graph.primitives.reduce import Max, Reduce, Sum
@@ -109,7 +109,7 @@ def _softmax(w: Writer, op: Softmax | LogSoftmax, y: Tensor, x: Tensor) -> Value
     return w.add(type(op).__name__, w[x], axis=op.axis)
 
 
-@rule(MatMul, BatchMatMul)
+@rule(MatrixProduct)
 def _matmul(w: Writer, op: Op, y: Tensor, *factors: Tensor) -> Value:
     return w.cast(w.add("MatMul", *(w.cast(w[x], wide(x.dtype)) for x in factors)), y.dtype)
 

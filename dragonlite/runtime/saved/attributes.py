@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+import functools
+import typing
+from collections.abc import Mapping
+from types import UnionType
+from typing import Any
 
 import numpy as np
 
 from dragonlite.core.archive import stored_dtype
 from dragonlite.core.sizes import Size
 from dragonlite.errors import FormatError, GraphError
-from dragonlite.graph.primitives.window import Window
-from dragonlite.ops.proposals import AnchorGrid, Proposals
 from dragonlite.proto import Message
 from dragonlite.runtime.saved.sizes import SizeReader, SizeWriter, valid_utf8
-
-#: Gives the value that was read as its field needs it, or raises `FormatError`.
-_Type: TypeAlias = Callable[[Any], Any]
 
 
 def fields_of(value: Any) -> dict[str, Any]:
@@ -73,41 +71,48 @@ def read_attribute(message: Message, sizes: SizeReader) -> Any:
     return getattr(message, kind)
 
 
-def built(kind: type[Any], values: Any) -> Any:
-    """An instance of a dataclass, from exactly its fields."""
-    types = {field.name: TYPES[str(field.type)] for field in dataclasses.fields(kind)}
-    if not isinstance(values, dict) or values.keys() != types.keys():
+def as_type(value: Any, wanted: Any) -> Any:
+    """`value`, as `read_attribute` gave it, as a value of the type `wanted`, or a `FormatError`.
+
+    The type may be a class, a dataclass, a tuple of types or a union of classes.
+    """
+    generic, arguments = typing.get_origin(wanted), typing.get_args(wanted)
+    if dataclasses.is_dataclass(wanted):
+        return _as_dataclass(value, wanted)
+    if generic is tuple:
+        items = as_type(value, tuple)
+        types = arguments[:1] * len(items) if arguments[-1] is Ellipsis else arguments
+        if len(items) != len(types):
+            raise FormatError(f"a setting has {len(items)} values, not {len(types)}")
+        return tuple(map(as_type, items, types))
+    if wanted is bool:  # a caller may have passed 0 or 1
+        return bool(as_type(value, int))
+    choices = arguments if generic in (typing.Union, UnionType) else (wanted,)
+    classes = tuple(typing.get_origin(choice) or choice for choice in choices)
+    if not (isinstance(value, classes) or (float in classes and isinstance(value, int))):
+        raise FormatError(f"a setting is {type(value).__name__}, not {classes[0].__name__}")
+    return value
+
+
+def _as_dataclass(values: Any, kind: Any) -> Any:
+    """A field with a default may be missing, as it is in a file that is older than the field."""
+    types, required = _field_types(kind), _required_fields(kind)
+    if not isinstance(values, dict) or not required <= values.keys() <= types.keys():
         raise FormatError(f"{kind.__name__} needs the settings {sorted(types)}")
-    return kind(**{name: checked(values[name]) for name, checked in types.items()})
+    return kind(**{name: as_type(value, types[name]) for name, value in values.items()})
 
 
-def _one_of(*kinds: type[Any]) -> _Type:
-    def checked(value: Any) -> Any:
-        if not isinstance(value, kinds):
-            raise FormatError(f"a setting is {type(value).__name__}, not {kinds[0].__name__}")
-        return value
-
-    return checked
+@functools.cache
+def _field_types(kind: Any) -> dict[str, Any]:
+    """The evaluated annotations, so it does not matter how they are spelled."""
+    hints = typing.get_type_hints(kind)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
 
 
-def _tuple_of(item: _Type) -> _Type:
-    return lambda value: tuple(map(item, _one_of(tuple)(value)))
-
-
-#: By a field's annotation.
-TYPES: dict[str, _Type] = {
-    "bool": lambda value: bool(_one_of(int)(value)),
-    "int": _one_of(int),
-    "int | None": _one_of(int, type(None)),
-    "float": _one_of(float, int),
-    "float | Size": _one_of(float, int, Size),
-    "str": _one_of(str),
-    "DType": _one_of(np.dtype),
-    "Dim": _one_of(int, Size),
-    "Shape": _tuple_of(_one_of(int, Size)),
-    "tuple[int, ...]": _tuple_of(_one_of(int)),
-    "Window": lambda value: built(Window, value),
-    "Proposals": lambda value: built(Proposals, value),
-    "tuple[AnchorGrid, ...]": _tuple_of(lambda value: built(AnchorGrid, value)),
-    "Anchors": _tuple_of(_tuple_of(_one_of(float, int))),
-}
+@functools.cache
+def _required_fields(kind: Any) -> set[str]:
+    return {
+        field.name
+        for field in dataclasses.fields(kind)
+        if field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+    }

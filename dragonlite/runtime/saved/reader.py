@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from dragonlite.core.archive import FUNCTION, Archive, stored_dtype
+import dragonlite.ops  # noqa: F401  (importing an operator registers its saved name)
+from dragonlite.core.archive import Archive, stored_dtype
 from dragonlite.core.dtypes import is_float
-from dragonlite.core.sizes import Size
+from dragonlite.core.sizes import Dim, Shape, Size
 from dragonlite.core.storage import Storage
 from dragonlite.errors import Error, FormatError, Origin
 from dragonlite.graph.host import HostOp
 from dragonlite.graph.multiple import Bundle
-from dragonlite.graph.op import Spec
+from dragonlite.graph.op import SAVED_OPERATORS, Spec
 from dragonlite.graph.primitives.elementwise import Identity
 from dragonlite.graph.primitives.scan import Scan
 from dragonlite.graph.requirements import Requirement, collect_requirements
@@ -22,21 +23,16 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
 from dragonlite.proto import Message, graph_pb2
 from dragonlite.runtime.function_graph import Definition
-from dragonlite.runtime.saved.attributes import TYPES, built, read_attribute, read_attributes
-from dragonlite.runtime.saved.conditions import applied, check_shape
-from dragonlite.runtime.saved.operators import MIGRATIONS, OPERATORS
+from dragonlite.runtime.saved.attributes import as_type, read_attribute, read_attributes
+from dragonlite.runtime.saved.migrations import migrate
 from dragonlite.runtime.saved.sizes import SizeReader, entry
+from dragonlite.runtime.saved.validation import check_shape, validated_node
 from dragonlite.runtime.update import SavedRule, SavedWeight
 
 _NodeDef = graph_pb2.NodeDef
 
 #: What a function returns, by the number of `GraphDef.Returns`.
 RETURNS = (None, Tensor, list)
-
-
-def migrate(node: Message, version: int) -> None:
-    for old in range(version, FUNCTION.version):
-        MIGRATIONS[old](node)
 
 
 class NodeReader:
@@ -57,7 +53,7 @@ class NodeReader:
 
     def _requirement(self, saved: Message) -> Requirement:
         values = (read_attribute(detail, self.sizes) for detail in saved.details)
-        details = tuple(TYPES["Shape" if isinstance(x, tuple) else "Dim"](x) for x in values)
+        details = tuple(as_type(x, Shape if isinstance(x, tuple) else Dim) for x in values)
         # `format` can do far more than fill in plain braces.
         braces = re.findall(r"\{\{|\}\}|\{\}|[{}]", saved.message)
         if {"{", "}"} & set(braces) or braces.count("{}") > len(details):
@@ -93,7 +89,7 @@ class NodeReader:
         return Tensor.leaf(spec.shape, spec.dtype)
 
     def _computed(self, saved: Message, inputs: list[Tensor], in_loop: bool) -> Tensor:
-        kind = OPERATORS.get(saved.op)
+        kind = SAVED_OPERATORS.get(saved.op)
         if kind is None:
             raise FormatError("this release has no such operator, though a later one may")
         if in_loop and issubclass(kind, Scan | HostOp):
@@ -101,8 +97,8 @@ class NodeReader:
         if kind is Scan:
             op = self._scan(saved.scan, len(inputs))
         else:
-            op = built(kind, read_attributes(saved.attributes, self.sizes))
-        node = applied(op, inputs)
+            op = as_type(read_attributes(saved.attributes, self.sizes), kind)
+        node = validated_node(op, inputs)
         if isinstance(op, HostOp):  # its shape rule made new symbols, but its users have the saved
             spec = self._spec(saved.spec)
             fixed = [[None if isinstance(d, Size) else d for d in x.shape] for x in (spec, node)]

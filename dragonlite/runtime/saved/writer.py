@@ -21,7 +21,6 @@ from dragonlite.graph.walk import ancestors
 from dragonlite.proto import Message, graph_pb2
 from dragonlite.runtime.function_graph import Form
 from dragonlite.runtime.saved.attributes import fields_of, write_attribute, write_attributes
-from dragonlite.runtime.saved.operators import NAMES
 from dragonlite.runtime.saved.reader import RETURNS, NodeReader
 from dragonlite.runtime.saved.sizes import SizeWriter, valid_utf8
 from dragonlite.runtime.update import SavableRule, UpdateRule
@@ -116,9 +115,9 @@ class _Writer:
         assert op is not None
         if isinstance(op, WithUpdate):  # the graph lists its updates
             op, inputs = Identity(), inputs[:1]
-        if type(op) not in NAMES:
+        if op.saved_name is None:
             raise _is_code(getattr(op, "name", type(op).__name__), x.origin)
-        node.op = NAMES[type(op)]
+        node.op = op.saved_name
         node.inputs.extend(inputs)
         node.requirements.extend(dict.fromkeys(map(self.requirement, x.requirements)))
         if isinstance(op, Scan):

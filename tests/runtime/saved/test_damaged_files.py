@@ -10,7 +10,7 @@ import dragonlite as dg
 from dragonlite import ops
 from dragonlite.core.archive import FUNCTION, read_archive, write_archive
 from dragonlite.errors import FormatError, ShapeError
-from dragonlite.runtime.saved.operators import OPERATORS
+from dragonlite.graph.op import SAVED_OPERATORS
 from tests.support.graphs import normal
 
 
@@ -100,7 +100,7 @@ def test_sizes_are_checked_even_if_the_file_lists_no_requirement(saved, backend)
             del node.requirements[:]
         window(graph, "conv_filter_grad", "stride").int_value = 2
 
-    with pytest.raises(ShapeError, match="the saved graph needs shape"):
+    with pytest.raises(ShapeError, match="ConvFilterGrad needs shape"):
         saved.load_after(strided_with_no_requirements)(*saved.arguments)
 
 
@@ -138,7 +138,7 @@ def numbers_in(message):
 
 def damage(graph, draw):
     if draw.random() < 0.2:
-        draw.choice(graph.nodes).op = draw.choice(list(OPERATORS))
+        draw.choice(graph.nodes).op = draw.choice(sorted(SAVED_OPERATORS))
         return
     part = graph if draw.random() < 0.2 else draw.choice(graph.nodes)
     container, key = draw.choice(list(numbers_in(part)))

@@ -1,10 +1,12 @@
 """Files of version 1 must open in every later release. Never write the samples again.
 
-`version_1.txt` has each operator and updater of that version, with its settings. Only add to it.
+`version_1.txt` has each operator and updater of that version, with its settings.
 """
 
 import dataclasses
 import inspect
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +14,13 @@ import pytest
 
 import dragonlite as dg
 from dragonlite.core.archive import FUNCTION
-from dragonlite.graph.op import Op
+from dragonlite.graph.op import SAVED_OPERATORS, Op
+from dragonlite.graph.primitives.activation import Tanh
 from dragonlite.graph.primitives.window import Window
 from dragonlite.nn.updaters import setting_names
 from dragonlite.ops.proposals import AnchorGrid, Proposals
 from dragonlite.proto import graph_pb2
-from dragonlite.runtime.saved import operators, reader
-from dragonlite.runtime.saved.attributes import TYPES
+from dragonlite.runtime.saved import migrations
 
 FOLDER = Path(__file__).parent
 PROMISED = {
@@ -30,24 +32,43 @@ IMAGES, LABELS = np.sin(np.arange(3 * 2 * 6 * 7)).reshape(3, 2, 6, 7), [2, 0, 1]
 LOSSES = [1.077198, 0.924269, 0.834184]
 
 
-def present_settings():
-    """A scan's fields are in the schema."""
-    kinds = operators.OPERATORS | {x.__name__: x for x in (AnchorGrid, Proposals, Window)}
-    fields = {name: dataclasses.fields(kind) for name, kind in kinds.items()} | {"scan": ()}
-    assert {field.type for own in fields.values() for field in own} <= TYPES.keys()
-    rules = (name for name in dg.updaters.__all__ if name != "Updater")
-    return {name: sorted(field.name for field in own) for name, own in fields.items()} | {
-        name: sorted(setting_names(getattr(dg.updaters, name))) for name in rules
-    }
-
-
 def test_no_name_or_field_changes_without_a_migration():
-    migrated = {}
+    kinds = SAVED_OPERATORS | {x.__name__: x for x in (AnchorGrid, Proposals, Window)}
     for name, settings in PROMISED.items():
         node = graph_pb2.NodeDef(op=name, attributes={x: graph_pb2.Attribute() for x in settings})
-        reader.migrate(node, 1)
-        migrated[node.op] = sorted(node.attributes)
-    assert present_settings() == migrated
+        migrations.migrate(node, 1)
+        if node.op in dg.updaters.__all__:
+            assert set(setting_names(getattr(dg.updaters, node.op))) == set(node.attributes)
+        elif node.op != "scan":  # its fields are in the schema
+            fields = dataclasses.fields(kinds[node.op])
+            required = {field.name for field in fields if field.default is dataclasses.MISSING}
+            assert required <= set(node.attributes) <= {field.name for field in fields}, name
+
+
+def test_a_process_that_only_loads_knows_every_operator():
+    code = (
+        "import dragonlite; dragonlite.load_function\n"
+        "from dragonlite.graph.op import SAVED_OPERATORS; print(*SAVED_OPERATORS)"
+    )
+    known = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    ours = [name for name, x in SAVED_OPERATORS.items() if x.__module__.startswith("dragonlite.")]
+    assert sorted(known) == sorted(ours)
+
+
+def test_a_field_that_is_added_with_a_default_leaves_old_files_readable(monkeypatch, reference):
+    @dataclasses.dataclass(frozen=True)
+    class ScaledTanh(Tanh):
+        gain: float = 1
+
+        def reference(self, x):
+            gains.append(self.gain)
+            return np.tanh(x * self.gain)
+
+    gains = []
+    monkeypatch.setitem(SAVED_OPERATORS, "tanh", ScaledTanh)
+    step = dg.load_function(FOLDER / "function_1.dlg")
+    assert step(IMAGES, LABELS) == pytest.approx(LOSSES[0], rel=1e-4)
+    assert set(gains) == {1}
 
 
 def test_every_operator_is_saved_or_is_known_not_to_be():
@@ -60,7 +81,8 @@ def test_every_operator_is_saved_or_is_known_not_to_be():
         if kind.__module__.startswith(("dragonlite.graph.", "dragonlite.ops."))
         and inspect.isfunction(getattr(kind, "reference", None))
     }
-    assert {kind.__name__ for kind in ours - operators.NAMES.keys()} == {"PythonCall", "WithUpdate"}
+    unsaved = {kind.__name__ for kind in ours if kind.saved_name is None}
+    assert unsaved == {"MatrixProduct", "PythonCall", "WithUpdate"}  # the first is only a base
 
 
 def test_the_stored_function_trains_on(backend):
@@ -76,10 +98,10 @@ def test_a_migration_opens_it_after_an_operator_is_renamed(monkeypatch, referenc
         node.op = "hyperbolic_tangent" if node.op == "tanh" else node.op
 
     later = dataclasses.replace(FUNCTION, version=FUNCTION.version + 1)
-    monkeypatch.setattr(reader, "FUNCTION", later)
-    monkeypatch.setitem(operators.MIGRATIONS, FUNCTION.version, rename)
-    monkeypatch.setitem(operators.OPERATORS, "hyperbolic_tangent", operators.OPERATORS["tanh"])
-    monkeypatch.delitem(operators.OPERATORS, "tanh")
+    monkeypatch.setattr(migrations, "FUNCTION", later)
+    monkeypatch.setitem(migrations.MIGRATIONS, FUNCTION.version, rename)
+    monkeypatch.setitem(SAVED_OPERATORS, "hyperbolic_tangent", SAVED_OPERATORS["tanh"])
+    monkeypatch.delitem(SAVED_OPERATORS, "tanh")
     step = dg.load_function(FOLDER / "function_1.dlg")
     assert step(IMAGES, LABELS) == pytest.approx(LOSSES[0], rel=1e-4)
 
