@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from dragonlite.base.files import atomic_write, read_bytes
+from dragonlite.base.files import atomic_write, decode_text, read_bytes
 from dragonlite.errors import FileError
 
 
@@ -43,6 +43,26 @@ def test_a_write_goes_through_a_link(tmp_path):
 def test_paths_that_cannot_be_written(tmp_path, name, fact):
     with pytest.raises(FileError, match=fact), atomic_write(tmp_path / name):
         pass
+
+
+@pytest.mark.parametrize("text", ["a", "a.h5\n", "a/猫.png 1\n", "\x1b[2mI0101\x1b[0m\n"])
+@pytest.mark.parametrize(
+    "encoding",
+    ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"],
+)
+def test_short_texts_in_each_encoding(text, encoding):
+    assert decode_text(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("other", ["训练".encode("gbk"), "données".encode("cp1252")])
+def test_bytes_that_are_not_utf_8_are_kept_beside_those_that_are(other):
+    first, second = decode_text("猫.png\n".encode() + other).split("\n")
+    assert first == "猫.png"
+    assert second.encode("utf-8", "surrogateescape") == other
+
+
+def test_wide_text_that_is_cut_short():
+    assert decode_text("ab".encode("utf-16")[:-1]) == "a\ufffd"
 
 
 def test_a_folder_cannot_be_read(tmp_path):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import codecs
+import json
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,13 +25,11 @@ StrPath: TypeAlias = str | os.PathLike[str]
 
 _MAX_STREAM_BYTES = 2 << 30  # the most that protobuf, and so Caffe, reads
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# All but white space, and the escape that starts a terminal's colour codes.
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+# The caffemodel of a net with an empty name starts as UTF-16 does, but does not go on in ASCII.
+_NAMELESS_CAFFEMODEL = re.compile(rb"\n\0.[^\0]", re.DOTALL)
+_SAMPLED_BYTES = 1024
 
 # What a file turns out to be when a download or a checkout went wrong: the lower-case starts that
 # give it away, its description, and the remedy.
@@ -114,39 +114,31 @@ def reject_impostor(content: bytes, name: str, kind: str) -> None:
 def decode_text(content: bytes) -> str:
     """Text as editors and shells save it, with "\\n" line ends.
 
-    Bytes that are not UTF-8, such as comments in GBK, are kept as surrogate escapes.
+    It is UTF-8, UTF-16 or UTF-32. No code page is guessed: in an 8-bit file, bytes that are not
+    UTF-8 become surrogate escapes, so that paths and layers' names keep their bytes, as in Caffe.
     """
-    encoding = _wide_encoding(content)
-    if encoding:
-        text = content.decode(encoding, errors="replace")
-    else:
-        text = content.decode("utf-8-sig", errors="surrogateescape")
+    encoding = json.detect_encoding(content)
+    text = content.decode(encoding, "surrogateescape" if "utf-8" in encoding else "replace")
     # Windows' `copy` ends what it joins with Ctrl-Z.
     return text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def is_text(content: bytes) -> bool:
+    """Whether a file starts as a text may, and not as a binary message does."""
+    start = decode_text(content[:_SAMPLED_BYTES])
+    return not (_CONTROL_CHARACTER.search(start) or _NAMELESS_CAFFEMODEL.match(content))
+
+
 def read_lines(path: StrPath, kind: str) -> list[str]:
     """The lines of a list. One that was joined from several files has their byte order marks."""
-    text = decode_text(read_bytes(path, kind))
-    if "\0" in text:
+    content = read_bytes(path, kind)
+    text = decode_text(content)
+    if "\0" in text or not is_text(content):
         raise FormatError(
             f"the {kind} {os.fspath(path)!r} is a binary file, or mixes encodings",
             fix="name a text file, saved as UTF-8",
         )
     return text.replace("\ufeff", "").split("\n")
-
-
-def _wide_encoding(content: bytes) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if content.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows as a zero beside each of the first ASCII characters.
-    even, odd = content[0:16:2], content[1:16:2]
-    if odd and all(even) and not any(odd):
-        return "utf-16-le"
-    if odd and all(odd) and not any(even):
-        return "utf-16-be"
-    return None
 
 
 def decode_name(raw: bytes) -> str:

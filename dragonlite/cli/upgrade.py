@@ -9,9 +9,9 @@ import typer
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
-from dragonlite.base.files import atomic_write, decode_text, read_bytes
+from dragonlite.base.files import atomic_write, decode_text, is_text, read_bytes
 from dragonlite.caffe.formats.hdf5_files import is_hdf5
-from dragonlite.caffe.formats.prototxt import Source, is_text, parse_prototxt
+from dragonlite.caffe.formats.prototxt import Source, parse_prototxt
 from dragonlite.caffe.formats.upgrade import upgrade_net, upgrade_solver
 from dragonlite.caffe.formats.weights import read_caffemodel
 from dragonlite.cli import messages
@@ -19,7 +19,6 @@ from dragonlite.errors import FormatError
 from dragonlite.proto import Message, caffe_pb2
 
 _WORD_OR_COMMENT = re.compile(r"#.*|(\w+)")
-_SNIFFED_BYTES = 4096
 
 
 def upgrade(
@@ -32,7 +31,7 @@ def upgrade(
             f"{old!r} is an HDF5 file, which has no old syntax", fix="use it as it is"
         )
     content = read_bytes(old, "file")
-    if is_text(decode_text(content[:_SNIFFED_BYTES])):
+    if is_text(content):
         kind, before, after = _upgrade_text(decode_text(content), old)
         content = text_format.MessageToString(after, as_utf8=True).encode()
     else:

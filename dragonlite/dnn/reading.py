@@ -7,11 +7,11 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from dragonlite.base.files import StrPath, decode_text, read_bytes, reject_impostor
+from dragonlite.base.files import StrPath, decode_text, is_text, read_bytes, reject_impostor
 from dragonlite.caffe.formats.definition import define
 from dragonlite.caffe.formats.hdf5_files import is_hdf5
 from dragonlite.caffe.formats.hdf5_weights import read_hdf5_weights
-from dragonlite.caffe.formats.prototxt import MAX_PROTOTXT_BYTES, is_text
+from dragonlite.caffe.formats.prototxt import MAX_PROTOTXT_BYTES
 from dragonlite.caffe.formats.weights import read_caffemodel
 from dragonlite.core.memory import Array
 from dragonlite.dnn import opencv
@@ -65,12 +65,12 @@ def readNetFromCaffe(
     """The TEST net of a prototxt, with a caffemodel's weights. Each is a path or a buffer."""
     given = prototxt if bufferProto is None else bufferProto
     name = os.fspath(given) if _is_path(given) else _BUFFER
-    text = decode_text(_content(given, "prototxt"))
-    parser, message = TolerantParser(text, name), caffe_pb2.NetParameter()
+    content = _content(given, "prototxt")
+    parser, message = TolerantParser(decode_text(content), name), caffe_pb2.NetParameter()
     try:
         source = parser.parse(message)
     except FormatError:
-        if is_text(text):
+        if is_text(content):
             raise
         fix = "check the order of the arguments: the prototxt comes first, then the weights"
         raise FormatError(f"{name!r} is a binary file, not a text prototxt", fix=fix) from None

@@ -33,13 +33,14 @@ def test_text_in_place_and_then_again(command, old, new, kind, encoding):
     assert text_format.Parse(Path("f").read_text(), message()) == text_format.Parse(new, message())
 
 
-def test_weights(command):
+@pytest.mark.parametrize("name", [None, ""], ids=["no name", "an empty name"])
+def test_weights(command, name):
     blob = {"num": 1, "channels": 1, "height": 1, "width": 2, "data": [3, 4]}
     layer = {"name": "ip", "blobs": [blob]}
-    old = caffe_pb2.NetParameter(input=["x"], layers=[layer | {"type": "INNER_PRODUCT"}])
+    old = caffe_pb2.NetParameter(name=name, input=["x"], layers=[layer | {"type": "INNER_PRODUCT"}])
     Path("old").write_bytes(old.SerializeToString())
     assert command("upgrade old new") == "Wrote the upgraded weights to new\n"
-    expected = caffe_pb2.NetParameter(layer=[layer | {"type": "InnerProduct"}])
+    expected = caffe_pb2.NetParameter(name=name, layer=[layer | {"type": "InnerProduct"}])
     assert caffe_pb2.NetParameter.FromString(Path("new").read_bytes()) == expected
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dragonlite.base.files import StrPath, atomic_write, decode_name, decode_text, read_bytes
+from dragonlite.base.files import StrPath, atomic_write, decode_name, is_text, read_bytes
 from dragonlite.caffe.formats.stored_blob import StoredBlob, blob_to_array, decode_blob, encode_blob
 from dragonlite.caffe.formats.wire import (
     DELIMITED,
@@ -231,8 +231,7 @@ def _unreadable(name: str, kind: str, content: bytes, error: WireError) -> Forma
         return FormatError(
             f"{name!r} is a NumPy array, not a binary {kind}", fix="read it with numpy.load()"
         )
-    start = decode_text(content[:1024])
-    if len(start) > 16 and not any(char < " " and char not in "\t\n" for char in start):
+    if len(content) > 16 and is_text(content):
         return FormatError(
             f"{name!r} is a text file, such as a prototxt, not a binary {kind}",
             fix="check the order of the arguments: the prototxt comes first, then the weights",

@@ -7,37 +7,28 @@ grammar is walked here, as Caffe's C++ parser walks it.
 from __future__ import annotations
 
 import os
-import re
 
-from dragonlite.base.files import StrPath, decode_text, read_bytes
+from dragonlite.base.files import StrPath, decode_text, is_text, read_bytes
 from dragonlite.base.limits import LARGE_BYTES
 from dragonlite.caffe.formats.prototxt.parser import Parser
 from dragonlite.caffe.formats.prototxt.source import Source
 from dragonlite.errors import FormatError
 from dragonlite.proto import Message
 
-__all__ = ["MAX_PROTOTXT_BYTES", "Source", "is_text", "parse_prototxt", "read_prototxt"]
+__all__ = ["MAX_PROTOTXT_BYTES", "Source", "parse_prototxt", "read_prototxt"]
 
 MAX_PROTOTXT_BYTES = 256 << 20  # a net of a thousand layers takes a thousandth of this
-
-# All but white space, and the escape that starts a terminal's colour codes.
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
-
-
-def is_text(text: str) -> bool:
-    """Whether a decoded file starts as a prototxt may, and not as a binary message does."""
-    return not _CONTROL_CHARACTER.search(text, 0, 1024)
 
 
 def read_prototxt(path: StrPath, message_type: type[Message]) -> tuple[Message, Source]:
     """The `message_type` in a text file, and where each of its fields stands."""
     name = os.fspath(path)
-    text = decode_text(read_bytes(name, "prototxt", MAX_PROTOTXT_BYTES))
+    content = read_bytes(name, "prototxt", MAX_PROTOTXT_BYTES)
     try:
-        if len(text) < LARGE_BYTES or is_text(text):
-            return parse_prototxt(text, message_type, name)
+        if len(content) < LARGE_BYTES or is_text(content):
+            return parse_prototxt(decode_text(content), message_type, name)
     except FormatError:
-        if is_text(text):
+        if is_text(content):
             raise
     raise FormatError(
         f"{name!r} is a binary file, such as a caffemodel, not a text prototxt",
