@@ -2,74 +2,73 @@
 
 from __future__ import annotations
 
-import os
 import sys
-from collections.abc import Iterable, Iterator, Sized
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import ExitStack, contextmanager
 from time import monotonic
 from typing import TypeVar
 
+from dragonlite.base.terminal import console, on_terminal, surviving_hangup
+
 _T = TypeVar("_T")
 
-# A job that ends sooner shows nothing.
+# A job that ends sooner shows nothing, and does not import rich.
 _SECONDS_BEFORE_SHOWING = 0.5
-_SECONDS_BETWEEN_DRAWS = 0.1
-_BAR_WIDTH = 20
-
-
-def _on_terminal() -> bool:
-    # A notebook or another live display replaces sys.stderr, and then owns the screen.
-    stream = sys.__stderr__
-    if stream is None or stream.closed or not stream.isatty():
-        return False
-    return stream is sys.stderr and os.environ.get("TERM") != "dumb"
-
-
-def _draw(line: str) -> None:
-    with suppress(OSError):  # the terminal may have closed
-        width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-        sys.stderr.write(f"\r\x1b[K{line[: width - 1]}\r")
-        sys.stderr.flush()
-
-
-def erase() -> None:
-    """Make room for a message. The line comes back at the job's next step."""
-    if _on_terminal():
-        _draw("")
+#: Jobs redraw their own lines, this often: rich's thread would take a core from the kernels.
+SECONDS_BETWEEN_DRAWS = 0.1
 
 
 @contextmanager
 def waiting(job: str) -> Iterator[None]:
-    """For a job that is one call, and so cannot count its steps."""
-    if _on_terminal():
-        _draw(job)
-    try:
+    """Show the name of a job that is one call, and so cannot count its steps."""
+    with _line(job, None, counted=False):
         yield
-    finally:
-        erase()
-
-
-def _line(job: str, done: int, total: int | None, seconds: float) -> str:
-    if not total:
-        return f"{job}  {done:,}  {seconds:.0f} s"
-    bar = ("#" * (_BAR_WIDTH * done // total)).ljust(_BAR_WIDTH, "-")
-    return f"{job}  [{bar}]  {done:,}/{total:,}  {seconds * (total - done) / done:.0f} s left"
 
 
 def tracked(items: Iterable[_T], job: str, total: int | None = None) -> Iterator[_T]:
-    """`items`, showing how many have been dealt with."""
-    if not _on_terminal():
-        yield from items
-        return
+    """Yield `items`, showing how many have been dealt with."""
     total = len(items) if isinstance(items, Sized) else total
-    start, drawn = monotonic(), False
-    due = start + _SECONDS_BEFORE_SHOWING
-    try:
+    due, draw = monotonic() + _SECONDS_BEFORE_SHOWING, None
+    with ExitStack() as stack:
         for done, item in enumerate(items, 1):
             yield item
             if (now := monotonic()) >= due:
-                _draw(_line(job, done, total, now - start))
-                due, drawn = now + _SECONDS_BETWEEN_DRAWS, True
+                draw = draw or stack.enter_context(_line(job, total, done=done))
+                draw(done)
+                due = now + SECONDS_BETWEEN_DRAWS
+
+
+@contextmanager
+def _line(
+    job: str, total: int | None, done: int = 0, counted: bool = True
+) -> Iterator[Callable[[int], None]]:
+    """Show a job's line, and give the function that redraws it for a number of steps done."""
+    # A notebook or another live display replaces sys.stderr, and then owns the screen.
+    if sys.stderr is not sys.__stderr__ or not on_terminal():
+        yield lambda done: None
+        return
+    from rich import progress
+
+    clock = progress.TimeRemainingColumn(compact=True) if total else progress.TimeElapsedColumn()
+    figures = progress.BarColumn(20), progress.MofNCompleteColumn(), clock
+    display = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        *(figures if counted else ()),
+        console=console(),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),  # a pipe keeps its output
+    )
+    task = display.add_task(job, total=total, completed=done)
+
+    def draw(done: int) -> None:
+        with surviving_hangup():
+            display.update(task, completed=done, refresh=True)
+
+    try:
+        with surviving_hangup():
+            display.start()
+        yield draw
     finally:
-        if drawn:
-            _draw("")
+        with surviving_hangup():
+            display.stop()

@@ -12,13 +12,13 @@ from typing import Self
 import rich.progress
 from rich.table import Column
 
+from dragonlite.base.progress import SECONDS_BETWEEN_DRAWS
+from dragonlite.base.terminal import console, surviving_hangup
 from dragonlite.caffe import Net, Solver
 from dragonlite.caffe.solving.progress import Output, Progress
 from dragonlite.cli import messages
 from dragonlite.errors import printable
 
-# Steps draw the bar themselves: Rich's own thread would take a core from the kernels.
-_SECONDS_BETWEEN_DRAWS = 0.1
 # The loss and the speed are means over this many steps, so that they are steady enough to read.
 _RECENT_STEPS = 50
 # A net may have thousands of outputs.
@@ -48,7 +48,7 @@ class Bar(Progress):
             rich.progress.TimeRemainingColumn(
                 compact=True, elapsed_when_finished=True, table_column=whole
             ),
-            console=messages.console,
+            console=console(),
             auto_refresh=False,
         )
         self._task = self._bar.add_task(
@@ -56,13 +56,13 @@ class Bar(Progress):
         )
 
     def __enter__(self) -> Self:
-        with messages.surviving_hangup():
+        with surviving_hangup():
             self._bar.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._draw()
-        with messages.surviving_hangup():
+        with surviving_hangup():
             self._bar.stop()
 
     def note(self, message: str) -> None:
@@ -75,7 +75,7 @@ class Bar(Progress):
             self._durations.append(now - self._last_step)
         self._iteration, self._last_step = iteration, now
         self._losses.append(loss)
-        if now - self._last_draw >= _SECONDS_BETWEEN_DRAWS:
+        if now - self._last_draw >= SECONDS_BETWEEN_DRAWS:
             self._draw()
 
     def displayed(
@@ -113,7 +113,7 @@ class Bar(Progress):
         elif self._durations:
             figures.append(f"{self._images_a_step / fmean(self._durations):,.0f} images/s")
         self._bar.update(self._task, completed=self._iteration, description="  ".join(figures))
-        with messages.surviving_hangup():
+        with surviving_hangup():
             self._bar.refresh()
         self._last_draw = time.perf_counter()
 

@@ -2,42 +2,27 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.text import Text
-
-from dragonlite.base import progress
+from dragonlite.base.terminal import console, on_terminal, surviving_hangup
 from dragonlite.caffe.compat import glog
 from dragonlite.errors import Error, printable
 
-# Messages quote the user's names and paths, which must be neither read as markup nor broken up.
-console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+def show(text: str, style: str = "") -> None:
+    """Print to standard error, above any progress bar."""
+    _show_parts((text, style))
 
 
-def on_terminal() -> bool:
-    # Rich's own test obeys FORCE_COLOR, which would put a progress bar in log files.
-    return sys.stderr is not None and sys.stderr.isatty() and console.is_interactive
+def _show_parts(*parts: str | tuple[str, str]) -> None:
+    """Print one message, each of whose parts may have a style."""
+    from rich.text import Text
 
-
-@contextmanager
-def surviving_hangup() -> Iterator[None]:
-    """Training goes on after its terminal closes, so from then on the output is dropped."""
-    try:
-        yield
-    except OSError:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), console.file.fileno())
-
-
-def show(text: str | Text, style: str | None = None) -> None:
-    progress.erase()
     with surviving_hangup():
-        console.print(text, style=style)
+        console().print(Text.assemble(*parts))
 
 
 def note(message: str) -> None:
@@ -69,7 +54,7 @@ def _lines(problem: object) -> str:
 
 def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
     if on_terminal():
-        show(Text.assemble(("warning: ", "bold yellow"), _lines(message)))
+        _show_parts(("warning: ", "bold yellow"), _lines(message))
     else:
         # Caffe's log parsers fail on a line with no prefix.
         glog.log(" ".join(_lines(message).split()), severity=glog.WARNING)
@@ -84,5 +69,5 @@ def reporting_problems() -> Iterator[None]:
             yield
         except Error as error:
             style = "bold red" if on_terminal() else ""
-            show(Text.assemble((f"{type(error).__name__}: ", style), _lines(error)))
+            _show_parts((f"{type(error).__name__}: ", style), _lines(error))
             sys.exit(1)

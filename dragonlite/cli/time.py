@@ -11,6 +11,7 @@ import typer
 from dragonlite.backends.cpu.backend import CpuBackend
 from dragonlite.backends.cpu.run.timing import TimingBackend
 from dragonlite.base.progress import tracked
+from dragonlite.base.terminal import on_terminal
 from dragonlite.caffe import TEST, TRAIN, Net
 from dragonlite.caffe.engine.fused import FusedPass
 from dragonlite.caffe.engine.mode import current_backend
@@ -89,7 +90,7 @@ def _time_layers(net: Net, iterations: int) -> list[LayerTime]:
         for direction in zip(*passes, strict=True)
     )
     times = list(map(LayerTime, layers, forward, backward))
-    if not messages.on_terminal():  # for scripts; the table has the same figures
+    if not on_terminal():  # for scripts; the table has the same figures
         messages.result("Average time per layer: ")
         for layer, ahead, back in times:
             messages.result(f"{layer.name:>10}\tforward: {ahead:g} ms.")

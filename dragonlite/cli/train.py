@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
+from dragonlite.base.terminal import on_terminal
 from dragonlite.caffe import Net, Solver
 from dragonlite.caffe.compat import glog
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.cli import flags, messages
-from dragonlite.cli.bar import Bar
 from dragonlite.cli.device import choose_device
 from dragonlite.cli.job import as_one_job
 from dragonlite.cli.signals import Effect, handling_signals
@@ -81,7 +81,9 @@ def train(
         solver.keep(keep_last, keep_best, patience)
         _take_up(solver, snapshot, resume)
         with handling_signals(solver, sigint_effect, sighup_effect), ExitStack() as display:
-            if messages.on_terminal() and solver.ranks.size == 1:
+            if on_terminal() and solver.ranks.size == 1:
+                from dragonlite.cli.bar import Bar  # it imports rich
+
                 solver.progress = display.enter_context(Bar(solver))
             else:
                 for net in (solver.net, *solver.test_nets):

@@ -4,27 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rich.cells import cell_len
-
 from dragonlite.errors import printable
+
+_UNLIMITED = 1 << 30
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    """A heading that starts with ">" aligns its column right. Empty columns are left out."""
-    columns = []
-    for index, heading in enumerate(headings):
-        cells = [printable(row[index]).replace("\t", " ") for row in rows]
-        if any(cells):
-            cells.insert(0, heading.removeprefix(">"))
-            width = max(map(cell_len, cells))
-            cells.insert(1, "-" * width)
-            padded = ((" " * (width - cell_len(cell)), cell) for cell in cells)
-            columns.append([a + b if heading[0] == ">" else b + a for a, b in padded])
-    return ["  ".join(line).rstrip() for line in zip(*columns, strict=True)]
+    """A table's lines. A heading that starts with ">" aligns right. Empty columns are left out."""
+    from rich.console import Console
+    from rich.rule import Rule
+    from rich.table import Table
+
+    filled = [index for index in range(len(headings)) if any(row[index] for row in rows)]
+    grid = Table.grid(padding=(0, 2))
+    for index in filled:
+        grid.add_column(justify="right" if headings[index].startswith(">") else "left")
+    grid.add_row(*(headings[index].removeprefix(">") for index in filled))
+    grid.add_row(*[Rule(characters="-")] * len(filled))
+    for row in rows:
+        grid.add_row(*(printable(row[index]).replace("\t", " ") for index in filled))
+    # Given only a width, rich would still take a dumb terminal's.
+    console = Console(
+        width=_UNLIMITED, height=_UNLIMITED, markup=False, emoji=False, highlight=False
+    )
+    lines = console.render_lines(grid, pad=False) if filled else []
+    return ["".join(part.text for part in line).rstrip() for line in lines]
 
 
 def scaled(number: float, unit: str = "") -> str:
-    """Three digits and a decimal prefix, as in "1.59 G"."""
+    """`number` with three digits and a decimal prefix, as in "1.59 G"."""
     prefixes = ["", "k", "M", "G", "T", "P"]
     while number >= 999.5 and len(prefixes) > 1:
         number /= 1000
@@ -33,6 +41,7 @@ def scaled(number: float, unit: str = "") -> str:
 
 
 def shape_text(shape: Sequence[object] | None) -> str:
+    """A shape as in "64x3x?x?", with "?" for what is not known."""
     if shape is None:
         return "?"
     return "x".join(str(n) if isinstance(n, int) else "?" for n in shape) or "scalar"
