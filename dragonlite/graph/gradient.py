@@ -96,8 +96,8 @@ def grad(cost: Tensor | Sequence[Tensor], wrt: Any) -> Any:
             results[index].deferred_form = later
     for x, gradient in zip(targets, results, strict=True):
         gradient.gradient_of = cost, x
-        if x.name and x.workspace:
-            gradient.name = x.workspace.add(gradient, f"{x.name}_grad")
+        if x.name and (workspace := x.workspace):
+            gradient.name = workspace.add(gradient, f"{x.name}_grad")
     for y in costs:
         y.gradients += tuple(gradient for gradient in results if gradient.name)
     if isinstance(wrt, Tensor):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -19,7 +18,7 @@ from dragonlite.core.sizes import (
     symbols_in,
 )
 from dragonlite.errors import Origin, ShapeError
-from dragonlite.graph.scopes import current_origin, setting
+from dragonlite.graph.scopes import current_origin
 
 
 @dataclass(frozen=True)
@@ -52,9 +51,19 @@ def _shown(detail: Dim | Shape, sizes: Sizes) -> object:
 _postponed: ContextVar[list[Requirement]] = ContextVar("postponed requirements")
 
 
-def collect_requirements() -> AbstractContextManager[list[Requirement]]:
-    """Gather the requirements stated in the block that cannot be checked yet."""
-    return setting(_postponed, [])
+class collect_requirements:
+    """A `with` block that gathers the requirements stated in it that cannot be checked yet.
+
+    It is not written with `contextmanager`, which would slow the making of every node.
+    """
+
+    def __enter__(self) -> list[Requirement]:
+        postponed: list[Requirement] = []
+        self._token = _postponed.set(postponed)
+        return postponed
+
+    def __exit__(self, *exception: object) -> None:
+        _postponed.reset(self._token)
 
 
 def restate(requirements: Iterable[Requirement]) -> None:

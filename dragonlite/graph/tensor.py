@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from dragonlite.core.arrays import DLPACK_HOST, as_array
-from dragonlite.core.dtypes import FLOAT32, INT64, DType, as_dtype, is_float
+from dragonlite.core.dtypes import FLOAT32, INT64, as_dtype, is_float
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Size, constant_shape, product, symbol
 from dragonlite.core.storage import Storage
@@ -17,17 +17,17 @@ from dragonlite.errors import DTypeError, GraphError, ShapeError, blaming
 from dragonlite.graph import fillers, indexing
 from dragonlite.graph.defaults import get_default_workspace
 from dragonlite.graph.deferred import Reference, deferrable
-from dragonlite.graph.node import Node
 from dragonlite.graph.op import Spec, as_dims, normalize_axes, normalize_axis
 from dragonlite.graph.primitives import arithmetic, elementwise, reduce, views
 from dragonlite.graph.primitives.elementwise import Bitwise, Compare, Operand
 from dragonlite.graph.primitives.matmul import matmul
 from dragonlite.graph.scopes import current_origin, current_prefix
+from dragonlite.graph.variable import VariableNode
 
 Axes = int | Sequence[int] | None
 
 
-class Tensor(Node):
+class Tensor(VariableNode):
     """A symbolic array. One that is declared, not computed, can also hold a value.
 
     The name gets the scope's prefix and is made unique; without one the tensor is anonymous.
@@ -35,10 +35,6 @@ class Tensor(Node):
     """
 
     __array_ufunc__ = None  # so that `array * tensor` comes to us
-
-    declared_dtype: DType = FLOAT32
-    #: False while `declared_dtype` is only the default.
-    states_dtype: bool = False
 
     def __init__(
         self,
@@ -60,9 +56,9 @@ class Tensor(Node):
             spec = Spec(dims, self.declared_dtype)
         self._link(None, (), spec)
         self.is_variable = True
-        self.workspace = get_default_workspace()
+        self.workspace = workspace = get_default_workspace()
         if name:
-            self.name = self.workspace.add(self, current_prefix() + name)
+            self.name = workspace.add(self, current_prefix() + name)
 
     @classmethod
     def Ref(cls, name: str | None = None) -> Tensor:
@@ -86,9 +82,11 @@ class Tensor(Node):
         """The tensor that a `Ref` stands for; any other tensor stands for itself."""
         if not isinstance(self.op, Reference):
             return self
-        assert self.workspace is not None
         with blaming(self.origin):
-            return self.workspace[self.name]
+            if (workspace := self.workspace) is None:
+                fix = "keep the net that owns the workspace"
+                raise GraphError(f"the workspace of {self.label} no longer exists", fix=fix)
+            return workspace[self.name]
 
     def _held(self) -> Storage:
         storage = self.resolved().storage

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
@@ -49,6 +50,10 @@ class Workspace:
         self._tensors: dict[str, Tensor] = {}
         self._last_number: dict[tuple[str, str], int] = {}
         self._promised: set[str] = set()
+
+    def _reference(self) -> Workspace | weakref.ref[Workspace]:
+        """What its tensors hold of it. A script may keep a tensor and drop the workspace."""
+        return self
 
     @contextmanager
     def as_default(self) -> Iterator[Workspace]:
@@ -197,6 +202,17 @@ class Workspace:
         for name, array in values.items():
             self.feed(name, array)
         return list(values)
+
+
+class OwnedWorkspace(Workspace):
+    """A workspace that lives as long as its owner, such as a net, holds it.
+
+    Its tensors refer to it weakly. So they form no cycle with it, and their memory is freed as
+    soon as the owner is dropped. A tensor that outlives it keeps its name and its value.
+    """
+
+    def _reference(self) -> weakref.ref[Workspace]:
+        return weakref.ref(self)
 
 
 def _checked_name(name: object) -> str:

@@ -74,10 +74,10 @@ class Kernel(Tracer):
         self.scratch_bytes += round_up((count + self.processor.lanes) * dtype.itemsize, 64)
         return Pointer(self, base, dtype, roomy=True) + start
 
-    def variable(self, initial: Value) -> Variable:
+    def variable(self, initial: Value) -> LocalVariable:
         cell = Instruction("variable", (), initial.dtype, self.root, initial.vector)
         self.root.instructions.append(cell)
-        variable = Variable(self, Value(self, cell))
+        variable = LocalVariable(self, Value(self, cell))
         variable.set(initial)
         return variable
 
@@ -158,7 +158,7 @@ class Kernel(Tracer):
 
 
 @dataclass(frozen=True)
-class Variable:
+class LocalVariable:
     """A value that changes from one turn of a loop to the next."""
 
     kernel: Kernel

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dragonlite.core.dtypes import DType
 from dragonlite.core.sizes import Dim
 from dragonlite.graph.primitives.window import Window
-from dragonlite.kernels.language import Kernel, Variable
+from dragonlite.kernels.language import Kernel, LocalVariable
 from dragonlite.kernels.values import Index, Value, least, most, select
 
 # Larger windows are loops, to keep the code small.
@@ -29,7 +29,7 @@ def box(k: Kernel, sizes: Sequence[Dim], unroll: bool = True) -> Iterator[tuple[
             yield first, *rest
 
 
-def accumulator(k: Kernel, index: Sequence[Value], initial: float, dtype: DType) -> Variable:
+def accumulator(k: Kernel, index: Sequence[Value], initial: float, dtype: DType) -> LocalVariable:
     value = k.value(initial, dtype)
     return k.variable(value.spread() if any(i.vector for i in index) else value)
 

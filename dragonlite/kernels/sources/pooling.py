@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dragonlite.core.dtypes import BOOL, INT32, DType
 from dragonlite.core.sizes import Dim, ceil_div
 from dragonlite.graph.primitives import pooling
-from dragonlite.kernels.language import Kernel, Variable
+from dragonlite.kernels.language import Kernel, LocalVariable
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.sources.parts import accumulator, box, clamped, masked, under_window
 from dragonlite.kernels.sources.registry import source
@@ -110,7 +110,7 @@ def avg_pool_grad(k: Kernel, op: pooling.AvgPoolGrad, index: Sequence[Value], dy
 def sampled_index(
     k: Kernel, op: pooling.SampledPoolIndex, index: Sequence[Value], x: Operand, draws: Operand
 ) -> Value:
-    def running_sums(total: Variable) -> Iterator[tuple[list[Value], Value]]:
+    def running_sums(total: LocalVariable) -> Iterator[tuple[list[Value], Value]]:
         for tap in box(k, op.window.kernel):
             pixel, inside = under_window(op.window, index[2:], tap, op.size, k, overhangs=True)
             assert inside is not None
