@@ -6,17 +6,27 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from dragonlite.compiler.plan import Task
+from dragonlite.compiler.plan import Plan
+from dragonlite.compiler.task import Ports, Task
 from dragonlite.core.dtypes import DType
-from dragonlite.core.memory import Memory
+from dragonlite.core.memory import Memory, Unchanging
 from dragonlite.core.sizes import Sizes
 from dragonlite.core.storage import Storage
 
-#: Called with the memory of the task's inputs and that of its outputs, all row-major.
-Run: TypeAlias = Callable[[Sequence[Memory], Sequence[Memory]], None]
+#: Called with the memory of the inputs; of the outputs and what `Ports` keep; and what they take.
+Run: TypeAlias = Callable[[Sequence[Memory], Sequence[Memory], Unchanging], None]
 
 
 class Program(Protocol):
+    """Compiled kernels that run one after another, for any sizes."""
+
+    @property
+    def ports(self) -> Ports: ...
+
+    @property
+    def plan(self) -> Plan | None:
+        """What it was compiled from, unless it was not compiled."""
+
     def bind(self, sizes: Sizes) -> Run:
         """Fix the sizes. This compiles nothing."""
 
@@ -30,7 +40,8 @@ class Backend(ABC):
     runs = 0
 
     @abstractmethod
-    def compile(self, task: Task) -> Program: ...
+    def compile(self, task: Task) -> Sequence[Program]:
+        """The preparations, and then a program for each part of the task."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the work that it has been given. On the host, that has ended already."""

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from dragonlite.backends.base import Backend, Run
-from dragonlite.compiler.plan import Task
-from dragonlite.core.memory import Array, Memory
+from dragonlite.base.interrupts import to_the_end
+from dragonlite.compiler.task import Ports, Task
+from dragonlite.core.memory import Array, Memory, Unchanging
 from dragonlite.core.sizes import Sizes
 from dragonlite.graph.multiple import MultipleResults
 from dragonlite.graph.tensor import Tensor
@@ -21,14 +22,19 @@ _BEYOND_ADDRESSES = ("array is too big", "Maximum allowed", "iterator is too lar
 class ReferenceBackend(Backend):
     name = "reference"
 
-    def compile(self, task: Task) -> ReferenceProgram:
-        return ReferenceProgram(task)
+    def compile(self, task: Task) -> list[ReferenceProgram]:
+        """It prepares and saves nothing: a second part computes again from the first's inputs."""
+        first = ReferenceProgram(task, task.constants)
+        return [first, ReferenceProgram(task.then, task.inputs)] if task.then else [first]
 
 
 class ReferenceProgram:
-    def __init__(self, task: Task):
-        self._task = task
-        given = set(task.inputs)
+    plan = None
+
+    def __init__(self, task: Task, taken: Sequence[Tensor]):
+        self.ports = Ports(takes=range(len(taken)))
+        self._task, self._inputs = task, [*task.inputs, *taken]
+        given = set(self._inputs)
         self._nodes = [node for node in ancestors(task.outputs, given) if node not in given]
         self._last_user = {x: node for node in self._nodes for x in node.inputs}
         for output in task.outputs:
@@ -40,8 +46,8 @@ class ReferenceProgram:
         def array(memory: Memory, x: Tensor, write: bool) -> Array:
             return np.ndarray(sizes.shape(x.shape), x.dtype, memory.host(write))
 
-        def run(inputs: Sequence[Memory], outputs: Sequence[Memory]) -> None:
-            given = zip(self._task.inputs, inputs, strict=True)
+        def run(inputs: Sequence[Memory], outputs: Sequence[Memory], taken: Unchanging) -> None:
+            given = zip(self._inputs, [*inputs, *taken.memories], strict=True)
             values = {x: array(memory, x, write=False) for x, memory in given}
             for node, op in zip(self._nodes, ops, strict=True):
                 try:
@@ -60,7 +66,11 @@ class ReferenceProgram:
                         values.pop(x, None)
             # A result may be a view of an input that another result overwrites.
             results = [values[y].copy() for y in self._task.outputs]
-            for y, memory, result in zip(self._task.outputs, outputs, results, strict=True):
-                array(memory, y, write=True)[...] = result
+
+            def store() -> None:
+                for y, memory, result in zip(self._task.outputs, outputs, results, strict=True):
+                    array(memory, y, write=True)[...] = result
+
+            to_the_end(store)  # as a native call would
 
         return run

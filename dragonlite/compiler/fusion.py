@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dragonlite.compiler.layout import Layout, preferred_order
@@ -73,7 +73,7 @@ class Group:
         return list({x: None for node in self.nodes for x in node.inputs if x not in self.nodes})
 
     def loop_order(self, layout: Layout) -> Order:
-        """That of the work; copies and padding only change where it is stored."""
+        """The order of the loops. It follows the main operator, and not copies or padding."""
         if self.folds:
             return preferred_order([layout[self.folds[0].inputs[0]]])
         for node in self.sources + self.nodes:
@@ -99,16 +99,36 @@ class Group:
         return takes_registers(node) or self.anchor is None
 
 
+@dataclass(frozen=True)
+class Barrier:
+    """Where a graph is run in two parts, with Python in between."""
+
+    #: The position of the second part's first node.
+    position: int
+    #: The first part's outputs, which must be stored before the barrier.
+    outputs: Collection[Tensor]
+    #: The second part's inputs and outputs, which do not exist before the barrier.
+    later: Container[Tensor]
+
+    def stops(self, group: Group, host: Group, layout: Layout) -> bool:
+        """Whether `group` is unable to move up into `host`."""
+        return host.position < self.position <= group.position and any(
+            layout[x].base in self.later for x in group.reads + group.stored
+        )
+
+
 def fuse(
     nodes: Sequence[Tensor],
     outputs: Container[Tensor],
     layout: Layout,
     loop_of: Mapping[Tensor, Loop],
+    barrier: Barrier | None = None,
 ) -> list[Group]:
     """Going backwards, each node joins the first group that uses it, if it can wait until then."""
     groups: list[Group] = []
     takers: dict[Tensor, set[Group]] = defaultdict(set)
-    needed_in_memory: dict[Tensor, int] = {}
+    # For each node that must be in memory, the position by which it must be there.
+    needed_in_memory = dict.fromkeys(barrier.outputs, barrier.position) if barrier else {}
     never = len(nodes)
     for position, node in reversed(list(enumerate(nodes))):
         deadline = needed_in_memory.get(node, never)
@@ -132,10 +152,10 @@ def fuse(
                 takers[x].add(first)
             else:
                 needed_in_memory[x] = min(needed_in_memory.get(x, never), deadline)
-    return _merge_upwards(groups[::-1], layout)
+    return _merge_upwards(groups[::-1], layout, barrier)
 
 
-def _merge_upwards(groups: list[Group], layout: Layout) -> list[Group]:
+def _merge_upwards(groups: list[Group], layout: Layout, barrier: Barrier | None) -> list[Group]:
     """Move a group into an earlier one that has its data in registers already.
 
     So one pass serves several folds of a tensor, a pooling and its index, or a result and a
@@ -153,6 +173,8 @@ def _merge_upwards(groups: list[Group], layout: Layout) -> list[Group]:
         ready = max((written_at.get(base, -1) for base in bases if base not in taped), default=-1)
         fits = len(host.nodes) + len(group.nodes) <= MAX_GROUP_SIZE
         if any(group.crosses(source, layout) for source in host.sources):
+            return False
+        if barrier and barrier.stops(group, host, layout):
             return False
         return ready < host.position and host.loop is group.loop and fits
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -85,10 +85,8 @@ class _Heap:
         self._holes[below] = above.start - below.end if above else math.inf
 
 
-def plan_arena(
-    groups: Sequence[Group], layout: Layout, external: Container[Tensor], lasting: Iterable[Tensor]
-) -> Arena:
-    """The `lasting` tensors come first, and share with nothing."""
+def plan_arena(groups: Sequence[Group], layout: Layout, external: Container[Tensor]) -> Arena:
+    """Place every tensor that `groups` store, but for the `external` ones."""
     # Everything that a loop touches lives through all of it.
     steps = [
         step
@@ -102,20 +100,15 @@ def plan_arena(
     last_use = {base: number for number, bases in enumerate(touched) for base in bases}
 
     heap = _Heap()
-
-    def take(x: Tensor) -> _Block:
-        return heap.take(_aligned(max(example(nbytes(x)), 1)))
-
-    kept = {x: take(x) for x in lasting}
     blocks: dict[Tensor, _Block] = {}
     for number, bases in enumerate(written):
         for base in bases:
-            if base not in external and base not in kept and base not in blocks:
-                blocks[base] = take(base)
+            if base not in external and base not in blocks:
+                blocks[base] = heap.take(_aligned(max(example(nbytes(base)), 1)))
         for base in touched[number]:
             if base in blocks and last_use[base] == number:
                 heap.release(blocks[base])
-    placed = dict(sorted((kept | blocks).items(), key=lambda item: item[1].start))
+    placed = dict(sorted(blocks.items(), key=lambda item: item[1].start))
     numbers = {block: number for number, block in enumerate(placed.values())}
     supports = [[numbers[x] for x in block.supports if x in numbers] for block in numbers]
     return Arena(list(placed), supports)

@@ -1,21 +1,21 @@
-"""The passes, in order: simplify, lower, lay out, set steady work aside, fuse, plan memory."""
+"""From a task to plans: simplify, lower, lay out, set constant work aside, fuse, plan memory."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from dragonlite.compiler.fusion import Group, fuse, is_computed, takes_registers
+from dragonlite.compiler.constants import constant_leaf, independent_sets, recipe, worth_preparing
+from dragonlite.compiler.fusion import Barrier, Group, fuse, is_computed, takes_registers
 from dragonlite.compiler.layout import Layout, View
 from dragonlite.compiler.loops import gather_loops, opening_scans
 from dragonlite.compiler.lowered import Copy
-from dragonlite.compiler.memory import Arena, plan_arena
+from dragonlite.compiler.memory import Arena, nbytes, plan_arena
 from dragonlite.compiler.recompute import recompute_cheap_values
 from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.compiler.simplify import EXPANSIONS, SIMPLIFICATIONS
-from dragonlite.compiler.steady import independent_sets, mark_steady, worth_preparing
+from dragonlite.compiler.task import Ports, Task
 from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.tensor import Tensor
@@ -29,88 +29,129 @@ class Target(Protocol):
 
 
 @dataclass(frozen=True)
-class Task:
-    """What to compile. `inputs` may be any tensors: the graph is cut there."""
-
-    inputs: Sequence[Tensor]
-    outputs: Sequence[Tensor]
-    #: For each output that is given the same memory as an input, that input's position.
-    overwrites: Mapping[int, int]
-    #: The positions of the inputs that seldom change, such as a deployed net's weights.
-    steady: Collection[int] = ()
-
-    @property
-    def first_steady(self) -> int:
-        """The position from which all the inputs are steady."""
-        return 1 + max(set(range(len(self.inputs))).difference(self.steady), default=-1)
-
-
-@dataclass(frozen=True)
-class Preparation:
-    """So many groups, which need to run only after one of these inputs has changed."""
-
-    groups: int
-    inputs: list[int]
-
-
-@dataclass(frozen=True)
 class Plan:
-    """Kernels in order, and a home for every tensor that they read or write.
+    """Kernels in order, and a numbered buffer for every tensor that they read or write.
 
-    Homes are numbered: the inputs, the outputs, the constants, then the arena's tensors.
-    `preparations` cover the first groups. Their results are the first `lasting` in the arena.
+    The caller gives the first buffers: the inputs, the outputs, what the `ports` keep and what they
+    take. The arena's tensors follow. All its nodes are the compiler's own, so it holds no value.
     """
 
     groups: list[Group]
     layout: Layout
-    homes: dict[Tensor, int]
-    constants: list[Tensor]
+    buffers: dict[Tensor, int]
     arena: Arena
-    preparations: list[Preparation]
-    lasting: int
-    first_steady: int
+    ports: Ports
+    #: For each output's buffer that is an input's too, that input's buffer.
+    overwrites: Mapping[int, int]
+
+    @classmethod
+    def of(
+        cls,
+        groups: list[Group],
+        layout: Layout,
+        given: Sequence[Tensor],
+        ports: Ports,
+        overwrites: Mapping[int, int],
+    ) -> Plan:
+        """Every tensor whose buffer is not `given` goes into the arena."""
+        arena = plan_arena(groups, layout, set(given))
+        buffers = {x: number for number, x in enumerate([*given, *arena.tensors])}
+        return cls(groups, layout, buffers, arena, ports, overwrites)
+
+    @property
+    def given(self) -> list[Tensor]:
+        return list(self.buffers)[: len(self.buffers) - len(self.arena.tensors)]
 
 
-def make_plan(
-    task: Task, target: Target, simplify: Sequence[Rule] = SIMPLIFICATIONS, prepare: bool = False
-) -> Plan:
-    """With `prepare`, the caller promises to keep the lasting tensors from run to run."""
-    inputs = [Tensor.leaf(x.shape, x.dtype) for x in task.inputs]
-    mark_steady(inputs[position] for position in task.steady if prepare)
-    outputs = rewrite(
-        task.outputs,
-        [opening_scans(task.outputs, set(task.inputs)), *EXPANSIONS, *simplify],
-        dict(zip(task.inputs, inputs, strict=True)),
-    )
-    outputs = rewrite(outputs, target.lowerings, {})
+@dataclass
+class _Part:
+    """One part of a task, in the compiler's own nodes."""
+
+    inputs: list[Tensor]
+    #: For each output, the node that is stored in its memory.
+    outputs: list[Tensor]
+    overwrites: Mapping[int, int]
+
+    def plan(
+        self, groups: list[Group], layout: Layout, offered: Sequence[Tensor], kept: Sequence[Tensor]
+    ) -> Plan:
+        touched = _touched(groups, layout)
+        takes = [number for number, x in enumerate(offered) if x in touched]
+        given = [*self.inputs, *self.outputs, *kept, *(offered[number] for number in takes)]
+        overwrites = {len(self.inputs) + y: x for y, x in self.overwrites.items()}
+        return Plan.of(groups, layout, given, Ports(takes, list(map(nbytes, kept))), overwrites)
+
+
+def make_plans(
+    task: Task, target: Target, simplify: Sequence[Rule] = SIMPLIFICATIONS
+) -> list[Plan]:
+    """The preparations, and then a plan for each part of the task."""
+    leaves = {x: Tensor.leaf(x.shape, x.dtype) for part in task.parts for x in part.inputs}
+    leaves |= {x: constant_leaf(x) for x in task.constants}
+    values = [y for part in task.parts for y in part.outputs]
+    values = rewrite(values, [opening_scans(values, leaves), *EXPANSIONS, *simplify], leaves)
     layout = Layout()
-    outputs = layout.apply(outputs)
-    nodes, bases = _give_outputs_memory(outputs, layout)
-    given = {x: position for position, x in enumerate(inputs)}
-    constants = [node for node in nodes if node.op is None and node not in given]
+    values = layout.apply(rewrite(values, target.lowerings, {}))
+    nodes, outputs = _give_outputs_memory(values, len(task.outputs), layout)
+    remaining = iter(outputs)
+    parts = [
+        _Part(
+            [leaves[x] for x in part.inputs],
+            [next(remaining) for _ in part.outputs],
+            part.overwrites,
+        )
+        for part in task.parts
+    ]
 
-    early = dict.fromkeys(worth_preparing(nodes, set(bases), layout) if prepare else ())
-    nodes = recompute_cheap_values([x for x in nodes if x not in early], set(bases), layout)
-    handed_on = (layout[x].base for node in nodes for x in node.inputs if x in early)
-    lasting = dict.fromkeys(filter(is_computed, handed_on))
-    prepared = independent_sets(fuse(list(early), lasting, layout, {}), layout)
+    constants = [leaves[x] for x in task.constants]
+    prepared = dict.fromkeys(worth_preparing(nodes, outputs, layout) if constants else ())
+    nodes = recompute_cheap_values([x for x in nodes if x not in prepared], set(outputs), layout)
+    handed_on = (layout[x].base for node in nodes for x in node.inputs if x in prepared)
+    plans = _preparations(list(prepared), filter(is_computed, handed_on), constants, layout)
+    offered = constants + [x for plan in plans for x in plan.given[: len(plan.ports.keeps)]]
+
+    first, *later = _fuse_parts(nodes, parts, layout)
+    wanted_later = _touched([group for groups in later for group in groups], layout)
+    stored = dict.fromkeys(layout[x].base for group in first for x in group.stored)
+    saved = [x for x in stored if x in wanted_later and x not in parts[0].outputs]
+    plans.append(parts[0].plan(first, layout, offered, saved))
+    offered = [*parts[0].inputs, *parts[0].outputs, *saved]
+    return plans + [parts[1].plan(groups, layout, offered, ()) for groups in later]
+
+
+def _touched(groups: Iterable[Group], layout: Layout) -> set[Tensor]:
+    return {layout[x].base for group in groups for x in group.reads + group.stored}
+
+
+def _preparations(
+    nodes: list[Tensor], results: Iterable[Tensor], constants: Sequence[Tensor], layout: Layout
+) -> list[Plan]:
+    """A plan for each set of `results` that share work, so a new weight redoes only its own."""
+    results, plans = dict.fromkeys(results), []
+    numbers = {x: number for number, x in enumerate(constants)}
+    for groups in independent_sets(fuse(nodes, results, layout, {}), layout):
+        kept = [x for group in groups for x in group.stored if x in results]
+        how, sources = recipe(kept, layout)
+        ports = Ports([numbers[x] for x in sources], list(map(nbytes, kept)), how)
+        plans.append(Plan.of(groups, layout, kept + sources, ports, {}))
+    return plans
+
+
+def _fuse_parts(nodes: list[Tensor], parts: Sequence[_Part], layout: Layout) -> list[list[Group]]:
+    """The kernels of each part. They are fused as one graph, so two parts cost what one would."""
+    first, barrier, position = parts[0], None, len(nodes)
+    if len(parts) > 1:
+        early = set(ancestors(first.outputs))
+        nodes = sorted(nodes, key=lambda node: node not in early)
+        position = len(early.intersection(nodes))
+        barrier = Barrier(position, first.outputs, {*parts[1].inputs, *parts[1].outputs})
     nodes, loop_of = gather_loops(nodes)
-    groups = fuse(nodes, set(bases), layout, loop_of)
-    _delay_unsafe_overwrites(
-        groups, bases, {o: inputs[i] for o, i in task.overwrites.items()}, layout
-    )
-
-    groups = [*itertools.chain(*prepared), *groups]
-    homes = {node: home for home, node in enumerate(inputs + bases + constants)}
-    arena = plan_arena(groups, layout, homes, lasting)
-    homes |= {node: home for home, node in enumerate(arena.tensors, len(homes))}
-    preparations = []
-    for members in prepared:
-        read = {layout[x].base for group in members for x in group.reads}
-        preparations.append(Preparation(len(members), [given[x] for x in read if x in given]))
-    return Plan(
-        groups, layout, homes, constants, arena, preparations, len(lasting), task.first_steady
-    )
+    groups = fuse(nodes, {y for part in parts for y in part.outputs}, layout, loop_of, barrier)
+    halves = [[x for x in groups if (x.position >= position) == late] for late in (False, True)]
+    for part, own in zip(parts, halves, strict=False):
+        victims = {output: part.inputs[x] for output, x in part.overwrites.items()}
+        _delay_unsafe_overwrites(own, part.outputs, victims, layout)
+    return halves[: len(parts)]
 
 
 def _row_major_copy(x: Tensor, layout: Layout) -> Tensor:
@@ -121,15 +162,20 @@ def _row_major_copy(x: Tensor, layout: Layout) -> Tensor:
 
 
 def _give_outputs_memory(
-    outputs: Sequence[Tensor], layout: Layout
+    outputs: Sequence[Tensor], first_part: int, layout: Layout
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """All nodes in order, and for each output the node that is stored in its memory."""
+    """All nodes in order, and for each output the node that is stored in its memory.
+
+    The outputs from `first_part` on belong to the second part, whose kernels must write them.
+    """
+    early = set(ancestors(outputs[:first_part]) if first_part < len(outputs) else ())
     bases: dict[Tensor, None] = {}
     copies: dict[Tensor, list[Tensor]] = {}
-    for output in outputs:
+    for number, output in enumerate(outputs):
         view = layout[output]
         base = view.base
         made_here = is_computed(base) or isinstance(base.op, Concat)
+        made_here &= number < first_part or base not in early
         if not (made_here and view.whole and view.is_dense(range(output.ndim))) or base in bases:
             base = _row_major_copy(output, layout)
             copies.setdefault(output, []).append(base)

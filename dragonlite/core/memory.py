@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ class Buffer(Protocol):
 
     def download(self, host: Array) -> None: ...
 
+    def zero(self) -> None: ...
+
 
 class Allocator(Protocol):
     def allocate(self, nbytes: int) -> Buffer:
@@ -44,18 +47,21 @@ def aligned_zeros(nbytes: int) -> Array:
 
 
 class Memory:
-    """Zeros at first. Nothing is allocated until it is used."""
+    """Bytes that start as zeros, and are not allocated until they are used.
+
+    Its `version` is the one place to ask whether a value has changed.
+    """
 
     __slots__ = (
         "_address",
         "_allocator",
         "_buffer",
         "_device_fresh",
+        "_digest",
         "_host",
         "_host_fresh",
         "_loan",
-        "_version",
-        "_watched",
+        "known_version",
         "nbytes",
     )
 
@@ -68,22 +74,31 @@ class Memory:
         self._buffer: Buffer | None = None
         self._device_fresh = False
         self._loan: weakref.ref[Array] | None = None
-        self._version = next(_versions)
-        self._watched = False
+        #: `version`, where that takes no work to find; otherwise None.
+        self.known_version: int | None = None
+        #: While it is lent: the hash of the bytes when they were last read, and their version.
+        self._digest: tuple[int, int] | None = None
 
     def note_change(self) -> None:
-        self._version = next(_versions)
-        if self._watched:
-            Watch.latest = self._version
+        self.known_version = self._digest = None
 
     @property
     def version(self) -> int:
-        """A number that no other contents of any memory have had."""
-        if self._loan is not None:
-            self._version = next(_versions)
-            if self._loan() is None:
-                self._loan = None
-        return self._version
+        """A number that no other contents, of this or any memory, have had.
+
+        Nothing reports a write through a view, so while user code holds one the bytes are hashed.
+        """
+        if self.known_version is not None:
+            return self.known_version
+        if not self.lent:
+            self.known_version = version = next(_versions)
+            return version
+        import xxhash
+
+        digest = xxhash.xxh3_64_intdigest(self.host(write=False).data)
+        if self._digest is None or self._digest[0] != digest:
+            self._digest = digest, next(_versions)
+        return self._digest[1]
 
     @property
     def untouched(self) -> bool:
@@ -96,8 +111,8 @@ class Memory:
 
     def host(self, write: bool) -> Array:
         if self._host is None:
-            self._host = aligned_zeros(max(self.nbytes, ALIGNMENT))
-            self._address = self._host.ctypes.data
+            block = aligned_zeros(max(self.nbytes, ALIGNMENT))
+            self._host, self._address = block, block.ctypes.data
         if not self._host_fresh:
             assert self._buffer is not None
             self._buffer.download(self._host)
@@ -111,7 +126,7 @@ class Memory:
         if self._buffer is not None or not self._address:
             self.host(write)
         elif write:
-            self.note_change()
+            self.known_version = self._digest = None  # `note_change`, for each output of each run
         return self._address
 
     def lend(self) -> Array:
@@ -125,41 +140,49 @@ class Memory:
             self._loan = weakref.ref(loan)
         return loan
 
-    def device(self, allocator: Allocator) -> Buffer:
-        """The twin. After writing to it, call `device_written`."""
+    def zero(self) -> None:
+        if self._buffer is not None and not self.lent:
+            self._buffer.zero()
+            self.device_written()
+        elif not self.untouched:
+            self.host(write=True).fill(0)
+
+    def device(self, allocator: Allocator, write: bool = False) -> Buffer:
+        """The twin on a device, up to date. After writing to it, call `device_written`.
+
+        With `write` the twin counts as the newer copy at once, so that an interrupt between the
+        write and that call loses nothing.
+        """
         if self._buffer is None or self._allocator is not allocator:
-            self._device_fresh = self.untouched
-            if not self.untouched:
-                self.host(write=True)
-            self._allocator, self._buffer = (
-                allocator,
-                allocator.allocate(max(self.nbytes, ALIGNMENT)),
-            )
+            if not (fresh := self.untouched):
+                self.host(write=False)
+            buffer = allocator.allocate(max(self.nbytes, ALIGNMENT))
+            self._allocator, self._buffer, self._device_fresh = allocator, buffer, fresh
         if not self._device_fresh:
             self._buffer.upload(self.host(write=False))
             self._device_fresh = not self.lent
+        if write:
+            self.note_change()
+            self._host_fresh, self._device_fresh = False, True
         return self._buffer
 
     def device_written(self) -> None:
         self._host_fresh, self._device_fresh = False, True
         self.note_change()
+        self.refresh_views()
+
+    def refresh_views(self) -> None:
+        """Bring what a device has written to the arrays that user code holds."""
         if self.lent:
             self.host(write=True)
 
 
-class Watch:
-    """Tells at once that some memories have not changed, so a pass need not visit each weight.
+class Unchanging:
+    """Memories that nothing writes to for as long as this object is in use."""
 
-    A change to any watched memory disturbs every watch. That costs the others one full look.
-    """
+    def __init__(self, memories: Sequence[Memory] = ()):
+        self.memories = memories
 
-    latest = 0
-
-    def __init__(self, memories: Sequence[Memory]):
-        for memory in memories:
-            memory._watched = True
-        self._seen = None if any(memory.lent for memory in memories) else Watch.latest
-
-    @property
-    def quiet(self) -> bool:
-        return self._seen == Watch.latest
+    @functools.cached_property
+    def host_addresses(self) -> list[int]:
+        return [memory.host_address(False) for memory in self.memories]

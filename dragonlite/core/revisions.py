@@ -1,4 +1,4 @@
-"""Tells whatever holds compiled plans that they may be out of date, at the cost of one compare."""
+"""The one counter for the settings that graphs are built from. Values have `Memory.version`."""
 
 from __future__ import annotations
 
@@ -6,16 +6,15 @@ import itertools
 
 
 class Revisions:
+    """Tells whatever holds compiled plans to look at their settings again, by one comparison."""
+
     def __init__(self) -> None:
         self._numbers = itertools.count(1)
         self.latest = 0
 
-    def advance(self) -> int:
-        self.latest = number = next(self._numbers)
-        return number
+    def advance(self) -> None:
+        self.latest = next(self._numbers)
 
 
-#: Of any hook, BatchNorm mode or `lr_mult`.
+#: Advanced by a change to any hook, BatchNorm mode, `lr_mult`, alias or updater's list of weights.
 revisions = Revisions()
-#: Of the shape of any storage, or of which storage a parameter has.
-refits = Revisions()

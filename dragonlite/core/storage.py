@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from dragonlite.base.limits import LARGE_BYTES
-from dragonlite.core.memory import Array, Memory, Watch
-from dragonlite.core.revisions import refits
+from dragonlite.core.memory import Array, Memory
 
 
 def _is_one_zero(array: Array) -> bool:
@@ -59,13 +60,16 @@ class Storage:
 
     def resize(self, shape: tuple[int, ...]) -> None:
         """As in Caffe, the contents stay unless the memory must grow; then they are zeros."""
-        if shape != self.shape:
-            self._take_shape(shape)
-            if self.nbytes > self.memory.nbytes:
-                self.memory, self._snapshot = Memory(self.nbytes), None
-            elif self.memory.nbytes - self.nbytes >= LARGE_BYTES and self.memory.untouched:
-                # The larger size may be one that there was no memory for.
-                self.memory, self._snapshot, self._spare = Memory(self.nbytes), None, None
+        if shape == self.shape:
+            return
+        nbytes, spare = math.prod(shape) * self.dtype.itemsize, self._spare
+        if self.memory.nbytes - nbytes >= LARGE_BYTES and self.memory.untouched:
+            spare = None  # the larger size may be one that there was no memory for
+        elif nbytes <= self.memory.nbytes:
+            self.memory.note_change()
+            self.shape = shape
+            return
+        self.memory, self.shape, self._snapshot, self._spare = Memory(nbytes), shape, None, spare
 
     def read(self) -> Array:
         """The value, on loan until the next write. Do not change it."""
@@ -79,11 +83,14 @@ class Storage:
         if not done:
             np.copyto(target, array, casting="unsafe")
 
+    def zero(self) -> None:
+        self.for_overwriting().zero()
+
     def clear(self) -> None:
+        """`zero`, giving back the memory unless user code holds a view of it."""
         if self.memory.lent:
-            self.write(np.broadcast_to(np.zeros((), self.dtype), self.shape))
+            self.zero()
         elif self.pending or not self.memory.untouched:
-            self.memory.note_change()
             self.memory, self.pending, self._snapshot = Memory(self.memory.nbytes), None, None
 
     def view(self) -> Array:
@@ -98,14 +105,12 @@ class Storage:
     def for_updating(self) -> Memory:
         memory = self.for_reading()
         if snapshot := self._release_snapshot():
-            memory.note_change()
             snapshot.memory = self._copy_for(snapshot)
         return memory
 
     def for_overwriting(self) -> Memory:
         self.pending = None
         if snapshot := self._release_snapshot():
-            self.memory.note_change()
             self.memory = self._spare_memory(self.memory.nbytes)
             self._spare = snapshot.memory, weakref.ref(snapshot)
         return self.memory
@@ -113,7 +118,8 @@ class Storage:
     def snapshot(self) -> Storage:
         """A read-only storage that keeps the present value for as long as it is held."""
         memory = self.for_reading()
-        if (snapshot := self.current_snapshot()) is None:
+        snapshot = self._snapshot() if self._snapshot else None
+        if snapshot is None or snapshot.shape != self.shape:
             self.for_updating()
             snapshot = Storage(self.shape, self.dtype, memory)
             if memory.lent:
@@ -122,21 +128,23 @@ class Storage:
                 self._snapshot = weakref.ref(snapshot)
         return snapshot
 
-    def current_snapshot(self) -> Storage | None:
-        """The last snapshot, if something still holds it and the value has not changed since."""
-        snapshot = self._snapshot() if self._snapshot and not self.pending else None
-        return snapshot if snapshot and snapshot.shape == self.shape else None
+    def holds(self, snapshot: Storage) -> bool:
+        """Whether the value is, bit for bit, that of one of its snapshots."""
+        if self.shape != snapshot.shape:
+            return False
+        if self.for_reading() is snapshot.memory:  # a write would have parted them
+            return True
+        mine, theirs = (x.memory.host(write=False)[: x.nbytes] for x in (self, snapshot))
+        return np.array_equal(mine, theirs)
 
-    def take_back(self, snapshot: Storage) -> None:
-        """Undo a `for_overwriting` after which nothing was written."""
-        self._take_shape(snapshot.shape)
-        if not self.memory.lent:
-            self.memory, self._snapshot, self._spare = snapshot.memory, weakref.ref(snapshot), None
-
-    def _take_shape(self, shape: tuple[int, ...]) -> None:
-        self.shape = shape
-        refits.advance()
-        self.memory.note_change()
+    def restore(self, snapshot: Storage) -> None:
+        """Go back to one of its snapshots, even from the middle of an interrupted write."""
+        if self.memory.lent and self.memory.nbytes >= snapshot.nbytes:
+            self.write(snapshot.read())
+        else:
+            snapshot.memory.note_change()
+            self.pending, self._snapshot, self._spare = None, weakref.ref(snapshot), None
+            self.memory, self.shape = snapshot.memory, snapshot.shape
 
     def _shaped(self, data: Array) -> Array:
         return np.ndarray(self.shape, self.dtype, data)
@@ -146,9 +154,11 @@ class Storage:
         return reference() if reference else None
 
     def _spare_memory(self, nbytes: int) -> Memory:
-        """The memory of the last snapshot if that has died, so a steady loop allocates nothing."""
-        if self._spare and self._spare[1]() is None and self._spare[0].nbytes >= nbytes:
-            return self._spare[0]
+        """The memory of the last snapshot if that has died, so a loop allocates nothing."""
+        spare, self._spare = self._spare, None
+        if spare and spare[1]() is None and spare[0].nbytes >= nbytes:
+            spare[0].note_change()
+            return spare[0]
         return Memory(nbytes)
 
     def _copy_for(self, snapshot: Storage) -> Memory:
@@ -159,14 +169,43 @@ class Storage:
         return copy
 
 
-class Settled:
-    """Some storages, with their shapes and memories, for as long as none of them changes."""
+class Checkpoint:
+    """The values of some storages, to go back to. It copies only those that a user holds."""
 
-    def __init__(self, storages: Sequence[Storage]):
-        self._storages = storages
+    def __init__(self, storages: Iterable[Storage] = ()):
+        self.snapshots = {storage: storage.snapshot() for storage in storages}
+
+    def add(self, storages: Iterable[Storage]) -> None:
+        self.snapshots |= {x: x.snapshot() for x in storages if x not in self.snapshots}
+
+    def restore(self) -> None:
+        for storage, snapshot in self.snapshots.items():
+            storage.restore(snapshot)
+
+
+_KNOWN_VERSION = operator.attrgetter("memory.known_version")
+
+
+class Constants:
+    """The inputs that seldom change between calls, such as a deployed net's weights.
+
+    One object stands for one version of each. So whatever is derived from them may be kept for as
+    long as `current` gives the same object, and a pass asks each weight only once.
+    """
+
+    def __init__(self, storages: Sequence[Storage] = (), versions: Sequence[int | None] = ()):
+        self._storages, self.versions = storages, list(versions)
         self.memories = [storage.for_reading() for storage in storages]
         self.shapes = tuple([storage.shape for storage in storages])
-        self._watch = Watch(self.memories)
 
-    def holds_for(self, storages: Sequence[Storage]) -> bool:
-        return self._watch.quiet and storages == self._storages
+    def current(self, storages: Sequence[Storage]) -> Constants:
+        """This object if it still stands for the values of `storages`; otherwise a new one."""
+        if list(map(_KNOWN_VERSION, storages)) == self.versions:
+            return self
+        versions = [storage.for_reading().version for storage in storages]
+        return self if versions == self.versions else Constants(storages, versions)
+
+    @functools.cached_property
+    def snapshots(self) -> list[Storage]:
+        """Ask first while it is current."""
+        return [storage.snapshot() for storage in self._storages]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
 from dragonlite.graph.deferred import tensors_in, with_tensors
@@ -21,13 +21,13 @@ _T = TypeVar("_T")
 
 
 class Call:
-    """`build` gives tensors, maybe nested in lists. It is out of date once `revision()` changes."""
+    """`build` gives tensors, maybe nested in lists. It is out of date once `settings()` changes."""
 
-    def __init__(self, build: Callable[[], Any], revision: Callable[[], int] = int):
-        self._build, self._revision = build, revision
+    def __init__(self, build: Callable[[], Any], settings: Callable[[], Hashable] = tuple):
+        self._build, self._settings = build, settings
         self._mode, self._scopes = current_mode(), contextvars.copy_context()
-        self._first = revision(), self._mode
-        self._remade: dict[tuple[int, Mode], list[Tensor]] = {}
+        self._first = settings(), self._mode
+        self._remade: dict[tuple[Hashable, Mode], list[Tensor]] = {}
 
     def results(self) -> Any:
         built = self._build()
@@ -37,7 +37,7 @@ class Call:
         return with_tensors(built, marked)
 
     def present_form(self, index: int, mode: Mode) -> Tensor | None:
-        key = self._revision(), self._mode.over(mode)
+        key = self._settings(), self._mode.over(mode)
         if key == self._first:
             return None
         if key not in self._remade:

@@ -32,9 +32,9 @@ class Processor:
 
 @dataclass(frozen=True)
 class Address:
-    """A kernel argument: `offset` bytes into one of the plan's homes, which holds `nbytes`."""
+    """A kernel argument: `offset` bytes into one of the plan's buffers, which holds `nbytes`."""
 
-    home: int
+    buffer: int
     offset: Dim
     nbytes: Dim
     dtype: DType

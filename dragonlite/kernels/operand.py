@@ -24,7 +24,7 @@ def address_of(x: Tensor, plan: Plan, loop: Loop | None) -> Address:
     view = plan.layout[x]
     offset = view.offset * x.dtype.itemsize
     offset, per_step = linear_in(offset, loop.index) if loop else (offset, 0)
-    return Address(plan.homes[view.base], offset, nbytes(view.base), x.dtype, per_step)
+    return Address(plan.buffers[view.base], offset, nbytes(view.base), x.dtype, per_step)
 
 
 class Operand:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,17 +21,20 @@ class Launch(NamedTuple):
     arguments: list[Address | Dim]
 
 
-def launches_of(plan: Plan, trace: Callable[[Group], Kernel]) -> dict[Group, Launch]:
+def launches_of(
+    plans: Sequence[Plan], trace: Callable[[Plan, Group], Kernel]
+) -> dict[Group, Launch]:
     """`trace` is called once for each form of group, so a net's repeated blocks cost little."""
     traced: dict[Hashable, tuple[Kernel, list[int]]] = {}
     launches = {}
-    for group in tracked(plan.groups, "Tracing kernels"):
-        form, homes = _form(plan, group)
+    groups = [(plan, group) for plan in plans for group in plan.groups]
+    for plan, group in tracked(groups, "Tracing kernels"):
+        form, buffers = _form(plan, group)
         if (known := traced.get(form)) is None:
-            known = traced[form] = trace(group), homes
-        kernel, moved = known[0], dict(zip(known[1], homes, strict=True))
+            known = traced[form] = trace(plan, group), buffers
+        kernel, moved = known[0], dict(zip(known[1], buffers, strict=True))
         arguments = [
-            replace(x, home=moved[x.home]) if isinstance(x, Address) else x
+            replace(x, buffer=moved[x.buffer]) if isinstance(x, Address) else x
             for x in kernel.arguments
         ]
         launches[group] = Launch(kernel, arguments)
@@ -39,16 +42,16 @@ def launches_of(plan: Plan, trace: Callable[[Group], Kernel]) -> dict[Group, Lau
 
 
 def _form(plan: Plan, group: Group) -> tuple[Hashable, list[int]]:
-    """All that tracing can see of the group, with its homes renumbered; and those homes."""
+    """All that tracing can see of the group, with its buffers renumbered; and those buffers."""
     numbers = {x: number for number, x in enumerate([*group.reads, *group.nodes])}
-    homes: dict[int, int] = {}
+    buffers: dict[int, int] = {}
 
     def placed(x: Tensor) -> Hashable:
         view = plan.layout[x]
-        home: Hashable = None if view.in_memory else view.base.op
-        if view.base in plan.homes:
-            home = homes.setdefault(plan.homes[view.base], len(homes)), nbytes(view.base)
-        return x.dtype, x.shape, view.shape, view.strides, view.offset, view.whole, home
+        buffer: Hashable = None if view.in_memory else view.base.op
+        if view.base in plan.buffers:
+            buffer = buffers.setdefault(plan.buffers[view.base], len(buffers)), nbytes(view.base)
+        return x.dtype, x.shape, view.shape, view.strides, view.offset, view.whole, buffer
 
     work: list[Hashable] = [
         (type(x.op) if isinstance(x.op, Copy) else x.op, *[numbers[y] for y in x.inputs])
@@ -56,4 +59,4 @@ def _form(plan: Plan, group: Group) -> tuple[Hashable, list[int]]:
     ]
     stored = [numbers[x] for x in group.stored]
     form: Hashable = group.loop, tuple(work), tuple(stored), *map(placed, numbers)
-    return form, list(homes)
+    return form, list(buffers)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,7 +50,6 @@ class Model:
 
     # Nets and Python layers take any attribute from their users, so the machinery is private.
     _hooks: tuple[Attachment, ...] = ()
-    _revision = 0
     _frozen_statistics: bool | None = None
     _probes: list[Tensor] | None = None
 
@@ -60,7 +59,7 @@ class Model:
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         inputs = tuple(Tensor.of(x) if isinstance(x, np.ndarray) else x for x in inputs)
-        return Call(lambda: self._built(inputs, options), self._last_change).results()
+        return Call(lambda: self._built(inputs, options), self._call_settings).results()
 
     def children(self) -> dict[str, Model]:
         """The models directly inside this one, by name."""
@@ -118,15 +117,16 @@ class Model:
 
     def _freeze_statistics(self, frozen: bool) -> None:
         self._frozen_statistics = frozen
-        self._changed()
+        revisions.advance()
 
-    def _changed(self) -> None:
-        self._revision = revisions.advance()
+    def _graph_settings(self) -> Hashable:
+        """What its own part of a graph is built from, besides its inputs."""
+        return self._hooks, self._frozen_statistics
 
-    def _last_change(self) -> int:
+    def _call_settings(self) -> Hashable:
         # A backward hook differentiates the call as a whole, so any change inside it counts.
         whole = any(hook.moment == "backward" for hook in self._hooks)
-        return revisions.latest if whole else self._revision
+        return revisions.latest if whole else self._graph_settings()
 
     def _built(self, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
         scans: list[Tensor] = []

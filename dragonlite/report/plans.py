@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 from dragonlite.compiler.fusion import Group
 from dragonlite.compiler.lowered import Fold
@@ -25,17 +26,17 @@ def work_of(group: Group) -> str:
     return ", ".join(name if n == 1 else f"{n} {name}" for name, n in counts.items())
 
 
-def plan_lines(plan: Plan, sizes: Sizes | None) -> list[str]:
+def plan_lines(plans: Sequence[Plan], sizes: Sizes | None) -> list[str]:
     """A row for each kernel. Without `sizes`, those that vary are shown as "?"."""
-    prepared = sum(preparation.groups for preparation in plan.preparations)
+    groups = [(plan, group) for plan in plans for group in plan.groups]
     rows = []
-    for number, group in enumerate(plan.groups):
-        runs = "after new weights" if number < prepared else "each step" if group.loop else ""
+    for number, (plan, group) in enumerate(groups):
+        runs = "after new weights" if plan.ports.recipe else "each step" if group.loop else ""
         places = ", ".join(dict.fromkeys(map(place_of, origins_of(group))))
         shape = shape_text(sizes.shape(group.shape) if sizes else group.shape)
         rows.append([str(number + 1), shape, places, runs, work_of(group)])
-    operators = sum(len(group.nodes) for group in plan.groups)
+    operators = sum(len(group.nodes) for _, group in groups)
     total = f"Operators: {operators}. Kernels: {len(rows)}."
     if sizes:
-        total += f" Temporary memory: {scaled(plan.arena.offsets(sizes)[-1], 'B')}."
+        total += f" Temporary memory: {scaled(plans[-1].arena.offsets(sizes)[-1], 'B')}."
     return [*table([">Kernel", "Shape", "From", "Runs", "Computes"], rows), total]

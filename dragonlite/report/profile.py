@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 from dragonlite.backends.cpu.run.timing import Timings
 from dragonlite.errors import Origin
-from dragonlite.graph.walk import ancestors
 from dragonlite.report.chrome_trace import Span
 from dragonlite.report.graphs import place_of
 from dragonlite.report.plans import origins_of, work_of
@@ -35,10 +34,8 @@ class Profile:
         self.shares: dict[Origin | None, Share] = defaultdict(Share)
         self.spans: list[Span] = []
         for timings in (x for x in programs if x.seconds):
-            given = set(timings.task.inputs)
-            for node in ancestors(timings.task.outputs, given):
-                if node not in given:
-                    self.shares[node.origin].flops += timings.sizes(node.flops)
+            for node in timings.nodes:
+                self.shares[node.origin].flops += timings.sizes(node.flops)
             for group, seconds in timings.seconds.items():
                 origins, milliseconds = origins_of(group), 1000 * seconds / passes
                 main = origins[0] if origins else None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,119 +12,215 @@ import numpy as np
 
 from dragonlite.backends.base import Backend, Program, Run
 from dragonlite.base.collector import collector_paused
-from dragonlite.compiler.plan import Task
+from dragonlite.compiler.task import Task
+from dragonlite.core.memory import Unchanging
 from dragonlite.core.sizes import Sizes
-from dragonlite.core.storage import Settled, Storage
+from dragonlite.core.storage import Constants, Storage
 from dragonlite.errors import BadIndexError, LimitError
 from dragonlite.graph.checks import NO_FAULT, CheckedIndices
 from dragonlite.graph.requirements import Binder, Requirement
 from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.walk import ancestors
+from dragonlite.runtime.prepared import PreparedWeights
 
 # Bindings kept for each executable. One takes a few kilobytes, and a millisecond to make again.
 _KEPT_BINDINGS = 128
 
 Shapes = tuple[tuple[int, ...], ...]
+NO_CONSTANTS = Constants()
 
 
-class Binding(NamedTuple):
-    sizes: Sizes
-    output_shapes: list[tuple[int, ...]]
-    runs: dict[Backend, Run]
+@dataclass(frozen=True)
+class Part:
+    """Computes `outputs`, and gives each input that is a key of `updates` its new value.
+
+    An update that is `in_place` overwrites its input's memory. Any other goes to a second buffer,
+    which leaves a snapshot of the old value intact at no cost.
+    """
+
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    updates: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    in_place: Container[Tensor] = ()
 
 
 class Alarm(NamedTuple):
+    """A check of indices whose result has not been read yet."""
+
     #: Holds the worst bad index of a run, or NO_FAULT.
     storage: Storage
     error: Callable[[float], BadIndexError]
 
 
-#: While it is set, runs on that back end list their alarms there, and do not wait to read them.
-postponed_alarms: ContextVar[tuple[Backend, list[Alarm]] | None] = ContextVar(
-    "postponed_alarms", default=None
-)
+class _Bound(NamedTuple):
+    """One part's program, for one size."""
+
+    run: Run
+    #: Of its outputs, its updates, its alarms and then the bytes that it saves.
+    shapes: list[tuple[int, ...]]
+
+
+class Binding(NamedTuple):
+    sizes: Sizes
+    programs: dict[tuple[Backend, int], _Bound]
+
+
+class Saved(NamedTuple):
+    """What a run of the first part leaves for the second."""
+
+    backend: Backend
+    binding: Binding
+    #: Snapshots of the inputs and outputs that the second part reads, and `intermediates`.
+    taken: list[Storage]
+    #: Bytes, in whatever layout the kernels chose.
+    intermediates: list[Storage]
+
+
+class _Stage:
+    """A `Part` as a `Task`, whose outputs are the part's, its updates, and then its alarms."""
+
+    def __init__(self, part: Part, nodes: Sequence[Tensor]):
+        positions = {x: position for position, x in enumerate(part.inputs)}
+        #: The position of each input that is updated, and whether that is in place.
+        self.updated = [
+            (positions[x], x in part.in_place and x.shape == new.shape)
+            for x, new in part.updates.items()
+        ]
+        outputs = [*part.outputs, *part.updates.values()]
+        self.checks = [(x.op, x.origin) for x in nodes if isinstance(x.op, CheckedIndices)]
+        self.alarms = [Storage((), np.float32) for _ in self.checks]
+        for node in nodes:
+            if isinstance(node.op, CheckedIndices):
+                with origin_scope(node.origin):
+                    outputs.append(node.op.fault(node.inputs[0]))
+        overwritten = enumerate(self.updated, len(part.outputs))
+        self.task = Task(part.inputs, outputs, {y: x for y, (x, same) in overwritten if same})
 
 
 class Executable:
-    """Computes `outputs`, and gives each input that is a key of `updates` its new value.
+    """A `Part`, and perhaps a second one for `resume` to run later.
 
-    Updates overwrite their inputs' memory if `in_place`. Otherwise they go to a second buffer,
-    which leaves a snapshot of the old value intact at no cost. What depends only on `steady`
-    inputs, such as packed weights, may be kept until one of those changes.
+    What depends only on the `constants` is prepared once, and kept until one of them changes.
+    After an exception the results and the updated inputs hold anything; a `Checkpoint` undoes that.
     """
 
     def __init__(
         self,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
-        updates: Mapping[Tensor, Tensor] | None = None,
-        in_place: Iterable[Tensor] = (),
+        first: Part,
+        second: Part | None = None,
+        constants: Sequence[Tensor] = (),
         requirements: Iterable[Requirement] = (),
-        steady: Iterable[Tensor] = (),
     ):
-        updates, in_place = updates or {}, set(in_place)
-        positions = {x: position for position, x in enumerate(inputs)}
-        results = [*outputs, *updates.values()]
-        nodes = [node for node in ancestors(results, positions) if node not in positions]
+        def bare(part: Part) -> Task:
+            return Task(part.inputs, [*part.outputs, *part.updates.values()])
+
+        then = bare(second) if second else None
+        nodes = replace(bare(first), constants=constants, then=then).nodes()
+        self._stages = list(map(_Stage, filter(None, (first, second)), nodes))
+        then = self._stages[1].task if second else None
+        self._task = replace(self._stages[0].task, constants=constants, then=then)
+        inputs = [*first.inputs, *constants]
         self._names = [x.label for x in inputs]
-        self._binder = Binder(
-            [x.shape for x in inputs],
-            [*requirements, *(r for node in nodes for r in node.requirements)],
-        )
-        self._updated = [
-            (positions[x], x in in_place and x.shape == new.shape) for x, new in updates.items()
-        ]
-        overwrites = {len(outputs) + i: p for i, (p, same) in enumerate(self._updated) if same}
-
-        self._checks: list[tuple[CheckedIndices, Tensor, Storage]] = []
-        for node in nodes:
-            if isinstance(node.op, CheckedIndices):
-                with origin_scope(node.origin):
-                    results.append(node.op.fault(node.inputs[0]))
-                self._checks.append((node.op, node, Storage((), np.float32)))
-
-        unchanged = [positions[x] for x in steady if x not in updates]
-        self._task = Task(inputs, results, overwrites, unchanged)
-        self.first_steady = self._task.first_steady
-        self._settled = Settled([])
-        self._last: tuple[Shapes, Settled, Binding] | None = None
-        self._programs: dict[Backend, Program] = {}
+        stated = (r for part in nodes for node in part for r in node.requirements)
+        self._binder = Binder([x.shape for x in inputs], [*requirements, *stated])
+        self._compiled: dict[Backend, tuple[Sequence[Program], PreparedWeights]] = {}
         self._bindings: dict[Shapes, Binding] = {}
+        self._last: tuple[Shapes, Shapes, Binding] | None = None
+
+    def programs(self, backend: Backend) -> Sequence[Program]:
+        """The preparations, and then the program of each part. The first call compiles them."""
+        if backend not in self._compiled:
+            with collector_paused():
+                programs = backend.compile(self._task)
+            *preparations, first = programs[: len(programs) - len(self._stages) + 1]
+            weights = PreparedWeights(backend, preparations, first.ports.takes)
+            self._compiled[backend] = programs, weights
+        return self._compiled[backend][0]
+
+    @property
+    def last_sizes(self) -> Sizes | None:
+        return self._last[2].sizes if self._last else None
 
     def bind(self, shapes: Shapes) -> Binding:
-        """Raises `ShapeError` if the graph cannot take inputs of these shapes."""
+        """Raises `ShapeError` if the graph cannot take inputs and constants of these shapes."""
         binding = self._bindings.get(shapes)
         if binding is None:
-            sizes = self._binder.bind(shapes, self._names)
-            binding = Binding(sizes, [sizes.shape(y.shape) for y in self._task.outputs], {})
+            binding = Binding(self._binder.bind(shapes, self._names), {})
             if len(self._bindings) >= _KEPT_BINDINGS:
                 self._bindings.pop(next(iter(self._bindings)), None)
             self._bindings[shapes] = binding
         return binding
 
-    def __call__(
-        self, backend: Backend, sources: Sequence[Storage], results: Sequence[Storage]
-    ) -> Sizes:
-        """`sources` hold the inputs; `results` are resized to take the outputs."""
-        varying, steady = sources[: self.first_steady], sources[self.first_steady :]
-        if not (settled := self._settled).holds_for(steady):
-            settled = self._settled = Settled(steady)
-        shapes, last = tuple([source.shape for source in varying]), self._last
-        if not last or last[0] != shapes or last[1] is not settled:
-            last = self._last = shapes, settled, self.bind(shapes + settled.shapes)
-        binding = last[2]
-        run = binding.runs.get(backend)
-        if run is None:
-            if backend not in self._programs:
-                with collector_paused():
-                    self._programs[backend] = backend.compile(self._task)
-            run = binding.runs[backend] = self._programs[backend].bind(binding.sizes)
+    def _bound(self, backend: Backend, binding: Binding, part: int) -> _Bound:
+        program, sizes = self.programs(backend)[part - len(self._stages)], binding.sizes
+        shapes = [sizes.shape(y.shape) for y in self._stages[part].task.outputs]
+        shapes += [(sizes(nbytes),) for nbytes in program.ports.keeps]
+        bound = binding.programs[backend, part] = _Bound(program.bind(sizes), shapes)
+        return bound
 
-        reads = [source.for_reading() for source in varying] + settled.memories
+    def __call__(
+        self,
+        backend: Backend,
+        sources: Sequence[Storage],
+        results: Sequence[Storage],
+        constants: Constants = NO_CONSTANTS,
+        alarms: list[Alarm] | None = None,
+        recycled: Saved | None = None,
+    ) -> Saved | None:
+        """Run the first part. `sources` hold its inputs; `results` are resized to take its outputs.
+
+        A bad index raises, unless there is a list of `alarms` for the caller to look at later.
+        What is saved for a second part goes into the memory of `recycled`, which that spoils.
+        """
+        shapes, last = tuple([source.shape for source in sources]), self._last
+        if not last or last[0] != shapes or last[1] is not constants.shapes:
+            last = self._last = shapes, constants.shapes, self.bind(shapes + constants.shapes)
+        binding, stage = last[2], self._stages[0]
+        bound = binding.programs.get((backend, 0)) or self._bound(backend, binding, 0)
+        programs, weights = self._compiled[backend]
+        if self._task.then is None:
+            self._run(backend, stage, bound, sources, results, (), weights(constants))
+            if stage.checks:
+                _report(stage, binding.sizes, alarms)
+            return None
+
+        kept = recycled.intermediates[: len(programs[0].ports.keeps)] if recycled else []
+        kept += [Storage((0,), np.uint8) for _ in programs[0].ports.keeps[len(kept) :]]
+        takes = programs[1].ports.takes
+        taken = [sources[number].snapshot() for number in takes if number < len(sources)]
+        targets = self._run(backend, stage, bound, sources, results, kept, weights(constants))
+        _report(stage, binding.sizes, alarms)
+        for number in takes[len(taken) :]:
+            own = number - len(sources) >= len(stage.task.outputs)
+            target = targets[number - len(sources)]
+            taken.append(target if own else target.snapshot())
+        return Saved(backend, binding, taken, kept)
+
+    def resume(self, saved: Saved, sources: Sequence[Storage], results: Sequence[Storage]) -> None:
+        """Run the second part, any number of times. It gives `sources` the shapes that it needs."""
+        backend, binding, stage = saved.backend, saved.binding, self._stages[1]
+        for source, x in zip(sources, stage.task.inputs, strict=True):
+            source.resize(binding.sizes.shape(x.shape))
+        bound = binding.programs.get((backend, 1)) or self._bound(backend, binding, 1)
+        taken = Unchanging([storage.memory for storage in saved.taken])
+        self._run(backend, stage, bound, sources, results, (), taken)
+        _report(stage, binding.sizes, None)
+
+    @staticmethod
+    def _run(
+        backend: Backend,
+        stage: _Stage,
+        bound: _Bound,
+        sources: Sequence[Storage],
+        results: Sequence[Storage],
+        kept: Sequence[Storage],
+        taken: Unchanging,
+    ) -> list[Storage]:
+        """Returns all the storages that were written, in the program's order."""
+        reads = [source.for_reading() for source in sources]
         targets = list(results)
         old_values = []  # held until the run ends, so that their memory is not handed out again
-        for position, in_place in self._updated:
+        for position, in_place in stage.updated:
             source = sources[position]
             if in_place:
                 source.for_updating()
@@ -131,16 +228,15 @@ class Executable:
                 old_values.append(source.snapshot())
                 reads[position] = old_values[-1].memory
             targets.append(source)
-        targets += [alarm for _, _, alarm in self._checks]
+        targets += stage.alarms
+        targets += kept
         try:
-            for target, shape in zip(targets, binding.output_shapes, strict=True):
-                target.resize(shape)
-            run(reads, [target.for_overwriting() for target in targets])
+            for target, shape in zip(targets, bound.shapes, strict=True):
+                if target.shape != shape:
+                    target.resize(shape)
+            bound.run(reads, [target.for_overwriting() for target in targets], taken)
         except MemoryError as error:
-            replaced = (sources[position] for position, in_place in self._updated if not in_place)
-            for source, old in zip(replaced, old_values, strict=True):
-                source.take_back(old)
-            for result in results:  # so that a smaller size finds room
+            for result in (*results, *kept):  # so that a smaller size finds room
                 if not result.memory.lent:
                     result.clear()
             first = [source.shape for source in sources[:2]]
@@ -150,11 +246,17 @@ class Executable:
                 fix="use a smaller batch or smaller images",
             ) from None
         backend.runs += 1
+        return targets
 
-        for check, node, alarm in self._checks:
-            if (later := postponed_alarms.get()) and later[0] is backend:
-                error_for = partial(check.error, sizes=binding.sizes, origin=node.origin)
-                later[1].append(Alarm(alarm, error_for))
-            elif (label := float(alarm.read())) != NO_FAULT:
-                raise check.error(label, binding.sizes, node.origin)
-        return binding.sizes
+
+#: While it is set, runs list their alarms there, and do not wait to read them.
+postponed_alarms: ContextVar[list[Alarm] | None] = ContextVar("postponed_alarms", default=None)
+
+
+def _report(stage: _Stage, sizes: Sizes, alarms: list[Alarm] | None) -> None:
+    alarms = postponed_alarms.get() if alarms is None else alarms
+    for (check, origin), storage in zip(stage.checks, stage.alarms, strict=True):
+        if alarms is not None:
+            alarms.append(Alarm(storage, partial(check.error, sizes=sizes, origin=origin)))
+        elif (index := float(storage.read())) != NO_FAULT:
+            raise check.error(index, sizes, origin)

@@ -114,11 +114,10 @@ class Function:
 
     def _diagram(self) -> Diagram:
         from dragonlite.report.graphs import graph_diagram
-        from dragonlite.runtime.explanation import last_sizes
 
         form = self._present_form()
         names = [y.name or f"output {n}" for n, y in enumerate(self._definition.outputs)]
-        sizes = last_sizes(form.main) if isinstance(form.main, Executable) else None
+        sizes = form.main.last_sizes if isinstance(form.main, Executable) else None
         return graph_diagram(form.inputs, list(zip(names, form.returned, strict=True)), sizes)
 
     def _present_form(self) -> Form:
@@ -193,9 +192,9 @@ class Function:
             if self._updater and graph.pairs:
                 pairs = zip(graph.fetched, self._results, strict=True)
                 _check_costs([(y, result.read()) for y, result in pairs if y in graph.costs])
-        except (BadIndexError, NonFiniteError):  # a bad batch must not reach the statistics either
+        except BaseException:  # a bad batch must not reach the statistics either
             for storage, snapshot in before:
-                storage.write(snapshot.read())
+                storage.restore(snapshot)
             raise
         if self._updater and graph.pairs:
             self._update_plan(graph, self._updater)(self.backend)

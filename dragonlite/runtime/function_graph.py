@@ -13,7 +13,7 @@ from dragonlite.graph.specialization import Resolution, missing_value, with_know
 from dragonlite.graph.state import carried_updates, with_update
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors, leaves
-from dragonlite.runtime.executable import Executable, Shapes
+from dragonlite.runtime.executable import Executable, Part, Shapes
 from dragonlite.runtime.pipeline import Pipeline, has_host_operators
 from dragonlite.runtime.signature import Pattern, Signatures, symbolic_shape
 
@@ -178,8 +178,8 @@ class FunctionGraph:
             main: Executable | Pipeline = Pipeline(inputs + held, outputs, updates)
         else:
             requirements = [r for node in stated for r in node.requirements]
-            main = Executable(inputs + held, outputs, updates, requirements=requirements)
-        on_demand = Executable(inputs + held, later) if later else None
+            main = Executable(Part(inputs + held, outputs, updates), requirements=requirements)
+        on_demand = Executable(Part(inputs + held, later)) if later else None
         return Form(
             inputs=inputs,
             held=held,

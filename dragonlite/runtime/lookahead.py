@@ -39,7 +39,7 @@ class Lookahead:
     def step(self) -> Iterator[None]:
         """The block runs a pass, calls `check` once, and runs the update. That is one graph."""
         self._alarms = []
-        token = postponed_alarms.set((self.backend, self._alarms))
+        token = postponed_alarms.set(self._alarms)
         try:
             with self.backend.gpu.queue.together():
                 yield

@@ -17,7 +17,7 @@ from dragonlite.graph.primitives.views import Arange, Full, ViewOp
 from dragonlite.graph.requirements import Binder, Requirement
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import Either, ancestors
-from dragonlite.runtime.executable import Executable, Shapes
+from dragonlite.runtime.executable import Executable, Part, Shapes
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Pipeline:
             gives = outputs if last else [x for x in demand if x not in takes] + kept[number]
             gives = list(gives if last else dict.fromkeys(gives))
             known = _determined(takes, requirements)
-            executable = Executable(takes, gives, updates if last else None, (), known)
+            executable = Executable(Part(takes, gives, updates if last else {}), requirements=known)
             self._stretches.append(_Stretch(executable, takes, gives))
             for x in () if last else self._results_of(self._hosts[number]):
                 sizing |= {dim: x for dim in x.shape if isinstance(dim, Size) and dim not in sizing}

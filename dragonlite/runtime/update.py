@@ -10,7 +10,7 @@ from dragonlite.core.sizes import symbol
 from dragonlite.core.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
-from dragonlite.runtime.executable import Executable
+from dragonlite.runtime.executable import Executable, Part
 from dragonlite.runtime.ranks import Ranks
 
 
@@ -97,7 +97,7 @@ class UpdatePlan:
         self.updated = [*weights, *(x.storage for x in state if x.storage)]
         inputs = leaves([*old, *slopes, *updates.values()])
         self._sources = [x.storage for x in inputs if x.storage]
-        self._executable = Executable(inputs, [], updates, in_place)
+        self._executable = Executable(Part(inputs, [], updates, in_place))
 
     def __call__(self, backend: Backend) -> None:
         if self._rule.form != self._form:

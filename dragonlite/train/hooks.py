@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from dragonlite.core.revisions import revisions
 from dragonlite.errors import ArgumentError, DTypeError, UnknownNameError, did_you_mean
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import on_inputs
@@ -27,7 +28,7 @@ class HookHandle:
     def remove(self) -> None:
         if self._attachment in self._site._hooks:
             self._site._hooks = tuple(x for x in self._site._hooks if x is not self._attachment)
-            self._site._changed()
+            revisions.advance()
 
     def __enter__(self) -> Self:
         return self
@@ -61,7 +62,7 @@ class Hook(abc.ABC):
         site = _site_of(target)
         attachment = Attachment(moment, functools.partial(self.hook, target), type(self).__name__)
         site._hooks = (*site._hooks, attachment)
-        site._changed()
+        revisions.advance()
         return HookHandle(site, attachment)
 
 

@@ -84,7 +84,7 @@ def sources(monkeypatch):
     """What the GPU is asked to compile. It loads nothing, and its programs do nothing."""
     texts = []
 
-    def run(inputs, outputs):
+    def run(inputs, outputs, taken):
         if outputs[-1].nbytes == 4:  # a net with labels reports the worst one last
             outputs[-1].host(write=True).view(np.float32)[0] = NO_FAULT
 

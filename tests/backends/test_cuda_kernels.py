@@ -147,12 +147,12 @@ def test_indices_beyond_32_bits(gpu, rng, width):
     assert skipped_tasks > 2**32
     arrays = [normal(rng, height), normal(rng, width), np.zeros(height * width - skipped, "f")]
     on_gpu = [cupy.asarray(array) for array in arrays]
-    homes = [x.home for x in kernel.arguments]
+    buffers = [x.buffer for x in kernel.arguments]
     source = print_kernel(kernel).replace(
         "for (long long task = ",
-        f"p{homes.index(2)} -= {skipped}LL; for (long long task = {skipped_tasks}LL + ",
+        f"p{buffers.index(2)} -= {skipped}LL; for (long long task = {skipped_tasks}LL + ",
     )
-    arguments = (np.int64(kernel.tasks), *(on_gpu[home] for home in homes))
+    arguments = (np.int64(kernel.tasks), *(on_gpu[buffer] for buffer in buffers))
     cupy.RawModule(code=source).get_function(KERNEL_NAME)((1,), (BLOCK_THREADS,), arguments)
     expected = arrays[0][-1] * arrays[1][-arrays[2].size :]
     np.testing.assert_array_equal(on_gpu[2].get(), expected)

@@ -10,7 +10,8 @@ from dragonlite.backends.cuda.kernels import trace_wave
 from dragonlite.backends.cuda.launches import gather_launches
 from dragonlite.backends.cuda.lowering import gpu_lowerings
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, print_kernel
-from dragonlite.compiler.plan import Task, make_plan
+from dragonlite.compiler.plan import make_plans
+from dragonlite.compiler.task import Task
 from tests.support.graphs import leaf
 
 MULTIPROCESSORS = 132
@@ -19,7 +20,7 @@ MULTIPROCESSORS = 132
 def kernels(inputs, outputs, overwrites=None):
     task = Task(inputs, outputs, overwrites or {})
     target = SimpleNamespace(lowerings=gpu_lowerings(MULTIPROCESSORS))
-    plan = gather_launches(make_plan(task, target), task)
+    plan = gather_launches(make_plans(task, target)[0])
     return [kernel for wave in plan.groups for kernel in trace_wave(plan, wave)]
 
 

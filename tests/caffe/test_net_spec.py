@@ -7,8 +7,8 @@ import pytest
 from google.protobuf import text_format
 
 import dragonlite.caffe as caffe
-from dragonlite.caffe import catalog as L
 from dragonlite.caffe import coord_map
+from dragonlite.caffe import layers as L
 from dragonlite.caffe import params as P
 from dragonlite.errors import Error, NetError
 from dragonlite.proto import caffe_pb2

@@ -6,7 +6,8 @@ import pytest
 import dragonlite as dg
 import dragonlite.caffe as caffe
 from dragonlite import ops
-from dragonlite.compiler.plan import Task, make_plan
+from dragonlite.compiler.plan import make_plans
+from dragonlite.compiler.task import Task
 from tests.support.graphs import MACHINES, assert_close, cpu_backend, leaf, normal
 from tests.support.nets import conv, dense, inputs, layer, make_net
 
@@ -72,12 +73,12 @@ def test_other_weights_may_be_loaded(twins, tmp_path):
     assert not np.array_equal(before, check())
 
 
-@pytest.mark.parametrize("steady", [(), (1,)])
-def test_only_steady_weights_are_prepared(steady):
-    x, w = leaf(None, 20, 12, 12), leaf(24, 20, 3, 3)
-    task = Task([x, w], [ops.conv2d(x, w)], {}, steady)
-    plan = make_plan(task, cpu_backend(MACHINES[3]), prepare=True)
-    assert [i for each in plan.preparations for i in each.inputs] == list(steady)
+def test_only_constant_weights_are_prepared():
+    x, w, cpu = leaf(None, 20, 12, 12), leaf(24, 20, 3, 3), cpu_backend(MACHINES[3])
+    y = ops.conv2d(x, w)
+    assert len(make_plans(Task([x, w], [y]), cpu)) == 1
+    preparation, _ = make_plans(Task([x], [y], constants=[w]), cpu)
+    assert preparation.ports.takes == [0]
 
 
 def test_weights_may_become_another_nets(twins, tmp_path, rng):

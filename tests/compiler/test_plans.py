@@ -6,9 +6,10 @@ import pytest
 import dragonlite as dg
 from dragonlite import ops
 from dragonlite.backends.cpu.backend import CpuBackend
-from dragonlite.backends.cpu.run.program import CpuProgram
+from dragonlite.backends.cpu.run.program import load_plans
 from dragonlite.compiler import simplify
-from dragonlite.compiler.plan import make_plan
+from dragonlite.compiler.constants import constant_leaf
+from dragonlite.compiler.plan import make_plans
 from dragonlite.compiler.rewrite import rewrite
 from dragonlite.core.dtypes import FLOAT32, INT64
 from dragonlite.core.sizes import Sizes
@@ -46,7 +47,7 @@ class WithRules(CpuBackend):
         self.rules = rules
 
     def compile(self, task):
-        return CpuProgram(make_plan(task, self, self.rules), self.machine)
+        return load_plans(make_plans(task, self, self.rules), self.machine)
 
 
 def test_every_simplification_has_a_case():
@@ -57,7 +58,8 @@ def test_every_simplification_has_a_case():
 def test_a_simplification_applies_and_keeps_the_value(name, rng):
     x, rule = leaf(None, 6), getattr(simplify, name)
     y = SHORTENED[name](x)
-    without, applied = ([n.op for n in ancestors(rewrite([y], on, {}))] for on in ([], [rule]))
+    given = {c: constant_leaf(c) for c in (A, B)}
+    without, applied = ([n.op for n in ancestors(rewrite([y], on, given))] for on in ([], [rule]))
     assert applied != without
     for rules in ([], [rule], simplify.SIMPLIFICATIONS):
         Graph([x], [y]).check(WithRules(rules), normal(rng, 5, 6))

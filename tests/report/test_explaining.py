@@ -58,6 +58,6 @@ def test_timing_a_loop_covers_every_kernel_and_changes_no_value():
     form, timer, result = function._present_form(), TimingBackend(CpuBackend()), Storage()
     form.main(timer, form.sources([Storage.of(steps)]), [result])
     np.testing.assert_array_equal(result.read(), function(steps))
-    groups = form.main._programs[timer].program.plan.groups
+    groups = form.main.programs(timer)[-1].plan.groups
     assert any(group.loop for group in groups)
     assert list(timer.timings[0].seconds) == groups

@@ -6,12 +6,13 @@ import numpy as np
 
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.reference import ReferenceBackend
-from dragonlite.compiler.plan import Task, make_plan
+from dragonlite.compiler.plan import make_plans
+from dragonlite.compiler.task import Task
 from dragonlite.core.sizes import symbol
-from dragonlite.core.storage import Storage
+from dragonlite.core.storage import Constants, Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
-from dragonlite.runtime.executable import Executable
+from dragonlite.runtime.executable import Executable, Part
 from tests.support.guards import GuardedBackend
 
 REFERENCE = ReferenceBackend()
@@ -43,26 +44,28 @@ def normal(rng, *shape):
 
 
 class Graph:
-    """Calling it gives the outputs, and then the new value of each input in `updates`."""
+    """Calling it gives the outputs, and then the new value of each input in `updates`.
+
+    The values that the graph holds are its constants.
+    """
 
     def __init__(self, inputs, outputs, updates=None, in_place=True):
         updates = updates or {}
         self._held = leaves([*outputs, *updates.values()], set(inputs))
         self._updated = [list(inputs).index(x) for x in updates]
         self._outputs = list(outputs)
-        self.executable = Executable(
-            [*inputs, *self._held], outputs, updates, updates if in_place else ()
-        )
+        part = Part(list(inputs), outputs, updates, updates if in_place else ())
+        self.executable = Executable(part, constants=self._held)
 
     def __call__(self, backend, *arrays):
-        sources = [Storage.of(np.asarray(a)) for a in arrays] + [x.storage for x in self._held]
-        shapes = self.executable.bind(tuple(s.shape for s in sources)).output_shapes
+        sources = [Storage.of(np.asarray(a)) for a in arrays]
+        constants = Constants().current([x.storage for x in self._held])
+        sizes = self.executable.bind(tuple(s.shape for s in sources) + constants.shapes).sizes
         # Fresh memory is zero, which would hide an element that no kernel writes.
         results = [
-            Storage.of(np.full(shape, 77).astype(y.dtype))
-            for y, shape in zip(self._outputs, shapes, strict=False)
+            Storage.of(np.full(sizes.shape(y.shape), 77).astype(y.dtype)) for y in self._outputs
         ]
-        self.executable(backend, sources, results)
+        self.executable(backend, sources, results, constants)
         return [s.read().copy() for s in results + [sources[i] for i in self._updated]]
 
     def check(self, backend, *arrays, tolerance=1e-5):
@@ -73,8 +76,10 @@ class Graph:
             assert_close(actual, expected, tolerance)
 
 
-def plan_of(inputs, outputs, backend=None, **options):
-    return make_plan(Task(inputs, outputs, {}), backend or cpu_backend(MACHINES[3]), **options)
+def plan_of(inputs, outputs, backend=None):
+    task = Task([*inputs, *leaves(outputs, set(inputs))], outputs)
+    (plan,) = make_plans(task, backend or cpu_backend(MACHINES[3]))
+    return plan
 
 
 def assert_close(actual, expected, tolerance=1e-5, label=""):

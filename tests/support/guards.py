@@ -4,13 +4,14 @@ The pattern is a NaN, and fills the temporaries too, so a stray read spoils the 
 """
 
 from dataclasses import replace
+from functools import partial
 
 from dragonlite.backends.cpu.backend import CpuBackend
 from dragonlite.backends.cpu.run import program
 from dragonlite.compiler.fusion import in_running_order
 from dragonlite.compiler.memory import Arena, nbytes
-from dragonlite.compiler.plan import make_plan
-from dragonlite.core.memory import Memory
+from dragonlite.compiler.plan import make_plans
+from dragonlite.core.memory import Memory, Unchanging
 
 ZONE, PATTERN = 256, 0xFF
 
@@ -46,18 +47,20 @@ class _GuardedRun(program.BoundProgram):
         self._scratch_stride += ZONE
         self._end = self._arena_bytes + owner.threads * self._scratch_stride
         scratch = range(self._end - ZONE, self._arena_bytes - 1, -self._scratch_stride)
-        starts = list(zip(plan.arena.tensors, offsets, strict=False))[plan.lasting :]
-        ends = {x: start - offsets[plan.lasting] + sizes(nbytes(x)) for x, start in starts}
+        starts = zip(plan.arena.tensors, offsets, strict=False)
+        ends = {x: start + sizes(nbytes(x)) for x, start in starts}
         self._zones = [
             [*scratch, *(ends[y] for x in group.stored if (y := plan.layout[x].base) in ends)]
             for group in in_running_order(plan.groups, sizes)
         ]
 
-    def __call__(self, inputs, outputs):
-        fenced = {x: _Fenced(x.host(write=False)[: x.nbytes]) for x in (*inputs, *outputs)}
+    def __call__(self, inputs, outputs, taken):
+        given = inputs, outputs, taken.memories
+        fenced = {x: _Fenced(x.host(write=False)[: x.nbytes]) for some in given for x in some}
         program._arena.address(self._end)
         program._arena.memory.host(write=True)[: self._end] = PATTERN
-        super().__call__([fenced[x] for x in inputs], [fenced[x] for x in outputs])
+        reads, writes, others = ([fenced[x] for x in some] for some in given)
+        super().__call__(reads, writes, Unchanging(others))
         assert all(x.intact() for x in fenced.values()), "a write beside an input or output"
         for x in outputs:
             x.host(write=True)[: x.nbytes] = fenced[x].inside
@@ -72,14 +75,13 @@ class _GuardedRun(program.BoundProgram):
             assert all((zone == PATTERN).all() for zone in zones), "a write beyond a temporary"
 
 
-class _GuardedProgram(program.CpuProgram):
-    def bind(self, sizes):
-        return _GuardedRun(self, sizes)
-
-
 class GuardedBackend(CpuBackend):
     def compile(self, task):
-        plan = make_plan(task, self, prepare=True)
-        return _GuardedProgram(
-            replace(plan, arena=_SpacedArena(plan.arena.tensors, plan.arena.supports)), self.machine
-        )
+        plans = [
+            replace(plan, arena=_SpacedArena(plan.arena.tensors, plan.arena.supports))
+            for plan in make_plans(task, self)
+        ]
+        programs = program.load_plans(plans, self.machine)
+        for each in programs:
+            each.bind = partial(_GuardedRun, each)
+        return programs

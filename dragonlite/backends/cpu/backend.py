@@ -7,11 +7,12 @@ from functools import partial
 from dragonlite.backends.base import Backend
 from dragonlite.backends.cpu.codegen.jit import jit
 from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.run.program import CpuProgram
+from dragonlite.backends.cpu.run.program import CpuProgram, load_plans
 from dragonlite.backends.cpu.run.threads import thread_count
 from dragonlite.backends.cpu.tuned import conv, depthwise, matmul, outer_products, winograd_choice
-from dragonlite.compiler.plan import Task, make_plan
+from dragonlite.compiler.plan import make_plans
 from dragonlite.compiler.rewrite import Rule
+from dragonlite.compiler.task import Task
 from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad
 from dragonlite.graph.primitives.matmul import MatMul, MatrixProduct
 from dragonlite.kernels.lowering import shared_lowerings
@@ -41,5 +42,5 @@ class CpuBackend(Backend):
         self.lowerings = [Rule(kind, partial(lower, self.machine)) for kind, lower in _TILED]
         self.lowerings += shared_lowerings(self.machine.processor)
 
-    def compile(self, task: Task) -> CpuProgram:
-        return CpuProgram(make_plan(task, self, prepare=True), self.machine)
+    def compile(self, task: Task) -> list[CpuProgram]:
+        return load_plans(make_plans(task, self), self.machine)

@@ -24,7 +24,7 @@ def in_whole_vectors(dim: Dim) -> bool:
 class Alignment:
     """For each index and address, a divisor of `LANES` that it is a multiple of, in elements.
 
-    It relies on every home starting at a multiple of 16 bytes.
+    It relies on every buffer starting at a multiple of 16 bytes.
     """
 
     def __init__(self, kernel: Kernel):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dragonlite.backends.base import Accelerator
@@ -24,9 +24,10 @@ from dragonlite.backends.cuda.steps import (
     library_result,
 )
 from dragonlite.compiler.fusion import Group, stages
-from dragonlite.compiler.plan import Plan, Task, make_plan
+from dragonlite.compiler.plan import Plan, make_plans
+from dragonlite.compiler.task import Task
 from dragonlite.core.dtypes import DType
-from dragonlite.core.memory import Memory
+from dragonlite.core.memory import Memory, Unchanging
 from dragonlite.core.sizes import Sizes
 from dragonlite.core.storage import Storage
 from dragonlite.kernels.language import Kernel
@@ -42,9 +43,15 @@ class CudaBackend(Accelerator):
         self.libraries = Libraries(self.gpu)
         self.lowerings = gpu_lowerings(self.gpu.multiprocessors)
 
-    def compile(self, task: Task) -> CudaProgram:
-        plan = gather_launches(make_plan(task, self), task)
-        return CudaProgram(plan, self.gpu, self.libraries)
+    def compile(self, task: Task) -> list[CudaProgram]:
+        plans = list(map(gather_launches, make_plans(task, self)))
+        kernels = {group: trace_kernels(plan, group) for plan in plans for group in plan.groups}
+        functions = iter(self.gpu.load([print_kernel(k) for run in kernels.values() for k in run]))
+        ours = {
+            group: [KernelStep(self.gpu, next(functions), kernel) for kernel in run]
+            for group, run in kernels.items()
+        }
+        return [CudaProgram(plan, ours, self.gpu, self.libraries) for plan in plans]
 
     def synchronize(self) -> None:
         self.gpu.synchronize()
@@ -78,15 +85,19 @@ def trace_kernels(plan: Plan, group: Group) -> list[Kernel]:
 
 
 class CudaProgram:
-    def __init__(self, plan: Plan, gpu: Gpu, libraries: Libraries):
-        assert not plan.constants
-        self.plan = plan
-        self.gpu = gpu
-        kernels = {group: trace_kernels(plan, group) for group in plan.groups}
-        functions = iter(gpu.load([print_kernel(k) for run in kernels.values() for k in run]))
+    """A plan's launches: for each group, our own `kernels`, or a library call with its epilogue."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        kernels: Mapping[Group, Sequence[KernelStep]],
+        gpu: Gpu,
+        libraries: Libraries,
+    ):
+        self.plan, self.ports, self.gpu = plan, plan.ports, gpu
         steps: dict[Group, Sequence[KernelStep | LibraryStep]] = {}
-        for group, run in kernels.items():
-            steps[group] = ours = [KernelStep(gpu, next(functions), kernel) for kernel in run]
+        for group in plan.groups:
+            steps[group] = ours = kernels[group]
             if calls_library(group):
                 steps[group] = [LibraryStep(libraries, plan, group, ours[0] if ours else None)]
         self.stages = [
@@ -105,14 +116,17 @@ class BoundProgram:
         with program.gpu.ahead():
             self._schedule = _Schedule(program, sizes, current_settings())
 
-    def __call__(self, inputs: Sequence[Memory], outputs: Sequence[Memory]) -> None:
+    def __call__(
+        self, inputs: Sequence[Memory], outputs: Sequence[Memory], taken: Unchanging
+    ) -> None:
         gpu, settings = self._program.gpu, current_settings()
         with gpu.ahead():
             if self._schedule.settings is not settings:
                 self._schedule = _Schedule(self._program, self._sizes, settings)
             schedule = self._schedule
+            buffers = [gpu.buffer(memory) for memory in (*inputs, *taken.memories)]
             # An output is uploaded too: it may fill only the start of its memory.
-            buffers = [gpu.buffer(memory) for memory in (*inputs, *outputs)]
+            buffers[len(inputs) : len(inputs)] = [gpu.buffer(x, write=True) for x in outputs]
 
             def issue(arena: Pointer) -> None:
                 schedule.issue([buffer.pointer for buffer in buffers], arena)
@@ -121,7 +135,7 @@ class BoundProgram:
                 Work(schedule.name, buffers, schedule.arena_bytes, schedule.launches, issue)
             )
             for memory in outputs:
-                memory.device_written()
+                memory.refresh_views()
 
 
 class _Schedule:
@@ -140,7 +154,7 @@ class _Schedule:
         self.launches = sum(repeats * len(launches) for repeats, launches in self._stages)
 
     def issue(self, given: Sequence[Pointer], arena: Pointer) -> None:
-        homes = [*given, *(arena + start for start in self._starts)]
+        pointers = [*given, *(arena + start for start in self._starts)]
         for repeats, launches in self._stages:
             for step, launch in itertools.product(range(repeats), launches):
-                launch.issue(homes, step)
+                launch.issue(pointers, step)

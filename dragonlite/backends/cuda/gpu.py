@@ -87,8 +87,8 @@ class Gpu:
             self.fill(buffer.pointer, 0, nbytes)
         return buffer
 
-    def buffer(self, memory: Memory) -> GpuBuffer:
-        buffer = memory.device(self)
+    def buffer(self, memory: Memory, write: bool = False) -> GpuBuffer:
+        buffer = memory.device(self, write)
         assert isinstance(buffer, GpuBuffer)
         return buffer
 
@@ -158,6 +158,11 @@ class GpuBuffer:
             else:
                 gpu.copy_in(self.pointer, host)
             self._uploaded = True
+
+    def zero(self) -> None:
+        with self.gpu.ahead():
+            self.gpu.queue.flush_users_of(self)
+            self.gpu.fill(self.pointer, 0, self.nbytes)
 
     def download(self, host: Array) -> None:
         with self.gpu.current():

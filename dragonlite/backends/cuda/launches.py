@@ -7,12 +7,12 @@ normalisation. Chains and groups that do not depend on each other share a launch
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.layout import Layout, View
-from dragonlite.compiler.memory import nbytes, plan_arena
-from dragonlite.compiler.plan import Plan, Task
+from dragonlite.compiler.memory import nbytes
+from dragonlite.compiler.plan import Plan
 from dragonlite.core.sizes import Dim, example
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import fold_of
@@ -120,13 +120,11 @@ class _Stage:
         return len(self.launches) - 1, chain
 
 
-def gather_launches(plan: Plan, task: Task) -> Plan:
+def gather_launches(plan: Plan) -> Plan:
     """`plan`, with all its groups in `Wave`s except those that have an anchor."""
-    assert not plan.preparations
-    temporaries = set(plan.arena.tensors)
-    homes = {x: home for x, home in plan.homes.items() if x not in temporaries}
-    inputs = {len(task.inputs) + output: home for output, home in task.overwrites.items()}
-    shared: dict[Tensor, Hashable] = {x: inputs.get(home, home) for x, home in homes.items()}
+    shared: dict[Tensor, Hashable] = {
+        x: plan.overwrites.get(number, number) for number, x in enumerate(plan.given)
+    }
     launches: list[Group] = []
     for _, groups in stages(plan.groups):
         stage = _Stage(plan.layout, shared)
@@ -139,6 +137,4 @@ def gather_launches(plan: Plan, task: Task) -> Plan:
             launch.nodes = [x for group in members for x in group.nodes]
             launch.stored = [x for group in members for x in group.stored]
     # All that a launch touches is in use at once, so the arena is planned again.
-    arena = plan_arena(launches, plan.layout, homes, ())
-    homes |= {x: home for home, x in enumerate(arena.tensors, len(homes))}
-    return replace(plan, groups=launches, homes=homes, arena=arena)
+    return Plan.of(launches, plan.layout, plan.given, plan.ports, plan.overwrites)

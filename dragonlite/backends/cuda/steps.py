@@ -30,7 +30,7 @@ from dragonlite.kernels.language import Address, Kernel
 from dragonlite.kernels.operand import address_of
 from dragonlite.kernels.values import Value
 
-#: The last home, at the arena's end: a library's result on its way to an epilogue, and workspace.
+#: The last buffer, at the arena's end: a library's result on its way to an epilogue, and workspace.
 SCRATCH = -1
 #: What cudaMalloc gives, and so the most that a library can ask for.
 LIBRARY_ALIGNMENT = 256
@@ -40,7 +40,7 @@ _VECTOR_BYTES = 16
 
 
 class Launch(NamedTuple):
-    #: Takes a pointer for each home, and the step of the group's loop.
+    #: Takes a pointer for each buffer, and the step of the group's loop.
     issue: Callable[[Sequence[Pointer], int], None]
     scratch_bytes: int = 0
 
@@ -60,13 +60,13 @@ class _Place(NamedTuple):
     def start(self, step: int) -> int:
         return min(self.offset + step * self.per_step, self.nbytes)
 
-    def pointer(self, homes: Sequence[Pointer], step: int) -> Pointer:
-        return homes[self.address.home] + self.start(step)
+    def pointer(self, buffers: Sequence[Pointer], step: int) -> Pointer:
+        return buffers[self.address.buffer] + self.start(step)
 
-    def array(self, gpu: Gpu, homes: Sequence[Pointer], step: int) -> Any:
+    def array(self, gpu: Gpu, buffers: Sequence[Pointer], step: int) -> Any:
         dtype = np.dtype(np.uint8) if self.address.dtype == BOOL else self.address.dtype
         count = (self.nbytes - self.start(step)) // dtype.itemsize
-        return gpu.array(self.pointer(homes, step), count, dtype)
+        return gpu.array(self.pointer(buffers, step), count, dtype)
 
 
 class KernelStep:
@@ -82,8 +82,8 @@ class KernelStep:
             for x in (count, *self._arguments)
         ]
 
-        def issue(homes: Sequence[Pointer], step: int) -> None:
-            values = [x.array(gpu, homes, step) if isinstance(x, _Place) else x for x in bound]
+        def issue(buffers: Sequence[Pointer], step: int) -> None:
+            values = [x.array(gpu, buffers, step) if isinstance(x, _Place) else x for x in bound]
             gpu.launch(self._function, min(count, _MOST_THREADS), values)
 
         return Launch(issue)
@@ -155,10 +155,10 @@ class LibraryStep:
 def _call(
     routine: Routine, places: Sequence[_Place], taken: int, epilogue: Launch | None
 ) -> Launch:
-    def issue(homes: Sequence[Pointer], step: int) -> None:
-        routine.run([x.pointer(homes, step) for x in places], homes[SCRATCH] + taken)
+    def issue(buffers: Sequence[Pointer], step: int) -> None:
+        routine.run([x.pointer(buffers, step) for x in places], buffers[SCRATCH] + taken)
         if epilogue:
-            epilogue.issue(homes, step)
+            epilogue.issue(buffers, step)
 
     return Launch(issue, taken + routine.workspace_bytes)
 

@@ -66,7 +66,7 @@ class Assembly:
         """Take up any change to an `lr_mult`, a hook or a BatchNorm mode. True if there was one."""
         assigned = (parameter.tensor.lr_mult for parameter in self.parameters)
         settings: list[object] = [lr_mult is None or (bool(lr_mult),) for lr_mult in assigned]
-        settings += [layer.public._revision for layer in self.layers]
+        settings += [layer.public._graph_settings() for layer in self.layers]
         if settings == self._settings:
             return False
         for blob in self.blobs.values():  # a replay must run as the pass did

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
@@ -15,13 +14,12 @@ from dragonlite.caffe.engine.layer_mode import GraphLayer
 from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.caffe.engine.replay import Replay
 from dragonlite.core.dtypes import FLOAT32
-from dragonlite.core.revisions import refits
 from dragonlite.core.sizes import Shape
-from dragonlite.core.storage import Settled, Storage
+from dragonlite.core.storage import Checkpoint, Constants, Storage
 from dragonlite.graph.requirements import Binder, Requirement
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
-from dragonlite.runtime.executable import Executable, Shapes
+from dragonlite.runtime.executable import Executable, Part, Shapes
 from dragonlite.runtime.signature import Pattern, Signatures, symbolic_shape
 
 # Plans kept for different sets of watched blobs, and tables of shapes for different inputs.
@@ -102,11 +100,11 @@ class _FusedGraph:
         self._binder = Binder(input_shapes, requirements)
         everything = [*self._values.values(), *self._state.values(), *self._slopes.values()]
         self._leaves = [*self._read.values(), *leaves(everything, set(self._read.values()))]
-        self._sources: list[Storage] = []
-        self._ready_for: tuple[Shapes, int] | None = None
         self._replays = owner.replays
-        self._last: tuple[weakref.ref[Replay], Settled] | None = None
-        self._steady = [] if owner.backward else self._leaves[len(self._read) :]
+        held = [] if owner.backward else self._leaves[len(self._read) :]
+        self._constant = [x for x in held if x not in self._changed]
+        self._varying = [x for x in self._leaves if x not in self._constant]
+        self._constants = Constants()
         self._variant = functools.lru_cache(_KEPT_VARIANTS)(self._compile)
         self._shapes_for = functools.lru_cache(_KEPT_SHAPES)(self._bind)
 
@@ -164,52 +162,42 @@ class _FusedGraph:
         sums = {p.gradient: p.gradient + slope for p, slope in self._slopes.items() if accumulate}
         if not accumulate:
             outputs |= {p.blob.diff_storage: slope for p, slope in self._slopes.items()}
-        inputs = [*self._leaves, *sums]
-        executable = Executable(
-            inputs, list(outputs.values()), updates | sums, sums, steady=self._steady
-        )
+        part = Part([*self._varying, *sums], list(outputs.values()), updates | sums, sums)
+        executable = Executable(part, constants=self._constant)
         return _Variant(executable, list(outputs), dropped)
 
     def run(
         self, backend: Backend, shapes: Shapes, watched: Set[Storage], accumulate: bool
     ) -> None:
-        if self._ready_for != (shapes, refits.latest):
-            for storage, shape in self._shapes_for(shapes):
-                storage.resize(shape)
-            self._sources = [x.storage for x in self._leaves if x.storage]
-            self._ready_for = shapes, refits.latest
+        for storage, shape in self._shapes_for(shapes):
+            storage.resize(shape)
         variant = self._variant(self._optional.intersection(watched), accumulate)
-        sources = self._sources
+        sources = [x.storage for x in self._varying if x.storage]
+        self._constants = self._constants.current([x.storage for x in self._constant if x.storage])
         if self._replays:
             self._promise(backend, sources, variant)
         if accumulate:
             sources = [*sources, *(parameter.blob.diff_storage for parameter in self._slopes)]
-        variant.executable(backend, sources, variant.results)
+        before = Checkpoint(x.storage for x in self._state if x.storage)
+        try:
+            variant.executable(backend, sources, variant.results, self._constants)
+        except BaseException:
+            before.restore()
+            raise
 
     def _promise(self, backend: Backend, sources: list[Storage], variant: _Variant) -> None:
         """Leave a replay on each blob that the pass drops."""
-        settled, kept = self._kept_snapshots(sources[variant.executable.first_steady :])
-        fresh = sources[: len(sources) - len(kept)]
-        unchanged = [storage.current_snapshot() for storage in fresh]
-        # The last pass's promise goes first, which frees its other snapshots' memory for this one.
+        # The last pass's promise goes first, which frees its snapshots' memory for this one.
         for storage in (*variant.results, *variant.dropped):
             storage.pending = None
-        snapshots = [old or x.snapshot() for old, x in zip(unchanged, fresh, strict=True)] + kept
         replay = Replay(
             self._layers,
             backend,
-            self._leaves,
-            snapshots,
+            self._varying + self._constant,
+            [x.snapshot() for x in sources] + self._constants.snapshots,
             self._changed,
             variant.dropped,
             self._diffs,
         )
         for storage in variant.dropped:
             storage.pending = replay
-        self._last = weakref.ref(replay), settled
-
-    def _kept_snapshots(self, steady: list[Storage]) -> tuple[Settled, list[Storage]]:
-        """The last pass's snapshots of the weights, if they still hold."""
-        if self._last and (replay := self._last[0]()) and self._last[1].holds_for(steady):
-            return self._last[1], replay.snapshots[len(replay.snapshots) - len(steady) :]
-        return Settled(steady), []

@@ -17,7 +17,7 @@ from dragonlite.graph.requirements import Binder
 from dragonlite.graph.scopes import Mode, current_mode
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors, leaves
-from dragonlite.runtime.executable import Executable
+from dragonlite.runtime.executable import Executable, Part
 from dragonlite.runtime.signature import Pattern, Signatures, symbolic_shape
 
 
@@ -154,9 +154,8 @@ class LayerPlan:
         apart = [i for i in self._tops if layer.tops[i] not in layer.bottoms]
         outputs = [graph.tops[i] for i in apart] + self._saved
         updates = in_place | graph.updates
-        return Executable(
-            self.inputs + self._held, outputs, updates, updates, graph.requirements, self._held
-        ), apart
+        part = Part(self.inputs + self._held, outputs, updates, updates)
+        return Executable(part, requirements=graph.requirements), apart
 
     def _sources(self, stores: Stores) -> list[Storage]:
         bottoms = [bottom.data_storage for bottom in self.layer.bottoms]
@@ -188,7 +187,7 @@ class LayerPlan:
         }
         inputs = [*self.inputs, *self._held, *self._reread, *self._saved, *self._seeds, *sums]
         updates = in_place | sums
-        return Executable(inputs, [bottoms[i] for i in apart], updates, updates), apart
+        return Executable(Part(inputs, [bottoms[i] for i in apart], updates, updates)), apart
 
     def backward(self, backend: Backend, stores: Stores, shapes: Sequence[tuple[int, ...]]) -> None:
         layer = self.layer

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.formats.definition import LayerSpec
 from dragonlite.core.memory import Array
-from dragonlite.core.revisions import refits
 from dragonlite.core.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
@@ -39,7 +38,6 @@ class Parameter:
 
     def share(self, storage: Storage) -> None:
         self.blob.data_storage = self.tensor.storage = storage
-        refits.advance()
 
 
 def param_spec(spec: LayerSpec, index: int) -> Message:

@@ -75,7 +75,7 @@ class Pool:
         self._state[_THREADS_WORD] = threads
         self._state[_YIELD_WORD] = _yield_function()
         self._address = self._state.ctypes.data
-        self._turn = threading.Lock()
+        self._turn = threading.RLock()  # reentrant for the reason that a bound program's is
         self._alarms = [threading.Lock() for _ in range(1, threads)]
         for number_in_pool, alarm in enumerate(self._alarms, start=1):
             alarm.acquire()

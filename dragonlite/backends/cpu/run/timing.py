@@ -9,15 +9,18 @@ from dragonlite.backends.base import Backend
 from dragonlite.backends.cpu.backend import CpuBackend
 from dragonlite.backends.cpu.run.program import BoundProgram, CpuProgram
 from dragonlite.compiler.fusion import Group, in_running_order
-from dragonlite.compiler.plan import Task
+from dragonlite.compiler.plan import Plan
+from dragonlite.compiler.task import Ports, Task
 from dragonlite.core.sizes import Sizes
+from dragonlite.graph.tensor import Tensor
 
 
 @dataclass
 class Timings:
     """For one program at one size."""
 
-    task: Task
+    #: The nodes of the user's graph that it computes.
+    nodes: list[Tensor]
     sizes: Sizes
     #: The total so far for each kernel that has run, in the order of running.
     seconds: dict[Group, float]
@@ -30,8 +33,13 @@ class TimingBackend(Backend):
         self._backend = backend
         self.timings: list[Timings] = []
 
-    def compile(self, task: Task) -> _TimedProgram:
-        return _TimedProgram(task, self._backend.compile(task), self.timings)
+    def compile(self, task: Task) -> list[_TimedProgram]:
+        programs, parts = self._backend.compile(task), task.nodes()
+        preparations: list[list[Tensor]] = [[]] * (len(programs) - len(parts))
+        return [
+            _TimedProgram(nodes, program, program.plan, program.ports, self.timings)
+            for nodes, program in zip(preparations + parts, programs, strict=True)
+        ]
 
     def restart(self) -> None:
         for timings in self.timings:
@@ -40,12 +48,14 @@ class TimingBackend(Backend):
 
 @dataclass
 class _TimedProgram:
-    task: Task
+    nodes: list[Tensor]
     program: CpuProgram
+    plan: Plan
+    ports: Ports
     timings: list[Timings]
 
     def bind(self, sizes: Sizes) -> _TimedRun:
-        self.timings.append(Timings(self.task, sizes, {}))
+        self.timings.append(Timings(self.nodes, sizes, {}))
         return _TimedRun(self.program, sizes, self.timings[-1].seconds)
 
 

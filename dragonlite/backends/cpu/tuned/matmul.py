@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.tuned.tile import Tile, steps_of
+from dragonlite.compiler.constants import is_constant
 from dragonlite.compiler.lowered import InMemory, Reused, arranged
-from dragonlite.compiler.steady import is_steady
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.sizes import Dim, ceil_div, clamp, example, larger, product, round_up
 from dragonlite.graph.op import Op, Spec
@@ -154,7 +154,7 @@ def lower(machine: Machine, op: Op, a: Tensor, b: Tensor) -> Tensor | None:
         )
     tile = Tile.choose(machine, b.shape[-1], a.shape[-2])
     tiled = TiledMatMul(tile, machine.tasks, b.shape[-1])
-    reused = isinstance(b.op, Reused) or is_steady(b) or example(a.shape[-2]) >= _MANY_ROWS
+    reused = isinstance(b.op, Reused) or is_constant(b) or example(a.shape[-2]) >= _MANY_ROWS
     if b.ndim == 2 and isinstance(b.shape[1], int) and reused:
         return tiled(InMemory()(a), tile.packed(b.T, 0, (0, 2, 1)))
     return tiled(InMemory()(a), InMemory()(b))

@@ -17,7 +17,7 @@ from dragonlite.backends.cpu.tuned.winograd import (
     WinogradForward,
     tile_grid,
 )
-from dragonlite.compiler.steady import is_steady
+from dragonlite.compiler.constants import is_constant
 from dragonlite.core.sizes import Dim, Shape, constant_shape, example, product
 from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
 from dragonlite.graph.tensor import Tensor
@@ -86,7 +86,7 @@ def _choose(
         remade = 2 if w is None else math.ceil(example(tiles) / BAND_TILES)
         choices.append(_Choice(points * (common + remade * filters * _FILTER_CYCLES), step, False))
         if w is not None and points * channels * outputs <= _MOST_STORED:
-            once = _READ_CYCLES if is_steady(w) else _READ_CYCLES + _FILTER_CYCLES
+            once = _READ_CYCLES if is_constant(w) else _READ_CYCLES + _FILTER_CYCLES
             choices.append(_Choice(points * (common + filters * once), step, True))
     best = min(choices)
     direct = kernel**2 * products(result[0] * product(result[2:]))

@@ -1,0 +1,57 @@
+"""What a back end is asked to compile, and how the programs that it gives are to be called."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dragonlite.core.sizes import Dim
+from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.walk import ancestors
+
+
+@dataclass(frozen=True)
+class Task:
+    """A graph from `inputs` to `outputs`. The inputs may be any tensors: the graph is cut there."""
+
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    #: For each output that is given the same memory as an input, that input's position.
+    overwrites: Mapping[int, int] = field(default_factory=dict)
+    #: Further inputs, which seldom change. A task that has a second part has none.
+    constants: Sequence[Tensor] = ()
+    #: A second part, such as a backward pass, to be run later on inputs of its own. It may use any
+    #: value of this one. The two are compiled together, so that it gets them as kernels left them.
+    then: Task | None = None
+
+    @property
+    def parts(self) -> list[Task]:
+        return [self, self.then] if self.then else [self]
+
+    def nodes(self) -> list[list[Tensor]]:
+        """For each part, the nodes that it is the first to need."""
+        known, found = set(self.constants), []
+        for part in self.parts:
+            known.update(part.inputs)
+            found.append([node for node in ancestors(part.outputs, known) if node not in known])
+            known.update(found[-1])
+        return found
+
+
+@dataclass(frozen=True)
+class Ports:
+    """What a program reads and writes besides the inputs and outputs of its part of a task.
+
+    A task compiles to any number of preparations, and then one program for each part.
+
+    | Program | `takes` from | `keeps` |
+    | a preparation | the task's constants | prepared weights |
+    | the first part | the constants, then all prepared weights | what it saves for the second |
+    | the second part | the first's inputs, its outputs, then what it saved | nothing |
+    """
+
+    takes: Sequence[int] = ()
+    #: The size in bytes of each further output.
+    keeps: Sequence[Dim] = ()
+    #: Only for a preparation. Equal recipes keep the same bytes, given the same constants.
+    recipe: Hashable = None

@@ -1,0 +1,69 @@
+"""Prepared weights: what is computed from constants alone, such as packed filters."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Sequence
+from weakref import WeakValueDictionary
+
+from dragonlite.backends.base import Backend, Program, Run
+from dragonlite.core.memory import Memory, Unchanging
+from dragonlite.core.sizes import Sizes
+from dragonlite.core.storage import Constants
+
+_NO_SIZES = Sizes({})
+
+
+class _Prepared:
+    """The results of one recipe, and the versions of the weights that they were made from."""
+
+    def __init__(self, program: Program):
+        self.memories = [Memory(_NO_SIZES(nbytes)) for nbytes in program.ports.keeps]
+        self.versions: list[int | None] | None = None
+
+
+#: By the back end, the recipe and the weights' memories. So all the plans of a net, and nets that
+#: share weights, hold one copy between them, for as long as any of them uses it.
+_shared: WeakValueDictionary[Hashable, _Prepared] = WeakValueDictionary()
+_turn = threading.RLock()
+
+
+class PreparedWeights:
+    """Gives a program the constants and the prepared weights that it takes."""
+
+    def __init__(self, backend: Backend, preparations: Sequence[Program], takes: Sequence[int]):
+        self._backend, self._preparations, self._takes = backend, preparations, takes
+        self._runs: dict[int, Run] = {}
+        self._held: list[_Prepared] = []
+        self._last: tuple[Constants | None, Unchanging] = None, Unchanging()
+
+    def __call__(self, constants: Constants) -> Unchanging:
+        last, taken = self._last
+        if last is not constants:
+            with _turn:
+                self._held = [self._find(program, constants) for program in self._preparations]
+                self._refresh(constants)
+            offered = constants.memories + [x for entry in self._held for x in entry.memories]
+            taken = Unchanging([offered[number] for number in self._takes])
+            self._last = constants, taken
+        return taken
+
+    def _find(self, program: Program, constants: Constants) -> _Prepared:
+        sources = [constants.memories[number] for number in program.ports.takes]
+        key = self._backend, program.ports.recipe, *sources
+        return _shared.get(key) or _shared.setdefault(key, _Prepared(program))
+
+    def _refresh(self, constants: Constants) -> None:
+        made = {}
+        for number, (program, entry) in enumerate(zip(self._preparations, self._held, strict=True)):
+            versions = [constants.versions[source] for source in program.ports.takes]
+            if entry.versions != versions:
+                entry.versions, made[entry] = None, versions
+                if number not in self._runs:
+                    self._runs[number] = program.bind(_NO_SIZES)
+                sources = [constants.memories[source] for source in program.ports.takes]
+                self._runs[number]((), entry.memories, Unchanging(sources))
+        if made:
+            self._backend.synchronize()  # work that only waits in a queue is lost on Ctrl-C
+        for entry, versions in made.items():
+            entry.versions = versions
