@@ -1,4 +1,4 @@
-"""Tensors, the primitives behind their operators, gradients, scopes and workspaces."""
+"""The graph: tensors, the primitive operators, gradients, scopes and workspaces."""
 
-# It makes the default workspace, which every tensor needs.
+# Importing this module makes the default workspace, which every tensor needs.
 from dragonlite.graph import workspace as workspace

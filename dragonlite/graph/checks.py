@@ -1,4 +1,4 @@
-"""Conditions that a shape rule cannot state: on values, and on the arguments of a composition."""
+"""Checks that a shape rule cannot make: on the values of indices, and on a function's arguments."""
 
 from __future__ import annotations
 
@@ -28,7 +28,11 @@ NO_FAULT = float("-inf")
 
 @dataclass(frozen=True)
 class CheckedIndices(Elementwise, PassThrough, saved_as="checked_indices"):
-    """Passes indices on. Whatever runs the graph also computes `fault`, and raises `error`."""
+    """The identity on indices from the user's data, which marks them for a range check.
+
+    Kernels clamp indices and never report them. Instead, whatever runs the graph computes `fault`
+    as one more output, and raises `error` if that is not `NO_FAULT`.
+    """
 
     #: Good indices are below this, or are `ignored`.
     count: Dim
@@ -47,20 +51,22 @@ class CheckedIndices(Elementwise, PassThrough, saved_as="checked_indices"):
         return [None]
 
     def whole_numbers(self, indices: Tensor) -> Tensor:
-        """`indices`, checked, as int64. Caffe keeps them in floats."""
+        """`indices` with this check on them, as int64. Caffe keeps indices in floats."""
         return self(indices if is_float(indices.dtype) else indices.astype(INT64)).astype(INT64)
 
     def good(self, indices: Tensor) -> Tensor:
+        """A mask of the indices that are in range or ignored."""
         good = (indices > -1 - self.count * self.from_end) & (indices < self.count)
         return good if self.ignored is None else good | Compare("equal")(indices, self.ignored)
 
     def fault(self, indices: Tensor) -> Tensor:
-        """The largest bad index, or NO_FAULT. NaN counts as infinity."""
+        """The largest bad index, or `NO_FAULT` if all are good. NaN counts as infinity."""
         value, where = indices.astype("float32"), Where()
         bad = where(value > NO_FAULT, value, float("inf"))
         return where(self.good(indices), NO_FAULT, bad).max()
 
     def error(self, index: float, sizes: Sizes, origin: Origin | None) -> BadIndexError:
+        """The error to raise when `fault` came out as `index`."""
         count = sizes(self.count)
         article = "an" if self.noun[0] in "aeiou" else "a"
         found = (
@@ -76,7 +82,7 @@ class CheckedIndices(Elementwise, PassThrough, saved_as="checked_indices"):
 
 
 def with_requirements(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
-    """Lets `function` call `require_equal` and its kin. Its result carries what must wait."""
+    """Let `function` state requirements on sizes. Its result carries the symbolic ones."""
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
@@ -107,9 +113,10 @@ def require_tensor(value: object, what: str) -> None:
 
 
 def graph_function(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
-    """For operators made of others: `deferrable` and `with_requirements` in one.
+    """The decorator for an operator that is composed of others.
 
-    It also refuses anything but a tensor for a parameter that is annotated as one.
+    The function may state requirements on sizes, and its call is deferred while a rank is unknown.
+    A parameter that is annotated as a tensor refuses anything else.
     """
     body = deferrable(with_requirements(function))
     parameters = inspect.signature(function).parameters

@@ -1,4 +1,4 @@
-"""Which workspace new tensors join. It is apart from `Workspace`, which itself declares tensors."""
+"""The default workspace, which new tensors join. `Tensor` cannot import `Workspace`, its user."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ if TYPE_CHECKING:
 
 
 class Defaults:
-    #: Shared by all threads. Importing `workspace` makes the first.
+    #: The workspace that all threads share. Importing `workspace` makes the first.
     outermost: Workspace
-    #: That of this thread's innermost `as_default` block.
+    #: The workspace of this thread's innermost `as_default` block.
     entered: ContextVar[Workspace | None] = ContextVar("workspace", default=None)
 
 
 def get_default_workspace() -> Workspace:
-    """That of this thread's innermost `as_default` block, or else the one that threads share."""
+    """The workspace of this thread's innermost `as_default` block, or else the shared one."""
     return Defaults.entered.get() or Defaults.outermost

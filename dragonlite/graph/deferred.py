@@ -27,7 +27,7 @@ class _Input:
 
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Nested lists, tuples and dicts, with `change` applied to whatever else they hold."""
+    """A copy of nested lists, tuples and dicts, with `change` applied to each item in them."""
     if type(value) in (list, tuple):
         return type(value)(mapped(item, change) for item in value)
     if isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple
@@ -38,7 +38,10 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 class Deferred(Op):
-    """A recorded call. Its result is a tensor, or a list from which `Pick` takes one."""
+    """A call that is recorded until its arguments' shapes are known.
+
+    Its result is a tensor, or a list from which `Pick` takes one.
+    """
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -49,6 +52,7 @@ class Deferred(Op):
         self.mode = mode
 
     def call(self, inputs: Sequence[Tensor]) -> Any:
+        """Make the call, with `inputs` in place of the tensors that it was recorded with."""
         args, kwargs = mapped(
             self.arguments, lambda item: inputs[item.index] if isinstance(item, _Input) else item
         )
@@ -58,10 +62,12 @@ class Deferred(Op):
 
 @dataclass(frozen=True)
 class Pick(Op):
+    """Takes one tensor from the list that a `Deferred` call gives."""
+
     index: int
 
     def take(self, results: Sequence[Tensor | Error]) -> Tensor:
-        """An error among the results is raised only if it is the one taken."""
+        """The result at `index`. An error among the results is raised only if it is that one."""
         result = results[self.index]
         if isinstance(result, Error):
             raise result
@@ -70,12 +76,13 @@ class Pick(Op):
 
 @dataclass(frozen=True)
 class Reference(Op):
-    """Stands for the tensor that will have this name by the time the graph runs."""
+    """A placeholder for the tensor that will have this name by the time the graph runs."""
 
     name: str
 
 
 def defer(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
+    """A tensor of unknown shape that stands for `function(*args, **kwargs)`."""
     inputs: list[Tensor] = []
 
     def hold(item: Any) -> Any:
@@ -89,6 +96,7 @@ def defer(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _unknown(values: Iterable[Any]) -> bool:
+    """Whether `values`, or the lists among them, hold a tensor whose shape is not known yet."""
     for value in values:  # a plain loop, since every operator passes through it
         if type(value) is int:
             continue
@@ -111,18 +119,21 @@ def call_for_several(
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in nested lists, tuples and dicts, in order."""
     found: list[Any] = []
     mapped(value, found.append)
     return [item for item in found if is_tensor(item)]
 
 
 def with_tensors(value: Any, tensors: Iterable[Tensor]) -> Any:
-    """`value`, with `tensors` in the places of its own."""
+    """A copy of the nested `value`, in which `tensors` replace the ones that it holds."""
     supply = iter(tensors)
     return mapped(value, lambda item: next(supply) if is_tensor(item) else item)
 
 
 def deferrable(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
+    """Make `function` record its call, and not run, while an argument's shape is unknown."""
+
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
         if _unknown(args) or (kwargs and _unknown(kwargs.values())):

@@ -1,4 +1,4 @@
-"""First values for variables."""
+"""Fillers, which give variables their initial values."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _truncated_normal(shape: _Shape, mean: float = 0, std: float = 1) -> Array:
 
 
 def fan(shape: _Shape, mode: str) -> float:
-    """Caffe's convention: axis 0 counts outputs and axis 1 inputs."""
+    """The fan-in, the fan-out or their average. As in Caffe, axis 0 is outputs and 1 inputs."""
     count = max(math.prod(shape), 1)
     fan_in, fan_out = (count / max(dim, 1) for dim in (*shape, 1, 1)[:2])
     fans = {"fan_in": fan_in, "fan_out": fan_out, "average": (fan_in + fan_out) / 2}
@@ -64,7 +64,7 @@ def _glorot_normal(shape: _Shape, scale: float = 2, mode: str = "fan_in") -> Arr
 
 
 def _orthogonal(shape: _Shape, gain: float = 1) -> Array:
-    """Seen as (shape[0], the rest), it has orthonormal rows, or columns if those are fewer."""
+    """A matrix of (shape[0], the rest) with orthonormal rows, or columns if those are fewer."""
     rows, columns = math.prod(shape[:1]), math.prod(shape[1:])
     q, r = np.linalg.qr(_normal((max(rows, columns), min(rows, columns))).astype(float))
     q *= np.where(np.diag(r) < 0, -gain, gain)  # without this the draw is not uniform
@@ -86,6 +86,7 @@ _FILLERS: dict[str, Callable[..., Array]] = {
 
 
 def fill(kind: str, shape: _Shape, **options: Any) -> Array:
+    """Values of `shape` from the filler that `kind` names."""
     filler = _FILLERS.get(kind.lower())
     if filler is None:
         fix = did_you_mean(kind, _FILLERS) or f"use one of {', '.join(_FILLERS)}"

@@ -20,9 +20,9 @@ _Key = TypeVar("_Key")
 def backpropagate(
     seeds: Mapping[Tensor, Tensor], wrt: Sequence[Tensor], stop: Sequence[Tensor] = ()
 ) -> list[Tensor | None]:
-    """Given gradients for some tensors, those of `wrt`; None where none arrives.
+    """The gradients of `wrt`, given those of the keys of `seeds`; None where none arrives.
 
-    The walk does not look behind `stop`.
+    The walk does not look behind the tensors in `stop`.
     """
     boundary = set(stop)
     order = ancestors(seeds, boundary)
@@ -45,7 +45,10 @@ def backpropagate(
 
 
 def _gradients(cost: Tensor, wrt: Sequence[Tensor], labels: Sequence[str]) -> list[Tensor | Error]:
-    """An error stands for each gradient that is missing, so that the others can still be used."""
+    """The gradient of `cost` for each of `wrt`, or an error where it has none.
+
+    The errors are returned and not raised, so that the other gradients can still be used.
+    """
     for x, label in zip([cost, *wrt], ["the cost", *labels], strict=True):
         if not is_float(x.dtype):
             raise DTypeError(

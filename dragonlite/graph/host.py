@@ -1,4 +1,4 @@
-"""Operators that run in Python. Each splits a function into compiled stretches."""
+"""The base of operators that run in Python, between the compiled parts of a graph."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from dragonlite.graph.op import Op
 
 
 class HostOp(Op):
-    """Its `reference` is what runs, once in each call, on arrays of its own.
+    """An operator whose `reference` is what runs, once in each call, on arrays of its own.
 
-    For a size that depends on values, `infer` gives a new `symbol`, which the result then binds.
-    It may be a `MultipleResults` too.
+    For a size that depends on values, `infer` gives a new `symbol`, which the result then binds. A
+    host operator may be a `MultipleResults` too.
     """
 
     def with_sizes(self, sizes: Sizes) -> Self:

@@ -1,4 +1,4 @@
-"""`x[...]`, by NumPy's rules. Integers and slices with a step of 1 are views; the rest gather."""
+"""Indexing by NumPy's rules. Integers and slices with a step of 1 are views; the rest gather."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
 
 
-class Run(NamedTuple):
-    """`length` places from `first`, `step` apart."""
+class AxisRange(NamedTuple):
+    """`length` indices along one axis, from `first` on and `step` apart."""
 
     first: Dim
     length: Dim
@@ -34,30 +34,31 @@ class Run(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """An index, worked out for one tensor."""
+    """The elements that an index expression selects from one tensor."""
 
-    #: That tensor's shape, with an axis for each None, and each mask's axes merged.
+    #: The tensor's shape, with an axis for each None, and each mask's axes merged.
     shape: Shape
-    #: For each axis of `shape`: the places that are taken.
-    runs: list[Run]
-    #: The axes that an integer or an array indexes, and for an array its checked int64 places.
+    #: For each axis of `shape`: the indices that are taken.
+    ranges: list[AxisRange]
+    #: The axes that an integer or an array indexes, and for an array its checked int64 indices.
     indexed: dict[int, Tensor | None]
-    #: Whether anything stands between those in the index.
+    #: Whether a slice, None or `...` stands between those axes in the index.
     apart: bool
 
     @property
     def box(self) -> Slice:
-        """All that is selected lies in it."""
+        """A slice that holds every selected element."""
         sides = [
-            run if run.step == 1 else Run(0, size)
-            for run, size in zip(self.runs, self.shape, strict=True)
+            taken if taken.step == 1 else AxisRange(0, size)
+            for taken, size in zip(self.ranges, self.shape, strict=True)
         ]
-        return Slice(tuple(run.first for run in sides), tuple(run.length for run in sides))
+        return Slice(tuple(taken.first for taken in sides), tuple(taken.length for taken in sides))
 
     @property
     def is_view(self) -> bool:
+        """Whether `box` is the whole selection, so that nothing needs gathering."""
         plain = all(places is None for places in self.indexed.values())
-        return plain and all(run.step == 1 for run in self.runs)
+        return plain and all(taken.step == 1 for taken in self.ranges)
 
 
 def _whole(value: Any) -> Dim | None:
@@ -70,7 +71,7 @@ def _whole(value: Any) -> Dim | None:
 
 
 def _entry(item: Any) -> Any:
-    """None, an ellipsis, a slice, a whole number, or an array or tensor of integers or booleans."""
+    """One item of an index, checked: None, `...`, a slice, an integer, or an array or tensor."""
     if item is None or item is Ellipsis or isinstance(item, slice):
         return item
     if (number := _whole(item)) is not None:
@@ -98,21 +99,22 @@ def _axes_taken(entry: Any) -> int:
 
 
 def _from_start(place: Dim, size: Dim) -> Dim:
-    """A negative place counts from the end."""
+    """`place` as an index from the start. A negative one counts from the end."""
     if isinstance(place, int):
         return place + size if place < 0 else place
     return place + size * clamp(-place, 0, 1)
 
 
-def _held(place: Dim, size: Dim, shift: int) -> Dim:
-    """A slice's start or stop, plus `shift`, between 0 and `size`."""
+def _clamped_bound(place: Dim, size: Dim, shift: int) -> Dim:
+    """A slice's start or stop as an index from the start, plus `shift`, clamped to 0..size."""
     moved = _from_start(place, size) + shift
     if isinstance(place, Size):
         return clamp(moved, 0, size)
     return larger(moved, 0) if place < 0 else smaller(moved, size) if moved else 0
 
 
-def _run(cut: slice, size: Dim) -> Run:
+def _slice_range(cut: slice, size: Dim) -> AxisRange:
+    """The indices that the slice `cut` takes from an axis of this size."""
     given = cut.start, cut.stop, cut.step
     start, stop, step = parts = [None if part is None else _whole(part) for part in given]
     if any(a is None and b is not None for a, b in zip(parts, given, strict=True)):
@@ -125,8 +127,8 @@ def _run(cut: slice, size: Dim) -> Run:
         raise ArgumentError(f"a slice's step is {step}", fix="use a fixed number other than 0")
     if step < 0:
         start, stop = stop, start
-    low = 0 if start is None else _held(start, size, step < 0)
-    high = size if stop is None else _held(stop, size, step < 0)
+    low = 0 if start is None else _clamped_bound(start, size, step < 0)
+    high = size if stop is None else _clamped_bound(stop, size, step < 0)
     length = high if low == 0 else larger(high - low, 0)
     # The same length in a form that shows its limit, so that x[i : i + 1] can broadcast.
     if step > 0 and isinstance(start, int):
@@ -134,7 +136,7 @@ def _run(cut: slice, size: Dim) -> Run:
             length = smaller(high if start < 0 else size - low, stop - start)
         elif stop is None and start < 0:
             length = smaller(size, -start)
-    return Run(low if step > 0 else high - 1, ceil_div(length, abs(step)), step)
+    return AxisRange(low if step > 0 else high - 1, ceil_div(length, abs(step)), step)
 
 
 def _require_within(place: Dim, size: Dim, axis: int) -> None:
@@ -144,7 +146,8 @@ def _require_within(place: Dim, size: Dim, axis: int) -> None:
     require_at_least(size, larger(place + 1, -place), message, place, size)
 
 
-def _places(x: Tensor, indices: Tensor | Array, size: Dim, axis: int) -> Tensor:
+def _checked_indices(x: Tensor, indices: Tensor | Array, size: Dim, axis: int) -> Tensor:
+    """An array or tensor of indices into one axis, checked and made non-negative int64."""
     if isinstance(indices, np.ndarray):
         for place in (indices.min(), indices.max()) if indices.size else ():
             _require_within(int(place), size, axis)
@@ -158,7 +161,8 @@ def _places(x: Tensor, indices: Tensor | Array, size: Dim, axis: int) -> Tensor:
     return Where()(places < 0, places + size, places)
 
 
-def _true_places(x: Tensor, mask: Tensor | Array, sizes: Shape) -> Tensor:
+def _mask_indices(x: Tensor, mask: Tensor | Array, sizes: Shape) -> Tensor:
+    """The flat indices of the true elements of `mask`, which covers axes of these sizes."""
     message = "a mask of shape {} does not fit axes of sizes {}"
     if all(isinstance(dim, int) for dim in mask.shape + sizes) and mask.shape != sizes:
         raise BadIndexError(message.format(mask.shape, sizes))
@@ -167,7 +171,7 @@ def _true_places(x: Tensor, mask: Tensor | Array, sizes: Shape) -> Tensor:
 
 
 def select(x: Tensor, index: Any) -> Selection:
-    """It states requirements, so call it from a `graph_function`."""
+    """Work out what `x[index]` selects. It states requirements, so it needs a `graph_function`."""
     entries = [_entry(item) for item in (index if isinstance(index, tuple) else (index,))]
     ellipses = sum(entry is Ellipsis for entry in entries)
     spare = x.ndim - sum(map(_axes_taken, entries))
@@ -177,7 +181,7 @@ def select(x: Tensor, index: Any) -> Selection:
         raise BadIndexError(f"{x.ndim - spare} indices are too many for shape {x.shape}")
 
     shape: list[Dim] = []
-    runs: list[Run] = []
+    ranges: list[AxisRange] = []
     indexed: dict[int, Tensor | None] = {}
     positions, axis = [], 0
     for position, entry in enumerate(entries if ellipses else [*entries, Ellipsis]):
@@ -186,30 +190,30 @@ def select(x: Tensor, index: Any) -> Selection:
         if entry is Ellipsis or entry is None:
             kept = (1,) if entry is None else sizes
             shape += kept
-            runs += [Run(0, dim) for dim in kept]
+            ranges += [AxisRange(0, dim) for dim in kept]
         elif isinstance(entry, slice):
             shape.append(size)
-            runs.append(_run(entry, size))
+            ranges.append(_slice_range(entry, size))
         else:
-            run, places = Run(0, size), None
+            taken, places = AxisRange(0, size), None
             if isinstance(entry, int | Size):
                 _require_within(entry, size, axis)
-                run = Run(_from_start(entry, size), 1)
+                taken = AxisRange(_from_start(entry, size), 1)
             elif _is_mask(entry):
-                places = _true_places(x, entry, sizes)
+                places = _mask_indices(x, entry, sizes)
             else:
-                places = _places(x, entry, size, axis)
+                places = _checked_indices(x, entry, size, axis)
             indexed[len(shape)] = places
             positions.append(position)
             shape.append(size)
-            runs.append(run)
+            ranges.append(taken)
         axis += len(sizes)
     apart = bool(positions) and positions[-1] - positions[0] >= len(positions)
-    return Selection(tuple(shape), runs, indexed, apart)
+    return Selection(tuple(shape), ranges, indexed, apart)
 
 
-def _flat_places(arrays: Sequence[tuple[Tensor, Dim]]) -> Tensor:
-    """Row-major places, from the places along each axis and that axis's size."""
+def _flat_indices(arrays: Sequence[tuple[Tensor, Dim]]) -> Tensor:
+    """Row-major flat indices, from the indices along each axis and that axis's size."""
     flat = arrays[0][0]
     for places, size in arrays[1:]:
         flat = flat * size + places
@@ -217,12 +221,13 @@ def _flat_places(arrays: Sequence[tuple[Tensor, Dim]]) -> Tensor:
 
 
 def selected(x: Tensor, selection: Selection) -> Tensor:
+    """The elements of `x` that `selection` names, in the shape that NumPy would give."""
     y, box, indexed = x.reshape(selection.shape), selection.box, selection.indexed
     if box.shape != y.shape:
         y = box(y)
-    for axis, run in enumerate(selection.runs):
-        if run.step != 1:
-            y = take_unchecked(y, y.apply(Arange(run.length)) * run.step + run.first, axis)
+    for axis, taken in enumerate(selection.ranges):
+        if taken.step != 1:
+            y = take_unchecked(y, y.apply(Arange(taken.length)) * taken.step + taken.first, axis)
     others = [axis for axis in range(y.ndim) if axis not in indexed]
     sizes = [y.shape[axis] for axis in others]
     arrays = [(places, y.shape[axis]) for axis, places in indexed.items() if places is not None]
@@ -232,7 +237,7 @@ def selected(x: Tensor, selection: Selection) -> Tensor:
     at = 0 if selection.apart else min(indexed)
     merged = product(size for _, size in arrays)
     y = y.transpose((*others[:at], *indexed, *others[at:]))
-    return take_unchecked(y.reshape((*sizes[:at], merged, *sizes[at:])), _flat_places(arrays), at)
+    return take_unchecked(y.reshape((*sizes[:at], merged, *sizes[at:])), _flat_indices(arrays), at)
 
 
 @graph_function

@@ -15,32 +15,36 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Bundle(Spec):
+    """The spec of a node with several results: `items` has the spec of each."""
+
     items: Sequence[Spec]
 
 
 class MultipleResults(Op):
-    """Its `reference` gives a tuple, and its `grad` is given `ItemGradients`."""
+    """An operator whose `reference` gives a tuple, and whose `grad` is given `ItemGradients`."""
 
     if TYPE_CHECKING:
 
         @property
         def results(self) -> Callable[..., Sequence[Spec]]:
-            """(*inputs): the shape and type of each result."""
+            """The shape rule, `results(*inputs)`: the shape and dtype of each result."""
 
     def infer(self, *inputs: Tensor) -> Spec:
         return Bundle((), FLOAT32, self.results(*inputs))  # a float, so that gradients pass
 
 
 class ItemGradients(dict[int, "Tensor"]):
-    """The gradients of those results that have one."""
+    """The gradients of an operator's results, by their index. Results with none are left out."""
 
     def __add__(self, other: ItemGradients) -> ItemGradients:
-        sums = {i: self[i] + slope if i in self else slope for i, slope in other.items()}
+        sums = {i: self[i] + gradient if i in self else gradient for i, gradient in other.items()}
         return ItemGradients(self | sums)
 
 
 @dataclass(frozen=True)
 class Item(Op, saved_as="item"):
+    """Takes one result of a `MultipleResults` operator."""
+
     index: int
 
     def infer(self, bundle: Tensor) -> Spec:

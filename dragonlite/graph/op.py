@@ -24,12 +24,14 @@ Gradients: TypeAlias = "Sequence[Tensor | None]"
 
 @dataclass(frozen=True)
 class Spec:
+    """What is known of a tensor before it has a value."""
+
     shape: Shape
     dtype: DType
 
 
 class Symbolic:
-    """Marks `Tensor` for the modules that `Tensor` itself is built from."""
+    """The base of `Tensor`, by which the modules that `Tensor` is built from recognise one."""
 
     __slots__ = ()
 
@@ -119,7 +121,7 @@ class Op:
         return inputs[0].apply(self, *inputs)
 
     def with_sizes(self, sizes: Sizes) -> Self:
-        """This operator with its symbolic attributes evaluated."""
+        """This operator with numbers in place of the symbolic sizes in its fields."""
         return _evaluated(self, sizes)  # type: ignore[no-any-return]
 
     def invalid(self, problem: str) -> GraphError:
@@ -214,7 +216,7 @@ def normalize_axis(axis: int, ndim: int) -> int:
 
 
 def normalize_axes(axes: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
-    """Sorted, distinct axes; None means all."""
+    """`axes` as sorted, distinct, non-negative axes. None means all."""
     if axes is None:
         return tuple(range(ndim))
     listed = constant_shape(as_dims(axes, "axes"))

@@ -23,7 +23,10 @@ from dragonlite.graph.scopes import current_origin
 
 @dataclass(frozen=True)
 class Requirement:
-    """`slack` must be zero, or at least zero if not `exact`."""
+    """A condition on symbolic sizes: `slack` must be zero if `exact`, or else at least zero.
+
+    `details` fill the braces of `message`, with the real numbers once those are known.
+    """
 
     slack: Dim
     exact: bool
@@ -67,6 +70,7 @@ class collect_requirements:
 
 
 def restate(requirements: Iterable[Requirement]) -> None:
+    """Add requirements that were stated elsewhere to those that are being collected."""
     _postponed.get().extend(requirements)
 
 
@@ -99,6 +103,7 @@ def require_at_least(
 def require_same_shape(
     a: Shape, b: Shape, message: str, *details: Dim | Shape, fix: str | None = None
 ) -> Shape:
+    """Demand that two shapes are equal, and return the better known size for each axis."""
     if a == b:
         return a
     require_equal(len(a), len(b), message, *details, fix=fix)
@@ -134,6 +139,7 @@ class Binder:
         ]
 
     def _solve(self, slack: Dim) -> bool:
+        """Solve `slack == 0` for its symbol if only one is unknown. Returns whether it did."""
         unknown = symbols_in(slack, self._known)
         if len(unknown) != 1 or (value := solved_for(slack, *unknown)) is None:
             return False
@@ -142,7 +148,7 @@ class Binder:
         return True
 
     def forget_the_undetermined(self) -> None:
-        """Leave out the requirements on sizes that only a run will give."""
+        """Drop the requirements on sizes that only a run will give, such as a count of boxes."""
         self.requirements = [r for r in self.requirements if not symbols_in(r.slack, self._known)]
 
     def bind(self, shapes: Sequence[tuple[int, ...]], names: Sequence[str]) -> Sizes:

@@ -21,6 +21,8 @@ _DEVICE_KINDS = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu", "reference": "refere
 
 @dataclass(frozen=True)
 class Device:
+    """Where a graph runs: "cpu", "gpu" or "reference", and for a GPU its number."""
+
     kind: str
     index: int = 0
 
@@ -45,7 +47,7 @@ class Device:
 
 @dataclass(frozen=True)
 class Mode:
-    """What makes one call build different graphs. None is a choice that is left open."""
+    """The settings under which one call builds different graphs. None leaves a choice open."""
 
     phase: str | None = None
     #: True makes batch normalisation use its stored statistics; False makes it follow the phase.
@@ -67,6 +69,7 @@ _origin: ContextVar[Origin | None] = ContextVar("origin scope", default=None)
 
 @contextmanager
 def setting(variable: ContextVar[_T], value: _T) -> Iterator[_T]:
+    """Give a context variable this value for the length of a `with` block."""
     token = variable.set(value)
     try:
         yield value

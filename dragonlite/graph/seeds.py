@@ -49,7 +49,7 @@ def new_generator() -> np.random.Generator:
 
 @contextmanager
 def drawing_from(stream: Storage) -> Iterator[None]:
-    """Host-side draws in the block depend on `stream` alone, which then advances."""
+    """Make the block's host-side draws depend on `stream` alone, and then advance it."""
     state = stream.read().copy()
     token = _parent.set(np.random.default_rng(state))
     try:
@@ -68,7 +68,7 @@ def new_stream() -> Storage:
 
 
 def count_as_stream(stream: Storage) -> None:
-    """Let `set_random_seed` restart it."""
+    """Register `stream` as a random stream, so that `set_random_seed` restarts it."""
     # Streams that are alive keep their numbers, so reseeding restarts them where a rerun would.
     _state.streams[stream] = _state.stream_count
     _state.stream_count += 1

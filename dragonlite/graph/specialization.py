@@ -1,4 +1,4 @@
-"""From a graph as it was scripted to one of primitives: references, swaps and deferred calls."""
+"""Specialising a scripted graph: resolving its references, givens and deferred calls."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ from dragonlite.graph.walk import Either, on_inputs
 
 @dataclass(frozen=True)
 class StandIn(Composite, saved_as="stand_in"):
-    """Its input, under the shape of the tensor that it replaces, whose symbols it thus binds."""
+    """The identity, with the shape of the tensor that its input replaces.
+
+    Requiring the two shapes to be equal binds the symbols of the replaced tensor.
+    """
 
     shape: Shape
     differentiable: bool
@@ -41,10 +44,11 @@ class StandIn(Composite, saved_as="stand_in"):
 
 
 class Resolution:
-    """Which tensor stands for which, among those that `roots` need, in this mode and at this time.
+    """The tensors that `roots` need in this mode, and what stands for each of them now.
 
-    The walk ends at `inputs`. A value of `givens` replaces its key after differentiation, unless
-    `through_givens`.
+    A tensor is replaced if it is a key of `givens`, a `Tensor.Ref`, or the result of a call that
+    would now build another graph. The walk ends at `inputs`. A value of `givens` replaces its key
+    after differentiation, unless `through_givens`.
     """
 
     def __init__(
@@ -65,6 +69,7 @@ class Resolution:
             self.nodes = self._in_order(roots, ())
 
     def _stand_in(self, node: Tensor) -> Tensor | None:
+        """The tensor that replaces `node`, or None if it stands for itself."""
         if node in self._inputs:
             return None
         if node in self._givens:
@@ -80,7 +85,11 @@ class Resolution:
         return [stand_in] if stand_in is not None else () if node in self._inputs else node.inputs
 
     def _in_order(self, roots: Iterable[Tensor], done: Container[Tensor]) -> list[Tensor]:
-        """Parents first, and otherwise oldest first, which is the order that kernels run in."""
+        """The nodes that `roots` need, apart from `done`: parents first, and then oldest first.
+
+        Kernels run in this order. Serial numbers alone do not give it, since a stand-in may be
+        newer than the users of what it replaces.
+        """
         parents: dict[Tensor, Sequence[Tensor]] = {}
         stack = list(roots)
         while stack:
@@ -106,9 +115,10 @@ class Resolution:
         return list(ordered)
 
     def specialize(self, roots: Sequence[Tensor], done: dict[Tensor, Any]) -> list[Tensor]:
-        """`roots`, made of primitives. `done` starts with a tensor of known shape for each input.
+        """`roots` rebuilt from operators whose shapes are all known.
 
-        It gains every node's result, so a later call shares them.
+        `done` maps nodes to their results. It must start with a tensor of known shape for each
+        input, and it gains every node's result, so that a later call shares them.
         """
         for node in self._in_order(roots, done):
             with origin_scope(node.origin), blaming(node.origin):
@@ -129,6 +139,7 @@ class Resolution:
         return node if same else on_inputs(node, parents)
 
     def _conformed(self, node: Tensor, new: Tensor) -> Tensor:
+        """`new` with the dtype and the symbolic shape of `node`, which it replaces."""
         spec = node.spec or new.spec
         assert spec is not None
         if node not in self._givens and spec == new.spec:
@@ -138,6 +149,7 @@ class Resolution:
 
 
 def with_known_shape(leaf: Tensor) -> Tensor:
+    """`leaf`, or if it was declared with no shape, a twin with the shape of its value."""
     if leaf.spec is not None:
         return leaf
     if leaf.storage is None:

@@ -13,7 +13,10 @@ from dragonlite.graph.walk import Either, ancestors, substitute
 
 
 class WithUpdate(PassThrough):
-    """Its first input. A function that computes it also stores the third input in the second."""
+    """The identity on its first input, which also asks for a variable to be updated.
+
+    A function that computes it stores the third input in the second, which is a leaf.
+    """
 
     def infer(self, y: Tensor, leaf: Tensor, new: Tensor) -> Spec:
         message = "a variable of shape {} cannot be updated with a value of shape {}"
@@ -54,7 +57,7 @@ def carried_updates(roots: Sequence[Tensor], inputs: Container[Tensor]) -> dict[
 
 
 def _independent_of(leaf: Tensor, nodes: Sequence[Tensor]) -> set[Tensor]:
-    """Those whose values do not depend on it. Merely carrying its update does not count."""
+    """The nodes whose values do not depend on `leaf`. Carrying its update does not count."""
     dependent = {leaf}
     for node in nodes:
         read = node.inputs[:1] if isinstance(node.op, WithUpdate) else node.inputs

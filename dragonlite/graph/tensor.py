@@ -19,7 +19,7 @@ from dragonlite.graph.defaults import get_default_workspace
 from dragonlite.graph.deferred import Reference, deferrable
 from dragonlite.graph.op import Spec, as_dims, normalize_axes, normalize_axis
 from dragonlite.graph.primitives import arithmetic, elementwise, reduce, views
-from dragonlite.graph.primitives.elementwise import Bitwise, Compare, Operand
+from dragonlite.graph.primitives.elementwise import Bitwise, Compare, TensorLike
 from dragonlite.graph.primitives.matmul import matmul
 from dragonlite.graph.scopes import current_origin, current_prefix
 from dragonlite.graph.variable import VariableNode
@@ -89,6 +89,7 @@ class Tensor(VariableNode):
             return workspace[self.name]
 
     def _held(self) -> Storage:
+        """The storage of this tensor's value. It raises if there is none."""
         storage = self.resolved().storage
         if storage is None:
             raise GraphError(
@@ -260,46 +261,46 @@ class Tensor(VariableNode):
     def __rmatmul__(self, other: Array) -> Tensor:
         return matmul(self.of(other), self)
 
-    def __add__(self, other: Operand) -> Tensor:
+    def __add__(self, other: TensorLike) -> Tensor:
         return elementwise.Add()(self, other)
 
-    def __radd__(self, other: Operand) -> Tensor:
+    def __radd__(self, other: TensorLike) -> Tensor:
         return elementwise.Add()(other, self)
 
-    def __sub__(self, other: Operand) -> Tensor:
+    def __sub__(self, other: TensorLike) -> Tensor:
         return elementwise.Subtract()(self, other)
 
-    def __rsub__(self, other: Operand) -> Tensor:
+    def __rsub__(self, other: TensorLike) -> Tensor:
         return elementwise.Subtract()(other, self)
 
-    def __mul__(self, other: Operand) -> Tensor:
+    def __mul__(self, other: TensorLike) -> Tensor:
         return elementwise.Multiply()(self, other)
 
-    def __rmul__(self, other: Operand) -> Tensor:
+    def __rmul__(self, other: TensorLike) -> Tensor:
         return elementwise.Multiply()(other, self)
 
-    def __truediv__(self, other: Operand) -> Tensor:
+    def __truediv__(self, other: TensorLike) -> Tensor:
         return elementwise.Divide()(self, other)
 
-    def __rtruediv__(self, other: Operand) -> Tensor:
+    def __rtruediv__(self, other: TensorLike) -> Tensor:
         return elementwise.Divide()(other, self)
 
-    def __floordiv__(self, other: Operand) -> Tensor:
+    def __floordiv__(self, other: TensorLike) -> Tensor:
         return arithmetic.FloorDivide()(self, other)
 
-    def __rfloordiv__(self, other: Operand) -> Tensor:
+    def __rfloordiv__(self, other: TensorLike) -> Tensor:
         return arithmetic.FloorDivide()(other, self)
 
-    def __mod__(self, other: Operand) -> Tensor:
+    def __mod__(self, other: TensorLike) -> Tensor:
         return arithmetic.Remainder()(self, other)
 
-    def __rmod__(self, other: Operand) -> Tensor:
+    def __rmod__(self, other: TensorLike) -> Tensor:
         return arithmetic.Remainder()(other, self)
 
-    def __pow__(self, other: Operand) -> Tensor:
+    def __pow__(self, other: TensorLike) -> Tensor:
         return arithmetic.power(self, other)
 
-    def __rpow__(self, other: Operand) -> Tensor:
+    def __rpow__(self, other: TensorLike) -> Tensor:
         return arithmetic.power(other, self)
 
     def __abs__(self) -> Tensor:
@@ -314,25 +315,25 @@ class Tensor(VariableNode):
     def __neg__(self) -> Tensor:
         return elementwise.Negate()(self)
 
-    def __lt__(self, other: Operand) -> Tensor:
+    def __lt__(self, other: TensorLike) -> Tensor:
         return Compare("less")(self, other)
 
-    def __le__(self, other: Operand) -> Tensor:
+    def __le__(self, other: TensorLike) -> Tensor:
         return Compare("less_equal")(self, other)
 
-    def __gt__(self, other: Operand) -> Tensor:
+    def __gt__(self, other: TensorLike) -> Tensor:
         return Compare("less")(other, self)
 
-    def __ge__(self, other: Operand) -> Tensor:
+    def __ge__(self, other: TensorLike) -> Tensor:
         return Compare("less_equal")(other, self)
 
-    def __and__(self, other: Operand) -> Tensor:
+    def __and__(self, other: TensorLike) -> Tensor:
         return Bitwise("and")(self, other)
 
-    def __or__(self, other: Operand) -> Tensor:
+    def __or__(self, other: TensorLike) -> Tensor:
         return Bitwise("or")(self, other)
 
-    def __xor__(self, other: Operand) -> Tensor:
+    def __xor__(self, other: TensorLike) -> Tensor:
         return Bitwise("xor")(self, other)
 
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__

@@ -1,4 +1,4 @@
-"""Walking a graph, and copying it. Nothing here recurses by depth."""
+"""Walking and copying graphs. Nothing here recurses, so a graph may be of any depth."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def leaves(roots: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[Tensor
 
 
 def on_inputs(node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    """A copy of `node` that reads other tensors of the same shapes."""
+    """A copy of `node` that reads `inputs`, which have the shapes of its own."""
     copy = Tensor.node(node.op, tuple(inputs), node.spec)
     copy.origin, copy.requirements = node.origin, node.requirements
     return copy
@@ -36,7 +36,7 @@ def on_inputs(node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
 def substitute(
     roots: Sequence[Tensor], new: Mapping[Tensor, Tensor], stop: Container[Tensor] = ()
 ) -> list[Tensor]:
-    """`roots`, computed from the values of `new` in place of its keys."""
+    """`roots`, rebuilt to read the values of `new` in place of its keys."""
     done = dict(new)
     for node in ancestors(roots, Either(new, stop)):
         if node not in done and node not in stop and any(x in done for x in node.inputs):

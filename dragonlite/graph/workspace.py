@@ -1,4 +1,4 @@
-"""A namespace of tensors, and the way to their values by name."""
+"""The workspace: a namespace of tensors, which feeds, fetches and saves their values by name."""
 
 from __future__ import annotations
 
@@ -52,7 +52,10 @@ class Workspace:
         self._promised: set[str] = set()
 
     def _reference(self) -> Workspace | weakref.ref[Workspace]:
-        """What its tensors hold of it. A script may keep a tensor and drop the workspace."""
+        """The reference that a tensor keeps to this workspace.
+
+        It is strong, since a script may keep a tensor and drop the workspace.
+        """
         return self
 
     @contextmanager
@@ -183,7 +186,7 @@ class Workspace:
         write_archive(path, WORKSPACE, WORKSPACE.message(), arrays)
 
     def _owns(self, name: str, x: Tensor) -> bool:
-        """False for an alias of a tensor that is here under its own name too."""
+        """Whether `name` is the name to save `x` under, and not a second one for it."""
         return name == x.name or self._tensors.get(x.name) is not x
 
     def restore(self, path: StrPath) -> list[str]:
@@ -222,11 +225,12 @@ def _checked_name(name: object) -> str:
 
 
 def is_state(x: Tensor) -> bool:
+    """Whether `x` is a variable that holds a value, and so is part of a model's state."""
     return x.op is None and x.is_variable and x.storage is not None
 
 
 def _restorable(x: Tensor, array: Array, file: str) -> Array:
-    """`array` as `x` will hold it, once nothing can go wrong any more."""
+    """`array` converted for `x`. It raises now for whatever would fail in restoring it."""
     if x.op is not None and x.storage is None:
         raise GraphError(
             f"{file!r} has a value for {x.label}, which is computed here",

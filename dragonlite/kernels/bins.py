@@ -24,7 +24,7 @@ from dragonlite.kernels.values import Index, Value, fma, select
 def _tasks(
     k: Kernel, channels: Dim, *counts: Dim
 ) -> tuple[list[Index], Callable[[], Iterable[Value]]]:
-    """A task's index into `counts`, and its channels: all on a CPU, and one on a GPU."""
+    """This task's index into `counts`, and a loop over its channels: all on a CPU, one on a GPU."""
     if k.processor.lanes > 1:
         return k.split_tasks(*counts), lambda: k.vectors(channels)
     *index, channel = k.split_tasks(*counts, channels)
@@ -32,6 +32,7 @@ def _tasks(
 
 
 def _along(k: Kernel, extents: Operand, region: Index, number: Index) -> Iterator[Index]:
+    """A loop over the pixels that bin `number` of `region` covers along one axis."""
     return k.loop(extents[region, number, 0], extents[region, number, 1])
 
 
@@ -47,6 +48,8 @@ class _OverBins(Tiled):
 
 
 class FindBinMaxima(_OverBins):
+    """The kernel of `BinMaxIndex`. A task searches one bin."""
+
     def emit(
         self, body: Body, x: Operand, images: Operand, rows: Operand, columns: Operand
     ) -> None:
@@ -65,6 +68,8 @@ class FindBinMaxima(_OverBins):
 
 
 class SumBins(_OverBins):
+    """The kernel of `BinSum`. A task sums one bin."""
+
     def emit(self, body: Body, x: Operand, *bins: Operand) -> None:
         k, (images, rows, columns, down, across) = body.k, bins
         (region, i, j), channels = _tasks(k, x.shape[1], *rows.shape[:2], columns.shape[1])
@@ -81,7 +86,7 @@ class SumBins(_OverBins):
 
 
 class SpreadBins(_OverBins, RowKernel):
-    """A task owns one row of one image, and adds to it every bin that covers it."""
+    """The kernel of `BinSumGrad`. A task owns one row of an image, and adds every bin over it."""
 
     def emit(self, body: Body, dy: Operand, *bins: Operand) -> None:
         k, dx, (images, rows, columns, down, across) = body.k, result_of(body), bins

@@ -1,4 +1,4 @@
-"""The work of a fused group at one index, for a loop skeleton or an anchor to call."""
+"""The body of a kernel: what a fused group computes at one index, inside whichever loops."""
 
 from __future__ import annotations
 
@@ -18,13 +18,17 @@ from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.sources import source_for
 from dragonlite.kernels.values import Index, Value, unravel
 
-#: An index along some axes. The others are at 0.
+#: An index into a group's shape, by axis. Axes that are left out are at 0.
 Place = dict[int, Index]
 
 
 @dataclass(frozen=True)
 class Span:
-    """Nested loops. One that covers several axes runs over the innermost, past its end."""
+    """A nest of loops, outermost first, with an axis and a trip count for each.
+
+    A loop that covers several merged axes has the innermost as its axis, and runs past that axis's
+    end.
+    """
 
     axes: list[int]
     sizes: list[Dim]
@@ -34,6 +38,7 @@ class Span:
         return product(self.sizes)
 
     def place(self, flat: Value) -> Place:
+        """The index of each loop at iteration `flat` of the whole nest."""
         return dict(zip(self.axes, unravel(flat, self.sizes), strict=True))
 
     def split_last(self) -> tuple[Span, int, Dim]:
@@ -44,6 +49,11 @@ class Span:
 
 
 class Body:
+    """Emits a fused group's loads, arithmetic and stores for one index of its shape.
+
+    The loops around it come from a skeleton (a map or a fold), or from the group's anchor.
+    """
+
     def __init__(self, k: Kernel, plan: Plan, group: Group):
         self.k = k
         self.group = group
@@ -59,7 +69,7 @@ class Body:
         return self._operands[node]
 
     def merged_axes(self, axes: Sequence[int]) -> list[list[int]]:
-        """The long ones of `axes`, in runs that one index can cover."""
+        """`axes` without those of size 1, in runs that are contiguous in every operand."""
         runs: list[list[int]] = []
         for axis in axes:
             if self.shape[axis] == 1:
@@ -77,6 +87,7 @@ class Body:
         )
 
     def _can_merge(self, outer: int, inner: int) -> bool:
+        """Whether one loop can cover both axes, since `inner` follows `outer` in all operands."""
         group, layout = self.group, self.layout
         if group.sources and group.anchor is None:
             return False  # a source needs each axis's own index
@@ -99,7 +110,11 @@ class Body:
         anchor_value: Value | None = None,
         loaded: Mapping[Tensor, Value] | None = None,
     ) -> dict[Tensor, Value]:
-        """The value of every node but the folds, and of the folds' inputs."""
+        """The values at `place` of the group's nodes other than folds, and of the folds' inputs.
+
+        `anchor_value` is the anchor's element there, and `loaded` has operands that the caller has
+        read already.
+        """
         k, index = self.k, self.index(place)
         values = dict(loaded or {})
         for node in self.group.nodes:
@@ -125,7 +140,7 @@ class Body:
         return values
 
     def prefetch(self, place: Place) -> None:
-        """Ask for what `run` will read and write there, apart from what is broadcast."""
+        """Prefetch what `run` will read and write at `place`, apart from broadcast operands."""
         anchor = self.group.anchor
         users = [node for node in self.group.nodes if node is not anchor]
         touched = {x: None for node in users for x in node.inputs if x not in self.group.nodes}
@@ -135,7 +150,10 @@ class Body:
                 there.prefetch(to_write=x not in touched)
 
     def run(self, place: Place, anchor_value: Value | None = None) -> None:
-        """Compute and store. Every load comes first, so an output may overwrite an input."""
+        """Compute and store the group at `place`.
+
+        Every load comes before the first store, so an output may overwrite an input.
+        """
         values, index = self.evaluate(place, anchor_value), self.index(place)
         for node in self.group.stored:
             self.operand(node)[index] = values[node]

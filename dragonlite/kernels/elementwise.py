@@ -1,4 +1,4 @@
-"""The formula of each elementwise operator."""
+"""The kernel of each elementwise primitive, as a formula on one element's values."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""exp, log, tanh and their kin in arithmetic that vectorises, to a few units in the last place."""
+"""exp, log, tanh and the like in arithmetic that vectorises, to a few units in the last place."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MAX_MULTIPLIED = 32
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Lowest power first."""
+    """A polynomial in `x` by Horner's rule. `coefficients` start with the lowest power's."""
     total = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = fma(total, x, coefficient)
@@ -32,6 +32,7 @@ def _power_of_two(exponent: Value) -> Value:
 
 
 def _is_native(k: Kernel, x: Value) -> bool:
+    """Whether to call the processor's own function. Ours are for float32 on a CPU."""
     return k.processor.has_math or x.dtype != FLOAT32
 
 
@@ -103,7 +104,10 @@ def floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def _float_divmod(a: Value, b: Value) -> tuple[Value, Value]:
-    """The remainder is exact, so it decides: 1 // 0.1 is 9, though 1 / 0.1 rounds to 10."""
+    """`floor_divmod` for floats.
+
+    The remainder is exact, so it decides the quotient: 1 // 0.1 is 9, though 1 / 0.1 rounds to 10.
+    """
     rest = a.fmod(b)
     overshot = rest.not_equal(0.0) & ((rest < 0.0) ^ (b < 0.0))
     nearly = (a - rest) / b - select(overshot, a.tracer.value(1, a.dtype), 0.0)
@@ -113,6 +117,7 @@ def _float_divmod(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def _integer_power(k: Kernel, base: Value, exponent: Value) -> Value:
+    """`base ** exponent` for integers, by repeated squaring."""
     base, exponent, one = k.aligned(base, exponent, 1)
     left = exponent
     if signed := is_signed(base.dtype):
@@ -147,7 +152,7 @@ def power(k: Kernel, base: Value, exponent: Value) -> Value:
 
 
 def fixed_power(k: Kernel, x: Value, exponent: float) -> Value:
-    """Whole quarters, such as the 0.75 of LRN, take only products and square roots."""
+    """`x ** exponent`. Multiples of 0.25, such as LRN's 0.75, take only products and roots."""
     if not (4 * exponent).is_integer() or abs(exponent) > _MAX_MULTIPLIED:
         return power(k, x, k.value(exponent, x.dtype))
     quarters, root = int(4 * abs(exponent)), x.call("sqrt")

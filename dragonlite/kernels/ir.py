@@ -1,4 +1,4 @@
-"""What tracing a kernel records, and what the back ends print."""
+"""The instructions that tracing a kernel records, and that the back ends print."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ class Instruction:
 
 @dataclass(eq=False, slots=True)
 class Block:
+    """The body of a kernel, a loop or a `when`. `depth` counts the blocks around it."""
+
     depth: int
     instructions: list[Instruction] = field(default_factory=list)
 
@@ -47,6 +49,7 @@ def _flattened(block: Block) -> Iterator[Instruction]:
 
 
 def live_instructions(root: Block) -> set[Instruction]:
+    """The statements, and the instructions that they depend on. The rest is dead code."""
     live: set[Instruction] = set()
     for instruction in reversed(list(_flattened(root))):
         if instruction.op in _STATEMENTS or instruction in live:

@@ -18,7 +18,7 @@ from dragonlite.kernels.values import Index, Number, Tracer, Value, ramp, select
 
 @dataclass(frozen=True)
 class Processor:
-    """What kernels that are written once need to know about where they run."""
+    """The facts about a CPU or a GPU that the kernels which serve both need."""
 
     #: Elements in a vector. A GPU thread has one.
     lanes: int
@@ -43,6 +43,8 @@ class Address:
 
 
 class Kernel(Tracer):
+    """The tracer that a kernel's Python function is given: its tasks, loops and memory."""
+
     def __init__(self, processor: Processor):
         super().__init__()
         self.processor = processor
@@ -64,11 +66,12 @@ class Kernel(Tracer):
         return index
 
     def pointer(self, address: Address) -> Pointer:
+        """A pointer to the tensor at `address`, which becomes an argument of the kernel."""
         traits = TRAITS[address.dtype]
         return Pointer(self, self.parameter(address, traits.storage, pointer=True), traits.compute)
 
     def scratch(self, count: Dim, dtype: DType = FLOAT32) -> Pointer:
-        """Memory that this task has to itself, with room for a whole vector at any index."""
+        """Memory for `count` elements that is this task's own. A whole vector fits at any index."""
         base = self.pure("scratch", (), dtype, pointer=True)
         start = self.scratch_bytes // dtype.itemsize
         self.scratch_bytes += round_up((count + self.processor.lanes) * dtype.itemsize, 64)
@@ -82,7 +85,7 @@ class Kernel(Tracer):
         return variable
 
     def across(self, first: Index = 0) -> Value:
-        """first, first + 1, ..., one in each lane."""
+        """The vector first, first + 1, ..., or just `first` where there is one lane."""
         return ramp(self, first, 1) if self.processor.lanes > 1 else self.value(first)
 
     def first_lane(self, index: Value) -> Value:
@@ -110,13 +113,14 @@ class Kernel(Tracer):
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """Run the code of a `with` block only if the scalar `condition` holds."""
         assert not condition.vector
         with self._nested() as body:
             yield
         self.here("when", (condition,), BOOL, detail=body)
 
     def loop(self, start: Index, stop: Index | None = None, step: int = 1) -> Iterator[Index]:
-        """Like `range`, with a positive step."""
+        """A loop in the generated code, with the arguments of `range`. The step is positive."""
         if stop is None:
             start, stop = 0, start
         if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
@@ -128,7 +132,7 @@ class Kernel(Tracer):
         self.here("loop", bounds, INT64, detail=body)
 
     def unrolled(self, count: Index, factor: int) -> Iterator[Index]:
-        """0 to `count`, with `factor` copies of the body in each turn of the loop."""
+        """A loop from 0 to `count`, with `factor` copies of the body in each iteration."""
         whole = count // factor * factor
         for first in self.loop(0, whole, factor):
             for offset in range(factor):
@@ -140,7 +144,7 @@ class Kernel(Tracer):
         )
 
     def vectors(self, count: Index) -> Iterator[Value]:
-        """0 to `count`, a vector of indices at a time. Spare lanes of the last are inactive."""
+        """A loop from 0 to `count`, a vector of indices at a time. Spare lanes are inactive."""
         lanes = self.processor.lanes
         whole = count // lanes * lanes
         for first in self.loop(0, whole, lanes):
@@ -159,7 +163,7 @@ class Kernel(Tracer):
 
 @dataclass(frozen=True)
 class LocalVariable:
-    """A value that changes from one turn of a loop to the next."""
+    """A mutable value in a kernel, such as a sum that a loop adds to."""
 
     kernel: Kernel
     cell: Value
@@ -176,7 +180,7 @@ class LocalVariable:
 
 @dataclass(frozen=True)
 class Pointer:
-    """`p[i]` loads and stores: one element for a scalar index, one in each lane for a vector."""
+    """An address in a kernel. `p[i]` loads or stores an element, or one in each lane of `i`."""
 
     kernel: Kernel
     #: Its dtype is that of the elements in memory.
@@ -204,7 +208,7 @@ class Pointer:
         return self._load(index).astype(self.dtype)
 
     def prefetch(self, to_write: bool = False) -> None:
-        """Ask for this cache line. Any address will do, since a prefetch never faults."""
+        """Prefetch the cache line at this address. Any will do, since a prefetch never faults."""
         self.kernel.here("prefetch", (self.address,), self.address.dtype, detail=to_write)
 
     def in_lanes(self, index: Value, lanes: Value) -> Value:
@@ -255,5 +259,6 @@ class Pointer:
 
 
 def in_active_lanes(k: Kernel, value: Value, otherwise: Number) -> Value:
+    """`value` in the active lanes, and `otherwise` in the spare lanes of a loop's last vector."""
     mask = k.active_mask()
     return select(mask[0], value, otherwise) if mask else value

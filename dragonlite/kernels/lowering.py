@@ -1,4 +1,4 @@
-"""Prepares operators for the shared kernels: their layouts, and reductions in two stages."""
+"""The lowering rules that both processors share: layouts, anchors and two-stage reductions."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ _LEAST_TERMS = 64
 
 
 def images(x: Tensor) -> Tensor:
+    """`x` with its channels last in memory, as the kernels of convolution and pooling want it."""
     return arranged(x, channels_last(x.ndim))
 
 
@@ -37,6 +38,10 @@ def reduce_in_accumulator(op: Reduce, x: Tensor) -> Tensor | None:
 
 
 def fold(op: Reduce, x: Tensor, processor: Processor) -> Tensor:
+    """The reduction as one `Fold`, or as two if it is worth splitting among threads.
+
+    The first of two reduces a share of the terms in each part, and the second combines the parts.
+    """
     shape = op.infer(x).shape
     terms = product(x.shape[axis] for axis in op.axes)
     worthwhile = clamp(terms // _LEAST_TERMS, 1, ceil_div(x.size, processor.grain))
@@ -54,7 +59,10 @@ def _on_images(op: Op, *inputs: Tensor) -> Tensor | None:
 
 
 def _on_images_and_filters(op: Op, x: Tensor, w: Tensor) -> Tensor | None:
-    """Filters get their outputs last, since neighbouring lanes compute neighbouring channels."""
+    """Lay out a convolution's operands.
+
+    Filters get their outputs last, since neighbouring lanes compute neighbouring channels.
+    """
     if isinstance(x.op, Arrange):
         return None
     by_output = isinstance(op, Conv) or w.shape[1] == 1

@@ -1,4 +1,4 @@
-"""A tensor as a kernel sees it: elements by index, whatever the strides."""
+"""A tensor as a kernel sees it: elements to read and write by index, whatever the strides."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ def _depth(term: Index) -> tuple[bool, int]:
 
 
 def address_of(x: Tensor, plan: Plan, loop: Loop | None) -> Address:
+    """Where the first element of `x` lies in the plan's memory, at each step of `loop`."""
     view = plan.layout[x]
     offset = view.offset * x.dtype.itemsize
     offset, per_step = linear_in(offset, loop.index) if loop else (offset, 0)
@@ -28,6 +29,8 @@ def address_of(x: Tensor, plan: Plan, loop: Loop | None) -> Address:
 
 
 class Operand:
+    """A tensor in a kernel. `x[index]` loads or stores the element, or vector, at that index."""
+
     def __init__(self, k: Kernel, plan: Plan, node: Tensor, loop: Loop | None):
         self._kernel = k
         self._plan = plan
@@ -42,10 +45,11 @@ class Operand:
 
     @cached_property
     def pointer(self) -> Pointer:
-        """To the element whose indices are all 0."""
+        """A pointer to the element whose indices are all 0."""
         return self._kernel.pointer(address_of(self._node, self._plan, self._loop))
 
     def offset(self, index: Sequence[Index]) -> Index:
+        """The distance in elements from `pointer` to the element at `index`."""
         axes = zip(index, self.strides, self._view.shape, strict=True)
         terms = [i * stride for i, stride, dim in axes if stride != 0 and dim != 1]
         total: Index = 0
@@ -62,7 +66,7 @@ class Operand:
         return self.pointer[self.offset(index)]
 
     def in_lanes(self, index: Sequence[Index], lanes: Value) -> Value:
-        """0 where the vector `lanes` is false. There, `index` may be out of range."""
+        """The elements at `index`, with 0 where `lanes` is false. There it may be out of range."""
         offset = self.offset(index)
         if self._view.in_memory and isinstance(offset, Value) and offset.vector:
             return self.pointer.in_lanes(offset, lanes)

@@ -28,13 +28,16 @@ _MAX_BANDS = 128
 
 
 class RowKernel(Tiled):
+    """An anchor that reads back and changes its own result, so nothing can be fused after it."""
+
     def stored(self, *inputs: Tensor) -> Tensor:
-        """The result behind a view, which keeps it in memory and gives it no epilogue."""
+        """This anchor's result behind a view, which keeps it in memory and bars an epilogue."""
         y = self(*inputs)
         return Reshape(y.shape)(y)
 
 
 def result_of(body: Body) -> Operand:
+    """The anchor's own result, as an operand."""
     assert body.group.anchor is not None
     return body.operand(body.group.anchor)
 
@@ -42,7 +45,10 @@ def result_of(body: Body) -> Operand:
 def _rows(
     body: Body, axes: Sequence[int], cost: Dim, bands: Dim = 1
 ) -> Iterator[tuple[Index, Place]]:
-    """Share out each band of each place on `axes`, where a place takes about `cost` steps."""
+    """A loop over this task's share of the indices on `axes`, each with the task's band.
+
+    Every index is visited once for each of `bands`, and takes about `cost` steps.
+    """
     k = body.k
     span = Span(list(axes), [body.shape[axis] for axis in axes])
     each = larger(k.processor.grain // larger(cost, 1), 1)
@@ -53,7 +59,10 @@ def _rows(
 
 @dataclass(frozen=True)
 class BandedScatter(RowKernel):
-    """A task clears a band of the result, then adds the values whose index falls in it."""
+    """The kernel of `ScatterAdd`.
+
+    A task clears one band of the result, and then adds the values whose index falls in that band.
+    """
 
     op: ScatterAdd
 
@@ -97,7 +106,10 @@ class BandedScatter(RowKernel):
 
 @dataclass(frozen=True)
 class InsertionTop(RowKernel):
-    """Keeps the best indices so far in order. Most elements only meet the worst of them."""
+    """The kernel of `TopIndices`, an insertion sort of the best indices so far.
+
+    Most elements are compared only with the worst of those.
+    """
 
     op: TopIndices
 
@@ -105,6 +117,7 @@ class InsertionTop(RowKernel):
         return self.op.infer(x)
 
     def _displaces(self, later: Value, earlier: Value) -> Value:
+        """Whether the later element ranks above the earlier one. NaN ranks highest."""
         if self.op.last_wins:
             return (later >= earlier) | later.not_equal(later)
         return (later > earlier) | (later.not_equal(later) & earlier.equal(earlier))

@@ -16,14 +16,14 @@ COMBINE: dict[type, Callable[[Value, Value], Value]] = {Sum: operator.add, Max: 
 
 # A source does several loads for each element, so fewer elements make a task.
 _SOURCE_COST = 4
-# So they do in a long chain. This many operations take about as long as one element's traffic.
+# A long chain needs fewer too. This many operations take about as long as moving one element.
 _FREE_OPERATIONS = 3
 # A fold down columns takes this many rows at a time, so that it reads memory almost in order.
 _BLOCK_TERMS = 16
 
 
 def _walk(k: Kernel, span: Span, start: Index, stop: Index) -> Iterator[Place]:
-    """Positions `start` to `stop` of `span`, dividing only once for each run of the last loop."""
+    """A loop over iterations `start` to `stop` of `span`. It divides once for each inner loop."""
     outer, axis, size = span.split_last()
     if not outer.axes:
         for i in k.loop(start, stop):
@@ -36,7 +36,7 @@ def _walk(k: Kernel, span: Span, start: Index, stop: Index) -> Iterator[Place]:
 
 
 def _share(task: Index, each: Dim, total: Dim) -> tuple[Index, Index]:
-    """The start and length of a task's share."""
+    """The start and length of a task's share, where each has `each` of `total`."""
     if isinstance(task, int):
         return 0, total
     return task * each, least(total - task * each, each)
@@ -76,6 +76,7 @@ def _spread(
 
 
 def emit_map(body: Body) -> None:
+    """Emit the kernel of a group that computes each element of its results on its own."""
     group = body.group
     cost = (len(group.nodes) + len(group.stored)) // _FREE_OPERATIONS
     grain = body.k.processor.grain // max(cost, _SOURCE_COST if group.sources else 1)
@@ -84,6 +85,12 @@ def emit_map(body: Body) -> None:
 
 
 def emit_fold(body: Body) -> None:
+    """Emit the kernel of a group of reductions, with the elementwise work before them.
+
+    If the innermost axis is reduced, vectors run along it, and their lanes are combined at the end.
+    Otherwise each lane has a result of its own, and a long reduction goes through memory in blocks
+    of rows, adding each block to the stored result.
+    """
     k, folds = body.k, body.group.folds
     axes, parts = fold_of(folds[0]).reduce.axes, fold_of(folds[0]).parts
     kept = body.span([axis for axis in body.order if axis not in axes])
@@ -94,7 +101,10 @@ def emit_fold(body: Body) -> None:
     along_rows = k.processor.lanes > 1 and not set(innermost) & set(kept.axes)
 
     def fold_at(part: Index, place: Place, start: Index, stop: Index, fresh: Value | None) -> None:
-        """Unless it is `fresh`, go on from the result that is stored."""
+        """Reduce terms `start` to `stop` into the result at `place` of this `part`.
+
+        Where `fresh` is given and false, they are combined with the result that is stored there.
+        """
         reducers = [fold_of(node).reduce for node in folds]
         neutrals = [
             k.value(r.neutral(n.dtype), n.dtype) for r, n in zip(reducers, folds, strict=True)
@@ -139,6 +149,7 @@ def emit_fold(body: Body) -> None:
 
 
 def _walk_in_vectors(k: Kernel, span: Span, start: Index, stop: Index) -> Iterator[Place]:
+    """`_walk` with vectors along the innermost loop."""
     outer, axis, size = span.split_last()
     if not outer.axes:
         for i in k.vectors(most(stop - start, 0)):
@@ -151,6 +162,7 @@ def _walk_in_vectors(k: Kernel, span: Span, start: Index, stop: Index) -> Iterat
 
 
 def across_lanes(k: Kernel, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """The lanes of `vector` combined into one scalar, in a butterfly."""
     lanes = distance = k.processor.lanes
     while (distance := distance // 2) > 0:
         vector = combine(vector, k.shuffle(vector, vector, [i ^ distance for i in range(lanes)]))

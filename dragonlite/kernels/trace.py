@@ -16,13 +16,13 @@ from dragonlite.kernels.transposing import Crossing, emit_crossing
 
 
 class Tiled(Anchor):
-    """An anchor with its kernel."""
+    """An anchor whose kernel is written in the kernel language, with loops of its own."""
 
     if TYPE_CHECKING:
 
         @property
         def emit(self) -> Callable[..., None]:
-            """(body, *operands): compute each element once, and hand it to `body.run`."""
+            """`emit(body, *operands)`: compute each element once, and hand it to `body.run`."""
 
 
 @dataclass
@@ -35,6 +35,7 @@ statistics = Statistics()
 
 
 def trace(plan: Plan, group: Group, processor: Processor) -> Kernel:
+    """The kernel of one group: its anchor's loops, or those of a fold, a transpose or a map."""
     statistics.traced += 1
     body = Body(Kernel(processor), plan, group)
     if (anchor := group.anchor) is not None:

@@ -23,7 +23,7 @@ _LEAST = 3
 
 
 def transposed(k: Kernel, vectors: Sequence[Value]) -> list[Value]:
-    """A square of vectors, flipped: each round swaps one bit of the row and the lane."""
+    """The transpose of a square of vectors. Each round swaps one bit of the row and the lane."""
     rows, lanes = list(vectors), len(vectors)
     bit = lanes
     while bit := bit // 2:
@@ -38,7 +38,11 @@ def transposed(k: Kernel, vectors: Sequence[Value]) -> list[Value]:
 
 @dataclass(frozen=True)
 class Crossing:
-    """Columns run along the loops' innermost axis, and rows along that of `crossed`."""
+    """A map seen as matrices, of which the operands in `crossed` are stored transposed.
+
+    Columns run along the innermost axis of the map's loops, and rows along the innermost axis of
+    `crossed`. `others` are the remaining loops.
+    """
 
     crossed: list[Tensor]
     rows: Span
@@ -48,6 +52,7 @@ class Crossing:
 
     @classmethod
     def of(cls, body: Body) -> Crossing | None:
+        """The crossing in this group, or None if a plain map serves it as well."""
         group, layout = body.group, body.layout
         _, axis, width = body.span(body.order).split_last()
         if group.sources or axis < 0 or body.k.processor.lanes == 1:
@@ -87,7 +92,7 @@ class _Block:
         return range(min(count, lanes) if isinstance(count, int) else lanes)
 
     def _fetch_next(self, left: Index, i: Value, to_write: bool) -> None:
-        """The processor follows only a few streams by itself, and each column is one."""
+        """Prefetch the next block, since each column is a stream and hardware follows few."""
         for j in self._short(self.columns):
             (self._column(left + j) + (self.k.first_lane(i) + self.rows)).prefetch(to_write)
 
@@ -122,6 +127,7 @@ def _piece(number: Index, each: Dim, total: Dim) -> tuple[Index, Index]:
 
 
 def emit_crossing(body: Body, crossing: Crossing) -> None:
+    """Emit the kernel of a map in which each crossed operand is transposed block by block."""
     k, lanes, axis = body.k, body.k.processor.lanes, crossing.column_axis
     height, width, others = crossing.rows.count, crossing.width, crossing.others
     pitch = min(width + -width % lanes, _COLUMNS) if isinstance(width, int) else _COLUMNS

@@ -41,6 +41,7 @@ class Tracer:
         pointer: bool = False,
         detail: Any = None,
     ) -> Value:
+        """An instruction with no effects. Equal ones are merged, and it is hoisted out of loops."""
         operands = tuple([arg.instruction for arg in args])
         key = op, operands, dtype, repr(detail)  # repr tells 0.0 from -0.0
         instruction = self._known.get(key)
@@ -69,6 +70,7 @@ class Tracer:
         return Value(self, instruction)
 
     def parameter(self, argument: Any, dtype: DType, pointer: bool) -> Value:
+        """The value of a kernel argument, which is added to the arguments if it is new."""
         if argument not in self._passed:
             value = self.pure("parameter", (), dtype, False, pointer, len(self.arguments))
             self._passed[argument] = value
@@ -89,7 +91,7 @@ class Tracer:
         return self.pure("constant", (), dtype, detail=constant)
 
     def aligned(self, *numbers: Number) -> list[Value]:
-        """Values of one type: all vectors if any is."""
+        """`numbers` as values of one dtype, which are all vectors if any of them is."""
         dtype, vector = None, False
         for number in numbers:
             if isinstance(number, Value):
@@ -100,6 +102,8 @@ class Tracer:
 
 
 class Value:
+    """A scalar or a vector in a kernel: the result of one instruction."""
+
     __slots__ = ("instruction", "tracer")
 
     def __init__(self, tracer: Tracer, instruction: Instruction):
@@ -115,10 +119,11 @@ class Value:
         return self.instruction.vector
 
     def spread(self) -> Value:
+        """This value as a vector. A scalar is repeated in every lane."""
         return self if self.vector else self.tracer.pure("splat", (self,), self.dtype, True)
 
     def astype(self, dtype: DType) -> Value:
-        """Floats saturate when they become integers, and NaN becomes 0."""
+        """This value converted. Floats saturate when they become integers, and NaN becomes 0."""
         if dtype == self.dtype:
             return self
         if dtype == BOOL:
@@ -130,6 +135,7 @@ class Value:
         return self.astype(dtype).astype(TRAITS[dtype].compute)
 
     def view(self, dtype: DType) -> Value:
+        """The same bits as another dtype."""
         return self.tracer.pure("bitcast", (self,), dtype, self.vector)
 
     def call(self, function: str) -> Value:
@@ -201,7 +207,10 @@ class Value:
         return self * 0 if self._is(other, 1) else self._binary("rem", self, _nonzero(other))
 
     def truncating_divide(self, divisor: Value) -> Value:
-        """For integers of either sign. The caller rules out a divisor of 0, and overflow."""
+        """The quotient of integers of either sign, rounded towards 0.
+
+        The caller rules out a divisor of 0, and overflow.
+        """
         return self._binary("quot", self, divisor)
 
     def fmod(self, divisor: Value) -> Value:
@@ -247,17 +256,19 @@ class Value:
 
 
 def _nonzero(divisor: Index) -> Index:
-    """A hoisted division runs even if its loop is empty, and must not trap then."""
+    """`divisor`, made at least 1: a hoisted division runs even if its loop is empty."""
     return divisor if isinstance(divisor, Value) else larger(divisor, 1)
 
 
 def _affine(number: Number) -> tuple[Index, Index] | None:
+    """(first, step) for a scalar, whose step is 0, or for evenly spaced lanes; else None."""
     if isinstance(number, Value):
         return number.as_ramp() if number.vector else (number, 0)
     return (number, 0) if isinstance(number, int | Size) else None
 
 
 def ramp(tracer: Tracer, first: Index, step: Index) -> Value:
+    """The vector first, first + step, first + 2 * step, and so on."""
     return tracer.pure("ramp", (tracer.value(first), tracer.value(step)), INT64, True)
 
 

@@ -29,7 +29,7 @@ from dragonlite.graph.primitives.ranking import TopIndices
 from dragonlite.graph.primitives.views import narrow
 from dragonlite.graph.specialization import StandIn
 from dragonlite.graph.tensor import Tensor
-from dragonlite.onnx.graph import Value
+from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.writer import ExportError, Writer, rule
 from dragonlite.ops.array import along, arange, full
 from dragonlite.ops.detection import Detections
@@ -51,7 +51,7 @@ class _Survivors(Op):
 
 
 @rule(_Survivors)
-def _survivors(w: Writer, op: _Survivors, y: Tensor, boxes: Tensor, scores: Tensor) -> Value:
+def _survivors(w: Writer, op: _Survivors, y: Tensor, boxes: Tensor, scores: Tensor) -> OnnxValue:
     chosen = w.add(
         "NonMaxSuppression",
         *(w[boxes], w.add("Unsqueeze", w[scores], [1]), w.sizes.size(op.limit)),
@@ -212,12 +212,12 @@ def _layer_result(op: LayerOp, index: int, inputs: Sequence[Tensor]) -> Tensor:
 
 
 @rule(Propose)
-def _proposed(w: Writer, op: Propose, y: Tensor, *inputs: Tensor) -> Value:
+def _proposed(w: Writer, op: Propose, y: Tensor, *inputs: Tensor) -> OnnxValue:
     return w.write([narrow(_proposals(op.proposals, inputs), 1, 0, 5)])[0]
 
 
 @rule(PythonCall)
-def _python(*arguments: object) -> Value:
+def _python(*arguments: object) -> OnnxValue:
     message = "it runs Python code, which has no ONNX form"
     fix = "write it with operators, as register_layer does; or export outputs that come before it"
     raise ExportError(message, fix=fix)

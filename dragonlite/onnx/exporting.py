@@ -1,4 +1,4 @@
-"""`export`."""
+"""`export`, which writes a net, a function or a model as an ONNX file."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.nn.model import Model
 from dragonlite.onnx import rules, sources  # noqa: F401
-from dragonlite.onnx.graph import Node, Value
+from dragonlite.onnx.graph import OnnxNode, OnnxValue
 from dragonlite.onnx.idioms import use_idioms
 from dragonlite.onnx.lowering import lowered
 from dragonlite.onnx.model import onnx_package, serialized
@@ -62,6 +62,7 @@ def export(
 
 
 def net_as_onnx(net: Net, outputs: Sequence[str] | None, fixed_size: bool) -> bytes:
+    """The ONNX file of a net, with as many of its input sizes left free as can be."""
     *freer, last = sources.of_net(net, outputs, fixed_size)
     for source in freer:
         with suppress(ExportError):  # SPP, for one, has a form only for a known size
@@ -74,7 +75,7 @@ def _as_onnx(source: sources.Source) -> bytes:
     leaves = {x: Tensor.leaf(x.shape, x.dtype) for x in source.inputs}
     named = zip(leaves.values(), source.input_names, strict=True)
     requirements = [r for x in ancestors(source.outputs, leaves) for r in x.requirements]
-    writer = Writer({x: Value(name, x.dtype) for x, name in named}, requirements)
+    writer = Writer({x: OnnxValue(name, x.dtype) for x, name in named}, requirements)
     roots, body = lowered(source.outputs, leaves), writer.body
     body.outputs = writer.write(roots)
     use_idioms(body)
@@ -84,13 +85,14 @@ def _as_onnx(source: sources.Source) -> bytes:
             made.remove(y)
             y.name = name
         else:  # an input, a constant or an earlier output
-            body.outputs[index] = Value(name, y.dtype)
-            body.nodes.append(Node("Identity", [y], [body.outputs[index]], {}))
+            body.outputs[index] = OnnxValue(name, y.dtype)
+            body.nodes.append(OnnxNode("Identity", [y], [body.outputs[index]], {}))
     shapes = [x.shape for x in (*source.inputs, *roots)]
     return serialized(body, source.title, shapes, _symbol_names(source))
 
 
 def _symbol_names(source: sources.Source) -> dict[Dim, str]:
+    """The name in the file of each input size that is left free, such as "batch"."""
     names: dict[Dim, str] = {}
     for x, owner in zip(source.inputs, source.input_names, strict=True):
         for axis, dim in enumerate(x.shape):

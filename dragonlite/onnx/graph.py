@@ -18,27 +18,29 @@ _SMALL = 16
 
 
 @dataclass(eq=False)
-class Value:
-    """Names are made distinct only when the file is written."""
+class OnnxValue:
+    """A value in an ONNX graph. Names are made distinct only when the file is written."""
 
     name: str
     dtype: DType
-    #: For a constant.
+    #: The contents of a constant.
     array: Array | None = None
 
 
 @dataclass(eq=False)
-class Node:
+class OnnxNode:
+    """One ONNX operator, such as "Conv", with its inputs, outputs and attributes."""
+
     kind: str
-    inputs: list[Value]
-    outputs: list[Value]
+    inputs: list[OnnxValue]
+    outputs: list[OnnxValue]
     attributes: dict[str, Any]
 
-    def bodies(self) -> Iterator[Body]:
-        return (x for x in self.attributes.values() if isinstance(x, Body))
+    def bodies(self) -> Iterator[OnnxGraph]:
+        return (x for x in self.attributes.values() if isinstance(x, OnnxGraph))
 
-    def reads(self) -> Iterator[Value]:
-        """Its inputs, and what its bodies read."""
+    def reads(self) -> Iterator[OnnxValue]:
+        """The values that this node reads: its inputs, and what its subgraphs read."""
         yield from self.inputs
         for body in self.bodies():
             yield from body.outputs
@@ -47,12 +49,15 @@ class Node:
 
 
 @dataclass(eq=False)
-class Body:
-    inputs: list[Value]
-    nodes: list[Node] = field(default_factory=list)
-    outputs: list[Value] = field(default_factory=list)
+class OnnxGraph:
+    """The nodes of the main graph, or of a loop's subgraph."""
+
+    inputs: list[OnnxValue]
+    nodes: list[OnnxNode] = field(default_factory=list)
+    outputs: list[OnnxValue] = field(default_factory=list)
 
     def prune(self) -> None:
+        """Drop the nodes that no output depends on."""
         needed, kept = set(self.outputs), []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.outputs):
@@ -63,75 +68,82 @@ class Body:
         self.nodes = kept[::-1]
 
 
-class Graph:
-    def __init__(self, inputs: Sequence[Value]):
-        self.body = Body(list(inputs))
+class GraphBuilder:
+    """Adds nodes to an ONNX graph, and merges those that are equal."""
+
+    def __init__(self, inputs: Sequence[OnnxValue]):
+        self.body = OnnxGraph(list(inputs))
         #: The layer whose nodes are being added.
         self.label = ""
         #: What has been computed already, in this body or around it.
         self.known: ChainMap[Hashable, Any] = ChainMap()
 
-    def constant(self, value: Any, dtype: DTypeLike = INT64, name: str = "") -> Value:
+    def constant(self, value: Any, dtype: DTypeLike = INT64, name: str = "") -> OnnxValue:
         array = np.asarray(value, dtype)
-        made = Value(name or "constant", array.dtype, array)
+        made = OnnxValue(name or "constant", array.dtype, array)
         if name or array.size > _SMALL:
             return made
-        found: Value = self.known.setdefault((array.dtype, array.shape, array.tobytes()), made)
+        found: OnnxValue = self.known.setdefault((array.dtype, array.shape, array.tobytes()), made)
         return found
 
     def several(
-        self, kind: str, inputs: Sequence[Value], dtypes: Sequence[DType], **attributes: Any
-    ) -> list[Value]:
+        self, kind: str, inputs: Sequence[OnnxValue], dtypes: Sequence[DType], **attributes: Any
+    ) -> list[OnnxValue]:
+        """Add a node with a result for each of `dtypes`, and return those results."""
         key = kind, *inputs, *dtypes, *attributes.items()
         if key not in self.known:
             name = f"{self.label}/{kind}" if self.label else kind
-            self.known[key] = [Value(name, dtype) for dtype in dtypes]
-            self.body.nodes.append(Node(kind, list(inputs), self.known[key], attributes))
+            self.known[key] = [OnnxValue(name, dtype) for dtype in dtypes]
+            self.body.nodes.append(OnnxNode(kind, list(inputs), self.known[key], attributes))
         return list(self.known[key])
 
     def add(
-        self, kind: str, *inputs: Value | Any, dtype: DType | None = None, **attributes: Any
-    ) -> Value:
-        """One node, whose result has the first input's type unless `dtype` is given.
+        self, kind: str, *inputs: OnnxValue | Any, dtype: DType | None = None, **attributes: Any
+    ) -> OnnxValue:
+        """Add a node with one result, which has the first input's dtype unless `dtype` is given.
 
-        Among the inputs, a number takes that type too, and a list is int64.
+        Among the inputs, a number takes the first input's dtype too, and a list is int64.
         """
-        like = next(x.dtype for x in inputs if isinstance(x, Value))
+        like = next(x.dtype for x in inputs if isinstance(x, OnnxValue))
         values = [
-            x if isinstance(x, Value) else self.constant(x, INT64 if np.ndim(x) else like)
+            x if isinstance(x, OnnxValue) else self.constant(x, INT64 if np.ndim(x) else like)
             for x in inputs
         ]
         return self.several(kind, values, [like if dtype is None else dtype], **attributes)[0]
 
-    def cast(self, x: Value, dtype: DType) -> Value:
+    def cast(self, x: OnnxValue, dtype: DType) -> OnnxValue:
         if x.dtype == dtype:
             return x
         if x.array is not None:
             return self.constant(x.array.astype(dtype), dtype)
         return self.add("Cast", x, dtype=dtype, to=dtype)
 
-    def test(self, relation: str, a: Value | Any, b: Value | Any) -> Value:
+    def test(self, relation: str, a: OnnxValue | Any, b: OnnxValue | Any) -> OnnxValue:
         return self.add(relation, a, b, dtype=BOOL)
 
-    def where(self, condition: Value, a: Value, b: Value | float) -> Value:
-        other = b if isinstance(b, Value) else self.constant(b, a.dtype)
+    def where(self, condition: OnnxValue, a: OnnxValue, b: OnnxValue | float) -> OnnxValue:
+        other = b if isinstance(b, OnnxValue) else self.constant(b, a.dtype)
         return self.add("Where", condition, a, other, dtype=a.dtype)
 
     def loop(
         self,
-        count: Value,
-        states: Sequence[Value],
-        step: Callable[..., tuple[list[Value], list[Value]]],
-    ) -> list[Value]:
-        """Stacks what `step(turn, *states)` gives beside the next states, over `count` turns."""
-        turn, going = Value("turn", INT64), Value("going", BOOL)
-        carried = [Value("state", x.dtype) for x in states]
+        count: OnnxValue,
+        states: Sequence[OnnxValue],
+        step: Callable[..., tuple[list[OnnxValue], list[OnnxValue]]],
+    ) -> list[OnnxValue]:
+        """Add a Loop of `count` iterations, and return its stacked outputs.
+
+        `step(iteration, *states)` builds the body, and gives the next states and the values to
+        stack.
+        """
+        turn, going = OnnxValue("turn", INT64), OnnxValue("going", BOOL)
+        carried = [OnnxValue("state", x.dtype) for x in states]
         outer, label, self.known = self.body, self.label, self.known.new_child()
-        body = self.body = Body([turn, going, *carried])
+        body = self.body = OnnxGraph([turn, going, *carried])
         following, stacked = step(turn, *carried)
         for x in (going, *following, *stacked):  # each output needs a node of the body's own
-            body.outputs.append(Value("next", x.dtype))
-            body.nodes.append(Node("Identity", [x], body.outputs[-1:], {}))
+            body.outputs.append(OnnxValue("next", x.dtype))
+            body.nodes.append(OnnxNode("Identity", [x], body.outputs[-1:], {}))
         self.body, self.label, self.known = outer, label, self.known.parents
         inputs = [self.add("Squeeze", count), self.constant(True, BOOL), *states]
         results = self.several("Loop", inputs, [x.dtype for x in body.outputs[1:]], body=body)

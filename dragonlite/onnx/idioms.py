@@ -8,11 +8,11 @@ import numpy as np
 
 from dragonlite.core.dtypes import is_float
 from dragonlite.core.memory import Array
-from dragonlite.onnx.graph import Body, Node, Value
+from dragonlite.onnx.graph import OnnxGraph, OnnxNode, OnnxValue
 
 
-def use_idioms(body: Body) -> None:
-    """A node that takes over its input's work leaves that input's node unused."""
+def use_idioms(body: OnnxGraph) -> None:
+    """Rewrite `body` in place. A node takes over its input's work, whose node is then pruned."""
     body.prune()
     uses = Counter([*body.outputs, *(x for node in body.nodes for x in node.reads())])
     makers = {y: node for node in body.nodes for y in node.outputs}
@@ -26,7 +26,7 @@ def use_idioms(body: Body) -> None:
     body.prune()
 
 
-def _absorb(node: Node, maker: Node, constant: Array) -> None:
+def _absorb(node: OnnxNode, maker: OnnxNode, constant: Array) -> None:
     """Fold a gain or a shift for each output channel, as of a batch normalisation, into weights."""
     has_weights = maker.kind in ("Conv", "ConvTranspose", "MatMul", "Gemm")
     if not has_weights or not is_float(constant.dtype):
@@ -49,16 +49,20 @@ def _absorb(node: Node, maker: Node, constant: Array) -> None:
             filters = filters * values.reshape(per_channel)
         else:
             return
-        weights, biases = Value(weights.name, weights.dtype, filters), [b * values for b in biases]
+        weights, biases = (
+            OnnxValue(weights.name, weights.dtype, filters),
+            [b * values for b in biases],
+        )
     else:
         biases = [sum(biases, values if node.kind == "Add" else -values)]
     name = given[0].name if given else node.inputs[1].name
     node.kind, node.attributes = "Gemm" if is_product else maker.kind, maker.attributes
-    node.inputs = [x, weights, *(Value(name, weights.dtype, bias) for bias in biases)]
+    node.inputs = [x, weights, *(OnnxValue(name, weights.dtype, bias) for bias in biases)]
     node.outputs[0].name = maker.outputs[0].name.replace("MatMul", "Gemm")
 
 
-def _prelu(node: Node, makers: dict[Value, Node]) -> None:
+def _prelu(node: OnnxNode, makers: dict[OnnxValue, OnnxNode]) -> None:
+    """Turn `where(0 < x, x, x * slope)` after a convolution or a product into PRelu."""
     condition, x, otherwise = node.inputs
     test, scaled = makers.get(condition), makers.get(otherwise)
     if not (test and scaled and (test.kind, scaled.kind) == ("Less", "Mul")):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dragonlite.core.sizes import Dim, Shape
-from dragonlite.onnx.graph import Body, Node, Value
+from dragonlite.onnx.graph import OnnxGraph, OnnxNode, OnnxValue
 from dragonlite.onnx.writer import ExportError
 
 # The first versions that have bitwise operators and a scatter that keeps the maximum.
@@ -27,9 +27,12 @@ def onnx_package() -> Any:
 
 
 def serialized(
-    body: Body, title: str, shapes: Sequence[Shape], symbols: Mapping[Dim, str]
+    body: OnnxGraph, title: str, shapes: Sequence[Shape], symbols: Mapping[Dim, str]
 ) -> bytes:
-    """`shapes` are the inputs' and then the outputs'. Both keep their names."""
+    """The bytes of an ONNX file for `body`, whose inputs and outputs keep their names.
+
+    `shapes` are those of the inputs and then of the outputs.
+    """
     onnx, ends = onnx_package(), body.inputs + body.outputs
     constants = dict.fromkeys(x for node in body.nodes for x in node.reads() if x.array is not None)
     if sum(x.array.nbytes for x in constants if x.array is not None) > _MOST_BYTES:
@@ -54,15 +57,15 @@ def serialized(
 
 
 class _Printer:
-    def __init__(self, onnx: Any, shapes: Mapping[Value, Sequence[int | str | None]]):
+    def __init__(self, onnx: Any, shapes: Mapping[OnnxValue, Sequence[int | str | None]]):
         self._helper, self._shapes = onnx.helper, shapes
-        self._names: dict[Value, str] = {}
+        self._names: dict[OnnxValue, str] = {}
         self._taken: set[str] = set()
         self._counts: dict[str, itertools.count[int]] = {}
         for x in shapes:
             self.name(x)
 
-    def name(self, x: Value) -> str:
+    def name(self, x: OnnxValue) -> str:
         if x not in self._names:
             name, numbers = x.name, self._counts.setdefault(x.name, itertools.count(1))
             while name in self._taken:
@@ -71,15 +74,15 @@ class _Printer:
             self._names[x] = name
         return self._names[x]
 
-    def graph(self, body: Body, title: str) -> Any:
+    def graph(self, body: OnnxGraph, title: str) -> Any:
         inputs, outputs = ([self._info(x) for x in xs] for xs in (body.inputs, body.outputs))
         return self._helper.make_graph([self._node(x) for x in body.nodes], title, inputs, outputs)
 
-    def _info(self, x: Value) -> Any:
+    def _info(self, x: OnnxValue) -> Any:
         shape = self._shapes.get(x, () if x.name in ("turn", "going") else None)
         return self._helper.make_tensor_value_info(self.name(x), self._attribute(x.dtype), shape)
 
-    def _node(self, node: Node) -> Any:
+    def _node(self, node: OnnxNode) -> Any:
         inputs, outputs = ([self.name(x) for x in xs] for xs in (node.inputs, node.outputs))
         attributes = {name: self._attribute(x) for name, x in node.attributes.items()}
         return self._helper.make_node(node.kind, inputs, outputs, outputs[0], **attributes)
@@ -87,4 +90,4 @@ class _Printer:
     def _attribute(self, value: object) -> object:
         if isinstance(value, np.dtype):
             return self._helper.np_dtype_to_tensor_dtype(value)
-        return self.graph(value, "body") if isinstance(value, Body) else value
+        return self.graph(value, "body") if isinstance(value, OnnxGraph) else value

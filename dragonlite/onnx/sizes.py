@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dragonlite.core.dtypes import INT64
 from dragonlite.core.sizes import Atom, Dim, Shape, Size, UnboundSymbol, solved_for, symbols_in
 from dragonlite.graph.requirements import Requirement
-from dragonlite.onnx.graph import Graph, Value
+from dragonlite.onnx.graph import GraphBuilder, OnnxValue
 
 
 def _never_negative(dim: Dim) -> bool:
@@ -20,32 +20,32 @@ def _never_negative(dim: Dim) -> bool:
     )
 
 
-class SizeWriter:
-    """A size is a vector of one int64."""
+class SizeBuilder:
+    """Adds the nodes that compute symbolic sizes. Each size is a vector of one int64."""
 
-    def __init__(self, graph: Graph, requirements: Iterable[Requirement]):
+    def __init__(self, graph: GraphBuilder, requirements: Iterable[Requirement]):
         self._graph = graph
         self._equations = [r.slack for r in requirements if r.exact]
-        self._sources: dict[Atom, tuple[Value, int, int]] = {}
+        self._sources: dict[Atom, tuple[OnnxValue, int, int]] = {}
 
-    def learn(self, x: Value, shape: Shape) -> None:
-        """`x` has this shape, and so gives the value of any new symbol in it."""
+    def learn(self, x: OnnxValue, shape: Shape) -> None:
+        """Note that `x` has this shape, so that any new symbol in it can be read from `x`."""
         for axis, dim in enumerate(shape):
             if isinstance(dim, Size) and (shifted := dim.as_shifted_atom()):
                 self._sources.setdefault(shifted[0], (x, axis, shifted[1]))
 
-    def vector(self, dims: Sequence[Dim]) -> Value:
+    def vector(self, dims: Sequence[Dim]) -> OnnxValue:
         if all(isinstance(dim, int) for dim in dims):
             return self._graph.constant(dims)
         parts = [self.size(dim) for dim in dims]
         return parts[0] if len(parts) == 1 else self._graph.add("Concat", *parts, axis=0)
 
-    def scalar(self, dim: Dim) -> Value:
+    def scalar(self, dim: Dim) -> OnnxValue:
         if isinstance(dim, int):
             return self._graph.constant(dim)
         return self._graph.add("Squeeze", self.size(dim))
 
-    def size(self, dim: Dim) -> Value:
+    def size(self, dim: Dim) -> OnnxValue:
         graph = self._graph
         if isinstance(dim, int):
             return graph.constant([dim])
@@ -56,10 +56,10 @@ class SizeWriter:
                 factors += [self.size(scale)] * (scale != 1 or not atoms)
                 terms.append(functools.reduce(functools.partial(graph.add, "Mul"), factors))
             graph.known[dim] = functools.reduce(functools.partial(graph.add, "Add"), terms)
-        found: Value = graph.known[dim]
+        found: OnnxValue = graph.known[dim]
         return found
 
-    def _atom(self, atom: Atom) -> Value:
+    def _atom(self, atom: Atom) -> OnnxValue:
         graph = self._graph
         if atom in self._sources:
             x, axis, shift = self._sources[atom]
@@ -77,6 +77,7 @@ class SizeWriter:
         return graph.add("Div", a, b)
 
     def _solved(self, atom: Atom) -> Dim:
+        """The formula for a symbol that no input has, from an equation that it must meet."""
         for slack in self._equations:
             if symbols_in(slack, self._sources) == {atom}:
                 value = solved_for(slack, atom)

@@ -19,8 +19,8 @@ from dragonlite.graph.requirements import Requirement
 from dragonlite.graph.specialization import StandIn
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
-from dragonlite.onnx.graph import Graph, Value
-from dragonlite.onnx.sizes import SizeWriter
+from dragonlite.onnx.graph import GraphBuilder, OnnxValue
+from dragonlite.onnx.sizes import SizeBuilder
 
 
 class ExportError(Error, NotImplementedError):
@@ -28,27 +28,32 @@ class ExportError(Error, NotImplementedError):
 
 
 class Written(NamedTuple):
-    """ONNX's arithmetic broadcasts, so a value stays short of its tensor's shape while it can."""
+    """The ONNX value of a tensor, which may still lack the repeats of a broadcast.
 
-    value: Value
+    ONNX's arithmetic broadcasts by itself, so a value is expanded only when a rule needs all of it.
+    """
+
+    value: OnnxValue
     #: The axes that `value` has yet to be repeated along.
     short: frozenset[int] = frozenset()
 
 
 #: `rule(writer, op, node, *its inputs)` gives the node's value, or a dict of its items' values.
-Rule = Callable[..., Any]
-_RULES: dict[type[Op], Rule] = {}
+OnnxRule = Callable[..., Any]
+_RULES: dict[type[Op], OnnxRule] = {}
 
 
-def rule(*kinds: type[Op]) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(*kinds: type[Op]) -> Callable[[OnnxRule], OnnxRule]:
+    """Register a function as the ONNX rule of these operators and their subclasses."""
+
+    def register(function: OnnxRule) -> OnnxRule:
         _RULES.update(dict.fromkeys(kinds, function))
         return function
 
     return register
 
 
-def rule_for(op: Op) -> Rule | None:
+def rule_for(op: Op) -> OnnxRule | None:
     return next((_RULES[kind] for kind in type(op).__mro__ if kind in _RULES), None)
 
 
@@ -56,17 +61,19 @@ def is_fixed(shape: Shape) -> bool:
     return all(isinstance(dim, int) for dim in shape)
 
 
-class Writer(Graph):
-    def __init__(self, inputs: Mapping[Tensor, Value], requirements: Iterable[Requirement]):
+class Writer(GraphBuilder):
+    """Writes a graph of our operators as ONNX nodes."""
+
+    def __init__(self, inputs: Mapping[Tensor, OnnxValue], requirements: Iterable[Requirement]):
         super().__init__(list(inputs.values()))
-        self.sizes = SizeWriter(self, requirements)
+        self.sizes = SizeBuilder(self, requirements)
         self.written = {x: Written(value) for x, value in inputs.items()}
-        #: For an operator with several results: those that are used, and then their values.
+        #: For each node with several results: the used ones by index, with their values later.
         self.items: dict[Tensor, dict[int, Any]] = {}
         for x, value in inputs.items():
             self.sizes.learn(value, x.shape)
 
-    def __getitem__(self, x: Tensor) -> Value:
+    def __getitem__(self, x: Tensor) -> OnnxValue:
         """The value of `x`, at its whole shape."""
         value, short = self.written[x]
         if not short:
@@ -77,13 +84,13 @@ class Writer(Graph):
         dims = [dim if axis in short else 1 for axis, dim in enumerate(x.shape)]
         return self.add("Expand", value, self.sizes.vector(dims))
 
-    def reshape(self, x: Value, shape: Shape) -> Value:
+    def reshape(self, x: OnnxValue, shape: Shape) -> OnnxValue:
         varying = [dim for dim in shape if not isinstance(dim, int)]
         if len(varying) <= 1 and 0 not in shape:
             return self.add("Reshape", x, [dim if isinstance(dim, int) else -1 for dim in shape])
         return self.add("Reshape", x, self.sizes.vector(shape), allowzero=1)
 
-    def write(self, roots: Sequence[Tensor]) -> list[Value]:
+    def write(self, roots: Sequence[Tensor]) -> list[OnnxValue]:
         nodes = [x for x in ancestors(roots, self.written) if x not in self.written]
         for node in nodes:
             if isinstance(node.op, Item):
@@ -124,8 +131,8 @@ class Writer(Graph):
             return frozenset()
         return frozenset.intersection(*(self.written[x].short for x in node.inputs))
 
-    def _folded(self, op: Op, node: Tensor) -> Value | None:
-        """The result as a constant, if it is one."""
+    def _folded(self, op: Op, node: Tensor) -> OnnxValue | None:
+        """The result of `node` as a constant, or None if it is not one."""
         if isinstance(op, HostOp | MultipleResults | RandomUniform | Full | Broadcast):
             return None
         values = [self.written[x].value for x in node.inputs]

@@ -87,13 +87,14 @@ def swish(x: Tensor, beta: float = 1.0) -> Tensor:
 
 @graph_function
 def prelu(x: Tensor, slope: Tensor, axis: int = 1) -> Tensor:
-    """`x` where it is positive, else `x * slope`: one slope, or one for each place on `axis`."""
+    """`x` where it is positive, else `x * slope`: one slope, or one for each index on `axis`."""
     if slope.ndim:
         slope = along(slope, normalize_axis(axis, x.ndim), x.ndim)
     return where(x > 0, x, x * slope)
 
 
 def floating(x: Tensor) -> Tensor:
+    """`x` if it is a float, and otherwise `x` as float32."""
     return x if is_float(x.dtype) else x.astype("float32")
 
 

@@ -18,8 +18,8 @@ from dragonlite.graph.primitives.arithmetic import (
 )
 from dragonlite.graph.primitives.elementwise import (
     Compare,
-    Operand,
     StopGradient,
+    TensorLike,
     Where,
 )
 from dragonlite.graph.tensor import Tensor
@@ -44,11 +44,11 @@ def sqrt_flat_at_zero(x: Tensor) -> Tensor:
 
 
 def abs(x: Tensor) -> Tensor:
-    """The gradient at 0 is 0."""
+    """The absolute value. Its gradient at 0 is 0."""
     return Abs()(x)
 
 
-def pow(base: Operand, exponent: Operand) -> Tensor:
+def pow(base: TensorLike, exponent: TensorLike) -> Tensor:
     """`base ** exponent`. A negative base gives NaN unless the exponent is a whole number."""
     return power(base, exponent)
 
@@ -74,7 +74,7 @@ def ceil(x: Tensor) -> Tensor:
     return -floor(-x) if is_float(x.dtype) else x
 
 
-def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
+def clip(x: Tensor, low: TensorLike | None = None, high: TensorLike | None = None) -> Tensor:
     """`x` held between the limits; None is no limit. At a limit, the gradient goes to `x`."""
     x = x if high is None else minimum(high, x)
     return x if low is None else maximum(low, x)
@@ -84,23 +84,23 @@ def sign(x: Tensor) -> Tensor:
     return where(x > 0, 1, where(x < 0, -1, stop_gradient(x)))
 
 
-def maximum(a: Operand, b: Operand) -> Tensor:
+def maximum(a: TensorLike, b: TensorLike) -> Tensor:
     return Maximum()(a, b)
 
 
-def minimum(a: Operand, b: Operand) -> Tensor:
+def minimum(a: TensorLike, b: TensorLike) -> Tensor:
     return Minimum()(a, b)
 
 
-def equal(a: Operand, b: Operand) -> Tensor:
+def equal(a: TensorLike, b: TensorLike) -> Tensor:
     return Compare("equal")(a, b)
 
 
-def not_equal(a: Operand, b: Operand) -> Tensor:
+def not_equal(a: TensorLike, b: TensorLike) -> Tensor:
     return Compare("not_equal")(a, b)
 
 
-def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
+def where(condition: Tensor, a: TensorLike, b: TensorLike) -> Tensor:
     return Where()(condition, a, b)
 
 

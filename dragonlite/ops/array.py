@@ -1,4 +1,4 @@
-"""Joining, cutting and numbering."""
+"""Joining, splitting, reshaping and repeating tensors, and ranges."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def expand_dims(x: Tensor, axis: int) -> Tensor:
 
 @graph_function
 def squeeze(x: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
-    """Without the given axes, which have size 1; by default, without all that are fixed at 1."""
+    """`x` without the given axes, which have size 1; by default, all that are fixed at 1."""
     axes = [i for i in normalize_axes(axis, x.ndim) if axis is not None or x.shape[i] == 1]
     for i in axes:
         require_equal(x.shape[i], 1, f"axis {i} of shape {{}} does not have size 1", x.shape)
@@ -107,7 +107,7 @@ def flatten(x: Tensor, axis: int = 1, end_axis: int = -1) -> Tensor:
 
 
 def split(x: Tensor, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """`x` cut along `axis`: into so many equal parts, or before each of a list of places."""
+    """`x` cut along `axis`: into so many equal parts, or before each of a list of indices."""
     if not isinstance(sections, Sequence):
         if sections < 1:
             raise ShapeError(f"cannot split into {sections} parts", fix="ask for 1 or more")
@@ -173,7 +173,7 @@ def along(vector: Tensor, axis: int, ndim: int) -> Tensor:
 
 
 def per_channel(values: Tensor, x: Tensor, axis: int, name: str) -> Tensor:
-    """`along`, for what must have one value for each place on `axis` of `x`."""
+    """`values` shaped to broadcast along `axis` of `x`. There must be one for each index on it."""
     message = f"{name} has shape {{}}, but axis {axis} of shape {{}} needs {{}} values"
     fix = "give one value for each channel"
     require_equal(
@@ -193,7 +193,7 @@ def arange(
     step: float = 1,
     dtype: DTypeLike | None = None,
 ) -> Tensor:
-    """As in NumPy, and the limits may be symbolic sizes. It is int64, or float32 for floats."""
+    """NumPy's `arange`, whose limits may be symbolic sizes. It is int64, or float32 for floats."""
     given: list[Any] = [0, start, step] if stop is None else [start, stop, step]
     first, last, step = given = [x.item() if isinstance(x, np.generic) else x for x in given]
     if step == 0:

@@ -24,7 +24,7 @@ _PADDING = -1
 
 
 class CheckedLabels(CheckedIndices, saved_as="checked_labels"):
-    """Here `ignored` is the blank, and is the one class that no label may be."""
+    """The range check for CTC's labels. `ignored` is the blank, which no label may be."""
 
     def infer(self, *inputs: Tensor) -> Spec:
         if self.ignored is None:
@@ -49,12 +49,13 @@ def _lengths(given: Tensor, batch: Dim, most: Dim, name: str) -> Tensor:
 
 
 def _shifted(x: Tensor, distance: int) -> Tensor:
-    """Each row moved to the right, with zeros moving in."""
+    """`x` with each row moved `distance` to the right, and zeros moving in."""
     shift = smaller(distance, x.shape[1])
     return Pad((0, shift), x.shape)(narrow(x, 1, 0, x.shape[1] - shift))
 
 
 def _log_total(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """log(exp(a) + exp(b) + exp(c)), without overflow."""
     top = stop_gradient(maximum(maximum(a, b), c))
     return top + log(exp(a - top) + exp(b - top) + exp(c - top))
 

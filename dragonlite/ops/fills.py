@@ -60,7 +60,7 @@ def _uniform(stream: Tensor, shape: ShapeLike, dtype: DTypeLike) -> Tensor:
 
 @graph_function
 def _normal(stream: Tensor, shape: ShapeLike, dtype: DTypeLike, attempt: int = 0) -> Tensor:
-    """Box and Muller's method."""
+    """Standard normal numbers, by Box and Muller's method. Each `attempt` gives others."""
     dims, wanted = _shape(shape), _float_type(dtype)
     radius, turn = (uniform(stream, dims, 2 * attempt + i).astype(wanted) for i in range(2))
     return sqrt(-2 * log(1 - radius)) * cos(turn * math.tau)
@@ -82,7 +82,7 @@ def random_normal(
 def truncated_normal(
     shape: ShapeLike, mean: float = 0, std: float = 1, dtype: DTypeLike = "float32"
 ) -> Tensor:
-    """Normal, with values beyond two sigma drawn again."""
+    """Normal random numbers, with values beyond two sigma drawn again."""
     stream = new_random_stream()
     y = _normal(stream, shape, dtype)
     for attempt in range(1, _TRUNCATED_ATTEMPTS):
@@ -101,7 +101,7 @@ def _glorot_spread(shape: Sequence[int], scale: float, mode: str) -> float:
 def glorot_uniform(
     shape: Sequence[int], scale: float = 3, mode: str = "fan_in", dtype: DTypeLike = "float32"
 ) -> Tensor:
-    """Uniform within sqrt(scale / fan) of 0. `mode` is fan_in, fan_out or average."""
+    """Uniform random numbers within sqrt(scale / fan). `mode` is fan_in, fan_out or average."""
     limit = _glorot_spread(shape, scale, mode)
     return random_uniform(shape, -limit, limit, dtype)
 
@@ -110,13 +110,13 @@ def glorot_uniform(
 def glorot_normal(
     shape: Sequence[int], scale: float = 2, mode: str = "fan_in", dtype: DTypeLike = "float32"
 ) -> Tensor:
-    """Normal, with a variance of scale / fan."""
+    """Normal random numbers with a variance of scale / fan."""
     return random_normal(shape, 0, _glorot_spread(shape, scale, mode), dtype)
 
 
 @graph_function
 def _multinomial(logits: Tensor, samples: int, stream: Tensor) -> Tensor:
-    """The largest of the logits plus Gumbel noise has the softmax's distribution."""
+    """Draws by the Gumbel-max trick: the argmax of noisy logits follows their softmax."""
     require_at_least(logits.ndim, 1, "logits of shape {} have no classes", logits.shape)
     draws = uniform(stream, (*logits.shape[:-1], samples, logits.shape[-1]))
     return argmax(logits[..., None, :] - log(-log(maximum(draws, 2.0**-RANDOM_BITS))), -1)

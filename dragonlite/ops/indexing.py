@@ -12,7 +12,7 @@ from dragonlite.core.sizes import Shape, Size, replaced, row_major_strides
 from dragonlite.graph.checks import CheckedIndices, graph_function
 from dragonlite.graph.indexing import select, selected
 from dragonlite.graph.op import is_tensor, normalize_axis
-from dragonlite.graph.primitives.elementwise import Operand
+from dragonlite.graph.primitives.elementwise import TensorLike
 from dragonlite.graph.primitives.gather import Gather, ScatterAdd, take_unchecked
 from dragonlite.graph.primitives.nonzero import TruePlaces
 from dragonlite.graph.primitives.views import Pad
@@ -53,7 +53,7 @@ def index_add(x: Tensor, indices: Tensor, values: Tensor, axis: int = 0) -> Tens
     return x + ScatterAdd(axis, size)(rows.astype(INT64) if rows.dtype == BOOL else rows, index)
 
 
-def _as_values(value: Operand, x: Tensor, shape: Shape) -> Tensor:
+def _as_values(value: TensorLike, x: Tensor, shape: Shape) -> Tensor:
     """`value` in the dtype of `x`, broadcast as NumPy does for an assignment."""
     if isinstance(value, Size):
         return full(value, shape, x.dtype)
@@ -64,7 +64,7 @@ def _as_values(value: Operand, x: Tensor, shape: Shape) -> Tensor:
 
 
 @graph_function
-def assign(x: Tensor, index: Any, value: Operand) -> Tensor:
+def assign(x: Tensor, index: Any, value: TensorLike) -> Tensor:
     """What `x` would be after NumPy's `x[index] = value`. Write slices with `numpy.s_`."""
     selection = select(x, index)
     if selection.is_view:
@@ -84,7 +84,7 @@ def assign(x: Tensor, index: Any, value: Operand) -> Tensor:
 
 
 @graph_function
-def masked_assign(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+def masked_assign(x: Tensor, mask: Tensor, value: TensorLike) -> Tensor:
     """`x`, with `value` where `mask` is true. Both broadcast to `x`, whose dtype stays."""
     return where(mask.broadcast_to(x.shape), _as_values(value, x, x.shape), x)
 

@@ -20,13 +20,13 @@ from dragonlite.ops.arithmetic import equal, exp, maximum, not_equal, where
 from dragonlite.ops.array import along, arange, full, squeeze
 from dragonlite.ops.settings import number, one_of, whole_number
 
-# The least base of a focal weight: at 0, a gamma below 1 would have an infinite slope.
+# The least base of a focal weight: at 0, a gamma below 1 would have an infinite gradient.
 _LEAST_MISS = 1e-12
 
 
 @dataclass(frozen=True)
 class _OnePerPrediction(Composite, saved_as="one_per_prediction"):
-    """A reshape that explains itself in terms of labels."""
+    """Reshapes labels to one for each prediction, with an error that speaks of labels."""
 
     scores: Shape
     axis: int
@@ -68,6 +68,7 @@ class Labels(NamedTuple):
 
 
 def read_labels(scores: Tensor, labels: Tensor, axis: int, ignore_label: int | None) -> Labels:
+    """Check `labels` against the classes on `axis` of `scores`, and turn them into masks."""
     classes = scores.shape[axis]
     labels = _OnePerPrediction(scores.shape, axis)(labels)
     fix = "number the labels from 0, give the scores more outputs, or set ignore_label"
@@ -85,7 +86,7 @@ def picked(scores: Tensor, labels: Labels, axis: int) -> Tensor:
 
 
 def reduced(losses: Tensor, reduction: str, counted: Tensor | None = None) -> Tensor:
-    """A mean is over what is `counted`, and is 0 if nothing is."""
+    """`losses` after the reduction. A mean is over what is `counted`, and is 0 if nothing is."""
     if one_of(reduction, "reduction", ("mean", "sum", "batch_mean", "none")) == "none":
         return losses
     if reduction == "sum":
@@ -96,7 +97,10 @@ def reduced(losses: Tensor, reduction: str, counted: Tensor | None = None) -> Te
 
 
 def _targets_for(x: Tensor, targets: Tensor) -> Tensor:
-    """No broadcasting: (n, 1) against (n,) would silently compare every pair."""
+    """`targets` in the dtype of `x`, whose shape they must have.
+
+    They are not broadcast, since (n, 1) against (n,) would silently compare every pair.
+    """
     message = "the predictions have shape {}, but the targets have shape {}"
     fix = "give one target for each prediction, in the same shape"
     require_same_shape(x.shape, targets.shape, message, x.shape, targets.shape, fix=fix)

@@ -80,7 +80,7 @@ def _scaled(y: Tensor, gamma: Tensor | None, beta: Tensor | None, axis: int) -> 
 
 
 def _keeps_statistics(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
-    """Marks `mean` and `variance` as no parameters, at once: the call itself may be deferred."""
+    """Make `function` mark `mean` and `variance` as not trainable, even if its call is deferred."""
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
@@ -170,7 +170,7 @@ def layer_norm(
     axis: int = -1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Standardised over the axes from `axis` on. `gamma` and `beta` have the shape of those."""
+    """`x` standardised over the axes from `axis` on. `gamma` and `beta` have the shape of those."""
     axis = normalize_axis(axis, x.ndim)
     for name, values in (("gamma", gamma), ("beta", beta)):
         if values is not None:

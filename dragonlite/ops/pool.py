@@ -35,7 +35,7 @@ def _pooled_size(size: Dim, kernel: int, stride: int, pad: int, ceil_mode: bool)
 def pool_geometry(
     x: Tensor, kernel: Ints | None, stride: Ints, pad: Ints, ceil_mode: bool
 ) -> Geometry:
-    """With no kernel, one window covers each image."""
+    """The window and the sizes for pooling `x`. With no kernel, one window covers each image."""
     size, rank = x.shape[2:], x.ndim - 2
     if rank < 1:
         raise ShapeError(f"pooling needs (batch, channels, height, width), got shape {x.shape}")
@@ -53,7 +53,7 @@ def pool_geometry(
 
 
 def pyramid_geometry(x: Tensor, bins: int) -> Geometry:
-    """`bins` windows side by side along each axis, with the padding that they need to fit."""
+    """The geometry of `bins` windows side by side along each axis, padded so that they fit."""
     size = x.shape[2:]
     kernel = tuple(ceil_div(dim, bins) for dim in size)
     pad = tuple(ceil_div(k * bins - dim, 2) for k, dim in zip(kernel, size, strict=True))

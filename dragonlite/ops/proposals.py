@@ -161,8 +161,10 @@ def by_level(
     A region goes up a level when its side doubles. An empty level gets one tiny region.
     """
     side = np.sqrt((regions[:, 3:5] - regions[:, 1:3] + 1).prod(1).clip(1))
-    homes = np.floor(canonical_level + np.log2(side / canonical_size)).clip(levels[0], levels[-1])
-    shares = [regions[homes == level] for level in levels]
+    assigned = np.floor(canonical_level + np.log2(side / canonical_size)).clip(
+        levels[0], levels[-1]
+    )
+    shares = [regions[assigned == level] for level in levels]
     return [share if len(share) else np.array([[0, 0, 0, 1, 1]], np.float32) for share in shares]
 
 

@@ -26,7 +26,10 @@ _Declared: TypeAlias = "Sequence[Dim | None]"
 
 @dataclass(frozen=True, eq=False)
 class PythonCall(HostOp, MultipleResults):
-    """`backward(*result gradients, *inputs)` gives a gradient, or None, for each input."""
+    """A call of the user's `forward(*arrays)`, whose results have these `specs`.
+
+    `backward(*result gradients, *inputs)` gives a gradient, or None, for each input.
+    """
 
     forward: Callable[..., Any]
     backward: Callable[..., Any] | None
@@ -61,10 +64,12 @@ class PythonCall(HostOp, MultipleResults):
         name, count = f"the gradient of {self.name}", len(self.specs)
 
         def filled(*arrays: Array) -> tuple[Any, ...]:
-            slopes = zip(
+            gradients = zip(
                 _as_list(backward(*arrays), len(inputs), name), arrays[count:], strict=True
             )
-            return tuple(np.zeros_like(x) if slope is None else slope for slope, x in slopes)
+            return tuple(
+                np.zeros_like(x) if gradient is None else gradient for gradient, x in gradients
+            )
 
         seeds = [dy[i] if i in dy else full(0, s.shape, s.dtype) for i, s in enumerate(self.specs)]
         specs = tuple(Spec(x.shape, x.dtype) for x in inputs)

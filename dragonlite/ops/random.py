@@ -30,7 +30,7 @@ def new_random_stream() -> Tensor:
 
 
 def uniform(stream: Tensor, shape: Shape, draw: int = 0) -> Tensor:
-    """Each `draw` gives other numbers from the same state."""
+    """Numbers in [0, 1) from the state of `stream`. Each `draw` gives others from that state."""
     count = product(shape)
     positions = arange(count).reshape(shape)
     positions = (positions + draw * count if draw else positions).astype(UINT32)
@@ -42,7 +42,7 @@ def drop(x: Tensor, ratio: float, stream: Tensor) -> Tensor:
 
 
 def drops(x: Tensor, ratio: float) -> bool:
-    """Whether there is anything to drop, in this phase and at this ratio."""
+    """Whether dropout has anything to drop, in this phase and at this ratio."""
     require_tensor(x, "what is dropped")
     if not 0 <= number(ratio, "the ratio") < 1:
         fix = "make it at least 0 and below 1"

@@ -1,4 +1,4 @@
-"""The places of the largest elements. NaN ranks above every number, as in NumPy."""
+"""The largest elements and their indices. NaN ranks above every number, as in NumPy."""
 
 from __future__ import annotations
 

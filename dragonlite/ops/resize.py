@@ -21,7 +21,7 @@ from dragonlite.ops.arithmetic import maximum, minimum
 from dragonlite.ops.array import along, arange
 from dragonlite.ops.settings import number
 
-Target = int | Size | Sequence[Dim] | Tensor | None
+TargetSize = int | Size | Sequence[Dim] | Tensor | None
 Scale = float | Sequence[float] | None
 
 # A scale that was rounded to float32, such as 0.1 or 1/3, is read as the fraction it stands for.
@@ -35,7 +35,7 @@ def _scaled(dim: Dim, scale: float) -> Dim:
     return dim * fraction.numerator // fraction.denominator
 
 
-def _new_size(x: Tensor, size: Target, scale: Scale) -> Shape:
+def _new_size(x: Tensor, size: TargetSize, scale: Scale) -> Shape:
     old = x.shape[2:]
     if not old:
         raise ShapeError(f"resizing needs (batch, channels, height, width), got shape {x.shape}")
@@ -60,7 +60,7 @@ def _new_size(x: Tensor, size: Target, scale: Scale) -> Shape:
 
 @graph_function
 def resize_nearest(
-    x: Tensor, size: Target = None, scale: Scale = None, align_corners: bool = False
+    x: Tensor, size: TargetSize = None, scale: Scale = None, align_corners: bool = False
 ) -> Tensor:
     """(N, C, ...) images at a new `size`, that of another batch, or `scale` times their own.
 
@@ -78,7 +78,7 @@ def resize_nearest(
 @graph_function
 def resize_bilinear(
     x: Tensor,
-    size: Target = None,
+    size: TargetSize = None,
     scale: Scale = None,
     align_corners: bool = False,
     half_pixel: bool = True,

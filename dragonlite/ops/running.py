@@ -10,7 +10,7 @@ from dragonlite.ops.settings import number
 
 
 def stored(y: Tensor, variable: Tensor, new: Tensor, name: str) -> Tensor:
-    """`with_update`, for a `variable` that the user chose."""
+    """`with_update` for a `variable` that the user chose, which may turn out to be computed."""
     if variable.op is not None:
         raise GraphError(
             f"{name} is computed, so it cannot keep a value between calls",

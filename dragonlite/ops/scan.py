@@ -15,6 +15,8 @@ from dragonlite.ops.array import full
 
 @dataclass(frozen=True)
 class _OlderThan:
+    """The set of tensors that were made before the one with this serial number."""
+
     serial: int
 
     def __contains__(self, x: object) -> bool:
@@ -25,9 +27,10 @@ _probes: ContextVar[list[Tensor] | None] = ContextVar("probes", default=None)
 
 
 def probing_scans(probes: list[Tensor]) -> AbstractContextManager[object]:
-    """Each scan in the block adds a sequence of zeros to its first state, and lists it in `probes`.
+    """Make each scan in the block add a sequence of zeros to its first state.
 
-    The gradient of those zeros is the state's whole gradient at each step.
+    Those sequences are appended to `probes`. The gradient of one is the state's whole gradient at
+    each step.
     """
     return setting(_probes, probes)
 
@@ -38,7 +41,11 @@ def scan(
     initial: Sequence[Tensor],
     reverse: bool = False,
 ) -> Scanned:
-    """`step(*one step of each sequence, *states)` gives the next states, of the same shapes."""
+    """Loop over the first axis of `sequences`, carrying states that start as `initial`.
+
+    `step(*one step of each sequence, *states)` gives the next states, of the same shapes and
+    dtypes. It is called once, to build the loop's body.
+    """
     count = len(sequences)
     if (probes := _probes.get()) is not None:
         probes.append(full(0, (sequences[0].shape[0], *initial[0].shape), initial[0].dtype))

@@ -20,7 +20,7 @@ def whole_number(value: int, name: str, least: int) -> int:
 
 
 def number(value: float, name: str, low: float = -math.inf, high: float = math.inf) -> float:
-    """`value`, which may equal either limit."""
+    """`value` as a float, which must lie between the limits or equal one."""
     if not isinstance(value, numbers.Real):
         raise DTypeError(f"{name} must be a number, not {value!r}", origin=current_origin())
     if not low <= value <= high:

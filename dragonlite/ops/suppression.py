@@ -15,7 +15,7 @@ _BLOCK = 128
 
 
 def best_first(scores: Array, count: int | None = None) -> Array:
-    """The places of the `count` highest float32 scores, or of all. The earlier wins a tie."""
+    """The indices of the `count` highest float32 scores, or of all. The earlier wins a tie."""
     # Sorting integers that hold the score above the place is many times faster than a stable
     # argsort. The bits of a float sort as it does, once those of negative ones are flipped.
     bits = (np.float32(0) - scores).view(np.int32)
@@ -33,10 +33,11 @@ def suppress(
     labels: Array | None = None,
     margin: float = 0,
 ) -> Array:
-    """The places of the first `limit` boxes that no earlier survivor overlaps too much.
+    """Non-maximum suppression: the indices of the first `limit` boxes that survive it.
 
-    With `labels`, only boxes of one label compete. `margin` is 1 where the coordinates name the
-    first and last pixels inside a box.
+    A box survives if no earlier survivor overlaps it by more than `threshold`. With `labels`, only
+    boxes of one label compete. `margin` is 1 where the coordinates name the first and last pixels
+    inside a box.
     """
     table, count = _with_areas(boxes, margin), boxes.shape[1]
     limit = count if limit is None else limit
@@ -93,7 +94,10 @@ def _overlaps(a: Array, b: Array) -> Array:
 
 
 def _greedy(clashes: Array) -> list[int]:
-    """The survivors, given a square table of who removes whom. Its rows become sets of bits."""
+    """The indices of the survivors, given a square table of which box removes which.
+
+    The table's rows become Python integers, as sets of bits.
+    """
     rows = np.packbits(clashes, axis=1, bitorder="little")
     width, packed = rows.shape[1], rows.tobytes()
     waiting, kept = (1 << len(rows)) - 1, []

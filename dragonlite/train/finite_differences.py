@@ -1,4 +1,4 @@
-"""A test of a layer's gradients against the slopes of its own outputs."""
+"""A test of a layer's gradients against finite differences of its own outputs."""
 
 from __future__ import annotations
 
@@ -66,21 +66,21 @@ def finite_difference_check(
     def cost() -> float:
         return sum(np.vdot(y.astype(float), w) for y, w in zip(evaluate(), weights, strict=True))
 
-    largest = {x: float(np.abs(slope).max(initial=0)) for x, slope in analytic.items()}
+    largest = {x: float(np.abs(gradient).max(initial=0)) for x, gradient in analytic.items()}
     errors = {}
-    for x, slope in analytic.items():
+    for x, gradient in analytic.items():
         assert x.storage is not None
         scale, errors[names[x]] = max(largest[x], _FLOOR * max(largest.values())) or 1.0, 0.0
-        for position in generator.choice(slope.size, min(samples, slope.size), replace=False):
-            index = tuple(map(int, np.unravel_index(position, slope.shape)))
+        for position in generator.choice(gradient.size, min(samples, gradient.size), replace=False):
+            index = tuple(map(int, np.unravel_index(position, gradient.shape)))
             measured = []
             for step in _STEPS:
                 measured.append(_difference(cost, x.storage, index, step))
-                if (error := float(abs(measured[-1] - slope[index]) / scale)) <= tolerance:
+                if (error := float(abs(measured[-1] - gradient[index]) / scale)) <= tolerance:
                     break
             else:
                 raise GraphError(
-                    f"the gradient of {names[x]} at {list(index)} is {slope[index]:.6g}, "
+                    f"the gradient of {names[x]} at {list(index)} is {gradient[index]:.6g}, "
                     f"but finite differences give {measured[0]:.6g}",
                     fix="correct the backward code, or move the input off a kink or a tie",
                 )
@@ -102,7 +102,7 @@ def _gradients(
         seed = Tensor.of(weight).reshape(y.shape)
         seeds[y] = seeds[y] + seed if y in seeds else seed
     pairs = zip(wrt, backpropagate(seeds, wrt), strict=True)
-    if gradients := {x: slope for x, slope in pairs if slope is not None}:
+    if gradients := {x: gradient for x, gradient in pairs if gradient is not None}:
         return gradients
     fix = "give floating-point inputs, and return tensors that are computed from them"
     raise GraphError("no input or parameter gets a gradient, so there is nothing to check", fix=fix)

@@ -18,7 +18,7 @@ from dragonlite.nn.model import Model, descendants, is_learning, parameters_of, 
 from dragonlite.ops.settings import number
 from dragonlite.runtime.function import Function, function
 from dragonlite.train.batches import BatchSource, float_type_of, next_batch
-from dragonlite.train.passes import pass_for, require_model, slopes
+from dragonlite.train.passes import gradients_or_zeros, pass_for, require_model
 from dragonlite.train.scoring import LAST_STEP, Criterion, score
 
 
@@ -32,7 +32,7 @@ def grad_check(
 
     def build(batch: list[Tensor]) -> Function:
         loss = score(net._predict(batch[:-1], batch[-1]), batch[-1], criterion).loss
-        return function(batch, slopes(loss, list(parameters_of(net).values())))
+        return function(batch, gradients_or_zeros(loss, list(parameters_of(net).values())))
 
     run = pass_for(net, "TEST", (grad_check, criterion), build)
     values = run(next_batch(batcher, float_type_of(net)))
@@ -61,8 +61,10 @@ def time_grads(
             raise ArgumentError(message, fix="give one of its own parts as the cell")
         loss = score(prediction, batch[-1], criterion, LAST_STEP).loss
         if isinstance(probes[-1].op, Full):  # one for each scan, with all its steps
-            return function(batch, ops.concat(slopes(loss, probes[-_directions(cell) :]), 2))
-        return function(batch, slopes(loss, probes))
+            return function(
+                batch, ops.concat(gradients_or_zeros(loss, probes[-_directions(cell) :]), 2)
+            )
+        return function(batch, gradients_or_zeros(loss, probes))
 
     # A part that is built again has lost its probes, so any change starts afresh.
     run = pass_for(net, "TEST", (time_grads, id(cell), criterion, revisions.latest), build)

@@ -118,19 +118,19 @@ def running(model: Model | None, phase: str) -> Iterator[None]:
         yield
 
 
-def slopes(cost: Tensor, wrt: Sequence[Tensor]) -> list[Tensor]:
+def gradients_or_zeros(cost: Tensor, wrt: Sequence[Tensor]) -> list[Tensor]:
     """Like `grad`, but zeros where no gradient arrives, and leaving `w_grad` to the user.
 
     They are deferred, so that they follow hooks and frozen layers that come later.
     """
-    call = defer(_slopes_or_zeros, cost, list(wrt))
+    call = defer(_backpropagated, cost, list(wrt))
     gradients = [Tensor.node(Pick(index), (call,), None) for index in range(len(wrt))]
     for x, gradient in zip(wrt, gradients, strict=True):
         gradient.gradient_of = cost, x
     return gradients
 
 
-def _slopes_or_zeros(cost: Tensor, wrt: list[Tensor]) -> list[Tensor]:
+def _backpropagated(cost: Tensor, wrt: list[Tensor]) -> list[Tensor]:
     found = backpropagate({cost: full(1, cost.shape, cost.dtype)}, wrt)
     pairs = zip(wrt, found, strict=True)
-    return [full(0, x.shape, x.dtype) if slope is None else slope for x, slope in pairs]
+    return [full(0, x.shape, x.dtype) if gradient is None else gradient for x, gradient in pairs]

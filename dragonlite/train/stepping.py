@@ -14,7 +14,7 @@ from dragonlite.nn.model import Model, training_of
 from dragonlite.nn.updaters import Updater
 from dragonlite.runtime.ranks import Ranks
 from dragonlite.runtime.update import Steps
-from dragonlite.train.passes import slopes
+from dragonlite.train.passes import gradients_or_zeros
 
 Optimizer: TypeAlias = Updater | Solver
 
@@ -61,15 +61,15 @@ class Descent:
         if self._updater in _filled:
             held = self._updater._appended
             training = {x: said for x, said in training_of(model).items() if x not in held}
-            for x, slope in zip(training, slopes(loss, list(training)), strict=True):
-                self._updater.append((x, slope), training[x].lr_mult, training[x].decay_mult)
+            for x, gradient in zip(training, gradients_or_zeros(loss, list(training)), strict=True):
+                self._updater.append((x, gradient), training[x].lr_mult, training[x].decay_mult)
 
     @property
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         """The updater's own gradients belong to another graph, with other inputs."""
         weights = [weight.resolved() for weight, _ in self._updater.pairs]
         if weights != [weight for weight, _ in self._pairs]:
-            self._pairs = list(zip(weights, slopes(self._loss, weights), strict=True))
+            self._pairs = list(zip(weights, gradients_or_zeros(self._loss, weights), strict=True))
         return self._pairs
 
     @property

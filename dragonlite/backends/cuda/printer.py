@@ -75,7 +75,7 @@ def c_type(dtype: DType) -> str:
 
 
 def _literal(value: float, dtype: DType) -> str:
-    """Floats go by their bits: NVRTC has no INFINITY, and nothing is rounded twice."""
+    """A constant in C. Floats go by their bits: NVRTC has no INFINITY, and nothing rounds twice."""
     if dtype == FLOAT32:
         return f"__int_as_float((int){np.float32(value).view(np.uint32):#x}u)"
     if dtype == FLOAT64:
@@ -84,6 +84,7 @@ def _literal(value: float, dtype: DType) -> str:
 
 
 def _cast(x: str, old: DType, new: DType) -> str:
+    """A conversion in C. Floats saturate when they become integers, which C leaves undefined."""
     plain = f"({c_type(new)}){x}"
     if not is_float(old) or is_float(new):
         return plain
@@ -94,9 +95,9 @@ def _cast(x: str, old: DType, new: DType) -> str:
 
 
 def print_kernel(kernel: Kernel) -> str:
-    """The first parameter is the number of tasks; `kernel.arguments` follow.
+    """The CUDA C source of `kernel`, which must be launched with blocks of `BLOCK_THREADS`.
 
-    It must be launched with blocks of `BLOCK_THREADS`.
+    Its first parameter is the number of tasks, and `kernel.arguments` follow.
     """
     functions, lines = _bundle(kernel) if isinstance(kernel, Bundle) else ([], _lines(kernel))
     text = "\n".join(
@@ -137,7 +138,7 @@ def _lines(kernel: Kernel) -> list[str]:
 
 
 def _bundle(bundle: Bundle) -> tuple[list[str], list[str]]:
-    """A function for each kind, and the lines that call the one whose task this is."""
+    """A device function for each kernel in `bundle`, and the lines that call this task's one."""
     functions, lines = [], []
     for number, (kernel, members) in enumerate(bundle.kinds):
         name = f"{KERNEL_NAME}_{number}"
@@ -160,6 +161,7 @@ def _bundle(bundle: Bundle) -> tuple[list[str], list[str]]:
 
 
 def _find_member(members: Sequence[Member]) -> list[str]:
+    """The lines of a binary search for this task's member, which load its arguments."""
     if half := len(members) // 2:
         early, late = _find_member(members[:half]), _find_member(members[half:])
         return [f"if (task < {_given(members[half].after)}) {{", *early, "} else {", *late, "}"]
@@ -168,7 +170,7 @@ def _find_member(members: Sequence[Member]) -> list[str]:
 
 
 class _Printer:
-    """A vector becomes a variable for each lane: only loads and stores are wide on a GPU."""
+    """Prints a kernel's body. A vector is a variable for each lane: only memory access is wide."""
 
     def __init__(self, kernel: Kernel):
         self._live = live_instructions(kernel.root)
@@ -228,7 +230,10 @@ class _Printer:
                 ]
 
     def _is_wide(self, access: Instruction, unmasked: int) -> bool:
-        """`unmasked` is how many arguments it has if all its lanes are active."""
+        """Whether a load or store can be one aligned access to a whole vector.
+
+        `unmasked` is how many arguments it has if all its lanes are active.
+        """
         whole = access.vector and len(access.args) == unmasked
         packs = access.dtype in _VECTOR_TYPES or access.dtype == UINT8
         return whole and packs and self._alignment.of(access.args[0]) == LANES
@@ -240,7 +245,7 @@ class _Printer:
 
 
 def _wide_load(dtype: DType, name: str, address: str) -> tuple[str, list[str]]:
-    """The statement, and each lane of its result. Bytes travel in one word."""
+    """The statement of a vector load, and each lane of its result. Bytes travel in one word."""
     if vector := _VECTOR_TYPES.get(dtype):
         return f"{vector} {name} = *({vector}*){address};", [f"{name}.{lane}" for lane in "xyzw"]
     lanes = [f"((unsigned char)({name} >> {8 * i}))" for i in range(LANES)]

@@ -1,1 +1,1 @@
-"""The primitive operators. Every other operator is a composition of these."""
+"""The primitive operators, which have kernels. Every other operator is composed of these."""

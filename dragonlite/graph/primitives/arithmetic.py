@@ -13,7 +13,7 @@ from dragonlite.core.memory import Array
 from dragonlite.errors import ArgumentError, DTypeError
 from dragonlite.graph.deferred import deferrable
 from dragonlite.graph.op import Gradients, is_tensor
-from dragonlite.graph.primitives.elementwise import Bitwise, Compare, Elementwise, Operand, Where
+from dragonlite.graph.primitives.elementwise import Bitwise, Compare, Elementwise, TensorLike, Where
 from dragonlite.graph.primitives.views import Full
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Log(Elementwise, saved_as="log"):
 
 @dataclass(frozen=True)
 class FixedPower(Elementwise, saved_as="fixed_power"):
-    """Knowing the exponent lets a kernel use products and square roots."""
+    """A power with a constant exponent, for which a kernel can use products and square roots."""
 
     exponent: float
     floating = True
@@ -55,12 +55,12 @@ class FixedPower(Elementwise, saved_as="fixed_power"):
         return np.power(x, self.exponent)
 
     def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        slope = self.exponent * x ** (self.exponent - 1) if self.exponent else 0
-        return [dy * slope]
+        derivative = self.exponent * x ** (self.exponent - 1) if self.exponent else 0
+        return [dy * derivative]
 
 
 class Power(Elementwise, saved_as="power"):
-    """Among integers, a negative exponent gives the quotient rounded towards 0."""
+    """`a ** b`. Among integers, a negative exponent gives the quotient rounded towards 0."""
 
     counting = True
 
@@ -76,7 +76,7 @@ class Power(Elementwise, saved_as="power"):
 
 
 class FloorDivide(Elementwise, saved_as="floor_divide"):
-    """An integer divided by 0 is 0."""
+    """`a // b`. An integer divided by 0 is 0."""
 
     counting = True
 
@@ -88,7 +88,7 @@ class FloorDivide(Elementwise, saved_as="floor_divide"):
 
 
 class Remainder(Elementwise, saved_as="remainder"):
-    """It has the sign of the divisor."""
+    """`a % b`, which has the sign of the divisor."""
 
     counting = True
 
@@ -148,7 +148,7 @@ class Cos(Elementwise, saved_as="cos"):
 
 
 class Maximum(Elementwise, saved_as="maximum"):
-    """NaN wins. A tie gives the gradient to the second operand."""
+    """The larger operand, or NaN if either is. A tie gives the gradient to the second."""
 
     def reference(self, a: Array, b: Array) -> Array:
         return np.maximum(a, b)
@@ -159,6 +159,8 @@ class Maximum(Elementwise, saved_as="maximum"):
 
 
 class Minimum(Elementwise, saved_as="minimum"):
+    """The smaller operand, or NaN if either is. A tie gives the gradient to the second."""
+
     def reference(self, a: Array, b: Array) -> Array:
         return np.minimum(a, b)
 
@@ -168,7 +170,7 @@ class Minimum(Elementwise, saved_as="minimum"):
 
 
 @deferrable
-def power(base: Operand, exponent: Operand) -> Tensor:
+def power(base: TensorLike, exponent: TensorLike) -> Tensor:
     if isinstance(exponent, np.generic):
         exponent = exponent.item()
     if is_tensor(base) and isinstance(exponent, int | float) and math.isfinite(exponent):
@@ -191,5 +193,5 @@ def invert(x: Tensor) -> Tensor:
 
 
 def mirrored(x: Tensor) -> Tensor:
-    """Reverses the order of values, in any dtype. It is its own inverse."""
+    """`x` mapped so that its order is reversed, in any dtype. The map is its own inverse."""
     return -x if is_float(x.dtype) else invert(x)

@@ -54,7 +54,7 @@ class BinPass(Op):
 
 
 class BinMaxIndex(BinPass, saved_as="bin_max_index"):
-    """The place of each bin's first maximum among all pixels of the batch, or -1."""
+    """The index of each bin's first maximum among all pixels of the batch, or -1."""
 
     def infer(self, x: Tensor, *bins: Tensor) -> Spec:
         return Spec(self._pooled_shape(x, *bins), INT32)
@@ -75,7 +75,7 @@ class BinMaxIndex(BinPass, saved_as="bin_max_index"):
 class BinSum(BinPass, saved_as="bin_sum"):
     """A weighted sum over each bin. The last two inputs weigh its rows and its columns.
 
-    They are (regions, bins, height) and (regions, bins, width), and are 0 outside the bin.
+    Those weights are (regions, bins, height) and (regions, bins, width), and are 0 outside the bin.
     """
 
     def infer(self, x: Tensor, *bins: Tensor) -> Spec:
@@ -95,7 +95,7 @@ class BinSum(BinPass, saved_as="bin_sum"):
 
 @dataclass(frozen=True)
 class BinSumGrad(BinPass, saved_as="bin_sum_grad"):
-    """`BinSum` transposed, to images of `shape`."""
+    """The gradient of `BinSum` for its images, which have this `shape`."""
 
     shape: Shape
 

@@ -42,6 +42,7 @@ class Concat(Op, saved_as="concat"):
         return np.concatenate(parts, self.axis)
 
     def starts(self, parts: Sequence[Tensor]) -> list[Dim]:
+        """The index along `axis` at which each part starts."""
         starts: list[Dim] = [0]
         for part in parts[:-1]:
             starts.append(starts[-1] + part.shape[self.axis])

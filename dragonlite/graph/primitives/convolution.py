@@ -61,17 +61,18 @@ class ConvPass(Contraction):
         return (x[0], w[0], *convolved_size(window, x))
 
     def _padded(self, x: Array, out: tuple[int, ...]) -> Array:
+        """The images `x` with enough zeros around them for results of spatial size `out`."""
         padded = np.zeros(x.shape[:2] + self.window.padded_size(x.shape[2:], out), x.dtype)
         padded[self.window.interior(x.shape[2:])] = x
         return padded
 
     def _grouped(self, images: Array) -> Array:
-        """As (batch, group, channel, pixel)."""
+        """`images` reshaped to (batch, group, channel, pixel)."""
         batch, channels, *size = images.shape
         return images.reshape(batch, self.groups, channels // self.groups, int(np.prod(size)))
 
     def _tap(self, w: Array, tap: tuple[int, ...]) -> Array:
-        """One place of every filter, as (group, output, channel)."""
+        """The weights of all filters at one position of the kernel, as (group, output, channel)."""
         return w[_at(tap)].reshape(self.groups, -1, w.shape[1])
 
 
@@ -185,5 +186,5 @@ def _at(tap: tuple[int, ...]) -> tuple[slice | int, ...]:
 
 
 def _with_channels(x: Tensor, channels: Dim) -> Tensor:
-    """`x` with its channel count, which the filters fix, as a constant."""
+    """`x` with a constant channel count, which the filters fix, in place of a symbolic one."""
     return x.broadcast_to((x.shape[0], channels, *x.shape[2:]))

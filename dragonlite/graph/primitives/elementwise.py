@@ -32,13 +32,16 @@ from dragonlite.graph.requirements import require_same_shape
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
 
-Operand: TypeAlias = "Tensor | float | Size | Array"
+TensorLike: TypeAlias = "Tensor | float | Size | Array"
 
 _MISMATCH = "shapes {} and {} cannot be combined element by element"
 
 
 class Elementwise(Op):
-    """Its inputs have one shape. Calling it broadcasts and promotes the operands as NumPy does."""
+    """An operator that works element by element, on inputs of one shape.
+
+    Calling it broadcasts and promotes the operands as NumPy does.
+    """
 
     #: How many leading operands are conditions, which take no part in promotion.
     conditions: ClassVar[int] = 0
@@ -47,7 +50,7 @@ class Elementwise(Op):
     #: Whether boolean operands become int64.
     counting: ClassVar[bool] = False
 
-    def __call__(self, *operands: Operand) -> Tensor:
+    def __call__(self, *operands: TensorLike) -> Tensor:
         return _apply(self, operands)
 
     def infer(self, *inputs: Tensor) -> Spec:
@@ -69,7 +72,7 @@ class Elementwise(Op):
 
 
 @deferrable
-def _apply(op: Elementwise, operands: Sequence[Operand]) -> Tensor:
+def _apply(op: Elementwise, operands: Sequence[TensorLike]) -> Tensor:
     like = next((x for x in operands if is_tensor(x)), None)
     if like is None:
         raise DTypeError(
@@ -101,6 +104,7 @@ def _operand(value: object, like: Tensor) -> Tensor | float | Size:
 
 
 def common_shape(shapes: Sequence[Shape]) -> Shape:
+    """The shape that `shapes` broadcast to."""
     result: Shape = shapes[0] if shapes else ()
     for shape in shapes:
         if shape == result:
@@ -118,7 +122,11 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
 
 
 def common_dtype(values: Sequence[Tensor | float | Size], floating: bool) -> DType:
-    """As in NumPy, but integers never widen a float, and a plain number widens only to fit."""
+    """The dtype that `values` are promoted to. With `floating`, it is a float.
+
+    The rules are NumPy's, but an integer never widens a float, and a plain number widens an integer
+    dtype only if it does not fit.
+    """
     dtypes = [x.dtype for x in values if is_tensor(x)]
     if floats := [dtype for dtype in dtypes if is_float(dtype)]:
         return np.result_type(*floats)
@@ -152,7 +160,7 @@ class StopGradient(Identity, saved_as="stop_gradient"):
 
 
 class StraightThrough(Elementwise, PassThrough, saved_as="straight_through"):
-    """The first input's value, with the second input's gradient."""
+    """The value of the first input, whose gradient goes to the second input."""
 
     def reference(self, value: Array, surrogate: Array) -> Array:
         return value
@@ -163,6 +171,8 @@ class StraightThrough(Elementwise, PassThrough, saved_as="straight_through"):
 
 @dataclass(frozen=True)
 class Cast(Elementwise, saved_as="cast"):
+    """A conversion to `dtype`. Floats saturate when they become integers, and NaN becomes 0."""
+
     dtype: DType
 
     def result_dtype(self, dtype: DType) -> DType:

@@ -19,12 +19,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Indexed(Op):
-    """`index` is int64, and is clamped. Off `axis`, its sizes are the other input's, or 1."""
+    """An operator that reads or writes along `axis` at the int64 indices of its second input.
+
+    Indices out of range are clamped. On the other axes, the index has the first input's sizes or 1.
+    """
 
     axis: int
 
     def _require_fit(self, x: Tensor, index: Tensor, size: Dim) -> None:
-        """`size` is the length of the axis that is indexed."""
+        """Require `index` to fit `x`. `size` is the length of the axis that is indexed."""
         self.require_exact_dtype(INT64, index)
         message = f"indices of shape {{}} along axis {self.axis} do not fit shape {{}}"
         require_equal(index.ndim, x.ndim, message, index.shape, x.shape)
@@ -36,6 +39,8 @@ class Indexed(Op):
 
 
 class Gather(Indexed, saved_as="gather"):
+    """NumPy's `take_along_axis`."""
+
     def infer(self, x: Tensor, index: Tensor) -> Spec:
         self.require_axis(self.axis, x)
         self._require_fit(x, index, x.shape[self.axis])
@@ -50,10 +55,10 @@ class Gather(Indexed, saved_as="gather"):
 
 @dataclass(frozen=True)
 class ScatterAdd(Indexed, saved_as="scatter_add"):
-    """Zeros with `size` places along `axis`, to which the values are added in their order."""
+    """Zeros of length `size` along `axis`, to which the values are added at their indices."""
 
     size: Dim
-    #: Whether a value replaces the earlier ones at its place. They get the gradient all the same.
+    #: Whether a value replaces the earlier ones at its index. They get the gradient all the same.
     overwrite: bool = False
 
     def infer(self, values: Tensor, index: Tensor) -> Spec:

@@ -46,7 +46,7 @@ class MatMul(MatrixProduct, saved_as="matmul"):
 
 
 class BatchMatMul(MatrixProduct, saved_as="batch_matmul"):
-    """(batch, m, k) times (batch, k, n), pair by pair."""
+    """The products of (batch, m, k) and (batch, k, n), pair by pair."""
 
     def infer(self, a: Tensor, b: Tensor) -> Spec:
         self.require_rank(3, a.shape, b.shape)

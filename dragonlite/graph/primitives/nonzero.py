@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class TruePlaces(HostOp, saved_as="true_places"):
-    """Their row-major places, in order."""
+    """The row-major flat indices of a mask's true elements, in order."""
 
     def infer(self, mask: Tensor) -> Spec:
         return Spec((symbol("the count of true elements"),), INT64)

@@ -44,11 +44,12 @@ class PoolPass(Op):
         return padded
 
     def _taps(self, x: Array, filler: float) -> list[Array]:
+        """For each position in the window, what every window sees there. Padding is `filler`."""
         padded = self._padded(x, filler)
         return [padded[seen] for _, seen in self.window.taps(constant_shape(self.out))]
 
     def _areas(self) -> Array:
-        """What an average divides by: padding counts, but not what hangs over the padding."""
+        """The divisor of each window's average. Padding counts, but not what lies beyond it."""
         window = self.window
         columns = map(
             constant_shape, (window.kernel, window.stride, window.pad, self.size, self.out)
@@ -122,7 +123,7 @@ class IndexedMaxPool(PoolPass, Composite, saved_as="indexed_max_pool"):
 
 
 class MaxPoolIndex(PoolPass, saved_as="max_pool_index"):
-    """The place of each window's first maximum in its flattened image plane, or -1."""
+    """The index of each window's first maximum in its flattened image plane, or -1."""
 
     diagram_role = None  # it is only the first half of a pooling
 
@@ -183,9 +184,10 @@ class PoolPick(PoolPass, Composite, saved_as="pool_pick"):
 
 
 class SampledPoolIndex(PoolPass, saved_as="sampled_pool_index"):
-    """Like `MaxPoolIndex`, but a place's chance is its share of the window's positive values.
+    """The index of a random element of each window, in the form that `MaxPoolIndex` gives.
 
-    `draws` has a number in [0, 1) for each window.
+    An element's chance is its share of the window's positive values. `draws` has a number in [0, 1)
+    for each window.
     """
 
     def infer(self, x: Tensor, draws: Tensor) -> Spec:
@@ -202,6 +204,8 @@ class SampledPoolIndex(PoolPass, saved_as="sampled_pool_index"):
 
 
 class AvgPool(PoolPass, saved_as="avg_pool"):
+    """The mean of each window, padding included."""
+
     def infer(self, x: Tensor) -> Spec:
         return Spec(self._pooled_shape(x), x.dtype)
 
@@ -213,6 +217,8 @@ class AvgPool(PoolPass, saved_as="avg_pool"):
 
 
 class AvgPoolGrad(PoolPass, saved_as="avg_pool_grad"):
+    """Shares each window's gradient equally among its pixels."""
+
     def infer(self, dy: Tensor) -> Spec:
         return Spec(self._unpooled_shape(dy), dy.dtype)
 

@@ -16,7 +16,7 @@ from dragonlite.graph.tensor import Tensor
 
 @dataclass(frozen=True)
 class TopIndices(Op, saved_as="top_indices"):
-    """The places of the `count` largest elements along `axis`, best first."""
+    """The indices of the `count` largest elements along `axis`, best first."""
 
     axis: int
     count: int

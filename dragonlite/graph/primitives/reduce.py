@@ -37,7 +37,7 @@ class Reduce(Op):
         return y.inputs[0].size
 
     def neutral(self, dtype: DType) -> float:
-        """The result for no elements."""
+        """The identity element, which is the result of reducing no elements."""
         raise NotImplementedError
 
 

@@ -25,11 +25,14 @@ from dragonlite.graph.walk import Either, ancestors, substitute
 
 @dataclass(frozen=True, eq=False)
 class Scan(MultipleResults, saved_as="scan"):
-    """Runs a body once for each of T steps. Its inputs stand in for `steps + states + captured`.
+    """A loop that runs a body once for each of T steps.
+
+    The body is a graph from `steps + states + captured` to `next_states`, and the operator has an
+    input for each of those leaves: a whole sequence, an initial state or a captured value.
 
     The results are each state before and after every step, (T + 1, ...), and then each of
-    `recorded` at every step, (T, ...). Those are all that the body computes, since a gradient
-    might read any; the compiler keeps only the ones that are used.
+    `recorded` at every step, (T, ...). All that the body computes is recorded, since a gradient
+    might read any of it; the compiler keeps only the results that are used.
     """
 
     #: Where the body reads the present step of each sequence.
@@ -49,10 +52,12 @@ class Scan(MultipleResults, saved_as="scan"):
 
     @property
     def cuts(self) -> tuple[Tensor, ...]:
+        """The tensors at which the body is cut from the graph around it, one for each input."""
         return self.steps + self.states + self.captured
 
     @cached_property
     def body(self) -> list[Tensor]:
+        """The nodes that one step computes, oldest first."""
         cuts = set(self.cuts)
         return [x for x in ancestors(self.next_states + self.recorded, cuts) if x not in cuts]
 
@@ -106,17 +111,22 @@ class Scan(MultipleResults, saved_as="scan"):
         return (*states, *records)
 
     def grad(self, dy: ItemGradients, y: Tensor, *inputs: Tensor) -> Gradients:
-        """A scan the other way, whose states are the gradients of this one's."""
+        """Backpropagation through time, as a scan the other way over the recorded values.
+
+        The backward scan's states are the gradients of this one's states. Its body is the gradient
+        of one step, seeded with those states and with that step's share of `dy`. The gradients of
+        captured tensors, such as weights, are summed over the steps after the loop.
+        """
         forward, count = Scanned(self, y), inputs[0].shape[0]
         sequences = {x: forward.at_each_step(x) for x in self.steps + self.states + self.recorded}
         carried = [Tensor.leaf(x.shape, x.dtype) for x in self.states]
         seeds: dict[Tensor, Tensor] = {}
 
-        def seed(x: Tensor, slope: Tensor) -> None:
-            seeds[x] = seeds[x] + slope if x in seeds else slope
+        def seed(x: Tensor, gradient: Tensor) -> None:
+            seeds[x] = seeds[x] + gradient if x in seeds else gradient
 
-        for x, slope in zip(self.next_states, carried, strict=True):
-            seed(x, slope)
+        for x, gradient in zip(self.next_states, carried, strict=True):
+            seed(x, gradient)
         for index, stack in dy.items():
             x = (self.next_states + self.recorded)[index]
             step = Tensor.leaf(x.shape, x.dtype)
@@ -126,17 +136,22 @@ class Scan(MultipleResults, saved_as="scan"):
 
         wrt = [x for x in self.cuts if is_float(x.dtype)]
         found = dict(zip(wrt, backpropagate(seeds, wrt, self.cuts), strict=True))
-        slopes = {x: slope for x, slope in found.items() if slope is not None}
+        gradients = {x: gradient for x, gradient in found.items() if gradient is not None}
         zeros = [zeros_like(x) for x in self.states]
-        next_slopes = [slopes.get(x, zero) for x, zero in zip(self.states, zeros, strict=True)]
-        wanted = [
-            part for x in self.steps + self.captured if x in slopes for part in _factors(slopes[x])
+        next_gradients = [
+            gradients.get(x, zero) for x, zero in zip(self.states, zeros, strict=True)
         ]
-        wanted += [slopes[x] for x in self.steps if x in slopes]
+        wanted = [
+            part
+            for x in self.steps + self.captured
+            if x in gradients
+            for part in _factors(gradients[x])
+        ]
+        wanted += [gradients[x] for x in self.steps if x in gradients]
         backward = close_scan(
             sequences,
             dict(zip(carried, zeros, strict=True)),
-            next_slopes,
+            next_gradients,
             wanted,
             set(self.captured),
             not self.reverse,
@@ -144,14 +159,16 @@ class Scan(MultipleResults, saved_as="scan"):
         )
 
         results: list[Tensor | None] = [
-            backward.at_each_step(slopes[x]) if x in slopes else None for x in self.steps
+            backward.at_each_step(gradients[x]) if x in gradients else None for x in self.steps
         ]
         for index, x in enumerate(self.states):
-            slope = backward.final(index)
+            gradient = backward.final(index)
             if index in dy:
-                slope = slope + narrow(dy[index], 0, count * self.reverse, 1).reshape(x.shape)
-            results.append(slope)
-        return results + [backward.total(slopes[x]) if x in slopes else None for x in self.captured]
+                gradient = gradient + narrow(dy[index], 0, count * self.reverse, 1).reshape(x.shape)
+            results.append(gradient)
+        return results + [
+            backward.total(gradients[x]) if x in gradients else None for x in self.captured
+        ]
 
 
 def _factors(x: Tensor) -> tuple[Tensor, ...]:
@@ -163,7 +180,7 @@ def _factors(x: Tensor) -> tuple[Tensor, ...]:
 
 @dataclass(frozen=True)
 class Scanned:
-    """The results of a scan."""
+    """The node of a scan, with ways to read its results."""
 
     op: Scan
     node: Tensor
@@ -176,14 +193,16 @@ class Scanned:
         return self.node.inputs[0].shape[0]
 
     def after_each_step(self, state: int) -> Tensor:
+        """The values of the state with this index after each step, as (T, ...)."""
         return self._states(state, 1 - self.op.reverse, self._count)
 
     def final(self, state: int) -> Tensor:
+        """The value of the state with this index after the last step."""
         last = self._states(state, 0 if self.op.reverse else self._count, 1)
         return last.reshape(last.shape[1:])
 
     def at_each_step(self, x: Tensor) -> Tensor:
-        """All the values of a tensor of the body."""
+        """The values that `x`, a tensor of the body, has at each step, as (T, ...)."""
         op = self.op
         if x in op.steps:
             return self.node.inputs[op.steps.index(x)]
@@ -192,7 +211,7 @@ class Scanned:
         return Item(len(op.states) + op.recorded.index(x))(self.node)
 
     def total(self, x: Tensor) -> Tensor:
-        """Its sum over the steps. For a product, that is one large product after the loop."""
+        """The sum of `x` over the steps. For a product, it is one large product after the loop."""
         stacks = [self.at_each_step(factor) for factor in _factors(x)]
         if len(stacks) == 1:
             return stacks[0].sum(0)
@@ -209,9 +228,12 @@ def close_scan(
     reverse: bool,
     actual: Mapping[Tensor, Tensor],
 ) -> Scanned:
-    """The scan whose body leads from the keys of `sequences` and `initial` to the results.
+    """Make a scan of the graph from the keys of `sequences` and `initial` to `next_states`.
 
-    `actual` has the tensor that each one from `outside` stands for, where a graph was copied.
+    The values of those two mappings are the scan's inputs, and `wanted` are further tensors to
+    record. Whatever the body reads that does not vary with the step is captured, and the search for
+    that stops at `outside`. Where the graph was copied, `actual` maps each tensor from `outside` to
+    the one that it stands for.
     """
     given = {*sequences, *initial}
     captured: dict[Tensor, None] = {}

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Full(Op, saved_as="full"):
-    """One number, or the value of a size, in every place. It takes no memory."""
+    """A tensor filled with one number, or with the value of a size. It takes no memory."""
 
     value: float | Size
     shape: Shape
     dtype: DType
 
     def _identity(self) -> tuple[object, ...]:
-        """0.0 equals -0.0, but one cannot stand for the other."""
+        """What equality compares. 0.0 equals -0.0, but one cannot stand for the other."""
         negative_zero = isinstance(self.value, float) and str(self.value) == "-0.0"
         return self.value, negative_zero, self.shape, self.dtype
 
@@ -50,7 +50,7 @@ class Full(Op, saved_as="full"):
 
 @dataclass(frozen=True)
 class Arange(Op, saved_as="arange"):
-    """0, 1, ... up to `count`. It takes no memory."""
+    """The int64 vector 0, 1, ..., count - 1. It takes no memory."""
 
     count: Dim
 
@@ -63,7 +63,7 @@ class Arange(Op, saved_as="arange"):
 
 
 class ViewOp(Op):
-    """Reads its input through other strides, so it needs no kernel."""
+    """An operator that reads its input through other strides, and so needs no kernel."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Transpose(ViewOp, saved_as="transpose"):
 
 @dataclass(frozen=True)
 class Broadcast(ViewOp, saved_as="broadcast"):
-    """Repeats the axes of size 1. The rank stays."""
+    """The input with its axes of size 1 repeated to fill `shape`, which has the same rank."""
 
     shape: Shape
 
@@ -121,7 +121,7 @@ class Broadcast(ViewOp, saved_as="broadcast"):
 
 @dataclass(frozen=True)
 class Slice(ViewOp, saved_as="slice"):
-    """The box of `shape` whose first corner is `starts`."""
+    """The box of `shape` within the input, whose first corner is `starts`."""
 
     starts: Shape
     shape: Shape
@@ -170,7 +170,7 @@ def _require_box_inside(starts: Shape, box: Shape, shape: Shape) -> None:
 
 
 def at_most_one(dim: Dim) -> bool:
-    """Whether it broadcasts: it is 1, or the length of x[:1], which is 1 unless x is empty."""
+    """Whether `dim` broadcasts: it is 1, or the length of x[:1], which is 1 unless x is empty."""
     if isinstance(dim, int):
         return dim == 1
     atom, shift = dim.as_shifted_atom() or (None, 0)
@@ -178,4 +178,5 @@ def at_most_one(dim: Dim) -> bool:
 
 
 def narrow(x: Tensor, axis: int, start: Dim, count: Dim) -> Tensor:
+    """The `count` entries of `x` along `axis` from `start` on, as a view."""
     return Slice(replaced((0,) * x.ndim, axis, start), replaced(x.shape, axis, count))(x)

@@ -59,19 +59,19 @@ class Window:
         return (self.kernel[axis] - 1) * self.dilation[axis] + 1
 
     def padded_size(self, size: Sequence[int], out: Sequence[int]) -> tuple[int, ...]:
-        """An extent that holds the padded input and every window."""
+        """A spatial size that holds the padded input of `size` and all `out` windows."""
         padded = constant_shape(tuple(n + 2 * p for n, p in zip(size, self.pad, strict=True)))
         reach = tuple((n - 1) * self.stride[i] + self.span(i) for i, n in enumerate(out))
         return tuple(map(max, padded, constant_shape(reach)))
 
     def interior(self, size: Sequence[int]) -> tuple[slice, ...]:
-        """Where the input lies in the padded one."""
+        """The slices at which an input of `size` lies in the padded one."""
         return (slice(None),) * 2 + tuple(
             slice(p, p + n) for p, n in zip(constant_shape(self.pad), size, strict=True)
         )
 
     def taps(self, out: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...]]]:
-        """Each place in the window, and the elements of the padded input that it visits."""
+        """Each position in the window, with the slices of the padded input that it visits."""
         steps = list(zip(self.dilation, constant_shape(self.stride), out, strict=True))
         for tap in itertools.product(*map(range, constant_shape(self.kernel))):
             visited = (

@@ -1,4 +1,4 @@
-"""Padding and gathering."""
+"""The kernels of `Pad` and `Gather`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dragonlite.kernels.values import Value
 
 
 def _lanes_within(k: Kernel, i: Value, size: Dim) -> Value:
-    """0 <= i < size. Narrow lanes halve the work, and one unsigned test serves both ends."""
+    """The mask 0 <= i < size. 32-bit lanes halve the work, and one unsigned test serves."""
     spacing = i.as_ramp()
     if spacing and isinstance(size, int) and size < 2**31:
         lanes = (k.across() * spacing[1]).astype(UINT32)
@@ -44,5 +44,5 @@ def pad(k: Kernel, op: Pad, index: Sequence[Value], x: Operand) -> Value:
 
 @source(Gather)
 def gather(k: Kernel, op: Gather, index: Sequence[Value], x: Operand, places: Operand) -> Value:
-    """Where the lanes share a place, as in an embedding, this is one contiguous load."""
+    """One element of a gather. Lanes that share an index, as in an embedding, make one load."""
     return x[replaced(tuple(index), op.axis, clamped(places[index], x.shape[op.axis]))]

@@ -1,4 +1,4 @@
-"""The loops, sums and safe indices that sources are made of."""
+"""The loops, accumulators and clamped indices that the kernels in this package are made of."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MAX_UNROLLED_TAPS = 9
 
 
 def box(k: Kernel, sizes: Sequence[Dim], unroll: bool = True) -> Iterator[tuple[Index, ...]]:
-    """Every index into `sizes`."""
+    """Nested loops over every index into `sizes`. Small ones are unrolled."""
     known = [size for size in sizes if isinstance(size, int)]
     if not sizes or (
         unroll and len(known) == len(sizes) and math.prod(known) <= _MAX_UNROLLED_TAPS
@@ -30,6 +30,7 @@ def box(k: Kernel, sizes: Sequence[Dim], unroll: bool = True) -> Iterator[tuple[
 
 
 def accumulator(k: Kernel, index: Sequence[Value], initial: float, dtype: DType) -> LocalVariable:
+    """A local variable that starts as `initial`. It is a vector if an entry of `index` is."""
     value = k.value(initial, dtype)
     return k.variable(value.spread() if any(i.vector for i in index) else value)
 
@@ -43,7 +44,7 @@ def masked(inside: Value | None, value: Value) -> Value:
 
 
 def clamped(i: Value, size: Dim) -> Value:
-    """Loads are never guarded: the index is made safe, and the value is masked afterwards."""
+    """`i` clamped to an axis of this size. A load uses that, and its value is masked afterwards."""
     return most(least(i, size - 1), 0)
 
 

@@ -1,4 +1,4 @@
-"""Pooling and its gradients."""
+"""The kernels of pooling and its gradients."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ def _covering_windows(
 
 
 def _flat(pixel: Sequence[Value], size: Sequence[Dim]) -> Value:
+    """The index of `pixel` in its flattened image plane."""
     flat = pixel[0]
     for i, dim in zip(pixel[1:], size[1:], strict=True):
         flat = flat * dim + i
@@ -41,7 +42,7 @@ def _flat(pixel: Sequence[Value], size: Sequence[Dim]) -> Value:
 
 
 def _share(k: Kernel, op: pooling.PoolPass, out: Sequence[Value], dtype: DType) -> Value:
-    """1 over the area that an average divides by."""
+    """The reciprocal of the area that the average of window `out` divides by."""
     window, share = op.window, k.value(1, dtype)
     for axis, i in enumerate(out):
         room = op.size[axis] + 2 * window.pad[axis] - i * window.stride[axis]
@@ -101,8 +102,8 @@ def avg_pool(k: Kernel, op: pooling.AvgPool, index: Sequence[Value], x: Operand)
 def avg_pool_grad(k: Kernel, op: pooling.AvgPoolGrad, index: Sequence[Value], dy: Operand) -> Value:
     total = accumulator(k, index, 0, dy.dtype)
     for out, holds in _covering_windows(k, op, index[2:]):
-        slope = select(holds, dy[[*index[:2], *out]], 0)
-        total.set(fma(slope, _share(k, op, out, dy.dtype), total.get()))
+        gradient = select(holds, dy[[*index[:2], *out]], 0)
+        total.set(fma(gradient, _share(k, op, out, dy.dtype), total.get()))
     return total.get()
 
 

@@ -1,4 +1,4 @@
-"""The plain matrix product and convolutions, for whatever has no tuned kernel."""
+"""Plain kernels for matrix products and convolutions, for the cases that no tuned kernel takes."""
 
 from __future__ import annotations
 
@@ -81,8 +81,8 @@ def conv_data_grad(
     total = accumulator(k, index, 0, dy.dtype)
     for out, tap, hit in _windows_over(k, window, pixel, dy.shape[2:], unroll=outputs == 1):
         for output in k.loop(outputs):
-            slope = masked(hit, dy[[image, first + output, *out]])
-            total.set(fma(slope, w[[first + output, c, *tap]], total.get()))
+            gradient = masked(hit, dy[[image, first + output, *out]])
+            total.set(fma(gradient, w[[first + output, c, *tap]], total.get()))
     return total.get()
 
 

@@ -1,4 +1,4 @@
-"""Views, indexing, reductions and products."""
+"""The ONNX rules for views, indexing, reductions and products."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from dragonlite.graph.primitives.views import (
 )
 from dragonlite.graph.specialization import StandIn
 from dragonlite.graph.tensor import Tensor
-from dragonlite.onnx.graph import Value
+from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.rules.elementwise import wide
 from dragonlite.onnx.writer import Writer, Written, rule
 from dragonlite.ops.activation import LogSoftmax, Softmax
@@ -45,17 +45,17 @@ def _broadcast(w: Writer, op: Op, y: Tensor, x: Tensor) -> Written:
 
 
 @rule(Arange)
-def _arange(w: Writer, op: Arange, y: Tensor) -> Value:
+def _arange(w: Writer, op: Arange, y: Tensor) -> OnnxValue:
     return w.add("Range", 0, w.sizes.scalar(op.count), 1)
 
 
 @rule(StandIn)
-def _stand_in(w: Writer, op: Op, y: Tensor, x: Tensor) -> Value:
+def _stand_in(w: Writer, op: Op, y: Tensor, x: Tensor) -> OnnxValue:
     return w[x]
 
 
 @rule(Reshape)
-def _reshape(w: Writer, op: Op, y: Tensor, x: Tensor) -> Value:
+def _reshape(w: Writer, op: Op, y: Tensor, x: Tensor) -> OnnxValue:
     # A 0 copies the input's size, which spares most nets any arithmetic on shapes.
     same = dict(enumerate(x.shape))
     dims = [0 if isinstance(d, Size) and same.get(i) is d else d for i, d in enumerate(y.shape)]
@@ -65,12 +65,12 @@ def _reshape(w: Writer, op: Op, y: Tensor, x: Tensor) -> Value:
 
 
 @rule(Transpose)
-def _transpose(w: Writer, op: Transpose, y: Tensor, x: Tensor) -> Value:
+def _transpose(w: Writer, op: Transpose, y: Tensor, x: Tensor) -> OnnxValue:
     return w.add("Transpose", w[x], perm=op.axes) if y.ndim > 1 else w[x]
 
 
-def sliced(w: Writer, x: Value, cuts: dict[int, tuple[Dim, Dim]]) -> Value:
-    """`cuts` has a start and a length for some axes."""
+def sliced(w: Writer, x: OnnxValue, cuts: dict[int, tuple[Dim, Dim]]) -> OnnxValue:
+    """A slice of `x`. `cuts` has a start and a length for some of its axes."""
     if not cuts:
         return x
     starts = w.sizes.vector([start for start, _ in cuts.values()])
@@ -79,25 +79,25 @@ def sliced(w: Writer, x: Value, cuts: dict[int, tuple[Dim, Dim]]) -> Value:
 
 
 @rule(Slice)
-def _slice(w: Writer, op: Slice, y: Tensor, x: Tensor) -> Value:
+def _slice(w: Writer, op: Slice, y: Tensor, x: Tensor) -> OnnxValue:
     boxes = enumerate(zip(op.starts, y.shape, strict=True))
     return sliced(w, w[x], {axis: cut for axis, cut in boxes if cut != (0, x.shape[axis])})
 
 
 @rule(Pad)
-def _pad(w: Writer, op: Pad, y: Tensor, x: Tensor) -> Value:
+def _pad(w: Writer, op: Pad, y: Tensor, x: Tensor) -> OnnxValue:
     after = [new - start - old for new, start, old in zip(y.shape, op.starts, x.shape, strict=True)]
     margins = w.sizes.vector([*op.starts, *after])
     return w.cast(w.add("Pad", w.cast(w[x], wide(x.dtype)), margins), y.dtype) if y.ndim else w[x]
 
 
 @rule(Concat)
-def _concat(w: Writer, op: Concat, y: Tensor, *parts: Tensor) -> Value:
+def _concat(w: Writer, op: Concat, y: Tensor, *parts: Tensor) -> OnnxValue:
     return w.add("Concat", *(w[x] for x in parts), axis=op.axis)
 
 
 @rule(Sum, Max)
-def _reduce(w: Writer, op: Reduce, y: Tensor, x: Tensor) -> Value:
+def _reduce(w: Writer, op: Reduce, y: Tensor, x: Tensor) -> OnnxValue:
     if not op.axes:
         return w[x]
     kind = f"Reduce{type(op).__name__}"
@@ -105,26 +105,26 @@ def _reduce(w: Writer, op: Reduce, y: Tensor, x: Tensor) -> Value:
 
 
 @rule(Softmax, LogSoftmax)
-def _softmax(w: Writer, op: Softmax | LogSoftmax, y: Tensor, x: Tensor) -> Value:
+def _softmax(w: Writer, op: Softmax | LogSoftmax, y: Tensor, x: Tensor) -> OnnxValue:
     return w.add(type(op).__name__, w[x], axis=op.axis)
 
 
 @rule(MatrixProduct)
-def _matmul(w: Writer, op: Op, y: Tensor, *factors: Tensor) -> Value:
+def _matmul(w: Writer, op: Op, y: Tensor, *factors: Tensor) -> OnnxValue:
     return w.cast(w.add("MatMul", *(w.cast(w[x], wide(x.dtype)) for x in factors)), y.dtype)
 
 
-def _clamped(w: Writer, index: Tensor, size: Dim) -> Value:
+def _clamped(w: Writer, index: Tensor, size: Dim) -> OnnxValue:
     return w.add("Clip", w[index], 0, w.sizes.scalar(size - 1))
 
 
-def _spread(w: Writer, places: Value, index: Tensor, shape: Shape) -> Value:
+def _spread(w: Writer, places: OnnxValue, index: Tensor, shape: Shape) -> OnnxValue:
     dims = [new if old == 1 else 1 for old, new in zip(index.shape, shape, strict=True)]
     return w.add("Expand", places, w.sizes.vector(dims)) if set(dims) != {1} else places
 
 
 @rule(Gather)
-def _gather(w: Writer, op: Gather, y: Tensor, x: Tensor, index: Tensor) -> Value:
+def _gather(w: Writer, op: Gather, y: Tensor, x: Tensor, index: Tensor) -> OnnxValue:
     places = _clamped(w, index, x.shape[op.axis])
     if set(replaced(index.shape, op.axis, 1)) == {1}:
         return w.add("Gather", w[x], w.add("Reshape", places, [-1]), axis=op.axis)
@@ -132,7 +132,7 @@ def _gather(w: Writer, op: Gather, y: Tensor, x: Tensor, index: Tensor) -> Value
 
 
 @rule(ScatterAdd)
-def _scatter(w: Writer, op: ScatterAdd, y: Tensor, values: Tensor, index: Tensor) -> Value:
+def _scatter(w: Writer, op: ScatterAdd, y: Tensor, values: Tensor, index: Tensor) -> OnnxValue:
     places = _spread(w, _clamped(w, index, op.size), index, values.shape)
     given, shape = w.cast(w[values], wide(y.dtype)), w.sizes.vector(y.shape)
     if not op.overwrite:
@@ -150,7 +150,7 @@ def _scatter(w: Writer, op: ScatterAdd, y: Tensor, values: Tensor, index: Tensor
 
 
 @rule(TopIndices)
-def _top_indices(w: Writer, op: TopIndices, y: Tensor, x: Tensor) -> Value:
+def _top_indices(w: Writer, op: TopIndices, y: Tensor, x: Tensor) -> OnnxValue:
     values = w.cast(w[x], wide(x.dtype))
     if op.last_wins:  # in ONNX the first does
         values = w.add("Slice", values, [-1], [-(2**63)], [op.axis], [-1])
@@ -160,6 +160,6 @@ def _top_indices(w: Writer, op: TopIndices, y: Tensor, x: Tensor) -> Value:
 
 
 @rule(TruePlaces)
-def _true_places(w: Writer, op: Op, y: Tensor, mask: Tensor) -> Value:
+def _true_places(w: Writer, op: Op, y: Tensor, mask: Tensor) -> OnnxValue:
     flat = w.add("Reshape", w.cast(w[mask], BOOL), [-1])
     return w.add("Squeeze", w.add("NonZero", flat, dtype=INT64), [0])

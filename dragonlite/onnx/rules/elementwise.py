@@ -1,4 +1,4 @@
-"""Arithmetic, element by element."""
+"""The ONNX rules for elementwise operators."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from dragonlite.graph.primitives import activation, arithmetic
 from dragonlite.graph.primitives import elementwise as basic
 from dragonlite.graph.primitives.random import RandomUniform
 from dragonlite.graph.tensor import Tensor
-from dragonlite.onnx.graph import Value
+from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.writer import ExportError, Writer, rule
 
-_Formula = Callable[..., Value]
+_Formula = Callable[..., OnnxValue]
 
 _NAMES: dict[type[Op], str] = {
     basic.Add: "Add",
@@ -39,16 +39,16 @@ _RELATIONS = {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal", "no
 
 
 def wide(dtype: DType) -> DType:
-    """Few ONNX operators take booleans or unsigned numbers, so those are computed as int64."""
+    """The dtype to compute in. Few ONNX operators take booleans or unsigned numbers."""
     return dtype if is_float(dtype) or dtype == INT32 else INT64
 
 
 def _formula(*kinds: type[Op]) -> Callable[[_Formula], _Formula]:
-    """Registers `formula(writer, op, *values)`."""
+    """Register `formula(writer, op, *values)` as a rule. It is given values of a `wide` dtype."""
 
     def register(formula: _Formula) -> _Formula:
         @rule(*kinds)
-        def write(w: Writer, op: Op, y: Tensor, *inputs: Tensor) -> Value:
+        def write(w: Writer, op: Op, y: Tensor, *inputs: Tensor) -> OnnxValue:
             values = [w.cast(w.written[x].value, wide(x.dtype)) for x in inputs]
             return w.cast(formula(w, op, *values), y.dtype)
 
@@ -58,22 +58,22 @@ def _formula(*kinds: type[Op]) -> Callable[[_Formula], _Formula]:
 
 
 @_formula(*_NAMES)
-def _named(w: Writer, op: Op, *values: Value) -> Value:
+def _named(w: Writer, op: Op, *values: OnnxValue) -> OnnxValue:
     return w.add(_NAMES[type(op)], *values)
 
 
 @_formula(arithmetic.FixedPower)
-def _fixed_power(w: Writer, op: arithmetic.FixedPower, x: Value) -> Value:
+def _fixed_power(w: Writer, op: arithmetic.FixedPower, x: OnnxValue) -> OnnxValue:
     return w.add("Pow", x, op.exponent)
 
 
 @_formula(arithmetic.Floor)
-def _floor(w: Writer, op: Op, x: Value) -> Value:
+def _floor(w: Writer, op: Op, x: OnnxValue) -> OnnxValue:
     return w.add("Floor", x) if is_float(x.dtype) else x
 
 
 @_formula(arithmetic.Remainder)
-def _remainder(w: Writer, op: Op, a: Value, b: Value) -> Value:
+def _remainder(w: Writer, op: Op, a: OnnxValue, b: OnnxValue) -> OnnxValue:
     if not is_float(a.dtype):  # x % 0 is 0, as x % 1 is
         return w.add("Mod", a, w.where(w.test("Equal", b, 0), w.constant(1, b.dtype), b))
     rest = w.add("Mod", a, b, fmod=1)  # which has the dividend's sign
@@ -82,7 +82,7 @@ def _remainder(w: Writer, op: Op, a: Value, b: Value) -> Value:
 
 
 @_formula(arithmetic.FloorDivide)
-def _floor_divide(w: Writer, op: Op, a: Value, b: Value) -> Value:
+def _floor_divide(w: Writer, op: Op, a: OnnxValue, b: OnnxValue) -> OnnxValue:
     multiple = w.add("Sub", a, _remainder(w, op, a, b))
     if is_float(a.dtype):
         return w.add("Round", w.add("Div", multiple, b))
@@ -91,39 +91,39 @@ def _floor_divide(w: Writer, op: Op, a: Value, b: Value) -> Value:
 
 
 @_formula(basic.Compare)
-def _compare(w: Writer, op: basic.Compare, a: Value, b: Value) -> Value:
+def _compare(w: Writer, op: basic.Compare, a: OnnxValue, b: OnnxValue) -> OnnxValue:
     found = w.test(_RELATIONS[op.relation], a, b)
     return w.add("Not", found) if op.relation == "not_equal" else found
 
 
 @_formula(activation.Relu)
-def _relu(w: Writer, op: activation.Relu, x: Value) -> Value:
+def _relu(w: Writer, op: activation.Relu, x: OnnxValue) -> OnnxValue:
     return w.add("LeakyRelu", x, alpha=op.slope) if op.slope else w.add("Relu", x)
 
 
 @_formula(activation.Elu)
-def _elu(w: Writer, op: activation.Elu, x: Value) -> Value:
+def _elu(w: Writer, op: activation.Elu, x: OnnxValue) -> OnnxValue:
     return w.add("Elu", x, alpha=op.alpha)
 
 
 @rule(basic.Bitwise)
-def _bitwise(w: Writer, op: basic.Bitwise, y: Tensor, *inputs: Tensor) -> Value:
+def _bitwise(w: Writer, op: basic.Bitwise, y: Tensor, *inputs: Tensor) -> OnnxValue:
     kind = ("" if y.dtype == BOOL else "Bitwise") + op.operation.title()
     return w.add(kind, *(w.written[x].value for x in inputs))
 
 
 @rule(basic.Where)
-def _where(w: Writer, op: Op, y: Tensor, condition: Tensor, *choices: Tensor) -> Value:
+def _where(w: Writer, op: Op, y: Tensor, condition: Tensor, *choices: Tensor) -> OnnxValue:
     a, b = (w.cast(w.written[x].value, wide(x.dtype)) for x in choices)
     return w.cast(w.where(w.written[condition].value, a, b), y.dtype)
 
 
 @rule(basic.Cast, basic.Identity)
-def _cast(w: Writer, op: Op, y: Tensor, x: Tensor) -> Value:
+def _cast(w: Writer, op: Op, y: Tensor, x: Tensor) -> OnnxValue:
     return w.cast(w.written[x].value, y.dtype)
 
 
 @rule(RandomUniform)
-def _random(*arguments: Any) -> Value:
+def _random(*arguments: Any) -> OnnxValue:
     message = "it draws random numbers, which ONNX would draw differently"
     raise ExportError(message, fix="export the TEST phase, or outputs that do not depend on it")

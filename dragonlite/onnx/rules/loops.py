@@ -1,4 +1,4 @@
-"""Operators that become an ONNX Loop: over time, or over regions."""
+"""The ONNX rules for operators that become a Loop: over time, or over regions."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from dragonlite.graph.op import Op
 from dragonlite.graph.primitives.bins import BinMaxIndex, BinSum
 from dragonlite.graph.primitives.scan import Scan
 from dragonlite.graph.tensor import Tensor
-from dragonlite.onnx.graph import Value
+from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.lowering import lowered
 from dragonlite.onnx.writer import Writer, Written, rule
 
-_Step = tuple[list[Value], list[Value]]
+_Step = tuple[list[OnnxValue], list[OnnxValue]]
 
 
 @rule(Scan)
-def _scan(w: Writer, op: Scan, y: Tensor, *inputs: Tensor) -> dict[int, Value]:
+def _scan(w: Writer, op: Scan, y: Tensor, *inputs: Tensor) -> dict[int, OnnxValue]:
     count, used, results = inputs[0].shape[0], list(w.items[y]), op.next_states + op.recorded
     given = {cut: w[x] for cut, x in zip(op.cuts, inputs, strict=True)}
     leaves = {cut: Tensor.leaf(cut.shape, cut.dtype) for cut in op.cuts}
     roots = lowered([*op.next_states, *(results[index] for index in used)], leaves)
 
-    def step(turn: Value, *states: Value) -> _Step:
+    def step(turn: OnnxValue, *states: OnnxValue) -> _Step:
         time = w.add("Sub", w.sizes.scalar(count - 1), turn) if op.reverse else turn
         values = given | dict(zip(op.states, states, strict=True))
         values |= {x: w.add("Gather", given[x], time, axis=0) for x in op.steps}
@@ -42,11 +42,11 @@ def _scan(w: Writer, op: Scan, y: Tensor, *inputs: Tensor) -> dict[int, Value]:
 
 
 @rule(BinSum)
-def _bin_sum(w: Writer, op: Op, y: Tensor, x: Tensor, images: Tensor, *bins: Tensor) -> Value:
+def _bin_sum(w: Writer, op: Op, y: Tensor, x: Tensor, images: Tensor, *bins: Tensor) -> OnnxValue:
     planes, numbers, down, across = (w[t] for t in (x, images, *bins[2:]))
     across = w.add("Transpose", across, perm=(0, 2, 1))
 
-    def step(region: Value) -> _Step:
+    def step(region: OnnxValue) -> _Step:
         image = w.add("Gather", planes, w.add("Gather", numbers, region))
         rows = w.add("MatMul", w.add("Gather", down, region), image)
         return [], [w.add("MatMul", rows, w.add("Gather", across, region))]
@@ -54,7 +54,7 @@ def _bin_sum(w: Writer, op: Op, y: Tensor, x: Tensor, images: Tensor, *bins: Ten
     return w.reshape(w.loop(w.sizes.size(y.shape[0]), [], step)[0], y.shape)
 
 
-def _covered(w: Writer, extents: Value, size: Value) -> tuple[Value, Value]:
+def _covered(w: Writer, extents: OnnxValue, size: OnnxValue) -> tuple[OnnxValue, OnnxValue]:
     """The pixels that any of these bins covers, at least one; and a mask of each bin's own."""
     starts, stops = (w.add("Gather", extents, [side], axis=1) for side in (0, 1))
     first = w.add("Min", w.add("ReduceMin", starts, keepdims=0), w.add("Sub", size, 1))
@@ -65,11 +65,11 @@ def _covered(w: Writer, extents: Value, size: Value) -> tuple[Value, Value]:
 
 
 @rule(BinMaxIndex)
-def _bin_max_index(w: Writer, op: Op, y: Tensor, x: Tensor, *regions: Tensor) -> Value:
+def _bin_max_index(w: Writer, op: Op, y: Tensor, x: Tensor, *regions: Tensor) -> OnnxValue:
     planes, whole = w[x], [w[t] for t in regions]
     height, width = map(w.sizes.scalar, x.shape[2:])
 
-    def step(region: Value) -> _Step:
+    def step(region: OnnxValue) -> _Step:
         image, rows, columns = (w.add("Gather", t, region) for t in whole)
         (ys, in_row), (xs, in_column) = _covered(w, rows, height), _covered(w, columns, width)
         box = w.add(

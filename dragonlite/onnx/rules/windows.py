@@ -1,4 +1,4 @@
-"""Convolution and pooling."""
+"""The ONNX rules for convolution and pooling."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from dragonlite.graph.primitives.pooling import (
 )
 from dragonlite.graph.primitives.window import Window
 from dragonlite.graph.tensor import Tensor
-from dragonlite.onnx.graph import Value
+from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.rules.arrays import sliced
 from dragonlite.onnx.writer import ExportError, Writer, is_fixed, rule
 
@@ -32,16 +32,22 @@ def _sliding(window: Window) -> dict[str, Any]:
 
 
 @rule(Conv)
-def _conv(w: Writer, op: Conv, y: Tensor, x: Tensor, filters: Tensor) -> Value:
+def _conv(w: Writer, op: Conv, y: Tensor, x: Tensor, filters: Tensor) -> OnnxValue:
     window = op.window
     settings: dict[str, Any] = _sliding(window) | {"dilations": window.dilation, "group": op.groups}
     return w.add("Conv", w[x], w[filters], pads=window.pad * 2, **settings)
 
 
 def _transposed(
-    w: Writer, x: Value, filters: Value, window: Window, groups: int, before: Shape, after: Shape
-) -> Value:
-    """From images of size `before` to images of size `after`."""
+    w: Writer,
+    x: OnnxValue,
+    filters: OnnxValue,
+    window: Window,
+    groups: int,
+    before: Shape,
+    after: Shape,
+) -> OnnxValue:
+    """A transposed convolution from images of spatial size `before` to those of size `after`."""
     settings: dict[str, Any] = _sliding(window) | {"dilations": window.dilation, "group": groups}
     spare = tuple(
         after[i] + 2 * window.pad[i] - (before[i] - 1) * window.stride[i] - window.span(i)
@@ -56,7 +62,9 @@ def _transposed(
 
 
 @rule(ConvDataGrad)
-def _conv_transpose(w: Writer, op: ConvDataGrad, y: Tensor, x: Tensor, filters: Tensor) -> Value:
+def _conv_transpose(
+    w: Writer, op: ConvDataGrad, y: Tensor, x: Tensor, filters: Tensor
+) -> OnnxValue:
     return _transposed(w, w[x], w[filters], op.window, op.groups, x.shape[2:], op.size)
 
 
@@ -83,14 +91,14 @@ def _max_settings(op: PoolPass) -> dict[str, Any]:
 
 
 @rule(MaxPool)
-def _max_pool(w: Writer, op: MaxPool, y: Tensor, x: Tensor) -> Value:
+def _max_pool(w: Writer, op: MaxPool, y: Tensor, x: Tensor) -> OnnxValue:
     if _is_global(op):
         return w.add("GlobalMaxPool", w[x])
     return w.add("MaxPool", w[x], **_max_settings(op))
 
 
 @rule(MaxPoolIndex)
-def _max_pool_index(w: Writer, op: MaxPoolIndex, y: Tensor, x: Tensor) -> Value:
+def _max_pool_index(w: Writer, op: MaxPoolIndex, y: Tensor, x: Tensor) -> OnnxValue:
     if _is_global(op):
         planes = w.add("Reshape", w[x], [0, 0, -1])
         return w.cast(w.reshape(w.add("ArgMax", planes, dtype=INT64, axis=2), y.shape), INT32)
@@ -99,7 +107,7 @@ def _max_pool_index(w: Writer, op: MaxPoolIndex, y: Tensor, x: Tensor) -> Value:
 
 
 @rule(MaxPoolGrad)
-def _max_pool_grad(w: Writer, op: MaxPoolGrad, y: Tensor, dy: Tensor, index: Tensor) -> Value:
+def _max_pool_grad(w: Writer, op: MaxPoolGrad, y: Tensor, dy: Tensor, index: Tensor) -> OnnxValue:
     flat, pixels = (*dy.shape[:2], product(op.out)), product(op.size)
     zeros = w.add("Expand", w.constant(0, y.dtype), w.sizes.vector((*flat[:2], pixels + 1)))
     places = w.reshape(w.cast(w[index], INT64), flat)  # -1 is the spare place at the end
@@ -108,7 +116,7 @@ def _max_pool_grad(w: Writer, op: MaxPoolGrad, y: Tensor, dy: Tensor, index: Ten
 
 
 @rule(AvgPool)
-def _avg_pool(w: Writer, op: AvgPool, y: Tensor, x: Tensor) -> Value:
+def _avg_pool(w: Writer, op: AvgPool, y: Tensor, x: Tensor) -> OnnxValue:
     settings, pad, more, images = _sliding(op.window), op.window.pad, _overhang(op), w[x]
     if not any(more):
         return w.add("AveragePool", images, pads=pad * 2, count_include_pad=1, **settings)
@@ -118,7 +126,7 @@ def _avg_pool(w: Writer, op: AvgPool, y: Tensor, x: Tensor) -> Value:
 
 
 @rule(AvgPoolGrad)
-def _avg_pool_grad(w: Writer, op: AvgPoolGrad, y: Tensor, dy: Tensor) -> Value:
+def _avg_pool_grad(w: Writer, op: AvgPoolGrad, y: Tensor, dy: Tensor) -> OnnxValue:
     window, shares = op.window, w[dy]
     kernel = _sliding(window)["kernel_shape"]
     for i, (size, out) in enumerate(zip(op.size, op.out, strict=True)):

@@ -1,4 +1,4 @@
-"""The settings of operators and updaters as messages. Reading checks each against its type."""
+"""The settings of operators and updaters, written to and read from `Attribute` messages."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From a file to a graph. Every node goes through its shape rule again, so nothing is trusted."""
+"""Reading a saved function. Every node passes its shape rule again, since a file is not trusted."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ RETURNS = (None, Tensor, list)
 
 
 class NodeReader:
-    """The nodes of a GraphDef, with no values yet."""
+    """Rebuilds the nodes of a GraphDef. Their leaves have no values yet."""
 
     def __init__(self, graph: Message, version: int):
         self._version = version
@@ -126,7 +126,7 @@ class NodeReader:
 
 
 class SavedFunction:
-    """The parts from which to make the function again."""
+    """The contents of a saved function: its definition, its values and its updater's state."""
 
     def __init__(self, archive: Archive):
         self._graph = graph = archive.message

@@ -1,4 +1,4 @@
-"""Symbolic sizes as a table of formulas."""
+"""Symbolic sizes in a saved function, as a table of formulas that refer to earlier ones."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ _COMBINATIONS: dict[int, Callable[[Dim, Dim], Dim]] = {
 
 
 def entry(items: Sequence[_T], index: int, what: str) -> _T:
+    """`items[index]` for an index from a file, or a `FormatError` that names `what` is missing."""
     if index >= len(items):
         raise FormatError(f"it refers to {what} {index}, but has only {len(items)} by then")
     return items[index]
@@ -38,10 +39,11 @@ class SizeWriter:
         self._numbers: dict[Size | Atom, int] = {}
 
     def dim(self, dim: Dim) -> dict[str, int]:
-        """The fields of a DimDef."""
+        """The fields of the DimDef for `dim`."""
         return {"size": self.number(dim)} if isinstance(dim, Size) else {"constant": int(dim)}
 
     def number(self, size: Size) -> int:
+        """The row of the table that has the formula of `size`, which is added if it is new."""
         if size not in self._numbers:
             terms = []
             for atoms, scale in size.terms.items():
@@ -110,5 +112,5 @@ def _short(dim: Dim) -> Dim:
 
 
 def valid_utf8(text: str) -> str:
-    """Protobuf takes only valid UTF-8, which a file's name need not be."""
+    """`text` as protobuf needs it: what is not valid UTF-8, as in some file names, is escaped."""
     return text.encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""From a function's `Form` to a file."""
+"""Writing a function's graph, values and updater to a file."""
 
 from __future__ import annotations
 
@@ -77,18 +77,22 @@ class _Writer:
     def __init__(self) -> None:
         self.graph = graph_pb2.GraphDef()
         self.sizes = SizeWriter(self.graph.sizes)
-        #: The number and the name of each.
+        #: The number and the name of each value in the file.
         self.tensors: dict[Storage, tuple[int, str]] = {}
         self._origins: dict[Origin, int] = {}
         self._requirements: dict[tuple[Dim, bool], int] = {}
 
     def tensor(self, storage: Storage, name: str) -> int:
+        """The number of `storage` among the file's values. It is added if it is new."""
         return self.tensors.setdefault(storage, (len(self.tensors), valid_utf8(name)))[0]
 
     def nodes(
         self, cuts: Sequence[Tensor], roots: Iterable[Tensor], into: Message
     ) -> dict[Tensor, int]:
-        """`cuts` come first, as leaves with no value."""
+        """Write the graph from `cuts` to `roots`, and return each node's number.
+
+        `cuts` come first, as leaves with no value.
+        """
         given = set(cuts)
         ordered = [*cuts, *(x for x in ancestors(roots, given) if x not in given)]
         numbers = {x: number for number, x in enumerate(ordered)}
@@ -148,7 +152,7 @@ class _Writer:
         return None if origin is None else self._origins[origin]
 
     def requirement(self, requirement: Requirement) -> int:
-        """Of equal ones, only the first would ever be reported."""
+        """The number of `requirement`. Equal ones share it, since only the first is reported."""
         key = requirement.slack, requirement.exact
         if key not in self._requirements:
             self._requirements[key] = len(self._requirements)

@@ -49,6 +49,8 @@ _COLUMNS: dict[Kind, int] = {"float": 0, "signed": 1, "unsigned": 2, "bool": 2}
 
 
 class LlvmType(NamedTuple):
+    """How LLVM IR writes the scalar type of one dtype."""
+
     name: str
     #: How the type is spelled in the name of an overloaded intrinsic.
     suffix: str
@@ -83,6 +85,8 @@ def print_kernel(kernel: Kernel) -> str:
 
 
 class _Printer:
+    """Prints one kernel. Each kind of instruction has a method, which returns its result's name."""
+
     def __init__(self, kernel: Kernel):
         self._kernel = kernel
         self._lanes = kernel.processor.lanes

@@ -299,7 +299,7 @@ class DirectFilterGrad(DirectPass):
         tap_count = least(taps - first_tap, each)
 
         table, tap_offsets = k.scratch(_BLOCK_PIXELS, INT64), k.scratch(each, INT64)
-        slopes, sums = k.scratch(_BLOCK_PIXELS * tile.width), k.scratch(each * tile.width)
+        grads, sums = k.scratch(_BLOCK_PIXELS * tile.width), k.scratch(each * tile.width)
         for i in k.loop(each):
             tap = k.value(least(first_tap + i, taps - 1))
             r, s, c = unravel(tap, [*self.window.kernel, self.filters[2]])
@@ -316,7 +316,7 @@ class DirectFilterGrad(DirectPass):
             self.corners(k, table, x, dy.shape[2:], first, count)
             for i in k.loop(count):
                 for column in k.vectors(columns):
-                    (slopes + i * tile.width)[column] = (source + (first + i) * (groups * outputs))[
+                    (grads + i * tile.width)[column] = (source + (first + i) * (groups * outputs))[
                         column
                     ]
             for top in k.loop(0, tap_count, tile.rows):
@@ -328,7 +328,7 @@ class DirectFilterGrad(DirectPass):
                 upcoming = source + ((first + _BLOCK_PIXELS) * (groups * outputs) + across)
                 later = x.pointer + tap_offsets[least(top + 3 * tile.rows, tap_count - 1)]
                 ahead = [fetching(upcoming, groups * outputs), fetching_rows(later)]
-                tile.store(k, block, tile.multiply(k, rows, slopes, steps, block, ahead))
+                tile.store(k, block, tile.multiply(k, rows, grads, steps, block, ahead))
 
         def use(row: Index, column: Value, value: Value) -> None:
             body.run({0: part, 1: group, 2: first_tap + row, 3: column + panel * tile.width}, value)

@@ -194,8 +194,8 @@ class DepthwiseFilterGrad(DepthwisePass):
             for left, run in self._runs(k, width):
                 first, taps, inside = left * self._along(1)[1], self._taps(run), self._inside(run)
                 for c in k.vectors(channels):
-                    slopes = dy.pointer + dy.offset([image, k.first_lane(c), y, left])
-                    slope = [(slopes + j * dy.strides[3])[k.across()] for j in range(run)]
+                    grads = dy.pointer + dy.offset([image, k.first_lane(c), y, left])
+                    grad = [(grads + j * dy.strides[3])[k.across()] for j in range(run)]
                     for r in self._filter_rows(k):
                         under = y * stride + (r * gap - pad)
                         with k.when(source.has(under)):
@@ -204,7 +204,7 @@ class DepthwiseFilterGrad(DepthwisePass):
                             for (j, s, _), value in source.line(
                                 image, under, first, taps, inside, c
                             ):
-                                totals[s] = fma(value, slope[j], totals[s])
+                                totals[s] = fma(value, grad[j], totals[s])
                             for s, total in totals.items():
                                 places[s][c] = total
         for r in k.loop(tall):

@@ -311,15 +311,15 @@ class WinogradFilterGrad(WinogradPass):
         own_panels = least(panels - first_panel, self.panels_each)
 
         row = round_up(round_up(each, tile.rows), tile.lanes)
-        inputs_stride, slopes_stride = (self.tiles_each * n + _PLANE_GAP for n in (row, tile.width))
+        inputs_stride, grads_stride = (self.tiles_each * n + _PLANE_GAP for n in (row, tile.width))
         sums_stride = round_up(each, tile.rows) * tile.width + _PLANE_GAP
-        inputs, slopes = (k.scratch(self.points * n) for n in (inputs_stride, slopes_stride))
+        inputs, grads = (k.scratch(self.points * n) for n in (inputs_stride, grads_stride))
         panel_sums = self.points * sums_stride
         sums = k.scratch(self.panels_each * panel_sums)
         for i in k.loop(0, own_panels * panel_sums, tile.lanes):
             sums[k.across(i)] = 0.0
         spread_input = self.spreader(k, self.matrices.input, x, self.pad)
-        spread_slope = self.spreader(k, self.matrices.output.T, dy, (0, 0))
+        spread_grad = self.spreader(k, self.matrices.output.T, dy, (0, 0))
 
         grid = self.grid(dy.shape)
         share = ceil_div(product(grid), parts)
@@ -332,9 +332,9 @@ class WinogradFilterGrad(WinogradPass):
             for number in k.loop(own_panels):
                 panel = first_panel + number
                 for t in k.loop(count):
-                    where, line = unravel(k.value(first + t), grid), slopes + t * tile.width
+                    where, line = unravel(k.value(first + t), grid), grads + t * tile.width
                     columns = tile.columns_in(panel, outputs)
-                    spread_slope(where, panel * tile.width, columns, line, slopes_stride)
+                    spread_grad(where, panel * tile.width, columns, line, grads_stride)
                 for point in k.loop(self.points):
                     for top in k.loop(0, height, tile.rows):
                         corner = inputs + (point * inputs_stride + top)
@@ -343,7 +343,7 @@ class WinogradFilterGrad(WinogradPass):
                             sums + number * panel_sums + (point * sums_stride + top * tile.width)
                         )
                         steps = ((t * row, t) for t in steps_of(k, count))
-                        line = slopes + point * slopes_stride
+                        line = grads + point * grads_stride
                         tile.store(k, block, tile.multiply(k, rows, line, steps, block))
 
         for c in k.loop(height):
