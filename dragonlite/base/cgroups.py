@@ -23,7 +23,7 @@ def core_quotas(root: Path) -> Iterator[float]:
 
 
 def _folders(root: Path, controller: str) -> Iterator[Path]:
-    """Those of the process's groups and their parents."""
+    """The folders of this process's control groups, and of all their parents."""
     groups = re.findall(r"(?m)^[0-9]+:([^:]*):/(.*)$", text_of(root / "proc/self/cgroup"))
     for controllers, group in groups:
         if not controllers or controller in controllers.split(","):
@@ -32,7 +32,7 @@ def _folders(root: Path, controller: str) -> Iterator[Path]:
 
 
 def text_of(path: Path) -> str:
-    """Empty if the system has no such file."""
+    """A system file's text, or "" if it cannot be read."""
     try:
         return path.read_text(errors="replace")
     except OSError:

@@ -9,7 +9,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Otherwise it walks a growing graph again and again, and finds nothing to free."""
+    """Turn the cycle collector off in this block.
+
+    Otherwise it walks a growing graph again and again, and finds nothing to free.
+    """
     if not gc.isenabled():
         yield
         return

@@ -13,6 +13,7 @@ class MissingPackageError(Error, ImportError):
 
 
 def import_extra(module: str, purpose: str, extra: str) -> Any:
+    """Import `module`, or raise an error that names the extra to install for `purpose`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -130,7 +130,7 @@ def is_text(content: bytes) -> bool:
 
 
 def read_lines(path: StrPath, kind: str) -> list[str]:
-    """The lines of a list. One that was joined from several files has their byte order marks."""
+    """The lines of a text file, less the byte order marks that joining files leaves in it."""
     content = read_bytes(path, kind)
     text = decode_text(content)
     if "\0" in text or not is_text(content):
@@ -142,7 +142,10 @@ def read_lines(path: StrPath, kind: str) -> list[str]:
 
 
 def decode_name(raw: bytes) -> str:
-    """A string field. Caffe allows any bytes; all readers escape them alike, so names match."""
+    """A protobuf string field as text.
+
+    Caffe allows any bytes there. All readers escape them alike, so that names match.
+    """
     return raw.decode("utf-8", errors="backslashreplace")
 
 
@@ -181,7 +184,7 @@ def remove_unfinished(path: StrPath) -> None:
 
 
 def _sync_folder(folder: str) -> None:
-    """Makes a rename outlast a power cut. Windows and some network disks have no means to."""
+    """Make a rename in `folder` outlast a power cut, where the system has the means to."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -9,13 +9,16 @@ from types import ModuleType
 
 
 def import_on_use(package: str, modules: Iterable[str], members: Mapping[str, str]) -> None:
-    """`modules` are paths within the package. `members` gives, for a path, the names it defines."""
+    """Make `package` import its submodules and members when they are first asked for.
+
+    `modules` are paths within the package. `members` gives, for a path, the names it defines.
+    """
     paths = {path.rpartition(".")[2]: path for path in modules}
-    homes = {name: path for path, names in members.items() for name in names.split()}
+    defined_in = {name: path for path, names in members.items() for name in names.split()}
 
     class Package(ModuleType):
         def __getattr__(self, name: str) -> object:
-            if (path := paths.get(name) or homes.get(name)) is None:
+            if (path := paths.get(name) or defined_in.get(name)) is None:
                 raise AttributeError(f"module {package!r} has no attribute {name!r}")
             module = importlib.import_module(f"{package}.{path}")
             value = vars(self)[name] = module if name in paths else getattr(module, name)
@@ -23,10 +26,10 @@ def import_on_use(package: str, modules: Iterable[str], members: Mapping[str, st
 
         def __setattr__(self, name: str, value: object) -> None:
             # Importing a submodule sets its name here, which must not hide a member's.
-            if name not in homes or not isinstance(value, ModuleType):
+            if name not in defined_in or not isinstance(value, ModuleType):
                 super().__setattr__(name, value)
 
         def __dir__(self) -> list[str]:
-            return sorted({*vars(self), *paths, *homes})
+            return sorted({*vars(self), *paths, *defined_in})
 
     sys.modules[package].__class__ = Package

@@ -76,7 +76,7 @@ def system_ceilings(root: Path) -> Iterator[Ceiling]:
 
 
 def require_memory(nbytes: int, what: str, fix: str, *, more: bool = True) -> None:
-    """Raise unless `what` fits: if `more`, beside the blocks that are held already."""
+    """Raise `LimitError` unless `nbytes` fit: if `more`, beside the blocks already held."""
     if nbytes < LARGE_BYTES:
         return
     ceiling = memory_ceiling()
@@ -100,6 +100,9 @@ def require_memory(nbytes: int, what: str, fix: str, *, more: bool = True) -> No
 
 
 def count_as_held(block: object, nbytes: int) -> None:
-    """The system grants pages only when they are touched, so its own figures come too late."""
+    """Count `block` against the memory limit for as long as it lives.
+
+    The system grants pages only when they are touched, so its own figures come too late.
+    """
     _held[id(block)] = nbytes
     weakref.finalize(block, _held.pop, id(block), None)

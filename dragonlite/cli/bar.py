@@ -26,7 +26,10 @@ _OUTPUTS_SHOWN = 8
 
 
 class Bar(Progress):
-    """Its accuracy is the first test net's, or else the training net's at the last display."""
+    """A solver's progress bar, with its loss, accuracy and speed.
+
+    The accuracy is the first test net's, or else the training net's at the last display.
+    """
 
     def __init__(self, solver: Solver):
         self._images_a_step = _batch_size(solver.net) * solver.param.iter_size

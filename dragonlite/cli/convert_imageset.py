@@ -66,7 +66,7 @@ def convert_imageset(
         raise FormatError(f"--encode_type is {encode_type!r}", fix="use png or jpg")
     images = read_image_list(listing, root)
     if not any(os.path.isfile(image.path) for image in images):
-        with naming(f"no listed image exists; {images[0].place}"):
+        with naming(f"no listed image exists; {images[0].location}"):
             raise missing_file(images[0].path, "image")
     if shuffle:
         messages.note("Shuffling data")
@@ -83,12 +83,13 @@ def convert_imageset(
             try:
                 record, shape = future.result()
             except (FileError, FormatError) as error:
-                warnings.warn(f"{image.place}: skipped: {error.message}", stacklevel=1)
+                warnings.warn(f"{image.location}: skipped: {error.message}", stacklevel=1)
                 continue
             first = first or shape
             if check_size and shape != first:
                 raise ShapeError(
-                    f"{image.place}: {image.name!r} has shape {shape}, but the first has {first}",
+                    f"{image.location}: {image.name!r} has shape {shape},"
+                    f" but the first has {first}",
                     fix="give --resize_height and --resize_width, or leave out --check_size",
                 )
             put(b"%0*d_%s" % (digits, index, os.fsencode(image.name)), record)

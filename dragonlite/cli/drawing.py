@@ -13,14 +13,14 @@ from dragonlite.core.memory import Array
 _GOLDEN_SHARE = 0.618
 
 
-class Box(NamedTuple):
+class Detection(NamedTuple):
     label: int
     caption: str
     #: Left, top, right and bottom, in pixels.
     corners: tuple[int, int, int, int]
 
 
-def draw_boxes(rgb: Array, boxes: Sequence[Box], path: str) -> None:
+def draw_boxes(rgb: Array, boxes: Sequence[Detection], path: str) -> None:
     """Write a PNG file. The first box is drawn last, so that it lies on top."""
     from PIL import Image, ImageDraw, ImageFont
 

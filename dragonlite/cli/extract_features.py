@@ -23,7 +23,7 @@ from dragonlite.errors import NetError, Origin, ShapeError, UnknownNameError, di
 from dragonlite.proto import caffe_pb2
 
 
-class Mode(StrEnum):
+class Processor(StrEnum):
     CPU = "CPU"
     GPU = "GPU"
 
@@ -37,7 +37,9 @@ def extract_features(
     backend: Annotated[
         flags.Database, typer.Argument(case_sensitive=False, help="The kind of database.")
     ],
-    mode: Annotated[Mode, typer.Argument(case_sensitive=False, help="Where to run.")] = Mode.CPU,
+    mode: Annotated[
+        Processor, typer.Argument(case_sensitive=False, help="Where to run.")
+    ] = Processor.CPU,
     device_id: Annotated[int, typer.Argument(metavar="[DEVICE_ID]", min=0, help="Which GPU.")] = 0,
 ) -> None:
     """Run a trained net, and store each sample of the named blobs as a Datum."""
@@ -47,7 +49,7 @@ def extract_features(
             f"the blobs are {names}, and the databases are {paths}",
             fix="name a different database for each blob",
         )
-    choose_device(str(device_id) if mode is Mode.GPU else "")
+    choose_device(str(device_id) if mode is Processor.GPU else "")
     net = load_net(model, TEST, weights, None, "")
     if unknown := next((name for name in names if name not in net.blobs), None):
         raise UnknownNameError(

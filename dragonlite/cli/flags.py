@@ -48,7 +48,7 @@ Backend = Annotated[Database, typer.Option(case_sensitive=False, help="The kind 
 
 
 def with_two_dashes(arguments: Iterable[str]) -> list[str]:
-    """Caffe's `-solver` becomes `--solver`. `-h` and negative numbers stay."""
+    """`arguments`, with Caffe's `-solver` as `--solver`. `-h` and negative numbers stay."""
     return [f"-{word}" if _ONE_DASH.match(word) else word for word in arguments]
 
 

@@ -26,6 +26,7 @@ def _show_parts(*parts: str | tuple[str, str]) -> None:
 
 
 def note(message: str) -> None:
+    """Tell the user of something in passing: dimmed on a terminal, or else as a log line."""
     message = printable(message)
     if on_terminal():
         show(message, "dim")
@@ -34,13 +35,13 @@ def note(message: str) -> None:
 
 
 def log_only(message: str) -> None:
-    """One of Caffe's lines of progress. A terminal has a bar in their place."""
+    """Log one of Caffe's lines of progress, except on a terminal, which has a bar instead."""
     if not on_terminal():
         note(message)
 
 
 def result(message: str) -> None:
-    """What a command was run for. In a pipe it is a log line, as in Caffe, but is never hidden."""
+    """Show what a command was run for. In a pipe it is a log line that no level hides."""
     message = printable(message)
     if on_terminal():
         show(message)

@@ -21,7 +21,7 @@ from dragonlite.caffe.io import load_image
 from dragonlite.cli import flags
 from dragonlite.cli.deploy import Deploy, Size, Trained, image_input, resize_input
 from dragonlite.cli.device import choose_device
-from dragonlite.cli.drawing import Box, draw_boxes
+from dragonlite.cli.drawing import Detection, draw_boxes
 from dragonlite.cli.model import load_net
 from dragonlite.core.memory import Array
 from dragonlite.dnn import blobFromImage
@@ -137,7 +137,7 @@ def _top_classes(blob: str, values: Array, names: dict[int, str], count: int) ->
     return [f"{scores[label]:.4f}  {names.get(label, f'class {label}')}" for label in best]
 
 
-def _boxes(values: Array, threshold: float, names: dict[int, str], rgb: Array) -> list[Box]:
+def _boxes(values: Array, threshold: float, names: dict[int, str], rgb: Array) -> list[Detection]:
     rows, (height, width) = values.reshape(-1, 7), rgb.shape[:2]
     rows = rows[(rows[:, 1] >= 0) & (rows[:, 2] >= threshold) & np.isfinite(rows).all(1)]
     boxes = []
@@ -146,7 +146,7 @@ def _boxes(values: Array, threshold: float, names: dict[int, str], rgb: Array) -
         left, top, right, bottom = map(int, np.sort(corners, 0).ravel())
         label = int(row[1])
         caption = f"{names.get(label, f'class {label}')} {row[2]:.2f}"
-        boxes.append(Box(label, caption, (left, top, right, bottom)))
+        boxes.append(Detection(label, caption, (left, top, right, bottom)))
     return boxes
 
 
@@ -160,7 +160,7 @@ def _read_labels(path: str) -> dict[int, str]:
 
 
 def _read_mean(given: str, channels: int) -> Array:
-    """A mean image gives the mean of each of its channels."""
+    """Each channel's mean, from `--mean`: numbers, or a mean image to average."""
     try:
         means = np.array([float(part) for part in flags.comma_list(given)] or [0])
     except ValueError:

@@ -82,7 +82,10 @@ def _load(words: list[str], main: ModuleType) -> CodeType:
 
 
 def _search_first(folder: str, always: bool = False) -> None:
-    """Take the place of this command's own folder, which PYTHONSAFEPATH keeps off the path."""
+    """Put `folder` first on `sys.path`, in place of this command's own folder.
+
+    Under PYTHONSAFEPATH there is no such folder, and `folder` is added only if `always`.
+    """
     if not sys.flags.safe_path:
         sys.path[0] = folder
     elif always:

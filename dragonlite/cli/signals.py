@@ -19,7 +19,7 @@ class Effect(StrEnum):
 
 @contextmanager
 def handling_signals(solver: Solver, sigint: Effect, sighup: Effect) -> Iterator[None]:
-    """A Ctrl-C aborts if an earlier one has asked the solver to stop.
+    """Pass signals to `solver` as requests. A second Ctrl-C after a stop request aborts.
 
     After SIGTERM the exit status is that signal's, so that a scheduler knows there is more to do.
     """

@@ -63,7 +63,7 @@ def surveyed(
     stage: str,
     python: bool,
 ) -> tuple[NetDefinition, list[Facts]]:
-    """It warns of each guess."""
+    """A prototxt's net and the facts of its layers, with a warning for each guessed shape."""
     given, net = _given_shapes(shapes or []), _definition(path, phase, level, stage)
     with_splits(net)  # it explains a bottom that nothing makes
     open_layers = (x.proto for x in net.layers if not x.proto.bottom or runs_user_code(x))

@@ -79,7 +79,7 @@ def train(
 
         solver = Solver(settings, parallel=True)
         solver.keep(keep_last, keep_best, patience)
-        _take_up(solver, snapshot, resume)
+        _restore(solver, snapshot, resume)
         with handling_signals(solver, sigint_effect, sighup_effect), ExitStack() as display:
             if on_terminal() and solver.ranks.size == 1:
                 from dragonlite.cli.bar import Bar  # it imports rich
@@ -93,8 +93,8 @@ def train(
             solver.solve()
 
 
-def _take_up(solver: Solver, snapshot: str, resume: bool) -> None:
-    """With `resume`, `snapshot` is where to start if the solver has none of its own yet."""
+def _restore(solver: Solver, snapshot: str, resume: bool) -> None:
+    """Restore the solver from `snapshot`; with `resume`, from its own latest if it has one."""
     if solver.ranks.size > 1:
         messages.note(f"Training on {solver.ranks.size} ranks")
     if found := resume and solver.resume():
@@ -108,5 +108,5 @@ def _take_up(solver: Solver, snapshot: str, resume: bool) -> None:
 
 
 def _data_bytes(net: Net) -> int:
-    """Caffe's figure: every top counts, even one made in place. Fused passes need less."""
+    """Caffe's "Memory required for data", which counts every top, even one made in place."""
     return _FLOAT_BYTES * sum(top.count for layer in net._assembly.layers for top in layer.tops)

@@ -45,7 +45,10 @@ def upgrade(
 
 
 def _is_solver(text: str) -> bool:
-    """Told by the first field that only one of the two has, so a mistake gets its own error."""
+    """Whether a prototxt is a solver's, by its first field that only a solver or a net has.
+
+    Parsing it as each in turn would report a mistake with the wrong one's error.
+    """
     solver, net = (
         message.DESCRIPTOR.fields_by_name
         for message in (caffe_pb2.SolverParameter, caffe_pb2.NetParameter)

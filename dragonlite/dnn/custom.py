@@ -41,12 +41,13 @@ def is_registered(name: str) -> bool:
 
 
 def custom_type(name: str, params: dict[str, Any], blobs: tuple[Array, ...]) -> LayerType:
+    """The layer type that runs the class last registered under `name`."""
     make = _classes[name][-1]
     return LayerType("host", lambda ctx: _Adapter(make(params, blobs)), (0, None), (0, None))
 
 
 class _Adapter(LayerMethods):
-    """An object with `getMemoryShapes` and `forward`, as a host layer."""
+    """Runs an OpenCV layer, an object with `getMemoryShapes` and `forward`, on a net's blobs."""
 
     def __init__(self, layer: Any):
         for method in ("getMemoryShapes", "forward"):

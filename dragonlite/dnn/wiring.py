@@ -18,7 +18,7 @@ def _copy(spec: LayerSpec) -> LayerSpec:
 
 
 class Wiring:
-    """No layer works in place, so each one's own result can be asked for."""
+    """A net's layers, rewired so that none works in place and each result can be asked for."""
 
     def __init__(self, definition: NetDefinition):
         with_splits(definition)  # raises on a bottom that nothing makes
@@ -36,23 +36,26 @@ class Wiring:
         self.inputs = [x for s in self._all if s.proto.type == "Input" for x in s.proto.top]
 
     def names(self) -> list[str]:
-        """A name that comes again gets _1, _2 and so on. A Convolution takes its top's, if free."""
+        """OpenCV's name for each layer.
+
+        A repeated name gets _1, _2 and so on. A Convolution takes its top's name, if that is free.
+        """
         seen: Counter[str] = Counter()
         names = []
         for name in (spec.proto.name for spec in self.layers):
             names.append(f"{name}_{seen[name]}" if seen[name] else name)
             seen[name] += 1
-        for place, proto in enumerate(spec.proto for spec in self.layers):
+        for index, proto in enumerate(spec.proto for spec in self.layers):
             if proto.type == "Convolution" and len(proto.top) == 1:
                 (top,) = proto.top
                 if top not in names and "@" not in top:
-                    names[place] = top
+                    names[index] = top
         return names
 
     def ends(self) -> list[int]:
-        """The places of the layers that no other reads."""
+        """The indices of the layers whose tops no other layer reads."""
         read = {name for spec in self.layers for name in spec.proto.bottom}
-        return [place for place, spec in enumerate(self.layers) if read.isdisjoint(spec.proto.top)]
+        return [index for index, spec in enumerate(self.layers) if read.isdisjoint(spec.proto.top)]
 
     def declared_axes(self, name: str) -> int:
         """How many axes the prototxt gives this input; 0 if it gives no shape."""

@@ -27,7 +27,7 @@ def runtime() -> Any:
 
 
 def _noise(net: Net) -> dict[str, Array]:
-    """Below 1, so that it is also a valid index. `im_info` describes the first input."""
+    """Random inputs for a net: below 1, so as to be valid indices, with a fitting `im_info`."""
     rng, feeds = np.random.default_rng(0), net._scripted.feeds
     arrays = {blob.name: rng.random(blob.shape, np.float32) for blob in feeds}
     if "im_info" in arrays and len(feeds[0].shape) == 4 and arrays["im_info"].shape[1:] == (3,):
@@ -36,7 +36,7 @@ def _noise(net: Net) -> dict[str, Array]:
 
 
 def _row_errors(actual: Array, expected: Array) -> Array:
-    """Each row's distance from the nearest on the other side: boxes that tie may swap."""
+    """Each row's distance from the nearest row of the other array, as tied boxes may swap."""
     a, b = (
         x.reshape(-1, x.shape[-1] if x.shape[:2] == (1, 1) else x[:1].size)
         for x in (actual, expected)
@@ -50,7 +50,10 @@ def _row_errors(actual: Array, expected: Array) -> Array:
 def largest_difference(
     net: Net, content: bytes, inputs: Mapping[str, Array] | None = None
 ) -> float:
-    """The largest error, on `inputs` or on noise. It raises if that is beyond the tolerance."""
+    """ONNX Runtime's largest relative error against `net`, on `inputs` or on noise.
+
+    It raises `ExportError` if that is beyond the tolerance.
+    """
     arrays, ort = inputs or _noise(net), runtime()
     options = ort.SessionOptions()
     options.log_severity_level = 4  # its exceptions say the same

@@ -41,7 +41,10 @@ _NEVER = -math.inf  # the score of a box that is out
 
 @dataclass(frozen=True)
 class _Survivors(Op):
-    """For boxes (groups, count, 4) and their scores: a mask of each group's first survivors."""
+    """Non-maximum suppression: a mask of the first `limit` survivors in each group.
+
+    Its inputs are boxes of shape (groups, count, 4), and their scores.
+    """
 
     max_overlap: float
     limit: Dim
@@ -59,10 +62,10 @@ def _survivors(w: Writer, op: _Survivors, y: Tensor, boxes: Tensor, scores: Tens
         w.constant([np.finfo(np.float32).min], FLOAT32),
         dtype=INT64,
     )
-    places = w.add("Gather", chosen, [0, 2], axis=1)  # of (group, class, box)
+    indices = w.add("Gather", chosen, [0, 2], axis=1)  # of (group, class, box)
     ones = w.add("Expand", w.constant(1), w.add("Shape", chosen, start=0, end=1))
     zeros = w.add("Expand", w.constant(0), w.sizes.vector(y.shape))
-    return w.cast(w.add("ScatterND", zeros, places, ones), BOOL)
+    return w.cast(w.add("ScatterND", zeros, indices, ones), BOOL)
 
 
 def _join(axis: int, *parts: Tensor) -> Tensor:
@@ -80,13 +83,13 @@ def _moved(centre: Tensor, size: Tensor, moves: Tensor) -> Tensor:
 
 
 def _best(scores: Tensor, count: int | None) -> Tensor:
-    """The places of each row's highest scores."""
+    """The indices of each row's `count` highest scores."""
     length = scores.shape[1]
     return TopIndices(1, smaller(length, count) if count is not None else length, False)(scores)  # type: ignore[arg-type]
 
 
-def _picked(boxes: Tensor, places: Tensor) -> Tensor:
-    return Gather(1)(boxes, places.reshape((*places.shape, 1)))
+def _picked(boxes: Tensor, indices: Tensor) -> Tensor:
+    return Gather(1)(boxes, indices.reshape((*indices.shape, 1)))
 
 
 def _kept(boxes: Tensor, scores: Tensor, overlap: float, limit: int | None, margin: int) -> Tensor:
@@ -97,14 +100,17 @@ def _kept(boxes: Tensor, scores: Tensor, overlap: float, limit: int | None, marg
 
 
 def _rows(mask: Tensor, *columns: Tensor) -> Tensor:
-    """One row for each true place. A column has the mask's axes, and then its width."""
+    """A table with a row for each true element of `mask`.
+
+    Each of `columns` has the mask's axes, and then its own width.
+    """
     parts = [x.astype(FLOAT32).broadcast_to((*mask.shape, x.shape[-1])) for x in columns]
     table = _join(-1, *parts)
     return take_unchecked(table.reshape((mask.size, table.shape[-1])), TruePlaces()(mask), 0)
 
 
 def _decoded(d: Detections, offsets: Tensor, priors: Tensor) -> Tensor:
-    """Boxes as (images, 1 or classes, priors, 4)."""
+    """The boxes that `offsets` make of the priors, as (images, 1 or classes, priors, 4)."""
     count = product(priors.shape[2:]) // 4
     first = narrow(priors, 0, 0, 1)
     moves = offsets.reshape((offsets.shape[0], count, 1 if d.shared_boxes else d.classes, 4))
@@ -122,6 +128,7 @@ def _decoded(d: Detections, offsets: Tensor, priors: Tensor) -> Tensor:
 
 
 def _detections(d: Detections, offsets: Tensor, scores: Tensor, priors: Tensor) -> Tensor:
+    """DetectionOutput's top, from operators."""
     if d.eta < 1 and d.max_overlap > 0.5:
         message = "ONNX has no suppression whose threshold adapts"
         raise ExportError(message, fix="remove eta from nms_param")
@@ -132,13 +139,15 @@ def _detections(d: Detections, offsets: Tensor, scores: Tensor, priors: Tensor) 
     scores = ops.where((scores > d.min_score) & is_object, scores, _NEVER)
     scores = scores.reshape((images * classes, count))
 
-    places = _best(scores, d.per_class)
-    each = places.shape[1]
-    scores = Gather(1)(scores, places)
+    indices = _best(scores, d.per_class)
+    each = indices.shape[1]
+    scores = Gather(1)(scores, indices)
     if d.shared_boxes:
-        boxes = _picked(boxes.reshape((images, count, 4)), places.reshape((images, classes * each)))
+        boxes = _picked(
+            boxes.reshape((images, count, 4)), indices.reshape((images, classes * each))
+        )
     else:
-        boxes = _picked(boxes.reshape((images * classes, count, 4)), places)
+        boxes = _picked(boxes.reshape((images * classes, count, 4)), indices)
     kept = _kept(boxes.reshape((images * classes, each, 4)), scores, d.max_overlap, d.per_image, 0)
     if d.per_image is not None:
         alive = ops.where(kept, scores, _NEVER).reshape((images, classes * each))
@@ -158,7 +167,7 @@ def _detections(d: Detections, offsets: Tensor, scores: Tensor, priors: Tensor) 
 
 
 def _anchors(grid: AnchorGrid, features: Tensor) -> Tensor:
-    """Rows of x, y, width and height, by anchor, row and column."""
+    """A feature map's anchors as rows of (x, y, width, height), by anchor, row and column."""
     cells = len(grid.sizes), *features.shape[2:]
     x, y = (
         along(arange(cells[axis]).astype(FLOAT32) * grid.stride + grid.base / 2, axis, 4)
@@ -170,8 +179,8 @@ def _anchors(grid: AnchorGrid, features: Tensor) -> Tensor:
 
 
 def _proposals(p: Proposals, inputs: Sequence[Tensor]) -> Tensor:
-    """Rows of (image, left, top, right, bottom, score)."""
-    scores, offsets, facts = inputs[-3:]
+    """Region proposals from operators, as rows of (image, left, top, right, bottom, score)."""
+    scores, offsets, im_info = inputs[-3:]
     anchors = _join(0, *map(_anchors, p.grids, inputs))
     images, count, total = scores.shape[0], anchors.shape[0], product(scores.shape[1:])
     scores = narrow(scores.reshape((images, total)), 1, total - count, count)
@@ -180,19 +189,19 @@ def _proposals(p: Proposals, inputs: Sequence[Tensor]) -> Tensor:
     else:
         moves = offsets.reshape((images, 1, 4, count))
     boxes = _moved(*_halves(anchors), moves.transpose((0, 1, 3, 2)).reshape((images, count, 4)))
-    facts = facts.reshape((images, 1, facts.size // images))
-    height, width, scale = (narrow(facts, 2, i, 1) for i in range(3))
+    im_info = im_info.reshape((images, 1, im_info.size // images))
+    height, width, scale = (narrow(im_info, 2, i, 1) for i in range(3))
     boxes = ops.maximum(ops.minimum(boxes, _join(2, width, height, width, height) - 1), 0)
     first, last = _halves(boxes)
     large = (last - first + 1 >= p.min_size * scale).astype(FLOAT32).sum(2) > 1
 
     if p.keeps_small:
-        places = _best(scores, p.before)
-        boxes, scores = _picked(boxes, places), Gather(1)(scores * large, places)
+        indices = _best(scores, p.before)
+        boxes, scores = _picked(boxes, indices), Gather(1)(scores * large, indices)
     else:
         scores = ops.where(large, scores, _NEVER)
-    places = _best(scores, p.before)
-    boxes, scores = _picked(boxes, places), Gather(1)(scores, places)
+    indices = _best(scores, p.before)
+    boxes, scores = _picked(boxes, indices), Gather(1)(scores, indices)
     kept = _kept(boxes, scores, p.max_overlap, p.after, margin=1)
     return _rows(kept, along(arange(images), 0, 3), boxes, scores.reshape((*scores.shape, 1)))
 

@@ -70,7 +70,7 @@ def net_as_onnx(net: Net, outputs: Sequence[str] | None, fixed_size: bool) -> by
     return _as_onnx(last)
 
 
-def _as_onnx(source: sources.Source) -> bytes:
+def _as_onnx(source: sources.ExportGraph) -> bytes:
     onnx_package()
     leaves = {x: Tensor.leaf(x.shape, x.dtype) for x in source.inputs}
     named = zip(leaves.values(), source.input_names, strict=True)
@@ -91,7 +91,7 @@ def _as_onnx(source: sources.Source) -> bytes:
     return serialized(body, source.title, shapes, _symbol_names(source))
 
 
-def _symbol_names(source: sources.Source) -> dict[Dim, str]:
+def _symbol_names(source: sources.ExportGraph) -> dict[Dim, str]:
     """The name in the file of each input size that is left free, such as "batch"."""
     names: dict[Dim, str] = {}
     for x, owner in zip(source.inputs, source.input_names, strict=True):

@@ -26,7 +26,9 @@ from dragonlite.runtime.function import Function, function
 _GROWTHS = (64, 192, 480)
 
 
-class Source(NamedTuple):
+class ExportGraph(NamedTuple):
+    """A graph to export, with the names that ONNX is to give its inputs and outputs."""
+
     inputs: list[Tensor]
     outputs: list[Tensor]
     input_names: list[str]
@@ -39,7 +41,7 @@ def _names(tensors: Sequence[Tensor], stem: str) -> list[str]:
     return [x.name or (f"{stem}_{i}" if numbered else stem) for i, x in enumerate(tensors)]
 
 
-def of_function(call: Function, examples: Sequence[ArrayLike] | None = None) -> Source:
+def of_function(call: Function, examples: Sequence[ArrayLike] | None = None) -> ExportGraph:
     definition = call._definition
     if call._updater or definition.updates or not definition.outputs:
         message = "an ONNX graph only computes outputs, and changes no variable"
@@ -60,10 +62,10 @@ def of_function(call: Function, examples: Sequence[ArrayLike] | None = None) -> 
         raise ExportError(f"the shape of {unknown.label} is not known", fix=fix)
     outputs = form.outputs[: len(definition.outputs)]
     names = _names(graph.inputs, "input"), _names(definition.outputs, "output")
-    return Source(form.inputs, outputs, *names)
+    return ExportGraph(form.inputs, outputs, *names)
 
 
-def of_model(model: Model, examples: Sequence[ArrayLike] | None) -> Source:
+def of_model(model: Model, examples: Sequence[ArrayLike] | None) -> ExportGraph:
     if examples is None:
         fix = "pass examples=[array, ...], with an array for each of its inputs"
         raise ExportError(f"the inputs of {type(model).__name__} are not known", fix=fix)
@@ -74,8 +76,8 @@ def of_model(model: Model, examples: Sequence[ArrayLike] | None) -> Source:
     return of_function(call, examples)._replace(title=type(model).__name__)
 
 
-def of_net(net: Net, outputs: Sequence[str] | None, fixed_size: bool) -> Iterator[Source]:
-    """The forms to try, from the one with most sizes left free to the one with only the batch."""
+def of_net(net: Net, outputs: Sequence[str] | None, fixed_size: bool) -> Iterator[ExportGraph]:
+    """The graphs of a net to try exporting, from most sizes left free to only the batch size."""
     shapes = [blob.shape for blob in net._scripted.feeds]
     names = list(outputs or _ends(net))
     if not fixed_size:
@@ -101,6 +103,7 @@ def _ends(net: Net) -> list[str]:
 
 
 def _freed(shape: tuple[int, ...], axes: Sequence[int]) -> Shape:
+    """`shape`, with a new symbol for the size of each of these axes."""
     dims: Shape = shape
     for axis in axes:
         if axis < len(shape):
@@ -108,17 +111,18 @@ def _freed(shape: tuple[int, ...], axes: Sequence[int]) -> Shape:
     return dims
 
 
-def _called(net: Net, shapes: Sequence[Shape], outputs: list[str]) -> Source:
+def _called(net: Net, shapes: Sequence[Shape], outputs: list[str]) -> ExportGraph:
     inputs = [Tensor.leaf(shape, FLOAT32) for shape in shapes]
     with phase_scope("TEST"):
         source = of_function(function(inputs, net(*inputs, outputs=outputs)))
     read = set(leaves(source.outputs))
     feeds = zip(source.inputs, net._scripted.feeds, strict=True)
     used = {x: blob.name for x, blob in feeds if x in read or blob.name in net.inputs}
-    return Source(list(used), source.outputs, list(used.values()), outputs, net._name)
+    return ExportGraph(list(used), source.outputs, list(used.values()), outputs, net._name)
 
 
-def _takes_other_sizes(source: Source) -> bool:
+def _takes_other_sizes(source: ExportGraph) -> bool:
+    """Whether the graph accepts images of some size other than its example's."""
     requirements = [r for node in ancestors(source.outputs) for r in node.requirements]
     binder = Binder([x.shape for x in source.inputs], requirements)
     binder.forget_the_undetermined()

@@ -26,7 +26,10 @@ _NO_DETECTIONS = np.empty((0, 7), np.float32)
 
 @dataclass(frozen=True)
 class Detections:
-    """SSD's last step. Each class has its own suppression; a count of None is no limit."""
+    """SSD's last step: decoding boxes and suppressing overlaps, class by class.
+
+    A count of None is no limit.
+    """
 
     classes: int
     background: int = 0
@@ -64,7 +67,10 @@ class Detections:
                 )
 
     def __call__(self, offsets: Array, scores: Array, priors: Array) -> Array:
-        """Rows of (image, class, score, left, top, right, bottom), by image, class and score."""
+        """The detections as rows of (image, class, score, left, top, right, bottom).
+
+        They are sorted by image, class and score.
+        """
         self.check(offsets.shape, scores.shape, priors.shape)
         priors = priors[0].reshape(priors.shape[1], -1, 4)
         with np.errstate(all="ignore"):
@@ -86,29 +92,29 @@ class Detections:
             return _NO_DETECTIONS
         # A box's fate depends only on better boxes, so the best few give a start of the result.
         for count in (None,) if wanted is None else (_CANDIDATES_PER_BOX * wanted, None):
-            places = self._within_quota(candidates[best_first(scores[candidates], count)])
-            boxes, labels = self._decoded(places, offsets, priors), places % classes
+            indices = self._within_quota(candidates[best_first(scores[candidates], count)])
+            boxes, labels = self._decoded(indices, offsets, priors), indices % classes
             kept = self._survivors(boxes, labels)
-            if len(kept) == wanted or len(places) == most or (count or 0) >= len(candidates):
+            if len(kept) == wanted or len(indices) == most or (count or 0) >= len(candidates):
                 break
         kept = kept[labels[kept].argsort(kind="stable")]
         rows = np.empty((len(kept), 7), np.float32)
         rows[:, 0], rows[:, 1] = image, labels[kept]
-        rows[:, 2], rows[:, 3:] = scores[places[kept]], boxes.take(kept, 1).T
+        rows[:, 2], rows[:, 3:] = scores[indices[kept]], boxes.take(kept, 1).T
         return rows
 
-    def _within_quota(self, places: Array) -> Array:
-        """The first `per_class` of each class."""
-        if self.per_class is None or len(places) <= self.per_class:
-            return places
-        labels, allowed = places % self.classes, np.ones(len(places), bool)
+    def _within_quota(self, indices: Array) -> Array:
+        """Of these indices into the scores, the first `per_class` of each class."""
+        if self.per_class is None or len(indices) <= self.per_class:
+            return indices
+        labels, allowed = indices % self.classes, np.ones(len(indices), bool)
         for label in np.flatnonzero(np.bincount(labels) > self.per_class):
             allowed[np.flatnonzero(labels == label)[self.per_class :]] = False
-        return places[allowed]
+        return indices[allowed]
 
-    def _decoded(self, places: Array, offsets: Array, priors: Array) -> Array:
-        cells = places // self.classes
-        moves = offsets.take(cells if self.shared_boxes else places, 0)
+    def _decoded(self, indices: Array, offsets: Array, priors: Array) -> Array:
+        cells = indices // self.classes
+        moves = offsets.take(cells if self.shared_boxes else indices, 0)
         if self.scaled:
             moves *= priors[1].take(cells, 0)
         moves, prior = moves.T.copy(), priors[0].take(cells, 0).T.copy()
@@ -120,6 +126,7 @@ class Detections:
         return boxes.clip(0, 1) if self.clip else boxes
 
     def _survivors(self, boxes: Array, labels: Array) -> Array:
+        """The indices of the boxes that non-maximum suppression keeps, best first."""
         wanted = self.per_image
         if self.eta == 1 and wanted is not None and wanted <= _MOST_FOR_ONE_PASS:
             rivals = labels if self._object_classes > 1 else None

@@ -81,7 +81,7 @@ def abs_val(ctx: LayerContext, x: Tensor) -> Tensor:
 
 
 def _affine(x: Tensor, scale: float, shift: float) -> Tensor:
-    # With no scale the slope is 0, even where that of the function outside is infinite.
+    # With no scale the gradient is 0, even where that of the function outside is infinite.
     x = x * scale if scale else full(0, x.shape, x.dtype)
     return x + shift if shift else x
 

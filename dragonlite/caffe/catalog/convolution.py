@@ -31,7 +31,7 @@ def _window(ctx: LayerContext, rank: int) -> list[tuple[int, ...]]:
 
 
 def _by_image(x: Tensor, axis: int, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """`function` with all the axes before the channels as its batch."""
+    """Apply `function` to `x`, with all the axes before the channels merged into its batch."""
     y = function(x.reshape((product(x.shape[:axis]), *x.shape[axis:])))
     return y.reshape((*x.shape[:axis], *y.shape[1:]))
 

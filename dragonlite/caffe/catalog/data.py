@@ -36,7 +36,7 @@ def input_layer(ctx: LayerContext) -> list[tuple[int, ...]]:
 
 
 def _read_ahead(ctx: LayerContext, source: BatchSource) -> BatchSource:
-    """As in Caffe, the depth is in data_param, whatever the layer's type."""
+    """Put `source` behind a prefetcher. As in Caffe, its depth is always in data_param."""
     depth = min(ctx.proto.data_param.prefetch, _MAX_PREFETCH)
     # The thread starts to read at once. One more batch is being made, and one is in the tops.
     nbytes = 4 * (depth + 2) * sum(map(math.prod, source.shapes))
@@ -49,12 +49,15 @@ def _read_ahead(ctx: LayerContext, source: BatchSource) -> BatchSource:
     return Prefetcher(source, depth)
 
 
-def _warn_if_misplaced(ctx: LayerContext, block: str, fields: tuple[str, ...], home: str) -> None:
-    """Caffe silently ignores these, and published weights were trained that way."""
+def _warn_if_misplaced(ctx: LayerContext, block: str, fields: tuple[str, ...], owner: str) -> None:
+    """Warn of each of `fields` that is set in `block`, where it has no effect.
+
+    Caffe silently ignores them there, and published weights were trained that way.
+    """
     settings = getattr(ctx.proto, block)
     for field in fields:
         if settings.HasField(field):
-            message = f"{field} has no effect in {block}, as in Caffe; it belongs in {home}"
+            message = f"{field} has no effect in {block}, as in Caffe; it belongs in {owner}"
             warnings.warn(str(ctx.error(message, f"{block}.{field}")), stacklevel=2)
 
 

@@ -18,7 +18,10 @@ _OLD_SIZES = ("num", "channels", "height", "width")
 
 
 class DummyData(LayerMethods):
-    """Random tops are drawn for each pass. Constant ones are filled once: scripts write to them."""
+    """Fills a layer's tops from fillers.
+
+    Random tops are drawn for each pass. Constant ones are filled once, since scripts write to them.
+    """
 
     def __init__(self, layer: Message, stream: Storage) -> None:
         self._stream = stream

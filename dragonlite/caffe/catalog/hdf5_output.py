@@ -18,7 +18,7 @@ _DATASETS = ("data", "label")
 
 
 class Hdf5Output(LayerMethods):
-    """Stores its two bottoms. The first pass replaces the file, and later ones add rows to it.
+    """Stores a layer's two bottoms. The first pass replaces the file; later ones add rows.
 
     The file is closed between passes, so that it can be read at any time.
     """

@@ -38,7 +38,10 @@ def _ignored(p: Message) -> int | None:
 def _normalized(
     ctx: LayerContext, total: Tensor, counted: Tensor, batch: Dim, default: str = "VALID"
 ) -> Tensor:
-    """`counted` is true for each prediction whose label is not the ignored one."""
+    """A loss's `total`, divided as `loss_param.normalization` says.
+
+    `counted` is true for each prediction whose label is not the ignored one.
+    """
     p = ctx.proto.loss_param
     mode = getattr(p, default)
     if p.HasField("normalization"):
@@ -51,7 +54,7 @@ def _normalized(
 
 
 def _shaped_like(a: Tensor, b: Tensor) -> Tensor:
-    """`b`, which has a target for each element of `a`, in that shape."""
+    """The targets `b` in the shape of `a`, for each of whose elements they have one."""
     message = "its bottoms have shapes {} and {}, which differ in batch size or in count"
     require_at_least(min(a.ndim, b.ndim), 1, message, a.shape, b.shape)
     for mine, theirs in ((a.shape[0], b.shape[0]), (a.size, b.size)):
@@ -62,7 +65,7 @@ def _shaped_like(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _rows(x: Tensor) -> Tensor:
-    """One row for each item of the batch."""
+    """`x` as a matrix with one row for each item of the batch."""
     return x.reshape((product(x.shape[:1]), product(x.shape[1:])))
 
 
@@ -147,7 +150,7 @@ def contrastive_loss(ctx: LayerContext, a: Tensor, b: Tensor, similar: Tensor) -
         too_near = ops.relu(p.margin - square)
     else:
         distance = sqrt_flat_at_zero(square)
-        # This has the slope distance / (distance + softening).
+        # This has the gradient distance / (distance + softening).
         softened = distance - _SOFTENING * ops.log(distance + _SOFTENING)
         too_near = ops.pow(ops.relu(p.margin - StraightThrough()(distance, softened)), 2)
     return ops.where(similar.reshape((pairs,)).astype(INT32), square, too_near).sum() / (2 * pairs)

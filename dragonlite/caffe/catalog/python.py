@@ -17,7 +17,10 @@ from dragonlite.errors import did_you_mean
 
 
 def _switch() -> str:
-    """Python layers may run only if this is "1", so that "off" or "false" cannot leave them on."""
+    """The value of DRAGONLITE_PYTHON_LAYERS.
+
+    Python layers run only if it is "1", so that "off" or "false" cannot leave them on.
+    """
     return os.environ.get("DRAGONLITE_PYTHON_LAYERS") or "1"
 
 
@@ -60,6 +63,7 @@ def python(ctx: LayerContext) -> Layer:
 
 
 def _importable(spec: LayerSpec, module: str) -> bool:
+    """Whether `module` can be imported. It warns if the module is there, but broken."""
     install_for_this_process()
     try:
         importlib.import_module(module)

@@ -30,7 +30,7 @@ def _recur(
     states: int,
     cell: Callable[..., Sequence[Tensor]],
 ) -> list[Tensor]:
-    """The first state at every step, and the final states if they are exposed.
+    """A recurrent layer's tops: the hidden state at every step, then any exposed final states.
 
     `cell(sums, cont, *other states)` gives the next states.
     """

@@ -23,7 +23,7 @@ def install() -> None:
 
 
 def install_for_this_process() -> None:
-    """`install`, leaving the environment alone. A `caffe` that is already imported is replaced."""
+    """Make `caffe` ours in this process only, replacing one that is already imported."""
     if _finder in sys.meta_path:
         sys.meta_path.remove(_finder)
     sys.meta_path.insert(0, _finder)
@@ -38,7 +38,7 @@ def _is_alias(name: str) -> bool:
 
 
 class _AliasFinder:
-    """Without this, each submodule would run again under its second name."""
+    """Gives `caffe.x` the module `dragonlite.caffe.x`, which would otherwise run twice."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None, /

@@ -17,7 +17,7 @@ _settings = _Settings()
 
 
 def init_log(level: int | None = None, stderr: bool = True) -> None:
-    """`level` replaces GLOG_minloglevel. Without `stderr`, only errors are written."""
+    """Choose what is logged: `level` replaces GLOG_minloglevel; without `stderr`, only errors."""
     if not stderr:
         _settings.least_severity = max(level or INFO, ERROR)
     elif level is not None:
@@ -38,7 +38,7 @@ def log(message: str, source: str = "caffe.cpp", severity: int = INFO) -> None:
 
 
 def write(message: str, source: str = "caffe.cpp", severity: int = INFO) -> None:
-    """`log`, whatever the level."""
+    """Write a line in glog's form to stderr, whatever the logging level."""
     if sys.stderr is None:
         return
     # Parsers count these four fields, and some look for the name of Caffe's source file.

@@ -47,7 +47,7 @@ def unknown_field(name: str, messages: Sequence[Message]) -> UnknownAttributeErr
 
 
 class _BadValueError(DTypeError, ValueError):
-    """protobuf raises TypeError for the wrong type, and ValueError for the wrong range."""
+    """A value does not suit its field. protobuf raises TypeError or ValueError for that."""
 
 
 def _plain(value: Any) -> Any:
@@ -65,7 +65,7 @@ def _fill(message: Message, value: Any) -> None:
 
 
 def _scalar(field: Any, value: Any) -> Any:
-    """Versions of protobuf differ in what they convert, so give them the field's own type."""
+    """`value` in the field's own type, since versions of protobuf differ in what they convert."""
     value = _plain(value)
     if field.enum_type and isinstance(value, str):
         return field.enum_type.values_by_name[value].number

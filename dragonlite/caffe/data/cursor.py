@@ -9,7 +9,7 @@ from dragonlite.caffe.data.records import LazyRecord, Record, RecordReader, fetc
 
 
 class Cursor:
-    """Databases only go forward, so going back starts another pass."""
+    """Reads records by position. A database only goes forward, so going back starts a new pass."""
 
     def __init__(self, reader: RecordReader) -> None:
         self._reader = reader
@@ -20,6 +20,7 @@ class Cursor:
         self._length = 0
 
     def read(self, position: int, count: int) -> list[Record]:
+        """`count` records from `position` on, wrapping around at the database's end."""
         # After an error the pass cannot go on, so it is put back only at the end.
         records, self._pass = self._pass, None
         if records is None or position < self._next:
@@ -39,7 +40,7 @@ class Cursor:
             records = self._begin(self._next, position)
 
     def _begin(self, start: int, position: int) -> Iterator[LazyRecord]:
-        """The pass at `start`, or a later one if whole passes lie before `position`."""
+        """Start the pass at `start`, or a later one if whole passes lie before `position`."""
         if self._length and position > start:
             start = position - (position - start) % self._length
         self._start = self._next = start

@@ -24,7 +24,7 @@ from dragonlite.proto import Message, caffe_pb2
 
 
 def open_database(path: str, backend: str) -> RecordReader:
-    """`backend` is "lmdb" or "leveldb". A folder that is plainly the other kind is read as that."""
+    """A reader for an "lmdb" or a "leveldb". A folder that is plainly one kind is read so."""
     if not os.path.exists(path):
         raise missing_file(path, "database")
     is_lmdb = os.path.isfile(path) or os.path.exists(os.path.join(path, LMDB_FILE))
@@ -34,7 +34,7 @@ def open_database(path: str, backend: str) -> RecordReader:
 
 
 def one_pass(reader: RecordReader) -> Iterator[Record]:
-    """The records, of which there must be some."""
+    """A database's records, once each. It raises if there are none."""
     records = iter(reader)
     first = next(records, None)
     if first is None:

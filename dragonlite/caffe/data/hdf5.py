@@ -68,17 +68,17 @@ class Hdf5Source:
     def _go_to(self, sample: int) -> None:
         """Load the file that holds `sample`. Of the files before it, only the lengths are read."""
         self._loaded_samples = self.place.key, range(0)
-        lap = start = 0
+        epoch = start = 0
         while True:
             if all(path in self._lengths for path in self._files):
-                lap, position = divmod(sample, sum(self._lengths[path] for path in self._files))
+                epoch, position = divmod(sample, sum(self._lengths[path] for path in self._files))
                 start = sample - position
-            for index in self.place.order(len(self._files), self._shuffle, lap).tolist():
+            for index in self.place.order(len(self._files), self._shuffle, epoch).tolist():
                 path = self._files[index]
                 if sample < start + self._length(path):
                     self._load(path)
                     count = self._lengths[path] = len(self._tables[0])  # it may have been rewritten
-                    self._rows = self.place.order(count, self._shuffle, lap, index)
+                    self._rows = self.place.order(count, self._shuffle, epoch, index)
                     self._loaded_samples = self.place.key, range(start, start + count)
                     return
                 start += self._lengths[path]
@@ -143,7 +143,10 @@ def _read_file_list(path: str) -> list[str]:
 
 
 def _names_on(line: str) -> list[str]:
-    """Caffe splits at any space, but a whole line that names a file is plainly meant as one."""
+    """The paths on a line of a list.
+
+    Caffe splits at any space, but a whole line that names a file is plainly meant as one path.
+    """
     whole = line.strip().strip('"')
     if os.path.isfile(whole):
         return [whole]

@@ -32,7 +32,7 @@ class ImageFileSource:
         #: The order of the images in the current pass, under that pass's key and number.
         self._orders: dict[tuple[int, int], NDArray[np.int64]] = {}
         first = self._entry(self.place.first_sample(settings.batch_size, settings.rand_skip))
-        with naming(first.place):
+        with naming(first.location):
             shape = self._transform.output_shape(self._read(first).shape)
         self.shapes: list[tuple[int, ...]] = [(settings.batch_size, *shape), (settings.batch_size,)]
 
@@ -44,7 +44,7 @@ class ImageFileSource:
         self._transform.begin_batch(self.place)
         self.place = self.place.following()
         for entry in map(self._entry, range(start, start + count)):
-            with naming(entry.place):
+            with naming(entry.location):
                 images.append(self._transform(self._read(entry)[np.newaxis]))
                 require_same_shape(images[-1], images[0], "set new_height and new_width")
             labels.append(entry.label)
@@ -54,10 +54,10 @@ class ImageFileSource:
         """No file stays open."""
 
     def _entry(self, sample: int) -> ListedImage:
-        lap, position = divmod(sample, len(self._images))
-        key = self.place.key, lap
+        epoch, position = divmod(sample, len(self._images))
+        key = self.place.key, epoch
         if key not in self._orders:
-            self._orders = {key: self.place.order(len(self._images), self._settings.shuffle, lap)}
+            self._orders = {key: self.place.order(len(self._images), self._settings.shuffle, epoch)}
         return self._images[int(self._orders[key][position])]
 
     def _read(self, entry: ListedImage) -> NDArray[np.uint8]:

@@ -21,11 +21,11 @@ class ListedImage(NamedTuple):
     path: str
     label: int
     #: "train.txt:12"
-    place: str
+    location: str
 
 
 def read_image_list(path: str, root: str) -> list[ListedImage]:
-    """A list may have no labels at all, which makes them 0. The images are not opened."""
+    """The entries of an image list. With no labels at all, each is 0. No image is opened."""
     lines = [
         (f"{path}:{number}", line)
         for number, line in enumerate(map(str.strip, read_lines(path, "image list")), start=1)
@@ -34,11 +34,14 @@ def read_image_list(path: str, root: str) -> list[ListedImage]:
     if not lines:
         raise FormatError(f"{path!r} lists no images", fix="write `path label` on each line")
     labelled = any(_LABELLED.fullmatch(line) for _, line in lines)
-    return [_entry(place, line, root, labelled) for place, line in lines]
+    return [_entry(location, line, root, labelled) for location, line in lines]
 
 
 def under(root: str, name: str) -> str:
-    """Caffe joins the two as text. A folder that lacks its last slash is taken as one too."""
+    """The path of `name` under `root`.
+
+    Caffe joins the two as text. A folder that lacks its last slash is taken as a folder too.
+    """
     if root and os.path.isdir(root) and not root.endswith(("/", os.sep)):
         joined = f"{root}/{name}"
         return joined if os.path.exists(joined) or not os.path.exists(root + name) else root + name
@@ -50,7 +53,7 @@ def _is_image_line(line: str, root: str) -> bool:
     return os.path.isfile(under(root, match[1] if match else line))
 
 
-def _entry(place: str, line: str, root: str, labelled: bool) -> ListedImage:
+def _entry(location: str, line: str, root: str, labelled: bool) -> ListedImage:
     match = _LABELLED.fullmatch(line)
     name, label = (match[1], float(match[2])) if match else (line, 0.0)
     if len(name) > 2 and name[0] == name[-1] == '"':
@@ -63,8 +66,8 @@ def _entry(place: str, line: str, root: str, labelled: bool) -> ListedImage:
         valid = not labelled and (not re.search(r"[\s,;|]", name) or os.path.isfile(path))
     if not valid:
         raise FormatError(
-            f"{place}: {line[:200]!r} is not an image's path and its label",
+            f"{location}: {line[:200]!r} is not an image's path and its label",
             fix="write the path, a space and one whole number, with no header line;"
             " keep other targets in HDF5 files",
         )
-    return ListedImage(name, path, int(label), place)
+    return ListedImage(name, path, int(label), location)

@@ -25,7 +25,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "SUN
 
 
 def open_image(content: bytes) -> Image.Image:
-    """Raises Pillow's own errors, which differ from format to format."""
+    """A Pillow image, not yet decoded. It raises Pillow's errors, which differ by format."""
     from PIL import Image, features
 
     formats = (*_FORMATS, "AVIF") if "avif" in features.modules else _FORMATS
@@ -65,7 +65,7 @@ def encode_image(image: NDArray[np.uint8], format_name: str) -> bytes:
 
 
 def decode_image(content: bytes, color: bool | None = None) -> NDArray[np.uint8]:
-    """A CHW image: BGR if `color`, gray if not, and with None the gray, BGR or BGRA it has."""
+    """An image file's pixels as CHW: BGR if `color`, gray if False, and as stored if None."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:

@@ -25,7 +25,7 @@ def _plyvel(path: str) -> Any:
 
 
 class LevelDbReader:
-    """LevelDB locks and rewrites whatever it opens, so it is given a scratch folder of links.
+    """Reads a LevelDB through a scratch folder of links, since opening one rewrites it.
 
     A database can then be on a read-only disk, or open in other nets and processes.
     """
@@ -57,7 +57,7 @@ class LevelDbReader:
             raise corrupt(self.description, _reason(error)) from None
 
     def lazily(self) -> Iterator[Record]:
-        """Values are stored between the keys, so there is nothing to save."""
+        """One pass, with the values read: LevelDB stores them between the keys."""
         return iter(self)
 
     def close(self) -> None:
@@ -66,7 +66,7 @@ class LevelDbReader:
 
 
 def _link_files(folder: str, scratch: str) -> None:
-    """Tables never change, so links will do. The log and the manifest are copied."""
+    """Mirror a database in `scratch`: links to its tables, which never change, and copies."""
     for name in os.listdir(folder):
         original, copy = os.path.abspath(os.path.join(folder, name)), os.path.join(scratch, name)
         if name.endswith((".ldb", ".sst")):

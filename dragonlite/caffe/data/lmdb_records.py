@@ -41,7 +41,7 @@ class _Meta(NamedTuple):
 
 
 class LmdbReader:
-    """Each pass reads the records of the last commit before it."""
+    """Reads an LMDB's file. Each pass gives the records of the last commit before it."""
 
     def __init__(self, path: str) -> None:
         self.description = f"the LMDB {path!r}"
@@ -95,7 +95,7 @@ class LmdbReader:
             raise self._damaged(meta, f"it does not have its {meta.records:,} records")
 
     def _meta(self) -> _Meta:
-        """Commits take turns to write the first two pages."""
+        """The header of the latest commit. Commits take turns to write the first two pages."""
         self._size = os.fstat(self._file.fileno()).st_size
         first = _Meta(*_META.unpack(self._read(self._header, _META.size)))
         second = _Meta(*_META.unpack(self._read(first.page_size + self._header, _META.size)))

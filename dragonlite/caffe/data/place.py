@@ -12,9 +12,10 @@ _BATCH, _ORDER, _SKIP = range(3)
 
 
 class Place(NamedTuple):
-    """A batch depends on nothing but its number and the key, and not on the batches before it.
+    """A position in a stream of batches.
 
-    So a snapshot needs only these two numbers, and ranks share a stream by taking turns.
+    A batch depends only on its number and the key, and not on the batches before it. So a snapshot
+    needs only these two numbers, and ranks share a stream by taking turns.
     """
 
     #: The seed of all shuffling and augmentation.
@@ -29,10 +30,11 @@ class Place(NamedTuple):
         return cls(int(rng.integers(2**63)))
 
     def following(self) -> Place:
+        """The place of this rank's next batch."""
         return Place(self.key, self.batch + self.stride, self.stride)
 
     def draws(self) -> np.random.Generator:
-        """For this batch's own random choices."""
+        """The generator for this batch's own random choices, such as crops and mirrors."""
         return self._generator(_BATCH, self.batch)
 
     def order(self, count: int, shuffle: bool, *which: int) -> NDArray[np.int64]:

@@ -17,7 +17,7 @@ LMDB_FILE, LEVELDB_FILE = "data.mdb", "CURRENT"
 
 
 class RecordReader(Protocol):
-    """It takes no lock on its database, and writes nothing there."""
+    """Reads a database's records. It takes no lock on the database, and writes nothing there."""
 
     #: For messages: "the LMDB 'train_lmdb'".
     description: str
@@ -26,13 +26,13 @@ class RecordReader(Protocol):
         """One pass, in key order."""
 
     def lazily(self) -> Iterator[LazyRecord]:
-        """The same, for a caller that passes over many records."""
+        """One pass in key order, whose values may be left unread until they are called for."""
 
     def close(self) -> None: ...
 
 
 class RecordWriter(Protocol):
-    """Its errors are OSErrors."""
+    """Writes a new database's records. Its errors are OSErrors."""
 
     def write(self, records: list[Record]) -> None:
         """Add records whose keys rise, from above the last one written."""
@@ -41,6 +41,7 @@ class RecordWriter(Protocol):
 
 
 def fetched(records: Iterable[LazyRecord]) -> Iterator[Record]:
+    """These records, with each value read."""
     return ((key, value if isinstance(value, bytes) else value()) for key, value in records)
 
 

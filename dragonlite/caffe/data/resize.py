@@ -13,7 +13,7 @@ _ONE = 2048  # weights have 11 bits after the point
 def resize(
     image: NDArray[np.uint8], height: int, width: int, factor: float | None = None
 ) -> NDArray[np.uint8]:
-    """A CHW image. Unlike Pillow, this does not smooth when it shrinks.
+    """A CHW image at a new size. Unlike Pillow, this does not smooth when it shrinks.
 
     `factor` is the exact scale, for sizes that were rounded from it.
     """

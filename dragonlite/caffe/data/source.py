@@ -45,12 +45,12 @@ def require_settings(layer: Message, block: str, *names: str) -> None:
 
 
 @contextmanager
-def naming(place: str) -> Iterator[None]:
+def naming(location: str) -> Iterator[None]:
     """Open the message of any `Error` in the block with the record or the line that caused it."""
     try:
         yield
     except Error as error:
-        raise type(error)(f"{place}: {error.message}", fix=error.fix) from None
+        raise type(error)(f"{location}: {error.message}", fix=error.fix) from None
 
 
 def closed_error() -> NetError:

@@ -27,7 +27,10 @@ def read_mean(settings: Message) -> tuple[NDArray[np.float32] | None, NDArray[np
 
 
 def require_same_shape(image: NDArray[Any], first: NDArray[Any], remedy: str) -> None:
-    """Both are transformed batches of one image. `remedy` is how to give images one size."""
+    """Raise unless `image` has the shape of its batch's `first`.
+
+    Both are transformed batches of one image. `remedy` is how to give images one size.
+    """
     if image.shape == first.shape:
         return
     if image.shape[1] != first.shape[1]:
@@ -81,7 +84,7 @@ class ImageTransform:
             self._rng = place.draws()
 
     def __call__(self, images: NDArray[Any]) -> NDArray[np.float32]:
-        """A new array from NCHW images of any real dtype."""
+        """The transformed float32 copy of NCHW images of any real dtype."""
         shape = self.output_shape(images.shape[1:])
         if self._crop_size or self._mirror:
             batch = np.empty((len(images), *shape), np.float32)
@@ -97,7 +100,7 @@ class ImageTransform:
         return batch
 
     def _copy_windows(self, images: NDArray[Any], batch: NDArray[np.float32]) -> None:
-        """The mean image is cropped and mirrored with each image, so it is subtracted here."""
+        """Crop and mirror `images` into `batch`, less the same part of the mean image."""
         count, _, height, width = batch.shape
         tops = self._offsets(images.shape[2] - height, count)
         lefts = self._offsets(images.shape[3] - width, count)

@@ -18,7 +18,7 @@ _SYNTAX = (
 )
 
 
-class Window(NamedTuple):
+class ListedWindow(NamedTuple):
     image: str
     label: int
     overlap: float
@@ -28,7 +28,7 @@ class Window(NamedTuple):
 
 
 class _Words:
-    """Caffe reads the file word by word, wherever its lines break."""
+    """The words of a window file, which Caffe reads one by one, wherever its lines break."""
 
     def __init__(self, path: str, root: str) -> None:
         lines = enumerate(read_lines(path, "window file"), start=1)
@@ -50,7 +50,7 @@ class _Words:
 
 
 def _words_on(line: str, root: str) -> list[str]:
-    """A whole line that names a file is one word. Lines of numbers are spared the look."""
+    """A line's words. A whole line that names a file is one word, even with spaces in it."""
     words, whole = line.split(), line.strip()
     is_path = len(words) > 1 and not words[-1].isdecimal() and os.path.isfile(under(root, whole))
     return [whole] if is_path else words
@@ -62,7 +62,7 @@ def _int32(word: str) -> int:
     return number
 
 
-def read_window_list(path: str, root: str) -> list[Window]:
+def read_window_list(path: str, root: str) -> list[ListedWindow]:
     words = _Words(path, root)
     windows = []
     while words.upcoming is not None:
@@ -74,5 +74,5 @@ def read_window_list(path: str, root: str) -> list[Window]:
         for _ in range(words.take("the number of windows", int)):
             label, overlap = words.take("a class", _int32), words.take("an overlap", float)
             box = tuple(words.take(f"a whole {name}", _int32) for name in ("x1", "y1", "x2", "y2"))
-            windows.append(Window(image, label, overlap, box, words.line))
+            windows.append(ListedWindow(image, label, overlap, box, words.line))
     return windows

@@ -15,7 +15,7 @@ from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.data.resize import resize
 from dragonlite.caffe.data.source import Batch, naming, require_settings
 from dragonlite.caffe.data.transform import read_mean
-from dragonlite.caffe.data.window_list import Window, read_window_list
+from dragonlite.caffe.data.window_list import ListedWindow, read_window_list
 from dragonlite.errors import FormatError, NetError, ShapeError
 from dragonlite.proto import Message
 
@@ -47,7 +47,7 @@ class WindowSource:
             if overlap >= settings.fg_threshold:
                 if window.label <= 0:
                     raise FormatError(
-                        f"{self._place(window)}: a foreground window has class {window.label}",
+                        f"{self._location(window)}: a foreground window has class {window.label}",
                         fix="number the classes from 1, since 0 is the background",
                     )
                 foreground.append(window)
@@ -77,14 +77,14 @@ class WindowSource:
         ]
         crops = np.zeros(self.shapes[0], np.float32)
         for window, crop in zip(chosen, crops, strict=True):
-            with naming(self._place(window)):
+            with naming(self._location(window)):
                 self._cut(window, crop, self._mirror and bool(rng.integers(2)))
         return [crops, np.array([window.label for window in chosen], np.float32)]
 
     def close(self) -> None:
         self._cache.clear()
 
-    def _place(self, window: Window) -> str:
+    def _location(self, window: ListedWindow) -> str:
         return f"{self._settings.source}:{window.line}"
 
     def _image(self, path: str) -> NDArray[np.uint8]:
@@ -94,8 +94,8 @@ class WindowSource:
         with naming(repr(path)):
             return decode_image(content, color=True)
 
-    def _cut(self, window: Window, crop: NDArray[np.float32], flip: bool) -> None:
-        """What lies outside the image stays 0, with no mean taken from it."""
+    def _cut(self, window: ListedWindow, crop: NDArray[np.float32], flip: bool) -> None:
+        """Warp a window into `crop`. Parts outside the image stay 0, with no mean subtracted."""
         image = self._image(window.image)
         x1, y1, x2, y2 = self._with_context(*window.box)
         rows = self._span(y1, y2, image.shape[1], flip=False)
@@ -136,12 +136,12 @@ class WindowSource:
 
 
 def _round(value: np.floating) -> int:
-    """Halves go away from zero."""
+    """The nearest whole number, with halves going away from zero, as in C."""
     return int(math.copysign(math.floor(abs(float(value)) + 0.5), value))
 
 
 def _central_mean(settings: Message) -> NDArray[np.float32]:
-    """Windows come from anywhere in an image, so all take the middle of the mean image."""
+    """The mean to subtract from every window: the middle of the mean image, or mean_value."""
     size = settings.crop_size
     mean, values = read_mean(settings)
     if mean is None:

@@ -23,7 +23,10 @@ _MAX_KEY_BYTES = 511  # LMDB's limit
 
 @contextmanager
 def new_database(path: StrPath, backend: str) -> Iterator[Callable[[bytes, bytes], None]]:
-    """A function that adds a key and a value to an "lmdb" or a "leveldb". Keys must rise."""
+    """Create an "lmdb" or a "leveldb", and give a function that adds a key and its value.
+
+    The keys must come in rising order.
+    """
     name = os.fspath(path)
     _require_unused(name)
     with _scratch_beside(name) as folder:

@@ -25,7 +25,7 @@ from dragonlite.proto import Message, caffe_pb2
 
 @dataclass
 class Declarations:
-    """What a layer owns. Its first build, on known sizes, fills this; later builds reuse it."""
+    """A layer's parameters and state. Its first build declares them; later ones reuse them."""
 
     table: ParameterTable
     parameters: list[Parameter] = field(default_factory=list)
@@ -36,7 +36,10 @@ class Declarations:
 
 
 class LayerContext:
-    """A layer is built more than once, mostly with symbols for its batch and image sizes."""
+    """What one build of a layer is given: its settings, and the means to declare state.
+
+    A layer is built more than once, mostly with symbols for its batch and image sizes.
+    """
 
     def __init__(
         self,
@@ -115,7 +118,10 @@ class LayerContext:
         self.updates[leaf] = value.reshape(leaf.shape)
 
     def uses_stored_statistics(self, stated: bool | None) -> bool:
-        """For a batch normalisation: `freeze_bn` decides, then the prototxt, then the phase."""
+        """Whether a batch normalisation uses its running statistics, and not the batch's.
+
+        `freeze_bn` decides, then `stated`, the prototxt's setting, and then the phase.
+        """
         if self._frozen_statistics is None and stated is not None:
             return stated
         return self._frozen_statistics or not self.training

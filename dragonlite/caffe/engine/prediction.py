@@ -18,7 +18,10 @@ def predict(
     inputs: Sequence[Tensor],
     labels: Tensor,
 ) -> Prediction:
-    """`call` is the net. The labels go to the feed after the inputs, if it has one."""
+    """The graph of a net's scores and loss for a batch.
+
+    `call` calls the net on tensors. The labels go to the feed after the inputs, if there is one.
+    """
     if len(feeds) - len(inputs) not in (0, 1):
         raise NetError(
             f"a batch has {len(inputs)} inputs and the labels, "

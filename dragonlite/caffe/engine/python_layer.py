@@ -15,7 +15,7 @@ from dragonlite.nn.model import Model, Training
 
 
 class Site(Protocol):
-    """The net's side of a layer."""
+    """What a user's `Layer` needs from the engine's layer that it stands for."""
 
     @property
     def kind(self) -> LayerType: ...

@@ -38,7 +38,10 @@ def _by_averages(x: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tenso
 def _by_batch(
     ctx: LayerContext, x: Tensor, mean: Tensor, variance: Tensor, eps: float, keep: float | Tensor
 ) -> Tensor:
-    """Unlike BVLC's, these blobs are plain moving averages, and the variance is the biased one."""
+    """`x` normalised by its batch's statistics, which also update `mean` and `variance`.
+
+    Unlike BVLC's, these blobs are plain moving averages, and the variance is the biased one.
+    """
     y, *latest = standardize(x, _other_axes(x), eps)
     for average, value in zip((mean, variance), latest, strict=True):
         ctx.update(average, average * keep + value.reshape(average.shape) * (1 - keep))
@@ -79,7 +82,10 @@ def _dragon(ctx: LayerContext, x: Tensor) -> Tensor:
 
 @layer("BN", bottoms=1, tops=(1, 3), batch_norm=True, gains_only=True)
 def bn(ctx: LayerContext, x: Tensor) -> list[Tensor]:
-    """The fields tell the fork. Failing that, two `param` blocks mean SegNet's two blobs."""
+    """The BN layer of SegNet, PSPNet or Dragon, whichever the layer's fields belong to.
+
+    With no such field, two `param` blocks mean SegNet's, which has two blobs.
+    """
     require_channels(ctx, x)
     proto = ctx.proto
     segnet, pspnet = (given(ctx, "bn_param", *names) for names in (_SEGNET_FIELDS, _PSPNET_FIELDS))

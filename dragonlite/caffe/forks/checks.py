@@ -22,7 +22,7 @@ def require_channels(ctx: LayerContext, x: Tensor) -> None:
 
 
 def require_positive(ctx: LayerContext, block: str, *names: str) -> None:
-    """Every value of these fields, single or repeated."""
+    """Raise unless every value of these fields of `block` is positive and finite."""
     for name in names:
         given = getattr(getattr(ctx.proto, block), name)
         for value in [given] if isinstance(given, int | float) else given:
@@ -31,5 +31,5 @@ def require_positive(ctx: LayerContext, block: str, *names: str) -> None:
 
 
 def given(ctx: LayerContext, block: str, *names: str) -> list[str]:
-    """Those of these single fields that the prototxt sets."""
+    """The names, among these singular fields of `block`, that the prototxt sets."""
     return [name for name in names if getattr(ctx.proto, block).HasField(name)]

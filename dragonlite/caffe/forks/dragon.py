@@ -28,7 +28,10 @@ _INTEGERS = ("int8", "uint8", "int32", "int64")
 
 @layer("Add", bottoms=2, tops=1)
 def add(ctx: LayerContext, a: Tensor, b: Tensor) -> Tensor:
-    """A symbolic size never broadcasts, so the axes that do are those that did at the start."""
+    """The sum of two bottoms, with broadcasting.
+
+    A symbolic size never broadcasts, so the axes that do are those that did at the first build.
+    """
     rank = max(a.ndim, b.ndim)
     a, b = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (a, b))
     first = ctx.constant(lambda: np.array([a.shape, b.shape], np.int64)).get_value()
@@ -58,7 +61,7 @@ def expand_dims(ctx: LayerContext, x: Tensor) -> Tensor:
 
 @layer("Cast", bottoms=1, tops=1)
 def cast(ctx: LayerContext, x: Tensor) -> Tensor:
-    """Blobs are always float32, so only a conversion that drops the fraction changes anything."""
+    """`x` converted to `dtype` and back to float32, which is the only type that a blob has."""
     name = ctx.proto.cast_param.dtype.lower()
     if name in _FLOATS:
         return x
@@ -96,7 +99,10 @@ def _by_groups(ctx: LayerContext, x: Tensor, learned: bool) -> Tensor:
 
 @layer("GroupNorm", bottoms=1, tops=1, gains_only=True)
 def group_norm(ctx: LayerContext, x: Tensor) -> Tensor:
-    """Its gain and bias are in the weights file, but are not learned: a Scale layer follows it."""
+    """Group normalisation, whose gain and bias are stored but not learned.
+
+    A Scale layer follows it to do that.
+    """
     return _by_groups(ctx, x, learned=False)
 
 

@@ -19,7 +19,10 @@ _IGNORED = -1
 
 
 def _total(ctx: LayerContext, losses: Tensor, objects: Tensor | None = None) -> Tensor:
-    """VALID, the default, divides by the number of `objects`, or without them by the batch size."""
+    """The sum of `losses`, divided as `loss_param.normalization` says.
+
+    VALID, the default, divides by the number of `objects`, or without them by the batch size.
+    """
     p = ctx.proto.loss_param
     mode = p.normalization
     if p.HasField("normalize"):
@@ -40,7 +43,7 @@ def _aligned(x: Tensor, others: tuple[Tensor, ...]) -> list[Tensor]:
 
 @layer("SmoothL1Loss", bottoms=(2, 4), tops=1, loss=True, constants=[2, 3])
 def smooth_l1_loss(ctx: LayerContext, x: Tensor, *others: Tensor) -> Tensor:
-    """After the targets may come weights for the errors, and then weights for their losses."""
+    """The smooth L1 loss. After the targets may come weights for errors, then for losses."""
     require_positive(ctx, "smooth_l1_loss_param", "sigma")
     targets, *weights = _aligned(x, others)
     errors = (x - targets) * weights[0] if weights else x - targets
@@ -51,7 +54,7 @@ def smooth_l1_loss(ctx: LayerContext, x: Tensor, *others: Tensor) -> Tensor:
 
 @layer("L2Loss", bottoms=(1, 3), tops=1, loss=True, constants=[2])
 def l2_loss(ctx: LayerContext, x: Tensor, *others: Tensor) -> Tensor:
-    """The second bottom has targets, and the third has weights for the errors."""
+    """Half the squared error. A second bottom has targets, and a third weights the errors."""
     targets, *weights = _aligned(x, others) or [full(0, x.shape, x.dtype)]
     errors = (x - targets) * weights[0] if weights else x - targets
     return _total(ctx, errors * errors * 0.5)
@@ -59,7 +62,10 @@ def l2_loss(ctx: LayerContext, x: Tensor, *others: Tensor) -> Tensor:
 
 @layer("SigmoidWithFocalLoss", bottoms=2, tops=1, loss=True, constants=[1])
 def sigmoid_with_focal_loss(ctx: LayerContext, logits: Tensor, truth: Tensor) -> Tensor:
-    """With a `neg_id` of 0, label 0 is the background and has no output of its own."""
+    """The focal loss, with a sigmoid for each class.
+
+    With a `neg_id` of 0, label 0 is the background and has no output of its own.
+    """
     p, settings = ctx.proto.focal_loss_param, ctx.proto.loss_param
     axis = normalize_axis(ctx.proto.softmax_param.axis, logits.ndim)
     shape, classes, first = replaced(logits.shape, axis, 1), logits.shape[axis], int(not p.neg_id)

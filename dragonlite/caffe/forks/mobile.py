@@ -17,7 +17,7 @@ from dragonlite.graph.tensor import Tensor
 @layer("ConvolutionDepthwise", bottoms=1, tops=1)
 @layer("DepthwiseConvolution", bottoms=1, tops=1)
 def depthwise_convolution(ctx: LayerContext, x: Tensor) -> Tensor:
-    """One group for each channel, whether or not `group` says so."""
+    """A convolution with one group for each channel, whatever `group` says."""
     require_channels(ctx, x)
     block, p, channels = "convolution_param", ctx.proto.convolution_param, x.shape[1]
     names = "kernel_size", "stride", "pad", "dilation"

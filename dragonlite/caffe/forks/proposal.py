@@ -89,6 +89,7 @@ def _require_plain_wiring(ctx: LayerContext) -> None:
 
 
 def _dragon(ctx: LayerContext) -> Proposal:
+    """The operator of Dragon's Proposal layer, which may read and feed a feature pyramid."""
     p, strides = ctx.proto.proposal_param, len(ctx.proto.proposal_param.stride)
     if others := given(ctx, _BLOCK, *_PVANET_FIELDS):
         message = f"it mixes Dragon's stride and PVANet's {others[0]}"
@@ -126,6 +127,7 @@ def proposal(ctx: LayerContext) -> Proposal:
 
 
 def _rpn_settings(ctx: LayerContext) -> dict[str, Sequence[float]]:
+    """The stride, ratios and scales in the `param_str` of Faster R-CNN's Python layer."""
     text, field = ctx.proto.python_param.param_str.strip(), "python_param.param_str"
     settings: dict[str, Sequence[float]] = {
         "feat_stride": [16],

@@ -61,7 +61,7 @@ def _upsampled_size(ctx: LayerContext, x: Tensor, default_scale: int) -> Shape:
 
 @layer("Upsample", bottoms=(1, 2), tops=1, constants=[1], discontinuous=True)
 def upsample(ctx: LayerContext, x: Tensor, mask: Tensor | None = None) -> Tensor:
-    """With max pooling's mask, each value goes back to where that found its maximum."""
+    """`x` enlarged: by repeating pixels or, given max pooling's mask, by unpooling."""
     require_images(ctx, x)
     if mask is None:
         return ops.resize_nearest(x, _upsampled_size(ctx, x, 1))

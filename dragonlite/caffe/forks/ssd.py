@@ -56,7 +56,7 @@ def normalize(ctx: LayerContext, x: Tensor) -> Tensor:
 
 
 def _pair(ctx: LayerContext, both: str, stem: str) -> tuple[float, float] | None:
-    """A width and a height, from one field or from two."""
+    """A width and a height: from the field `both`, or from `<stem>_w` and `<stem>_h`."""
     p, names = ctx.proto.prior_box_param, (f"{stem}_w", f"{stem}_h")
     if not given(ctx, _PRIOR, *names):
         names = (both, both)
@@ -97,7 +97,7 @@ def _box_sizes(ctx: LayerContext, cut: bool) -> list[tuple[float, float]]:
 
 
 def _cell_table(p: Message, sizes: Sequence[tuple[float, float]]) -> Array:
-    """For each number that a cell has in the top: is it an x, is it a y, and what is added."""
+    """Three rows of a table over one cell's numbers: is it an x, is it a y, and its offset."""
     table = np.zeros((3, 2, len(sizes), 4), np.float32)
     table[0, 0, :, 0::2] = table[1, 0, :, 1::2] = 1
     table[2, 0] = np.tile(sizes, 2) * [-0.5, -0.5, 0.5, 0.5]
@@ -109,9 +109,10 @@ def _cell_table(p: Message, sizes: Sequence[tuple[float, float]]) -> Array:
 def prior_box(
     ctx: LayerContext, features: Tensor, image: Tensor, cut: bool = True, clip: bool = False
 ) -> Tensor:
-    """It reads only its bottoms' sizes, and is one pass over its top: boxes, then variances.
+    """SSD's default boxes for each cell of `features`, and then their variances.
 
-    SSD cuts `min_size` and `max_size` to whole pixels. OpenCV does not, and clips by default.
+    Only the bottoms' sizes are read. SSD cuts `min_size` and `max_size` to whole pixels. OpenCV
+    does not, and clips by default.
     """
     p, sizes = ctx.proto.prior_box_param, _box_sizes(ctx, cut)
     if len(p.variance) not in (0, 1, 4):

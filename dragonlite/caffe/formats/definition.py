@@ -26,7 +26,10 @@ class LayerSpec:
     def error(
         self, message: str, field: str = "", index: int = 0, fix: str | None = None
     ) -> NetError:
-        """`field` may be a path, such as "pooling_param.pad"; `index` counts its last part."""
+        """An error at the line of `field`, a path such as "pooling_param.pad".
+
+        `index` chooses among the occurrences of the path's last part.
+        """
         *blocks, last = field.split(".")
         source = self.source
         for block in blocks:

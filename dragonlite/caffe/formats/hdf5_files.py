@@ -21,7 +21,7 @@ _H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, Overflow
 
 
 def is_hdf5(path: StrPath) -> bool:
-    """By its content. A file that cannot be read is left for its reader to complain of."""
+    """Whether a file starts with HDF5's signature. False if it cannot be read."""
     try:
         return os.path.isfile(path) and _start_of(os.fspath(path)).startswith(_SIGNATURE)
     except FileError:
@@ -57,7 +57,7 @@ def reading_hdf5(path: StrPath) -> Iterator[Any]:
 
 
 def read_floats(dataset: Any) -> NDArray[np.float32]:
-    """A small file can declare a dataset of any size."""
+    """A dataset as float32, if it fits in memory: a small file can declare any size."""
     what = f"{dataset.name!r} of shape {dataset.shape} in {dataset.file.filename!r}"
     nbytes = math.prod(dataset.shape) * (dataset.dtype.itemsize + 4 * (dataset.dtype != np.float32))
     require_memory(nbytes, what, "split the data into several files: one is in memory at a time")

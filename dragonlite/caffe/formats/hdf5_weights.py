@@ -40,10 +40,10 @@ def read_hdf5_weights(path: StrPath) -> dict[str, dict[int, StoredBlob]]:
 def write_hdf5_weights(
     path: StrPath, layers: Mapping[str, tuple[Sequence[StoredBlob], Collection[int]]], diffs: bool
 ) -> None:
-    """Each layer has its blobs, and the numbers of those that it owns."""
+    """Write a `.caffemodel.h5`. `layers` has each one's blobs, and the indices of its own."""
     with writing_hdf5(path) as file:
         data = file.create_group("data")
-        slopes = file.create_group("diff") if diffs else None
+        diff_group = file.create_group("diff") if diffs else None
         for name, (blobs, owned) in layers.items():
             parts = name.split("/")
             # A slash nests groups. Caffe would take an empty one for a parameter of the outer.
@@ -57,8 +57,8 @@ def write_hdf5_weights(
             group = data.require_group(name)
             for index in sorted(owned):
                 group[str(index)] = blobs[index].data
-            if slopes is not None:
-                group = slopes.require_group(name)
+            if diff_group is not None:
+                group = diff_group.require_group(name)
                 for index, blob in enumerate(blobs):
                     group[str(index)] = blob.diff
 
@@ -82,7 +82,7 @@ def read_hdf5_state(path: StrPath) -> SolverState:
 
 
 def _member(file: Any, name: str, kinds: str) -> NDArray[Any]:
-    """`kinds` has the NumPy kinds that the dataset may be of."""
+    """The values of the dataset `name`, whose NumPy kind must be among `kinds`."""
     dataset = file.get(name)
     if getattr(dataset, "shape", None) is None or dataset.dtype.kind not in kinds:
         raise FormatError(f"{file.filename!r} has no valid dataset {name!r}", fix=_USES)

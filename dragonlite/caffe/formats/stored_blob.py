@@ -102,7 +102,7 @@ def _parse(message_type: type[Message], encoded: bytes | memoryview) -> Message:
 
 
 def _joined(fields: Sequence[Field]) -> bytes | memoryview:
-    """A packed array or a message may be stored in several parts, which add up."""
+    """The content of a packed array or a message, which may be stored in several `fields`."""
     parts = [field.content() for field in fields]
     return parts[0] if len(parts) == 1 else b"".join(parts)
 

@@ -88,7 +88,7 @@ def read_caffemodel(path: StrPath, buffer: bytes | None = None) -> list[LayerWei
 
 
 def _decode_layer(encoded: memoryview, syntax: Message) -> LayerWeights:
-    """Reads only the name, the type and the blobs: forks disagree on the other fields' numbers."""
+    """A layer's name, type and blobs. Forks disagree on the numbers of its other fields."""
     layer = LayerWeights("", "", [])
     for part in read_fields(encoded):
         if part.number == syntax.NAME_FIELD_NUMBER:
@@ -110,7 +110,10 @@ def _decode_layer(encoded: memoryview, syntax: Message) -> LayerWeights:
 
 
 def _nvidia_batch_norm(blobs: list[StoredBlob]) -> list[StoredBlob]:
-    """Older files from NVIDIA's fork have the scale and the shift first, and 4 axes for all."""
+    """The five blobs of NVIDIA's BatchNorm, in today's order and shapes.
+
+    That fork's older files have the scale and the shift first, and 4 axes for all.
+    """
     if blobs[4].data.size == 1 < blobs[2].data.size:
         blobs = blobs[2:] + blobs[:2]
     return [blob if blob.data.ndim == 1 else StoredBlob(blob.data.ravel()) for blob in blobs]
@@ -199,7 +202,10 @@ def _reading(path: StrPath, kind: str, buffer: bytes | None = None) -> Iterator[
 
 
 def _kind_of(content: memoryview) -> str | None:
-    """The files have no signature, and each parses as the others, but their fields differ."""
+    """Whether `content` is a caffemodel, a solver state or a blob; None if it is none of them.
+
+    The files have no signature, and each parses as the others, but their fields differ.
+    """
     tags = set()
     for part in read_fields(content):
         tag = (part.number, part.wire_type)

@@ -11,7 +11,7 @@ from dragonlite.proto import caffe_pb2
 
 
 def survey_built(layers: Sequence[Layer]) -> list[Facts]:
-    """At the inputs' present sizes, and as the user wrote it: with no automatic Split."""
+    """The facts of a built net's layers, at its present sizes and with no automatic Split."""
     unsplit = {top.name: x.bottoms[0].name for x in layers if x.spec.automatic for top in x.tops}
     specs = []
     for layer in layers:

@@ -50,7 +50,7 @@ def _description(layer: Message) -> str:
 
 
 def net_diagram(name: str, layers: Sequence[Facts], rates: bool = False) -> Diagram:
-    """With `rates`, boxes show their `lr_mult`. The layers may be those of several phases."""
+    """The diagram of these layers, of one phase or several. `rates` adds each `lr_mult`."""
     diagram = Diagram(name)
     latest: dict[str, list[Flow]] = {}
     for facts in layers:
@@ -78,5 +78,8 @@ def net_diagram(name: str, layers: Sequence[Facts], rates: bool = False) -> Diag
 
 
 def _can_fold(flow: Flow, diagram: Diagram) -> bool:
-    """Not if a layer saw the value before the change, nor if the box has other tops."""
+    """Whether an in-place layer can be shown inside the box that makes `flow`.
+
+    It cannot if another layer read the value before the change, or if the box has other tops.
+    """
     return not flow.readers and sum(x.source is flow.source for x in diagram.flows) == 1

@@ -28,7 +28,7 @@ def read_stored(path: str) -> Stored:
 
 
 def _statistics(blob: StoredBlob) -> dict[str, Any]:
-    """The range is that of the finite values, so that it is valid JSON."""
+    """A blob's shape, range, NaNs and infinities. The range is finite, to be valid JSON."""
     finite = blob.data[np.isfinite(blob.data)]
     nans = int(np.isnan(blob.data).sum())
     return {
@@ -51,7 +51,10 @@ def _weights(facts: Facts, stored: Stored) -> list[dict[str, Any]]:
 
 
 def summary_of(name: str, layers: Sequence[Facts], stored: Stored | None) -> dict[str, Any]:
-    """A shared parameter counts at its first layer, and a top made in place takes no memory."""
+    """Each layer's figures and their totals, as data for JSON.
+
+    A shared parameter counts at its first layer, and a top made in place takes no memory.
+    """
     rows: list[dict[str, Any]] = []
     shared: set[str] = set()
     for facts in layers:

@@ -32,6 +32,8 @@ Shape = tuple[int, ...]
 
 @dataclass(eq=False)
 class Facts:
+    """What is known of one layer without running it: its shapes and its arithmetic."""
+
     spec: LayerSpec
     #: None where it is not known.
     tops: list[Shape | None]
@@ -49,7 +51,7 @@ class Facts:
 
 
 class _DryContext(LayerContext):
-    """Weights are only shapes here, and the user's random numbers are left alone."""
+    """A context whose weights are only shapes, and which draws none of the user's numbers."""
 
     def __init__(self, facts: Facts, phase: int):
         super().__init__(facts.spec, phase, Declarations(ParameterTable(Workspace())), {})
@@ -86,7 +88,10 @@ def runs_user_code(spec: LayerSpec) -> bool:
 def survey(
     layers: Sequence[LayerSpec], phase: int, given: Mapping[str, Shape], python: bool = False
 ) -> list[Facts]:
-    """`given` has shapes for tops of data and host layers. Python layers run only if `python`."""
+    """The facts of each layer. Python layers are set up only if `python`.
+
+    `given` has shapes for the tops of data and host layers, which then need not be built.
+    """
     known: dict[str, Shape | None] = {}
     found = []
     for spec in layers:

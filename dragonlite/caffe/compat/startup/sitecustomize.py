@@ -26,7 +26,7 @@ class CaffeFinder:
         return None
 
     def create_module(self, spec: ModuleSpec) -> None:
-        """Python's default will do, since it is replaced at once."""
+        """Leave making the module to Python, since it is replaced at once."""
 
     def exec_module(self, module: ModuleType) -> None:
         import_module("dragonlite.caffe.compat.alias").install_for_this_process()

@@ -109,7 +109,7 @@ def stray_token(token: str) -> Complaint:
 
 
 def foreign_layer(layer_type: str | None) -> Complaint | None:
-    """For a type that we lack, if we know its fork."""
+    """The complaint about an unsupported layer type, if its fork is known."""
     fork = fork_of_layer(layer_type or "")
     if fork is None:
         return None
@@ -164,7 +164,10 @@ def _enum_remedy(field: Any, token: str) -> str:
 def unknown_field(
     name: str, message: Any, open_blocks: Sequence[tuple[Any, int]], layer_type: str | None
 ) -> Complaint:
-    """`open_blocks` has the field and the line of each block around `name`, outermost first."""
+    """The complaint about a field that `message` lacks.
+
+    `open_blocks` has the field and the line of each block around `name`, outermost first.
+    """
     if (registered := block_of(layer_type)) is not None:
         if message.name == "LayerParameter" and name.endswith("_param"):
             problem = f"{layer_type} layers have no block {name!r}"
@@ -206,13 +209,13 @@ def _unknown_top_level_field(name: str, message: Any) -> Complaint:
 
 
 def _misplaced_or_misspelt(name: str, message: Any) -> str:
-    homes = [
+    owners = [
         field.name
         for field in message.fields
         if field.message_type is not None and name in field.message_type.fields_by_name
     ]
-    if homes:
-        return f"it belongs inside a block such as {' or '.join(map(repr, homes[:3]))}"
+    if owners:
+        return f"it belongs inside a block such as {' or '.join(map(repr, owners[:3]))}"
 
     # A fork's field must not pass for a typo. So the match has to be close, and it leaves out the
     # ending that dozens of names share.

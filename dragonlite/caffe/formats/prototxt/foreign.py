@@ -106,6 +106,6 @@ def fork_of_layer(name: str) -> Fork | None:
 
 
 def fork_of_field(message: str, name: str) -> Fork | None:
-    """`message` is the name of a message's type, in any of the layer syntaxes."""
+    """The fork that adds the field `name` to the message type `message`, if one is known."""
     wanted = f"{message.removeprefix('V1').removesuffix('Parameter')}.{name}"
     return next((fork for fork in _FORKS if wanted in fork.fields.split()), None)

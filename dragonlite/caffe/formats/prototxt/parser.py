@@ -91,11 +91,11 @@ class Parser:
             self._accept(",", ";")
 
     def _unknown_field(self, name: Token, message: Message, source: Source) -> None:
-        """A subclass may read the field's value instead."""
+        """Raise for a field that `message` lacks. A subclass may read its value instead."""
         raise self._not_a_field(name, message)
 
     def _field_name(self) -> Token:
-        """protobuf prints a registered block as `[package.name]`, which stands for the name."""
+        """Take a field's name. protobuf prints that of a registered block as `[package.name]`."""
         token = self._take()
         if token.text == "[" and "." in self._token.text:
             token = Token(self._take().text.rpartition(".")[2], token.line)
@@ -109,7 +109,7 @@ class Parser:
         return block if block is not None and block.name == name else None
 
     def _field(self, message: Message, field: Any, source: Source, line: int) -> None:
-        """Everything after a field's name: one value, or a list of them."""
+        """Read all that follows a field's name: one value, or a list of them."""
         occurrences = source.children.setdefault(field.name, [])
         repeated = _is_repeated(field)
         if occurrences and not repeated:
@@ -196,7 +196,7 @@ class Parser:
         return FormatError(complaint.problem, origin=origin, fix=complaint.fix)
 
     def _name_and_type(self, layer: _Block) -> dict[str, str]:
-        """Read from the tokens, because they may stand after the mistake."""
+        """A layer's name and type, from the tokens, since they may stand after the mistake."""
         found: dict[str, str] = {}
         depth = 0
         for index in range(layer.start, len(self._tokens) - 2):

@@ -53,7 +53,7 @@ _SPELLINGS = {
 
 
 def to_v1(layers: list[Located]) -> list[Located]:
-    """Edits the V0 layers among these. Padding layers become the `pad` of those that read them."""
+    """`layers`, with the V0 ones rewritten as V1. A padding layer becomes its readers' `pad`."""
     paddings: dict[str, Located] = {}
     kept = []
     for layer in layers:
