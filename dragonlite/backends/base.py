@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 from dragonlite.compiler.plan import Plan
 from dragonlite.compiler.task import Ports, Task
 from dragonlite.core.dtypes import DType
-from dragonlite.core.memory import Memory, Unchanging
+from dragonlite.core.memory import Array, Memory, Unchanging
 from dragonlite.core.sizes import Sizes
 from dragonlite.core.storage import Storage
 
@@ -59,6 +59,14 @@ class Communicator(Protocol):
 
 class Accelerator(Backend):
     """A back end whose device has memory of its own, and runs ahead of the host."""
+
+    @abstractmethod
+    def launch_together(self, action: Callable[[], None]) -> None:
+        """Call `action`, and give the device all the programs that it runs as one launch."""
+
+    @abstractmethod
+    def read_later(self, storages: Sequence[Storage]) -> Callable[[], list[Array]]:
+        """Start to copy their present values to the host. The result waits for those."""
 
     @abstractmethod
     def adopt(self, array: Any, dtype: DType | None, what: str) -> Any:

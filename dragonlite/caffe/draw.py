@@ -6,7 +6,7 @@ from typing import Any
 
 from dragonlite.base.extras import import_extra
 from dragonlite.base.files import StrPath
-from dragonlite.caffe.engine.net import Net
+from dragonlite.caffe.engine.net import Net, engine_of
 from dragonlite.caffe.formats.definition import LayerSpec
 from dragonlite.caffe.formats.prototxt import Source
 from dragonlite.caffe.formats.upgrade import upgrade_net
@@ -32,7 +32,7 @@ def _in_phase(layer: Message, phase: int | None) -> bool:
 
 def _diagram(net: Message | Net, phase: int | None, rates: bool) -> Diagram:
     if isinstance(net, Net):
-        return net_diagram(net._name, survey_built(net._assembly.layers), rates)
+        return net_diagram(engine_of(net).name, survey_built(engine_of(net).layers), rates)
     if type(net).__name__ != "NetParameter":
         fix = "give a Net, or a caffe_pb2.NetParameter; `dragonlite draw` takes a file"
         raise DTypeError(f"a {type(net).__name__} cannot be drawn", fix=fix)

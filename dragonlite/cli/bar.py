@@ -15,6 +15,7 @@ from rich.table import Column
 from dragonlite.base.progress import SECONDS_BETWEEN_DRAWS
 from dragonlite.base.terminal import console, surviving_hangup
 from dragonlite.caffe import Net, Solver
+from dragonlite.caffe.engine.net import engine_of
 from dragonlite.caffe.solving.progress import Output, Progress
 from dragonlite.cli import messages
 from dragonlite.errors import printable
@@ -126,5 +127,5 @@ def _batch_size(net: Net) -> int:
 
 
 def _accuracy_blob(net: Net) -> str | None:
-    layers = net._assembly.layers
+    layers = engine_of(net).layers
     return next((layer.tops[0].name for layer in layers if layer.kind.accuracy), None)

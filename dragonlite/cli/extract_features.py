@@ -14,6 +14,7 @@ import typer
 from dragonlite.base.progress import tracked
 from dragonlite.caffe import TEST
 from dragonlite.caffe.data.writing import new_database
+from dragonlite.caffe.engine.net import engine_of
 from dragonlite.caffe.formats.wire import delimited_field
 from dragonlite.cli import flags, messages
 from dragonlite.cli.device import choose_device
@@ -62,7 +63,7 @@ def extract_features(
     with ExitStack() as stack:
         writers = [stack.enter_context(new_database(path, backend)) for path in paths]
         for _ in tracked(range(batches), "Extracting batches"):
-            net._runner.forward(0, len(net.layers) - 1, wanted)
+            engine_of(net).forward(range(len(net.layers)), wanted)
             for name, storage, put, number in zip(names, wanted, writers, numbers, strict=True):
                 for record in _datums(name, storage.read()):
                     put(b"%010d" % next(number), record)

@@ -15,6 +15,7 @@ import typer
 
 from dragonlite.base.files import decode_text, read_bytes, write_failure
 from dragonlite.caffe import TEST, Net
+from dragonlite.caffe.engine.net import engine_of
 from dragonlite.caffe.formats.prototxt import parse_prototxt
 from dragonlite.caffe.formats.weights import read_blob_file
 from dragonlite.caffe.io import load_image
@@ -113,7 +114,7 @@ def _print(*lines: str) -> None:
 
 def _result(net: Net, chosen: str) -> tuple[str, bool]:
     """The blob to report, and whether it holds detections."""
-    kinds = [(x.kind, top.name) for x in net._assembly.layers for top in x.tops]
+    kinds = [(x.kind, top.name) for x in engine_of(net).layers for top in x.tops]
     detections = [name for kind, name in kinds if kind.detects]
     probabilities = [name for kind, name in kinds if kind.softmax and not kind.loss]
     for names in (detections, probabilities):

@@ -12,9 +12,10 @@ from dragonlite.backends.cpu.backend import CpuBackend
 from dragonlite.backends.cpu.run.timing import TimingBackend
 from dragonlite.base.progress import tracked
 from dragonlite.base.terminal import on_terminal
-from dragonlite.caffe import TEST, TRAIN, Net
-from dragonlite.caffe.engine.fused import FusedPass
+from dragonlite.caffe import TEST, TRAIN
+from dragonlite.caffe.engine.engine import Engine
 from dragonlite.caffe.engine.mode import current_backend
+from dragonlite.caffe.engine.net import engine_of
 from dragonlite.cli import flags, messages
 from dragonlite.cli.device import choose_device
 from dragonlite.cli.flags import Phase
@@ -40,7 +41,8 @@ def time(
 ) -> None:
     """Time a net layer by layer, as Caffe does, and then fused, as it normally runs."""
     choose_device(gpu)
-    net = load_net(model, TRAIN if phase is Phase.TRAIN else TEST, weights, level, stage)
+    loaded = load_net(model, TRAIN if phase is Phase.TRAIN else TEST, weights, level, stage)
+    net = engine_of(loaded)
     times = _time_layers(net, iterations)
     _time_fused(net, iterations)
     profile = _time_kernels(net, iterations)
@@ -59,24 +61,24 @@ def _milliseconds(action: Callable[..., object], *arguments: object) -> float:
     return (perf_counter() - start) * 1000
 
 
-def _time_layers(net: Net, iterations: int) -> list[LayerTime]:
-    layers, backend = net._assembly.layers, current_backend()
+def _time_layers(net: Engine, iterations: int) -> list[LayerTime]:
+    layers = net.layers
 
     def one_pass() -> tuple[list[float], list[float]]:
-        forward = [_milliseconds(layer.forward, backend) for layer in layers]
+        forward = [_milliseconds(net.forward_alone, layer) for layer in layers]
         backward = [
-            _milliseconds(layer.backward, backend) if layer.needs_backward else 0.0
+            _milliseconds(net.backward_alone, layer) if layer.needs_backward else 0.0
             for layer in reversed(layers)
         ]
         return forward, backward[::-1]
 
     messages.note("Performing Forward")
     for layer in tracked(layers, "Compiling layers"):
-        layer.forward(backend)
-    messages.note(f"Initial loss: {net._runner.loss(0, len(layers) - 1):g}")
+        net.forward_alone(layer)
+    messages.note(f"Initial loss: {net.loss(net.whole):g}")
     messages.note("Performing Backward")
     for layer in tracked([x for x in reversed(layers) if x.needs_backward], "Compiling layers"):
-        layer.backward(backend)
+        net.backward_alone(layer)
 
     messages.note("*** Benchmark begins ***")
     messages.note(f"Testing for {iterations} iterations.")
@@ -102,34 +104,28 @@ def _time_layers(net: Net, iterations: int) -> list[LayerTime]:
     return times
 
 
-def _time_fused(net: Net, iterations: int) -> None:
+def _time_fused(net: Engine, iterations: int) -> None:
     # The names differ from Caffe's in case too, so that scripts which search for those find one.
-    passes: dict[str, Callable[[], object]] = {
-        "forward pass": lambda: net._runner.forward(0, len(net.layers) - 1)
-    }
-    if any(layer.needs_backward for layer in net._assembly.layers):
-        passes["forward and backward"] = lambda: net._runner.forward_backward(accumulate=False)
+    passes: dict[str, Callable[[], object]] = {"forward pass": lambda: net.forward(net.whole)}
+    if any(layer.needs_backward for layer in net.layers):
+        passes["forward and backward"] = lambda: net.forward_backward(accumulate=False)
     for name, run in passes.items():
         _milliseconds(run)  # compiles
         mean = sum(_milliseconds(run) for _ in tracked(range(iterations), "Timing")) / iterations
         messages.result(f"Fused {name}: {mean:g} ms.")
 
 
-def _time_kernels(net: Net, iterations: int) -> Profile | None:
-    """Only on the CPU. A net with a host layer in its midst has no fused backward pass."""
+def _time_kernels(net: Engine, iterations: int) -> Profile | None:
+    """Only on the CPU."""
     backend = current_backend()
     if not isinstance(backend, CpuBackend):
         return None
-    timer, stages = TimingBackend(backend), net._runner._training_stages
-    backward = any(layer.needs_backward for layer in net._assembly.layers) and all(
-        isinstance(stage, FusedPass) or not stage.bottoms for stage in stages
-    )
+    timer, backward = TimingBackend(backend), any(layer.needs_backward for layer in net.layers)
     for number in tracked(range(iterations + 1), "Timing kernels"):
-        for stage in stages if backward else net._runner._forward_stages:
-            if isinstance(stage, FusedPass):
-                stage.run(timer, set())
-            else:
-                stage.forward(backend)
+        if backward:
+            net.forward_backward(accumulate=False, backend=timer)
+        else:
+            net.forward(net.whole, backend=timer)
         if not number:  # it compiled, and packed the weights
             timer.restart()
     scope = "forward and backward" if backward else "a forward pass"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dragonlite.caffe.engine.layer import Layer
-from dragonlite.caffe.engine.layer_mode import GraphLayer
+from dragonlite.caffe.engine.graph_layer import GraphLayer
+from dragonlite.caffe.engine.layer import NetLayer
 from dragonlite.caffe.survey.built import survey_built
 from dragonlite.report.chrome_trace import Span
 from dragonlite.report.profile import Profile, Share
@@ -22,7 +22,7 @@ _HEADINGS = (
 class LayerTime(NamedTuple):
     """Mean milliseconds, with the layer run by itself."""
 
-    layer: Layer
+    layer: NetLayer
     forward: float
     backward: float
 

@@ -10,6 +10,7 @@ import typer
 from dragonlite.base.terminal import on_terminal
 from dragonlite.caffe import Net, Solver
 from dragonlite.caffe.compat import glog
+from dragonlite.caffe.engine.net import engine_of
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.cli import flags, messages
 from dragonlite.cli.device import choose_device
@@ -109,4 +110,4 @@ def _restore(solver: Solver, snapshot: str, resume: bool) -> None:
 
 def _data_bytes(net: Net) -> int:
     """Caffe's "Memory required for data", which counts every top, even one made in place."""
-    return _FLOAT_BYTES * sum(top.count for layer in net._assembly.layers for top in layer.tops)
+    return _FLOAT_BYTES * sum(top.count for layer in engine_of(net).layers for top in layer.tops)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 import weakref
@@ -186,6 +185,10 @@ class Checkpoint:
 _KNOWN_VERSION = operator.attrgetter("memory.known_version")
 
 
+class _Snapshots(list[Storage]):
+    """A list to which there can be a weak reference."""
+
+
 class Constants:
     """The inputs that seldom change between calls, such as a deployed net's weights.
 
@@ -197,6 +200,7 @@ class Constants:
         self._storages, self.versions = storages, list(versions)
         self.memories = [storage.for_reading() for storage in storages]
         self.shapes = tuple([storage.shape for storage in storages])
+        self._snapshots: weakref.ref[_Snapshots] | None = None
 
     def current(self, storages: Sequence[Storage]) -> Constants:
         """This object if it still stands for the values of `storages`; otherwise a new one."""
@@ -205,7 +209,9 @@ class Constants:
         versions = [storage.for_reading().version for storage in storages]
         return self if versions == self.versions else Constants(storages, versions)
 
-    @functools.cached_property
-    def snapshots(self) -> list[Storage]:
-        """Ask first while it is current."""
-        return [storage.snapshot() for storage in self._storages]
+    def snapshots(self) -> Sequence[Storage]:
+        """Call it only while this is current. It is quick while the last result is still held."""
+        if (snapshots := self._snapshots() if self._snapshots else None) is None:
+            snapshots = _Snapshots(storage.snapshot() for storage in self._storages)
+            self._snapshots = weakref.ref(snapshots)
+        return snapshots

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,25 +9,28 @@ from typing import NamedTuple
 import numpy as np
 
 from dragonlite.backends.base import Backend
+from dragonlite.base.recent import Recent
 from dragonlite.caffe.engine.assembly import Assembly
-from dragonlite.caffe.engine.fused import FusedPass
-from dragonlite.caffe.engine.layer import InputLayer, Layer
-from dragonlite.caffe.engine.layer_mode import GraphLayer
+from dragonlite.caffe.engine.layer import InputLayer, NetLayer
 from dragonlite.caffe.engine.registry import LayerType
 from dragonlite.caffe.engine.transfer import load_embedded_weights
 from dragonlite.caffe.formats.definition import LayerSpec, NetDefinition
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.errors import NetError
-from dragonlite.graph.workspace import Workspace
+from dragonlite.graph.workspace import OwnedWorkspace
+from dragonlite.runtime.operations import Operation
+from dragonlite.runtime.schedule import Scheduler, Stage, leading_to, operations_in
+from dragonlite.runtime.segment import Segment
 
-_KEPT_PLANS = 32
-_NOTHING: frozenset[Storage] = frozenset()
+_KEPT_ROUTES = 32
 
 
-class Plan(NamedTuple):
+class Route(NamedTuple):
+    """What runs to give the results of some layers."""
+
     #: Each stage, after the place of its first layer.
-    stages: list[tuple[int, Layer | FusedPass]]
+    stages: list[tuple[int, Stage]]
     inputs: list[str]
     #: The places of the layers that run.
     places: frozenset[int]
@@ -40,53 +41,44 @@ class Plan(NamedTuple):
         """Gives each stage's place and nanoseconds."""
         times, start = [], time.perf_counter_ns()
         for place, stage in self.stages:
-            if isinstance(stage, FusedPass):
-                stage.run(backend, _NOTHING)
+            if isinstance(stage, Segment):
+                stage.run(backend)
             else:
-                stage.forward(backend)
+                stage.forward()
             end = time.perf_counter_ns()
             times.append((place, end - start))
             start = end
         return times
 
 
-class Engine:
+class BuiltNet:
     """A layer's place counts neither the inputs nor the automatic Splits."""
 
     def __init__(self, definition: NetDefinition, types: Callable[[LayerSpec], LayerType]):
-        net = Assembly(definition, Workspace(definition.name), types)
+        self._net = net = Assembly(definition, OwnedWorkspace(definition.name), types)
         load_embedded_weights(net.layers)
         self.inputs = {blob.name: blob.data_storage for blob in net.inputs}
         self.layers = [x for x in net.layers if not (x.spec.automatic or isinstance(x, InputLayer))]
-        self.plan = functools.lru_cache(_KEPT_PLANS)(self._plan)
+        self._places: dict[Operation, int] = {x: place for place, x in enumerate(self.layers)}
+        self._routes: Recent[tuple[int, ...], Route] = Recent(_KEPT_ROUTES)
 
-    def _plan(self, wanted: tuple[int, ...]) -> Plan:
+    def route(self, wanted: tuple[int, ...]) -> Route:
+        return self._routes.find(wanted, self._new_route, wanted)
+
+    def _new_route(self, wanted: tuple[int, ...]) -> Route:
         # A Silence layer gives its bottoms, which the colorization recipe relies on.
         asked = [self.layers[place].tops or self.layers[place].bottoms for place in wanted]
         results = [[blob.data_storage for blob in blobs] for blobs in asked]
-        needed = set(itertools.chain(*results))
-        stages: list[tuple[int, Layer | FusedPass]] = []
-        places: list[int] = []
-        for fused, run in itertools.groupby(
-            reversed(range(len(self.layers))), lambda p: isinstance(self.layers[p], GraphLayer)
-        ):
-            later, chosen = frozenset(needed), []
-            for place in run:
-                layer = self.layers[place]
-                if not layer.kind.aliases_bottom and any(
-                    top.data_storage in needed for top in layer.tops
-                ):
-                    needed.update(bottom.data_storage for bottom in layer.bottoms)
-                    chosen.append(place)
-            places += chosen
-            if not fused:
-                stages += [(place, self.layers[place]) for place in chosen]
-            elif chosen:
-                layers = [self.layers[place] for place in reversed(chosen)]
-                graphs = [layer for layer in layers if isinstance(layer, GraphLayer)]
-                stages.append((chosen[-1], FusedPass(graphs, later, False, replays=False)))
-        inputs = [name for name, storage in self.inputs.items() if storage in needed]
-        return Plan(stages[::-1], inputs, frozenset(places), results)
+        needed = {storage for tops in results for storage in tops}
+        layers = leading_to(self.layers, needed)
+        stages = Scheduler(layers, needed, replays=False).schedule(layers).stages
+        read = needed.union(*(layer.inputs for layer in layers))
+        return Route(
+            [(self._places[operations_in(stage)[0]], stage) for stage in stages],
+            [name for name, storage in self.inputs.items() if storage in read],
+            frozenset(self._places[layer] for layer in layers),
+            results,
+        )
 
     def load(self, place: int, arrays: Sequence[Array]) -> None:
         """Axes of size 1 may differ, as they do between OpenCV's arrays and Caffe's."""
@@ -102,7 +94,7 @@ class Engine:
         for blob, array in zip(layer.blobs, arrays, strict=True):
             blob.data_storage.write(array.reshape(blob.shape))
 
-    def _misfit(self, layer: Layer, given: list[tuple[int, ...]]) -> NetError:
+    def _misfit(self, layer: NetLayer, given: list[tuple[int, ...]]) -> NetError:
         if not given:
             fix = "give the caffemodel that has them, or assign net.getLayer(name).blobs"
             return layer.spec.error("it has no weights", fix=fix)

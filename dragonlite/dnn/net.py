@@ -16,7 +16,7 @@ from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
 from dragonlite.dnn import constants, custom, opencv
 from dragonlite.dnn.detectors import opencv_type
-from dragonlite.dnn.engine import Engine, Plan
+from dragonlite.dnn.engine import BuiltNet, Route
 from dragonlite.dnn.images import channel_means
 from dragonlite.dnn.layer import Layer, as_mat
 from dragonlite.dnn.opencv import public
@@ -45,7 +45,7 @@ class Net:
         self._layers = [Layer("_input", "", (), self._changed)]
         self._ids = {"_input": 0}
         self._unknown: Mapping[int, UnknownBlocks] = {}
-        self._engine: Engine | None = None
+        self._engine: BuiltNet | None = None
         #: The inputs that have been set; None once the engine holds the value.
         self._inputs: dict[str, Array | None] = {}
         self._device: Device | None = None
@@ -120,19 +120,19 @@ class Net:
         results = self._run(outBlobNames).results
         return tuple(tuple(as_mat(top.read()) for top in tops) for tops in results)
 
-    def _run(self, names: Sequence[str]) -> Plan:
+    def _run(self, names: Sequence[str]) -> Route:
         if self.empty():
             raise NetError("the net has no layers", fix="make it with readNetFromCaffe")
         wanted = tuple([self._id(name, least=1) - 1 for name in names])
         if not self._inputs:
             self._require_inputs(self._wiring.inputs)
         engine = self._engine or self._build(wanted)
-        plan = engine.plan(wanted)
-        self._require_inputs(plan.inputs)
+        route = engine.route(wanted)
+        self._require_inputs(route.inputs)
         if self._changed:
-            self._load(engine, plan)
-        self._times = plan.run(backend_for(self._device or chosen_device()))
-        return plan
+            self._load(engine, route)
+        self._times = route.run(backend_for(self._device or chosen_device()))
+        return route
 
     def _require_inputs(self, names: Sequence[str]) -> None:
         for name in names:
@@ -140,7 +140,7 @@ class Net:
                 fix = f"call net.setInput(blob, {name!r}) first"
                 raise NetError(f"input {name!r} has not been set", fix=fix)
 
-    def _build(self, wanted: tuple[int, ...]) -> Engine:
+    def _build(self, wanted: tuple[int, ...]) -> BuiltNet:
         """The inputs size the weights, so the engine is kept only if the weights fit."""
         given = {name: x for name, x in self._inputs.items() if x is not None}
         layers = dict(
@@ -156,18 +156,18 @@ class Net:
                 raise unknown.error
             return opencv_type(spec)
 
-        engine = Engine(self._wiring.sized({name: x.shape for name, x in given.items()}), types)
+        engine = BuiltNet(self._wiring.sized({name: x.shape for name, x in given.items()}), types)
         self._changed.update(self._layers[1:])
-        self._load(engine, engine.plan(wanted))
+        self._load(engine, engine.route(wanted))
         for name, array in given.items():
             engine.inputs[name].write(array)
         self._engine, self._inputs = engine, dict.fromkeys(given)
         return engine
 
-    def _load(self, engine: Engine, plan: Plan) -> None:
+    def _load(self, engine: BuiltNet, route: Route) -> None:
         """A layer that does not run may still be waiting for its weights."""
         for place, layer in enumerate(self._layers[1:]):
-            if layer in self._changed and (place in plan.places or not engine.layers[place].blobs):
+            if layer in self._changed and (place in route.places or not engine.layers[place].blobs):
                 engine.load(place, layer._weights)
                 self._changed.remove(layer)
 

@@ -149,13 +149,10 @@ class Updater:
         numbers = [limit, self.scale_gradient, *self._settings()]
         for entry, lr_mult in self._entries():
             numbers += [self.base_lr * lr_mult, self.weight_decay * entry.decay_mult]
-        self.iteration += 1
         if numbers != self._stored:
+            self._stored = []  # in case of Ctrl-C
             self._numbers.write(np.array(numbers))
             self._stored = numbers
-
-    def take_back(self) -> None:
-        self.iteration -= 1
 
     def steps(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Steps:
         count = 2 + len(self._settings())

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dragonlite.caffe import Net
+from dragonlite.caffe.engine.net import engine_of
 from dragonlite.core.memory import Array
 from dragonlite.onnx.writer import ExportError
 
@@ -68,8 +69,8 @@ def largest_difference(
         net.blobs[name].data_storage.write(array)
     net.forward(names)
 
-    picks_rows = any(layer.kind.kind in ("operator", "host") for layer in net._assembly.layers)
-    chooses = picks_rows or any(layer.kind.discontinuous for layer in net._assembly.layers)
+    picks_rows = any(layer.kind.kind in ("operator", "host") for layer in engine_of(net).layers)
+    chooses = picks_rows or any(layer.kind.discontinuous for layer in engine_of(net).layers)
     largest = 0.0
     for name, actual in zip(names, found, strict=True):
         expected = net.blobs[name].data_storage.read()

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dragonlite.caffe import Net
+from dragonlite.caffe.engine.net import engine_of
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.sizes import Shape, Size, example, replaced, symbol
-from dragonlite.core.storage import Storage
 from dragonlite.errors import ArgumentError, ShapeError
 from dragonlite.graph.deferred import tensors_in
 from dragonlite.graph.requirements import Binder
@@ -51,11 +51,11 @@ def of_function(call: Function, examples: Sequence[ArrayLike] | None = None) -> 
         if len(examples) != len(graph.inputs):
             message = f"there are {len(examples)} examples for {len(graph.inputs)} inputs"
             raise ArgumentError(message, fix="give a list with an array for each input")
-        form = graph.form_for([Storage(np.shape(x)) for x in examples])
+        form = graph.form_for(tuple(np.shape(x) for x in examples))
     elif all(x.spec for x in graph.inputs):
         form = graph.specialize((), tuple(tuple(map(example, x.shape)) for x in graph.inputs))
-    elif call._form:
-        form = call._form
+    elif call._last_shapes is not None:
+        form = graph.form_for(call._last_shapes)
     else:
         unknown = next(x for x in graph.inputs if not x.spec)
         fix = "declare its shape, call the function once, or pass examples=[array, ...]"
@@ -82,7 +82,7 @@ def of_net(net: Net, outputs: Sequence[str] | None, fixed_size: bool) -> Iterato
     names = list(outputs or _ends(net))
     if not fixed_size:
         # A recurrent net's inputs are (time, batch, ...); any other's are (batch, channels, ...).
-        recurrent = any(layer.kind.recurrent for layer in net._assembly.layers)
+        recurrent = any(layer.kind.recurrent for layer in engine_of(net).layers)
         free = [[1] if recurrent else range(2, len(shape)) for shape in shapes]
         try:
             source = _called(
@@ -98,7 +98,7 @@ def of_net(net: Net, outputs: Sequence[str] | None, fixed_size: bool) -> Iterato
 
 def _ends(net: Net) -> list[str]:
     """The net's outputs; or, if Silence layers take them all, what those take."""
-    silenced = (x for x in net._assembly.layers if x.kind.silences)
+    silenced = (x for x in engine_of(net).layers if x.kind.silences)
     return net.outputs or [blob.name for layer in silenced for blob in layer.bottoms]
 
 
@@ -118,7 +118,9 @@ def _called(net: Net, shapes: Sequence[Shape], outputs: list[str]) -> ExportGrap
     read = set(leaves(source.outputs))
     feeds = zip(source.inputs, net._scripted.feeds, strict=True)
     used = {x: blob.name for x, blob in feeds if x in read or blob.name in net.inputs}
-    return ExportGraph(list(used), source.outputs, list(used.values()), outputs, net._name)
+    return ExportGraph(
+        list(used), source.outputs, list(used.values()), outputs, engine_of(net).name
+    )
 
 
 def _takes_other_sizes(source: ExportGraph) -> bool:

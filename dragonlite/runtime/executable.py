@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +11,7 @@ import numpy as np
 
 from dragonlite.backends.base import Backend, Program, Run
 from dragonlite.base.collector import collector_paused
+from dragonlite.base.recent import Recent
 from dragonlite.compiler.task import Task
 from dragonlite.core.memory import Unchanging
 from dragonlite.core.sizes import Sizes
@@ -41,7 +41,15 @@ class Part:
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     updates: Mapping[Tensor, Tensor] = field(default_factory=dict)
-    in_place: Container[Tensor] = ()
+    in_place: Collection[Tensor] = ()
+
+    def joined(self, other: Part) -> Part:
+        return Part(
+            [*self.inputs, *other.inputs],
+            [*self.outputs, *other.outputs],
+            {**self.updates, **other.updates},
+            {*self.in_place, *other.in_place},
+        )
 
 
 class Alarm(NamedTuple):
@@ -124,7 +132,7 @@ class Executable:
         stated = (r for part in nodes for node in part for r in node.requirements)
         self._binder = Binder([x.shape for x in inputs], [*requirements, *stated])
         self._compiled: dict[Backend, tuple[Sequence[Program], PreparedWeights]] = {}
-        self._bindings: dict[Shapes, Binding] = {}
+        self._bindings: Recent[Shapes, Binding] = Recent(_KEPT_BINDINGS)
         self._last: tuple[Shapes, Shapes, Binding] | None = None
 
     def programs(self, backend: Backend) -> Sequence[Program]:
@@ -137,19 +145,19 @@ class Executable:
             self._compiled[backend] = programs, weights
         return self._compiled[backend][0]
 
+    def release_prepared_weights(self) -> None:
+        for _, weights in self._compiled.values():
+            weights.release()
+
     @property
     def last_sizes(self) -> Sizes | None:
         return self._last[2].sizes if self._last else None
 
     def bind(self, shapes: Shapes) -> Binding:
         """Raises `ShapeError` if the graph cannot take inputs and constants of these shapes."""
-        binding = self._bindings.get(shapes)
-        if binding is None:
-            binding = Binding(self._binder.bind(shapes, self._names), {})
-            if len(self._bindings) >= _KEPT_BINDINGS:
-                self._bindings.pop(next(iter(self._bindings)), None)
-            self._bindings[shapes] = binding
-        return binding
+        return self._bindings.find(
+            shapes, lambda: Binding(self._binder.bind(shapes, self._names), {})
+        )
 
     def _bound(self, backend: Backend, binding: Binding, part: int) -> _Bound:
         program, sizes = self.programs(backend)[part - len(self._stages)], binding.sizes
@@ -165,12 +173,12 @@ class Executable:
         results: Sequence[Storage],
         constants: Constants = NO_CONSTANTS,
         alarms: list[Alarm] | None = None,
-        recycled: Saved | None = None,
+        recycled: Sequence[Storage] = (),
     ) -> Saved | None:
         """Run the first part. `sources` hold its inputs; `results` are resized to take its outputs.
 
         A bad index raises, unless there is a list of `alarms` for the caller to look at later.
-        What is saved for a second part goes into the memory of `recycled`, which that spoils.
+        What is saved for a second part goes into `recycled`, an earlier run's intermediates.
         """
         shapes, last = tuple([source.shape for source in sources]), self._last
         if not last or last[0] != shapes or last[1] is not constants.shapes:
@@ -184,7 +192,7 @@ class Executable:
                 _report(stage, binding.sizes, alarms)
             return None
 
-        kept = recycled.intermediates[: len(programs[0].ports.keeps)] if recycled else []
+        kept = list(recycled[: len(programs[0].ports.keeps)])
         kept += [Storage((0,), np.uint8) for _ in programs[0].ports.keeps[len(kept) :]]
         takes = programs[1].ports.takes
         taken = [sources[number].snapshot() for number in takes if number < len(sources)]
@@ -230,6 +238,8 @@ class Executable:
             targets.append(source)
         targets += stage.alarms
         targets += kept
+        if not targets:  # as for a Split, or a Dropout that is not training
+            return targets
         try:
             for target, shape in zip(targets, bound.shapes, strict=True):
                 if target.shape != shape:
@@ -249,12 +259,7 @@ class Executable:
         return targets
 
 
-#: While it is set, runs list their alarms there, and do not wait to read them.
-postponed_alarms: ContextVar[list[Alarm] | None] = ContextVar("postponed_alarms", default=None)
-
-
 def _report(stage: _Stage, sizes: Sizes, alarms: list[Alarm] | None) -> None:
-    alarms = postponed_alarms.get() if alarms is None else alarms
     for (check, origin), storage in zip(stage.checks, stage.alarms, strict=True):
         if alarms is not None:
             alarms.append(Alarm(storage, partial(check.error, sizes=sizes, origin=origin)))

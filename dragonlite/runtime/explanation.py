@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from dragonlite.backends.base import Backend
 from dragonlite.report.graphs import place_of
 from dragonlite.report.plans import plan_lines
+from dragonlite.runtime.cutting import HostNode
 from dragonlite.runtime.executable import Executable
-from dragonlite.runtime.pipeline import Pipeline
+from dragonlite.runtime.schedule import Stage, operations_in
+from dragonlite.runtime.segment import NOTHING, Segment
+from dragonlite.runtime.segment_graph import Way
 
 
-def explanation(work: Executable | Pipeline, backend: Backend) -> list[str]:
-    if isinstance(work, Executable):
-        if plans := [program.plan for program in work.programs(backend) if program.plan]:
-            return plan_lines(plans, work.last_sizes)
-        return ["The reference runs each operator in NumPy, with no plan."]
+def forward_executable(stage: Stage) -> Executable:
+    """That of a function's segment, whose graph is the same for all shapes."""
+    assert isinstance(stage, Segment)
+    graph = stage.graph(tuple(storage.shape for storage in stage.inputs))
+    return graph.variant(Way.FORWARD, NOTHING, accumulates=True).executable
+
+
+def kernel_lines(executable: Executable, backend: Backend) -> list[str]:
+    if plans := [program.plan for program in executable.programs(backend) if program.plan]:
+        return plan_lines(plans, executable.last_sizes)
+    return ["The reference runs each operator in NumPy, with no plan."]
+
+
+def explanation(stages: Sequence[Stage], backend: Backend) -> list[str]:
     lines = []
-    for stretch, host in zip(work._stretches, work._hosts, strict=False):
-        lines += explanation(stretch.executable, backend) if stretch.outputs else []
-        lines += ["", f"In Python: {type(host.op).__name__}, from {place_of(host.origin)}", ""]
-    return lines + explanation(work._stretches[-1].executable, backend)
+    for stage in stages:
+        if isinstance(stage, HostNode):
+            op, origin = stage.node.op, stage.node.origin
+            lines += ["", f"In Python: {type(op).__name__}, from {place_of(origin)}", ""]
+        elif stage is stages[-1] or any(x.outputs for x in operations_in(stage)):
+            lines += kernel_lines(forward_executable(stage), backend)
+    return lines

@@ -5,24 +5,21 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dragonlite.backends.base import Backend
-from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.base.files import StrPath
 from dragonlite.core.arrays import as_array
+from dragonlite.core.memory import Array
 from dragonlite.core.revisions import revisions
 from dragonlite.core.storage import Storage
 from dragonlite.errors import (
-    BadIndexError,
     DTypeError,
     GraphError,
     NonFiniteError,
-    ShapeError,
     blaming,
 )
 from dragonlite.graph.defaults import get_default_workspace
@@ -31,20 +28,18 @@ from dragonlite.graph.scopes import Device, current_device, current_mode, curren
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
 from dragonlite.runtime.devices import backend_for
-from dragonlite.runtime.executable import Executable
+from dragonlite.runtime.executable import Alarm, Shapes
 from dragonlite.runtime.function_graph import Definition, Form, FunctionGraph
 from dragonlite.runtime.gpu_arrays import GpuArray, is_on_gpu
-from dragonlite.runtime.lookahead import Lookahead
 from dragonlite.runtime.saved.writer import save_form
-from dragonlite.runtime.update import UpdatePlan, UpdateRule
+from dragonlite.runtime.step import Step, Work
+from dragonlite.runtime.update import UpdateRule
 
 if TYPE_CHECKING:
     from dragonlite.report.diagram import Diagram
 
 Tensors: TypeAlias = Tensor | Sequence[Tensor] | None
 Pairs: TypeAlias = Mapping[Tensor, Tensor] | Iterable[tuple[Tensor, Tensor]] | None
-#: Each storage that a call changes, with its old value.
-_Snapshots: TypeAlias = list[tuple[Storage, Storage]]
 
 
 class Function:
@@ -58,14 +53,17 @@ class Function:
         workspace: Workspace | None = None,
     ):
         self._definition, self._updater, self._returns = definition, updater, returns
-        homes = (x.workspace for x in (*definition.outputs, *definition.inputs) if x.workspace)
-        self.workspace = workspace or next(homes, None) or get_default_workspace()
+        spaces = (x.workspace for x in (*definition.outputs, *definition.inputs) if x.workspace)
+        self.workspace = workspace or next(spaces, None) or get_default_workspace()
         scoped = (x.device for x in (*definition.outputs, *definition.inputs) if x.device)
         self.device = current_device() or next(scoped, None) or Device.default()
         self._resolved: FunctionGraph | None = None
         self._revision = revisions.latest
-        self._last_shapes: list[tuple[int, ...]] | None = None
-        self._lookahead: Lookahead | None = None
+        #: The shapes of the last call's arguments.
+        self._last_shapes: Shapes | None = None
+        self._step = Step(updater, leave_steps=False) if updater else None
+        #: The graph whose weights all ranks have taken from rank 0.
+        self._synchronized: FunctionGraph | None = None
         self._turn = threading.RLock()  # calls share the storages of arguments and results
 
     @property
@@ -88,12 +86,16 @@ class Function:
     # What follows imports on use, since most scripts never look at their functions.
     def explain(self) -> None:
         """Print the compiled plan: each kernel, what it computes, and the lines it comes from."""
-        from dragonlite.runtime.explanation import explanation
+        from dragonlite.runtime.explanation import explanation, kernel_lines
 
         with self._turn, blaming(current_origin()):
-            lines = explanation(self._present_form().main, self.backend)
-            if self._update:
-                lines += ["", "The update:", *explanation(self._update._executable, self.backend)]
+            lines = explanation(self._present_form().stages, self.backend)
+            if self._step and self._step.update:
+                lines += [
+                    "",
+                    "The update:",
+                    *kernel_lines(self._step.update.executable, self.backend),
+                ]
         print(*lines, sep="\n")
 
     def draw(self, path: StrPath, rankdir: str = "TB") -> None:
@@ -114,10 +116,11 @@ class Function:
 
     def _diagram(self) -> Diagram:
         from dragonlite.report.graphs import graph_diagram
+        from dragonlite.runtime.explanation import forward_executable
 
         form = self._present_form()
         names = [y.name or f"output {n}" for n, y in enumerate(self._definition.outputs)]
-        sizes = form.main.last_sizes if isinstance(form.main, Executable) else None
+        sizes = forward_executable(form.stages[0]).last_sizes if len(form.stages) == 1 else None
         return graph_diagram(form.inputs, list(zip(names, form.returned, strict=True)), sizes)
 
     def _present_form(self) -> Form:
@@ -126,7 +129,7 @@ class Function:
             graph = self._graph()
             if self._last_shapes is None or all(x.spec for x in graph.inputs):
                 return graph.declared_form()
-            return graph.form_for([Storage(shape) for shape in self._last_shapes])
+            return graph.form_for(self._last_shapes)
 
     def _graph(self) -> FunctionGraph:
         graph, revision = self._resolved, revisions.latest
@@ -134,11 +137,6 @@ class Function:
             pairs = list(self._updater.pairs) if self._updater else []
             if graph is None or pairs != graph.pairs or not graph.is_current():
                 graph = self._resolved = FunctionGraph(self._definition, pairs)
-                self._arguments = [
-                    Storage((), x.dtype if x.spec else x.declared_dtype) for x in graph.inputs
-                ]
-                self._form: Form | None = None
-                self._update: UpdatePlan | None = None
             self._revision = revision
         return graph
 
@@ -158,126 +156,58 @@ class Function:
             advice = "append((w, dw)) each weight to it, with an lr_mult that is not 0"
             warnings.warn(f"the updater has nothing to train; {advice}", stacklevel=3)
         gpu = None  # if an argument is on one, the results go there too
-        for x, storage, value in zip(graph.inputs, self._arguments, arguments, strict=True):
+        for x, storage, value in zip(graph.inputs, graph.arguments, arguments, strict=True):
             if type(value) is not np.ndarray and is_on_gpu(value):
                 array = GpuArray(value, storage.dtype, f"the value for {x.label}")
                 array.write_to(storage)
                 gpu = array.gpu
             else:
                 storage.write(as_array(value, storage.dtype, f"the value for {x.label}"))
-        form = graph.form_for(self._arguments)
-        if form is not self._form:
-            self._last_shapes = [storage.shape for storage in self._arguments]
-            self._results = [Storage((), y.dtype) for y in form.outputs[: len(graph.fetched)]]
-            self._form = form
-        if self._updater and self._update is None:  # all ranks start from the same weights
-            self._updater.ranks.broadcast([x.storage for x in graph.weights if x.storage])
-        sources = form.sources(self._arguments)
-        if form.on_demand:
-            _promise(form.on_demand, self.backend, sources, form.promised)
-        # These cost no copy, since updates go to a second buffer.
-        before = [(x.storage, x.storage.snapshot()) for x in form.updates if x.storage]
-        if self.device.kind == "gpu" and self._trains_in_one_launch(graph, form):
-            self._train_in_one_launch(graph, form, sources, before)
+        shapes = tuple([storage.shape for storage in graph.arguments])
+        form, self._last_shapes = graph.form_for(shapes), shapes
+        if self._updater and self._step and graph.pairs:
+            if self._synchronized is not graph:
+                self._updater.ranks.broadcast([x.storage for x in graph.weights if x.storage])
+                self._synchronized = graph
+            try:
+                self._step.run(self.backend, _Call(graph, form, self.backend))
+            finally:
+                self._step.settle()
         else:
-            self._run_in_stages(graph, form, sources, before)
-        results = self._results[: len(self._definition.outputs)]
+            form.run(self.backend)
+        results = form.results[: len(self._definition.outputs)]
         return [gpu.copy_out(x) if gpu else x.read().copy() for x in results]
 
-    def _run_in_stages(
-        self, graph: FunctionGraph, form: Form, sources: list[Storage], before: _Snapshots
-    ) -> None:
-        try:
-            form.main(self.backend, sources, self._results + form.stored)
-            if self._updater and graph.pairs:
-                pairs = zip(graph.fetched, self._results, strict=True)
-                _check_costs([(y, result.read()) for y, result in pairs if y in graph.costs])
-        except BaseException:  # a bad batch must not reach the statistics either
-            for storage, snapshot in before:
-                storage.restore(snapshot)
-            raise
-        if self._updater and graph.pairs:
-            self._update_plan(graph, self._updater)(self.backend)
 
-    def _trains_in_one_launch(self, graph: FunctionGraph, form: Form) -> bool:
-        alone = self._updater is not None and self._updater.ranks.size == 1
-        return alone and bool(graph.pairs) and isinstance(form.main, Executable)
+class _Call(Work):
+    """A call of a function that has an updater, as the work of a `Step`."""
 
-    def _train_in_one_launch(
-        self, graph: FunctionGraph, form: Form, sources: list[Storage], before: _Snapshots
-    ) -> None:
-        """The GPU checks the costs and the indices itself, and a bad update is undone."""
-        backend, updater = self.backend, self._updater
-        assert isinstance(backend, CudaBackend) and updater
-        if self._lookahead is None or self._lookahead.backend is not backend:
-            self._lookahead = Lookahead(backend)
-        results = zip(graph.fetched, self._results, strict=True)
-        costs = {y: result for y, result in results if y in graph.costs}
+    passes = 1
 
-        def conclude(values: list[Any], failed: bool, bad_index: BadIndexError | None) -> None:
-            if failed:
-                updater.take_back()
-            if bad_index:
-                raise bad_index
-            _check_costs(zip(costs, values, strict=True))
+    def __init__(self, graph: FunctionGraph, form: Form, backend: Backend):
+        self._graph, self._form, self._backend = graph, form, backend
+        results = zip(graph.fetched, form.results, strict=True)
+        self._costs = {y: result for y, result in results if y in graph.costs}
+        self.state = [x.storage for x in form.updates if x.storage]
 
-        try:
-            with self._lookahead.step():
-                form.main(backend, sources, self._results + form.stored)
-                update = self._update_plan(graph, updater)
-                state = [*((x, x) for x in update.updated), *before]
-                self._lookahead.check(list(costs.values()), state, conclude)
-                update(backend)
-        finally:
-            self._lookahead.settle()
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        return list(zip(self._graph.weights, self._graph.applied, strict=True))
 
-    def _update_plan(self, graph: FunctionGraph, updater: UpdateRule) -> UpdatePlan:
-        weights = [x.storage for x in graph.weights if x.storage]
-        if self._update is None or self._update.weights != weights:  # nets can swap storages
-            gradients = [x.storage for x in graph.applied if x.storage]
-            for x, weight, gradient in zip(graph.weights, weights, gradients, strict=True):
-                if (weight.shape, weight.dtype) != (gradient.shape, gradient.dtype):
-                    raise ShapeError(
-                        f"{x.label} is {weight.dtype} {weight.shape}, but its gradient is "
-                        f"{gradient.dtype} {gradient.shape}",
-                        fix="append each weight with its own gradient",
-                    )
-            self._update = UpdatePlan(updater, weights, gradients, leave_steps=False)
-        return self._update
+    def can_run_ahead(self) -> bool:
+        return len(self._form.stages) == 1
 
+    def run(self, number: int, alarms: list[Alarm] | None) -> list[Storage]:
+        self._form.run(self._backend, alarms)
+        return list(self._costs.values())
 
-def _check_costs(costs: Iterable[tuple[Tensor, Any]]) -> None:
-    for y, value in costs:
-        if not np.isfinite(value).all():
-            raise NonFiniteError(
-                f"the cost is {value.sum()}, so the weights were not updated",
-                origin=y.origin,
-                fix="lower the learning rate, and look for NaN in the inputs",
-            )
-
-
-@dataclass(eq=False)
-class _Promise:
-    """Computes gradients as they were at a call, into the storages that still wait for them."""
-
-    executable: Executable
-    backend: Backend
-    sources: list[Storage]
-    results: list[Storage]
-
-    def __call__(self) -> None:
-        owed = [r if r.pending is self else Storage((), r.dtype) for r in self.results]
-        self.executable(self.backend, self.sources, owed)
-
-
-def _promise(
-    executable: Executable, backend: Backend, sources: Sequence[Storage], results: list[Storage]
-) -> None:
-    for storage in results:  # first, which frees the last promise's snapshots for this one
-        storage.pending = None
-    promise = _Promise(executable, backend, [source.snapshot() for source in sources], results)
-    for storage in results:
-        storage.pending = promise
+    def loss_error(self, costs: Sequence[Array]) -> NonFiniteError:
+        values = dict(zip(self._costs, costs, strict=True))
+        y = min(values, key=lambda y: bool(np.isfinite(values[y]).all()))
+        return NonFiniteError(
+            f"the cost is {values[y].sum()}, so the weights were not updated",
+            origin=y.origin,
+            fix="lower the learning rate, and look for NaN in the inputs",
+        )
 
 
 def _listed(tensors: Tensors, role: str) -> list[Tensor]:

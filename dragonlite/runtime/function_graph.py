@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dragonlite.backends.base import Backend
+from dragonlite.base.recent import Recent
+from dragonlite.core.sizes import Size
 from dragonlite.core.storage import Storage
 from dragonlite.errors import GraphError, ShapeError
+from dragonlite.graph.requirements import Binder
 from dragonlite.graph.scopes import Mode
 from dragonlite.graph.specialization import Resolution, missing_value, with_known_shape
 from dragonlite.graph.state import carried_updates, with_update
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors, leaves
-from dragonlite.runtime.executable import Executable, Part, Shapes
-from dragonlite.runtime.pipeline import Pipeline, has_host_operators
+from dragonlite.runtime.cutting import (
+    Results,
+    Subgraph,
+    determined,
+    has_host_operators,
+    operations_of,
+)
+from dragonlite.runtime.executable import Alarm, Shapes
+from dragonlite.runtime.schedule import Scheduler, Stage
+from dragonlite.runtime.segment import Segment
 from dragonlite.runtime.signature import Pattern, Signatures, symbolic_shape
 
 # Forms kept for one function. Only shapes that cannot be symbols make more than a few.
 _KEPT_FORMS = 64
+# Shapes of arguments whose form is remembered.
+_KEPT_SHAPES = 128
 
 
 @dataclass(frozen=True)
@@ -36,11 +51,10 @@ class Definition:
 
 @dataclass
 class Form:
-    """The graph in primitives. The executables take `inputs` and then `held`."""
+    """The graph in primitives, and the stages that run it."""
 
     inputs: list[Tensor]
-    held: list[Tensor]
-    #: The function's outputs, its other costs, and then the gradients that `stored` takes.
+    #: The function's outputs, its other costs, and then the gradients that every call stores.
     outputs: list[Tensor]
     #: Among `outputs`: what a call returns, what must be finite, and the gradients of `weights`.
     returned: list[Tensor]
@@ -49,14 +63,19 @@ class Form:
     #: The leaves that the updater trains.
     weights: list[Tensor]
     updates: dict[Tensor, Tensor]
-    main: Executable | Pipeline
-    stored: list[Storage]
-    #: Computes the named gradients that no updater needs into `promised`, if one is asked for.
-    on_demand: Executable | None
-    promised: list[Storage]
+    #: Where the function's outputs and its other costs go.
+    results: list[Storage]
+    stages: list[Stage]
+    #: The arguments, and the variables whose shapes vary, with what checks their shapes.
+    sized: dict[Storage, Tensor]
+    binder: Binder
 
-    def sources(self, arguments: Sequence[Storage]) -> list[Storage]:
-        return [*arguments, *(x.storage for x in self.held if x.storage)]
+    def run(self, backend: Backend, alarms: list[Alarm] | None = None) -> None:
+        for stage in self.stages:
+            if isinstance(stage, Segment):
+                stage.run(backend, alarms=alarms)
+            else:
+                stage.forward()
 
 
 class FunctionGraph:
@@ -66,6 +85,8 @@ class FunctionGraph:
         self._definition = definition
         self.pairs = pairs
         self.inputs = [x.resolved() for x in definition.inputs]
+        #: Where a call puts the value of each input.
+        self.arguments = [Storage((), x.dtype if x.spec else x.declared_dtype) for x in self.inputs]
         self.weights = [weight.resolved() for weight, _ in pairs]
         gradients = (gradient.resolved() for _, gradient in pairs)
         # A variable that serves as a gradient is read with the rest, before any update of it.
@@ -91,6 +112,9 @@ class FunctionGraph:
         ]
         self._signatures = Signatures()
         self._forms: dict[tuple[Pattern, ...], Form | None] = {}
+        self._by_shapes: Recent[Shapes, Form] = Recent(_KEPT_SHAPES)
+        variables = (x for x in self._resolution.nodes if x.op is None and x not in given)
+        self._resizable = [x for x in variables if x.spec is None or _has_symbols(x)]
 
     def _resolve(self) -> Resolution:
         roots = [*self.fetched, *self.applied, *self._optional, *self._updates]
@@ -121,20 +145,25 @@ class FunctionGraph:
         self._forms[key] = form
         return form
 
-    def form_for(self, arguments: Sequence[Storage]) -> Form:
-        shapes = tuple(storage.shape for storage in arguments)
+    def form_for(self, shapes: Shapes) -> Form:
+        """The form for arguments of these shapes, and for the variables as they are now."""
+        key = shapes + tuple([x.storage.shape for x in self._resizable if x.storage])
+        return self._by_shapes.find(key, self._choose_form, shapes)
+
+    def _choose_form(self, shapes: Shapes) -> Form:
         free = [shape for x, shape in zip(self.inputs, shapes, strict=True) if x.spec is None]
         held = self._held_shapes()
         general = (*self._signatures.patterns(free), *held)
         try:
             if general not in self._forms:
-                self._forms[general] = None
                 self._forms[general] = self.specialize(general, shapes)
-            if form := self._forms[general]:
-                form.main.bind(tuple([source.shape for source in form.sources(arguments)]))
-                return form
         except ShapeError:
-            pass
+            self._forms[general] = None
+        if form := self._forms[general]:
+            variables = tuple([storage.shape for storage in form.sized][len(shapes) :])
+            with contextlib.suppress(ShapeError):
+                form.binder.bind(shapes + variables, [x.label for x in form.sized.values()])
+                return form
         # Symbols cannot broadcast as 1 does, nor size a filter. With constants, either the graph
         # works or the error has real numbers in it.
         exact: tuple[Pattern, ...] = (*free, *held)
@@ -166,33 +195,35 @@ class FunctionGraph:
             if x.storage is None:
                 raise missing_value(x)
         optional = self._possible_gradients(done, given)
-        stored = _storages_for(self.applied, outputs[len(self.fetched) :])
-        later = list(optional.values())
-        promised = _storages_for(list(optional), later)
-        on_host = has_host_operators(inputs, [*outputs, *later, *updates.values()])
-        if on_host:  # a look at a gradient must not run Python code again
-            outputs, stored, later, promised = outputs + later, stored + promised, [], []
+        results = [Storage((), y.dtype) for y in outputs[: len(self.fetched)]]
+        stored = results + _storages_for(self.applied, outputs[len(self.fetched) :])
+        values = dict(zip(stored, outputs, strict=True))
+        named = list(optional.values())
+        on_demand = dict(zip(_storages_for(list(optional), named), named, strict=True))
+        roots = [*outputs, *named, *updates, *updates.values()]
+        if has_host_operators(inputs, roots):  # a look at a gradient must not run Python again
+            values, on_demand = values | on_demand, {}
 
-        held = leaves([*outputs, *later, *updates, *updates.values()], given)
-        if on_host:
-            main: Executable | Pipeline = Pipeline(inputs + held, outputs, updates)
-        else:
-            requirements = [r for node in stated for r in node.requirements]
-            main = Executable(Part(inputs + held, outputs, updates), requirements=requirements)
-        on_demand = Executable(Part(inputs + held, later)) if later else None
+        sized = dict(zip(self.arguments, inputs, strict=True))
+        sized |= {x.storage: x for x in leaves(roots, given) if x.storage and _has_symbols(x)}
+        computed = ancestors([*values.values(), *updates.values(), *stated], given)
+        requirements = [r for node in computed if node not in given for r in node.requirements]
+        weights = [self._variable(x, done) for x in self.weights]
+        operations = operations_of(sized, Results(values, updates, requirements, weights))
+        if on_demand:  # nothing wants these, so they are dropped, and a look computes them
+            operations.append(Subgraph(sized, Results(on_demand)))
         return Form(
             inputs=inputs,
-            held=held,
             outputs=outputs,
             returned=outputs[: len(self._definition.outputs)],
             costs=[done[y] for y in self.costs],
             gradients=[done[y] for y in self.applied],
-            weights=[self._variable(x, done) for x in self.weights],
+            weights=weights,
             updates=updates,
-            main=main,
-            stored=stored,
-            on_demand=on_demand,
-            promised=promised,
+            results=results,
+            stages=Scheduler(operations, values.keys()).schedule(operations).stages,
+            sized=sized,
+            binder=determined(list(sized.values()), requirements),
         )
 
     def _variable(self, x: Tensor, done: dict[Tensor, Any]) -> Tensor:
@@ -216,6 +247,10 @@ class FunctionGraph:
             if node not in given and (valueless or not unknown.isdisjoint(node.inputs)):
                 unknown.add(node)
         return {gradient: y for gradient, y in found.items() if y not in unknown}
+
+
+def _has_symbols(x: Tensor) -> bool:
+    return any(isinstance(dim, Size) for dim in x.shape)
 
 
 def _storages_for(gradients: Sequence[Tensor], values: Sequence[Tensor]) -> list[Storage]:

@@ -48,6 +48,9 @@ class PreparedWeights:
             self._last = constants, taken
         return taken
 
+    def release(self) -> None:
+        self._last, self._held = (None, Unchanging()), []
+
     def _find(self, program: Program, constants: Constants) -> _Prepared:
         sources = [constants.memories[number] for number in program.ports.takes]
         key = self._backend, program.ports.recipe, *sources

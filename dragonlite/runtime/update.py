@@ -8,8 +8,10 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from dragonlite.backends.base import Backend
 from dragonlite.core.sizes import symbol
 from dragonlite.core.storage import Storage
+from dragonlite.errors import ShapeError
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
+from dragonlite.ops.arithmetic import where
 from dragonlite.runtime.executable import Executable, Part
 from dragonlite.runtime.ranks import Ranks
 
@@ -39,6 +41,9 @@ class SavedRule(NamedTuple):
 class UpdateRule(Protocol):
     """What an updater offers. It runs nothing itself."""
 
+    #: How many updates have been made. A `Step` counts them.
+    iteration: int
+
     @property
     def pairs(self) -> Sequence[tuple[Tensor, Tensor]]:
         """Each weight to update, and its gradient. A change advances `revisions`."""
@@ -57,9 +62,6 @@ class UpdateRule(Protocol):
     def prepare(self) -> None:
         """Called before each update, to store the rates that its graph reads."""
 
-    def take_back(self) -> None:
-        """Undo `prepare`, for an update that has been undone."""
-
 
 @runtime_checkable
 class SavableRule(Protocol):
@@ -68,40 +70,63 @@ class SavableRule(Protocol):
 
 
 class UpdatePlan:
-    """With `leave_steps`, each gradient's storage ends up holding the step, as in Caffe."""
+    """One program that updates all the weights, and the rule's history in place.
+
+    With `leave_steps`, each gradient's storage ends up holding the step, as in Caffe. The program
+    adds 1 to `runs`, which tells after an interrupt whether it ran. While `failed` holds True, it
+    leaves the weights and the history as they are.
+    """
 
     def __init__(
         self,
         rule: UpdateRule,
-        weights: Sequence[Storage],
-        gradients: Sequence[Storage],
+        pairs: Sequence[tuple[Tensor, Tensor]],
         leave_steps: bool,
+        runs: Storage,
+        failed: Storage | None,
     ):
-        self._rule = rule
-        self.weights, self._gradients, self._leave_steps = weights, gradients, leave_steps
-        self._build()
-
-    def _build(self) -> None:
-        rule, weights, gradients = self._rule, self.weights, self._gradients
-        self._form = rule.form
+        self.weights, self.gradients = _storages(pairs)
+        self._settings = rule.form, failed
+        for (x, _), weight, gradient in zip(pairs, self.weights, self.gradients, strict=True):
+            if (weight.shape, weight.dtype) != (gradient.shape, gradient.dtype):
+                raise ShapeError(
+                    f"{x.label} is {weight.dtype} {weight.shape}, but its gradient is "
+                    f"{gradient.dtype} {gradient.shape}",
+                    fix="append each weight with its own gradient",
+                )
         # With symbols for all sizes, weights of every shape share one compiled kernel.
-        shapes = [tuple(symbol("size", max(n, 1)) for n in weight.shape) for weight in weights]
-        old, slopes = (
-            [Tensor.leaf(shape, s.dtype, s) for shape, s in zip(shapes, storages, strict=True)]
-            for storages in (weights, gradients)
-        )
-        amounts, state = rule.steps(old, slopes)
-        in_place = state | (dict(zip(slopes, amounts, strict=True)) if self._leave_steps else {})
-        updates = {w: w - amount for w, amount in zip(old, amounts, strict=True)} | in_place
-        #: The weights, and the rule's own state.
-        self.updated = [*weights, *(x.storage for x in state if x.storage)]
-        inputs = leaves([*old, *slopes, *updates.values()])
+        old = [any_size_of(weight) for weight in self.weights]
+        gradients = [
+            Tensor.leaf(w.shape, w.dtype, x) for w, x in zip(old, self.gradients, strict=True)
+        ]
+        amounts, history = rule.steps(old, gradients) if pairs else Steps([], {})
+        updates = {w: w - amount for w, amount in zip(old, amounts, strict=True)} | history
+        if failed:
+            stop = Tensor.leaf((), failed.dtype, failed)
+            updates = {x: where(stop, x, new) for x, new in updates.items()}
+        count = Tensor.leaf((), runs.dtype, runs)
+        updates |= dict(zip(gradients, amounts, strict=True)) if leave_steps else {}
+        updates[count] = count + 1
+        inputs = leaves([*old, *gradients, *updates.values()])
         self._sources = [x.storage for x in inputs if x.storage]
-        self._executable = Executable(Part(inputs, [], updates, in_place))
+        self.executable = Executable(Part(inputs, [], updates, updates.keys() - old))
+
+    def serves(
+        self, rule: UpdateRule, pairs: Sequence[tuple[Tensor, Tensor]], failed: Storage | None
+    ) -> bool:
+        """False once a setting has changed, or nets have swapped storages to share weights."""
+        same_storages = _storages(pairs) == (self.weights, self.gradients)
+        return same_storages and self._settings == (rule.form, failed)
 
     def __call__(self, backend: Backend) -> None:
-        if self._rule.form != self._form:
-            self._build()
-        self._rule.ranks.average(self._gradients, backend)
-        self._rule.prepare()
-        self._executable(backend, self._sources, [])
+        self.executable(backend, self._sources, [])
+
+
+def _storages(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[list[Storage], list[Storage]]:
+    return [w.storage for w, _ in pairs if w.storage], [g.storage for _, g in pairs if g.storage]
+
+
+def any_size_of(storage: Storage) -> Tensor:
+    """A leaf for `storage`, with a symbol for each of its sizes."""
+    shape = tuple(symbol("size", max(n, 1)) for n in storage.shape)
+    return Tensor.leaf(shape, storage.dtype, storage)

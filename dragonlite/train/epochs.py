@@ -11,7 +11,7 @@ from dragonlite.runtime.function import Function, function
 from dragonlite.train.batches import BatchSource, float_type_of, next_batch, require_batcher
 from dragonlite.train.passes import pass_for, records_of
 from dragonlite.train.scoring import Criterion, score
-from dragonlite.train.stepping import Descent, Optimizer, check_fit, count_step, updater_of
+from dragonlite.train.stepping import Descent, Optimizer, check_fit, updater_of
 
 _MARKS = 10
 
@@ -67,7 +67,6 @@ def run_data(
     floats, losses, hits, labels = float_type_of(net), 0.0, 0.0, 0
     for done in range(batches):
         loss, right, count = (x.item() for x in run(next_batch(batcher, floats)))
-        count_step(opt)
         if count:
             losses, hits, labels = losses + loss * count, hits + right, labels + count
         if verbose:

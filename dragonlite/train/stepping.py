@@ -45,11 +45,6 @@ def check_fit(opt: Optimizer | None, model: Model) -> None:
         opt._settings.require(opt.param.iter_size == 1, "iter_size", message, fix)
 
 
-def count_step(opt: Optimizer | None) -> None:
-    if isinstance(opt, Solver):
-        opt.iter += 1
-
-
 class Descent:
     """`opt`'s rule, rates and history, on the gradients of `loss` with their L1 norm limited."""
 
@@ -73,6 +68,14 @@ class Descent:
         return self._pairs
 
     @property
+    def iteration(self) -> int:
+        return self._updater.iteration
+
+    @iteration.setter
+    def iteration(self, count: int) -> None:
+        self._updater.iteration = count
+
+    @property
     def form(self) -> Hashable:
         return self._updater.form
 
@@ -90,8 +93,5 @@ class Descent:
 
     def prepare(self) -> None:
         if isinstance(self._opt, Solver):
-            self._updater.base_lr, self._updater.iteration = self._opt.lr, self._opt.iter
+            self._updater.base_lr = self._opt.lr
         self._updater.prepare()
-
-    def take_back(self) -> None:
-        self._updater.take_back()

@@ -13,7 +13,7 @@ import pytest
 
 import dragonlite as dg
 import dragonlite.caffe as caffe
-from dragonlite.backends.cuda import exchange, guard, skeletons
+from dragonlite.backends.cuda import exchange, skeletons
 from dragonlite.backends.cuda.backend import CudaProgram
 from dragonlite.backends.cuda.gpu import Gpu
 from dragonlite.backends.cuda.libraries import plain
@@ -135,12 +135,12 @@ def test_the_benchmark_nets(sources, workloads):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_kernels_that_are_written_in_c(dtype):
     real = np.dtype(dtype)
-    for source in (plain.source(real), guard.source(real), exchange.gather_source(4, real, real)):
+    for source in (plain.source(real), exchange.gather_source(4, real, real)):
         for architecture in ARCHITECTURES:
             assert not spilling(source, architecture)
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="not in the sample")
 @pytest.mark.parametrize("dtype", [np.dtype("float32"), np.dtype("float64")], ids=str)
-def test_the_error_word_and_strided_copies(dtype):
-    assert_no_spills([guard.source(dtype), exchange.gather_source(5, np.dtype("int64"), dtype)])
+def test_strided_copies(dtype):
+    assert_no_spills([exchange.gather_source(5, np.dtype("int64"), dtype)])

@@ -5,6 +5,7 @@ import pytest
 
 import dragonlite as dg
 from dragonlite.caffe.engine import registry
+from dragonlite.caffe.engine.net import engine_of
 from tests.support.graphs import assert_close, finite_differences
 from tests.support.layer_cases import CASES
 from tests.support.nets import layer, make_net, make_solver
@@ -34,7 +35,7 @@ def test_gradient(name, tmp_path, reference, rng):
 
     cost()
     net.backward(**directions)
-    learned = [p.blob for p in net._assembly.parameters if p.differentiable]
+    learned = [p.blob for p in engine_of(net).parameters if p.differentiable]
     blobs = [*(net.blobs[name] for name in case.varied), *learned]
     assert blobs
     for blob in blobs:

@@ -100,7 +100,7 @@ def test_one_replay_serves_every_look(tmp_path, backend):
     solver = make_solver(tmp_path)
     assert runs_of(backend, lambda: solver.step(1)) == 2  # the gradients, then the update
     assert runs_of(backend, lambda: solver.net.blobs["loss"].data) == 0
-    assert runs_of(backend, lambda: solver.net.blobs["pool1"].data) == 2 * 8
+    assert runs_of(backend, lambda: solver.net.blobs["pool1"].data) == 1
     assert runs_of(backend, lambda: look_at_all(solver.net)) == 0
 
 

@@ -4,8 +4,8 @@ import pytest
 import dragonlite as dg
 from dragonlite.backends.cpu.backend import CpuBackend
 from dragonlite.backends.cpu.run.timing import TimingBackend
-from dragonlite.core.storage import Storage
 from dragonlite.graph.walk import ancestors
+from dragonlite.runtime.explanation import forward_executable
 
 
 def test_the_plan_shows_what_was_fused_and_the_update(capsys):
@@ -55,9 +55,11 @@ def test_timing_a_loop_covers_every_kernel_and_changes_no_value():
         x = dg.Tensor("x", (None, 2, 3)).Variable()
         function = dg.function(x, dg.nn.RNN(3, 4)(x)[0])
     steps = np.linspace(-1, 1, 30, dtype=np.float32).reshape(5, 2, 3)
-    form, timer, result = function._present_form(), TimingBackend(CpuBackend()), Storage()
-    form.main(timer, form.sources([Storage.of(steps)]), [result])
-    np.testing.assert_array_equal(result.read(), function(steps))
-    groups = form.main.programs(timer)[-1].plan.groups
+    expected = function(steps)
+    form, timer = function._present_form(), TimingBackend(CpuBackend())
+    form.results[0].zero()
+    form.run(timer)
+    np.testing.assert_array_equal(form.results[0].read(), expected)
+    groups = forward_executable(form.stages[0]).programs(timer)[-1].plan.groups
     assert any(group.loop for group in groups)
-    assert list(timer.timings[0].seconds) == groups
+    assert list(timer.timings[-1].seconds) == groups

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dragonlite.backends.base import Accelerator
@@ -27,7 +27,7 @@ from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.plan import Plan, make_plans
 from dragonlite.compiler.task import Task
 from dragonlite.core.dtypes import DType
-from dragonlite.core.memory import Memory, Unchanging
+from dragonlite.core.memory import Array, Memory, Unchanging
 from dragonlite.core.sizes import Sizes
 from dragonlite.core.storage import Storage
 from dragonlite.kernels.language import Kernel
@@ -55,6 +55,12 @@ class CudaBackend(Accelerator):
 
     def synchronize(self) -> None:
         self.gpu.synchronize()
+
+    def launch_together(self, action: Callable[[], None]) -> None:
+        self.gpu.queue.together(action)
+
+    def read_later(self, storages: Sequence[Storage]) -> Callable[[], list[Array]]:
+        return exchange.read_later(self.gpu, storages)
 
     def adopt(self, array: Any, dtype: DType | None, what: str) -> Any:
         return exchange.adopt(self.gpu, array, dtype, what)
@@ -131,9 +137,9 @@ class BoundProgram:
             def issue(arena: Pointer) -> None:
                 schedule.issue([buffer.pointer for buffer in buffers], arena)
 
-            gpu.queue.submit(
-                Work(schedule.name, buffers, schedule.arena_bytes, schedule.launches, issue)
-            )
+            size, launches = schedule.arena_bytes, schedule.launches
+            repeatable = not self._program.plan.overwrites
+            gpu.queue.submit(Work(schedule.name, buffers, size, launches, issue, repeatable))
             for memory in outputs:
                 memory.refresh_views()
 

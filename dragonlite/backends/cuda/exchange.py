@@ -1,7 +1,8 @@
-"""Copies between a storage and other libraries' arrays on the same GPU."""
+"""Copies between a storage and other libraries' arrays on the same GPU, or the host."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.plain import structure
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, c_type
 from dragonlite.core.dtypes import TRAITS, DType, is_float
+from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError
 
@@ -93,3 +95,24 @@ def copy_of(gpu: Gpu, storage: Storage) -> Any:
             array.data.copy_from_device_async(gpu.buffer(memory).pointer, array.nbytes, gpu.stream)
             theirs.wait_event(gpu.stream.record())
     return array
+
+
+def read_later(gpu: Gpu, storages: Sequence[Storage]) -> Callable[[], list[Array]]:
+    """The copies go to pinned memory, so the host waits only when it calls the result."""
+    memories = [storage.for_reading() for storage in storages]
+    with gpu.current():
+        copies = []
+        for storage, memory in zip(storages, memories, strict=True):
+            host = gpu.pinned(max(storage.nbytes, 1))
+            pointer = gpu.buffer(memory).pointer
+            pointer.copy_to_host_async(host.ctypes.data, storage.nbytes, gpu.stream)
+            copies.append(np.ndarray(storage.shape, storage.dtype, host))
+        arrived = gpu.event()
+        arrived.record(gpu.stream)
+
+    def receive() -> list[Array]:
+        with gpu.ahead():
+            arrived.synchronize()
+        return [array.copy() for array in copies]
+
+    return receive

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dragonlite.backends.cuda.libraries.loading import LibraryError
 from dragonlite.backends.cuda.settings import current_settings
+from dragonlite.base.interrupts import uninterrupted
 from dragonlite.errors import fall_back
 
 if TYPE_CHECKING:
@@ -28,10 +29,12 @@ class Work(NamedTuple):
     launches: int
     #: Makes the launches, given the arena. It neither allocates nor waits.
     issue: Callable[[Pointer], None]
+    #: False if it overwrites what it reads, so that it must not be left half launched.
+    repeatable: bool
 
 
 class _Holding(threading.local):
-    depth = 0
+    active = False
 
 
 class Queue:
@@ -51,17 +54,15 @@ class Queue:
         self._can_capture = True
         self.graph_launches = 0
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """What this thread submits in the block is one graph, unless a result is read sooner."""
-        self._holding.depth += 1
+    def together(self, action: Callable[[], None]) -> None:
+        """What `action` submits in this thread is one graph, unless a result is read sooner."""
         try:
-            yield
+            self._holding.active = True
+            action()
         finally:
-            self._holding.depth -= 1
-            if not self._holding.depth:
-                with self._gpu.ahead():
-                    self.flush()
+            self._holding.active = False
+            with self._gpu.ahead():
+                self.flush()
 
     def submit(self, work: Work) -> None:
         """Call this and the methods below inside `gpu.ahead()`."""
@@ -70,7 +71,7 @@ class Queue:
             self._arena = None, -1  # first, so that its memory can be used again
             self._arena = self._gpu.reserve(work.arena_bytes), work.arena_bytes
         self._waiting.append(work)
-        if not self._holding.depth:
+        if not self._holding.active:
             self.flush()
 
     def flush_users_of(self, buffer: GpuBuffer) -> None:
@@ -83,7 +84,14 @@ class Queue:
         if worthwhile and current_settings().graphs and (graph := self._graph(works)) is not None:
             graph.launch(self._gpu.stream)
             self.graph_launches += 1
+        elif worthwhile and not all(work.repeatable for work in works):
+            uninterrupted(lambda: self._issue_from_another_thread(works))
         else:
+            self._issue(works)
+
+    def _issue_from_another_thread(self, works: Sequence[Work]) -> None:
+        self._gpu.cupy.cuda.Device(self._gpu.index).use()
+        with self._gpu.stream:
             self._issue(works)
 
     def _issue(self, works: Sequence[Work]) -> None:

@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from dragonlite.caffe.engine import python_layer
 from dragonlite.caffe.engine.backward_needs import mark_backward_needs
 from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.context import Declarations
-from dragonlite.caffe.engine.host import HostLayer
-from dragonlite.caffe.engine.layer import InputLayer, Layer, SourceLayer
-from dragonlite.caffe.engine.layer_mode import GraphLayer
+from dragonlite.caffe.engine.graph_layer import GraphLayer
+from dragonlite.caffe.engine.host import ObjectLayer
+from dragonlite.caffe.engine.layer import InputLayer, NetLayer, SourceLayer
 from dragonlite.caffe.engine.operator_layer import OperatorLayer
 from dragonlite.caffe.engine.parameters import ParameterTable
 from dragonlite.caffe.engine.registry import LayerType, type_of
@@ -24,12 +25,12 @@ from dragonlite.graph.workspace import Workspace
 
 _UNNAMED_LOSS = "(automatic)"  # as Caffe shows it
 
-_CLASSES: dict[str, type[Layer]] = {
+_CLASSES: dict[str, type[NetLayer]] = {
     "graph": GraphLayer,
     "input": InputLayer,
     "source": SourceLayer,
     "operator": OperatorLayer,
-    "host": HostLayer,
+    "host": ObjectLayer,
 }
 
 
@@ -40,17 +41,19 @@ class Assembly:
         workspace: Workspace,
         types: Callable[[LayerSpec], LayerType] = type_of,
     ):
-        self._type_of = types
-        self.layers: list[Layer] = []
+        self.name = definition.name
+        self.layers: list[NetLayer] = []
+        #: The user's side of each layer.
+        self.models: list[python_layer.Layer] = []
         self.blobs: dict[str, Blob] = {}
         self.loss_weights: dict[str, float] = {}
         self.looks: set[Storage] = set()
         self._table = ParameterTable(workspace)
-        self._writers: dict[Blob, tuple[Layer, int]] = {}
+        self._writers: dict[Blob, tuple[NetLayer, int]] = {}
         self._unused: set[str] = set()
         for spec in with_splits(definition):
             with blaming(spec.origin):
-                self.layers.append(self._add(spec, definition.phase))
+                self.layers.append(self._add(spec, types(spec), definition.phase))
         self.parameters = self._table.all
         self.inputs = [
             top for layer in self.layers if isinstance(layer, InputLayer) for top in layer.tops
@@ -58,33 +61,35 @@ class Assembly:
         self.outputs = [self.blobs[name] for name in sorted(self._unused)]
         #: The parameters that a backward pass gives a gradient.
         self.reached: set[Tensor] = set()
-        self._force_backward = definition.force_backward
-        self._settings: list[object] = []
+        self.force_backward = definition.force_backward
+        #: Replaced whenever `follow_settings` finds a change.
+        self.settings: list[object] = []
         self.follow_settings()
 
-    def follow_settings(self) -> bool:
-        """Take up any change to an `lr_mult`, a hook or a BatchNorm mode. True if there was one."""
+    def follow_settings(self) -> None:
+        """Take up any change to an `lr_mult`, a hook or a BatchNorm mode."""
         assigned = (parameter.tensor.lr_mult for parameter in self.parameters)
         settings: list[object] = [lr_mult is None or (bool(lr_mult),) for lr_mult in assigned]
         settings += [layer.public._graph_settings() for layer in self.layers]
-        if settings == self._settings:
-            return False
-        for blob in self.blobs.values():  # a replay must run as the pass did
-            blob.data_storage.for_reading()
-            blob.diff_storage.for_reading()
-        self._settings = settings
-        for layer in self.layers:
-            layer.frozen_statistics = layer.public._frozen_statistics
-            layer.forget_plans()
-        mark_backward_needs(self.layers, self._force_backward)
+        if settings == self.settings:
+            return
+        mark_backward_needs(self.layers, self.force_backward)
         self.reached.clear()
         for layer in self.layers:
+            layer.frozen_statistics = layer.public._frozen_statistics
             needs = zip(layer.parameters, layer.parameter_needs, strict=True)
-            self.reached.update(x.tensor for x, need in needs if need and layer.needs_backward)
-        return True
+            trained = [parameter for parameter, need in needs if need and layer.needs_backward]
+            layer.parameter_gradients = [parameter.blob.diff_storage for parameter in trained]
+            self.reached.update(parameter.tensor for parameter in trained)
+        self.settings = settings
 
-    def _add(self, spec: LayerSpec, phase: int) -> Layer:
-        proto, kind = spec.proto, self._type_of(spec)
+    def state(self) -> list[Tensor]:
+        """The variables that a pass may change, whatever the settings are."""
+        statistics = [x.tensor for x in self.parameters if not x.differentiable]
+        return list(dict.fromkeys(statistics + [x for layer in self.layers for x in layer.state]))
+
+    def _add(self, spec: LayerSpec, kind: LayerType, phase: int) -> NetLayer:
+        proto = spec.proto
         bottoms = [self.blobs[name] for name in proto.bottom]
         self._unused.difference_update(proto.bottom)
         tops = [self._top(spec, index) for index in range(len(proto.top))]
@@ -98,7 +103,7 @@ class Assembly:
 
         layer = _CLASSES[kind.kind](spec, kind, phase, Declarations(self._table), bottoms, tops)
         layer.set_up()
-        layer.publish_blobs()
+        self.models.append(layer.publish())
         if len(proto.param) > len(layer.parameters):
             message = (
                 f"it has {len(proto.param)} param blocks, but {len(layer.parameters)} parameters"
@@ -127,7 +132,7 @@ class Assembly:
             )
         return self.blobs[name]
 
-    def _set_loss_weights(self, layer: Layer) -> None:
+    def _set_loss_weights(self, layer: NetLayer) -> None:
         weights = list(layer.spec.proto.loss_weight)
         if weights and len(weights) != len(layer.tops):
             message = f"it has {len(weights)} loss weights for {len(layer.tops)} tops"

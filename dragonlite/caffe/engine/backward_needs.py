@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dragonlite.caffe.engine.blob import Blob
-from dragonlite.caffe.engine.layer import Layer
+from dragonlite.caffe.engine.layer import NetLayer
 from dragonlite.caffe.engine.parameters import param_spec
 
 
-def mark_backward_needs(layers: Sequence[Layer], force: bool) -> None:
+def mark_backward_needs(layers: Sequence[NetLayer], force: bool) -> None:
     _mark_what_depends_on_weights(layers)
     _unmark_what_no_loss_uses(layers)
     if force:
@@ -19,14 +19,14 @@ def mark_backward_needs(layers: Sequence[Layer], force: bool) -> None:
             layer.bottom_needs = [i not in layer.kind.constants for i in range(len(layer.bottoms))]
 
 
-def _is_trained(layer: Layer, index: int) -> bool:
+def _is_trained(layer: NetLayer, index: int) -> bool:
     parameter = layer.parameters[index]
     assigned = parameter.tensor.lr_mult
     lr_mult = param_spec(layer.spec, index).lr_mult if assigned is None else assigned
     return parameter.differentiable and lr_mult != 0
 
 
-def _mark_what_depends_on_weights(layers: Sequence[Layer]) -> None:
+def _mark_what_depends_on_weights(layers: Sequence[NetLayer]) -> None:
     varying: set[Blob] = set()
     for layer in layers:
         stated = list(layer.spec.proto.propagate_down)
@@ -43,7 +43,7 @@ def _mark_what_depends_on_weights(layers: Sequence[Layer]) -> None:
             varying.update(layer.tops)
 
 
-def _unmark_what_no_loss_uses(layers: Sequence[Layer]) -> None:
+def _unmark_what_no_loss_uses(layers: Sequence[NetLayer]) -> None:
     under_loss: set[Blob] = set()
     cut_off: set[Blob] = set()
     for layer in reversed(layers):

@@ -8,19 +8,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from dragonlite.caffe.compat.glog import log
-from dragonlite.caffe.engine.layer import Layer
+from dragonlite.caffe.engine.layer import NetLayer
 from dragonlite.caffe.engine.parameters import Parameter, param_spec
 from dragonlite.core.storage import Storage
 from dragonlite.errors import printable
 
 
-def _line(direction: str, layer: Layer, what: str, storage: Storage) -> None:
+def _line(direction: str, layer: NetLayer, what: str, storage: Storage) -> None:
     values = storage.read()
     mean = np.abs(values).sum(dtype=float) / max(values.size, 1)
     log(printable(f"    [{direction}] Layer {layer.name}, {what}: {mean:g}"), "net.cpp")
 
 
-def log_forward(layer: Layer) -> None:
+def log_forward(layer: NetLayer) -> None:
     for top in layer.tops:
         _line("Forward", layer, f"top blob {top.name} data", top.data_storage)
     for index, blob in enumerate(layer.blobs):
@@ -28,7 +28,7 @@ def log_forward(layer: Layer) -> None:
         _line("Forward", layer, f"param blob {name} data", blob.data_storage)
 
 
-def log_backward(layer: Layer) -> None:
+def log_backward(layer: NetLayer) -> None:
     for bottom, reached in zip(layer.bottoms, layer.bottom_needs, strict=True):
         if reached:
             _line("Backward", layer, f"bottom blob {bottom.name} diff", bottom.diff_storage)

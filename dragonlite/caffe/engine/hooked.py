@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
-from dragonlite.backends.base import Backend
 from dragonlite.caffe.engine.blob import Blob
-from dragonlite.caffe.engine.layer import Layer
+from dragonlite.caffe.engine.layer import NetLayer
 from dragonlite.core.memory import Array
-from dragonlite.core.storage import Storage
+from dragonlite.core.storage import Checkpoint, Storage
 from dragonlite.nn.hooked import Hooks, fire
 
 
@@ -58,38 +56,34 @@ def around_backward(hooks: Hooks, bottoms: Sequence[Blob], tops: Sequence[Blob])
         _store([bottom.diff_storage for bottom in bottoms], diffs)
 
 
-class HookedLayer:
-    """The layer gets copies of its bottoms, so that a hook replaces them for it alone."""
+class LayerHooks:
+    """The hooks of one layer. A bottom that they replace is replaced for that layer alone."""
 
-    def __init__(self, layer: Layer):
-        self._layer = layer
-        self._bottoms = list(layer.bottoms)
-        if _has(layer.public._hooks, "forward_pre"):
-            for index, blob in enumerate(layer.bottoms):
-                if blob not in layer.tops:
-                    self._bottoms[index] = copy.copy(blob)  # with the same diff
-                    self._bottoms[index].data_storage = Storage()
+    def __init__(self, layer: NetLayer):
+        self._hooks, self._bottoms, self._tops = layer.public._hooks, layer.bottoms, layer.tops
+        apart = [bottom.data_storage for bottom in layer.bottoms if bottom not in layer.tops]
+        self._replaceable = apart if _has(self._hooks, "forward_pre") else []
+        #: The replacements of the last forward pass, which its backward pass reads too.
+        self._replaced: dict[Storage, Array] = {}
 
     @contextmanager
-    def _on_own_bottoms(self) -> Iterator[None]:
-        shared, self._layer.bottoms = self._layer.bottoms, self._bottoms
+    def around_forward(self) -> Iterator[None]:
+        before = Checkpoint(self._replaceable)
         try:
-            yield
+            with around_forward(self._hooks, self._bottoms, self._tops):
+                changed = (x for x, old in before.snapshots.items() if not x.holds(old))
+                self._replaced = {storage: storage.read().copy() for storage in changed}
+                yield
         finally:
-            self._layer.bottoms = shared
+            before.restore()
 
-    def forward(self, backend: Backend) -> None:
-        layer = self._layer
-        for own, shared in zip(self._bottoms, layer.bottoms, strict=True):
-            if own is not shared:
-                own.data_storage.write(shared.data_storage.read())
-        with self._on_own_bottoms(), around_forward(layer.public._hooks, self._bottoms, layer.tops):
-            layer.forward(backend)
-
-    def backward(self, backend: Backend) -> None:
-        layer = self._layer
-        with (
-            self._on_own_bottoms(),
-            around_backward(layer.public._hooks, self._bottoms, layer.tops),
-        ):
-            layer.backward(backend)
+    @contextmanager
+    def around_backward(self) -> Iterator[None]:
+        before = Checkpoint(self._replaced)
+        try:
+            for storage, value in self._replaced.items():
+                storage.write(value)
+            with around_backward(self._hooks, self._bottoms, self._tops):
+                yield
+        finally:
+            before.restore()

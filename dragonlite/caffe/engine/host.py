@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from dragonlite.backends.base import Backend
 from dragonlite.caffe.engine import python_layer
 from dragonlite.caffe.engine.blob import Blob, BlobVec
-from dragonlite.caffe.engine.layer import Layer
+from dragonlite.caffe.engine.layer import HostLayer
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
 from dragonlite.errors import Error
@@ -25,15 +24,16 @@ from dragonlite.ops.python import PythonCall
 from dragonlite.runtime.signature import Signatures, symbolic_shape
 
 
-class HostLayer(Layer):
+class ObjectLayer(HostLayer):
     """A layer that calls the `LayerMethods` of the object that its type builds."""
 
     def set_up(self) -> None:
-        self._object = self.kind.build(self.context())
-        if isinstance(self._object, python_layer.Layer):
-            self._object.blobs = self.public.blobs
-            self.public = self._object
-            self.public.type = self.type
+        built = self.kind.build(self.context())
+        #: What has the methods, unless `public` does.
+        self._object = None if isinstance(built, python_layer.Layer) else built
+        if self._object is None:
+            built.blobs, built.type = self.public.blobs, self.type
+            self._public = lambda: built
         self._call("setup", BlobVec(self.bottoms), BlobVec(self.tops))
         self.reshape()
         for index, blob in enumerate(self.public.blobs):
@@ -43,11 +43,11 @@ class HostLayer(Layer):
     def reshape(self) -> None:
         self._call("reshape", BlobVec(self.bottoms), BlobVec(self.tops))
 
-    def forward(self, backend: Backend) -> None:
+    def forward(self) -> None:
         self.reshape()
         self._call("forward", BlobVec(self.bottoms), BlobVec(self.tops))
 
-    def backward(self, backend: Backend) -> None:
+    def backward(self) -> None:
         self._call("backward", BlobVec(self.tops), list(self.bottom_needs), BlobVec(self.bottoms))
 
     def _scripted(self, *bottoms: Tensor) -> list[Tensor]:
@@ -88,7 +88,7 @@ class HostLayer(Layer):
 
     def _call(self, method: str, *arguments: Any) -> None:
         try:
-            getattr(self._object, method)(*arguments)
+            getattr(self._object or self.public, method)(*arguments)
         except Error as error:
             error.origin = error.origin or self.spec.origin
             raise

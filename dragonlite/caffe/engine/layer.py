@@ -1,10 +1,11 @@
-"""A layer in a net, and the kinds that run on the host."""
+"""A layer as the engine sees it, and the kinds that bring data in."""
 
 from __future__ import annotations
 
 import itertools
+import weakref
+from collections.abc import Callable
 
-from dragonlite.backends.base import Backend
 from dragonlite.caffe.data import BatchSource
 from dragonlite.caffe.engine import python_layer
 from dragonlite.caffe.engine.blob import Blob, ReshapedBlob
@@ -17,10 +18,11 @@ from dragonlite.graph.deferred import call_for_several
 from dragonlite.graph.scopes import Mode
 from dragonlite.graph.tensor import Tensor
 from dragonlite.proto import caffe_pb2
+from dragonlite.runtime.operations import HostCall, Operation
 
 
-class Layer:
-    """The net's side of a layer. `public` is the user's."""
+class NetLayer(Operation):
+    """The net's side of a layer: an operation from blobs to blobs. `public` is the user's side."""
 
     def __init__(
         self,
@@ -36,13 +38,19 @@ class Layer:
         self.name: str = spec.proto.name
         self.type: str = spec.proto.type
         self.phase: int = spec.proto.phase if spec.proto.HasField("phase") else phase
-        self.public = python_layer.Layer()
-        self.public.type, self.public.phase = self.type, self.phase
+        public = python_layer.Layer()
+        public.type, public.phase = self.type, self.phase
+        self._public: Callable[[], python_layer.Layer | None] = lambda: public
         #: What `freeze_bn` had said when the layer's plans were last made.
         self.frozen_statistics: bool | None = None
         self.owned = owned
         self.bottoms = bottoms
         self.tops = tops
+        self.inputs = {bottom.data_storage: bottom.name for bottom in bottoms}
+        self.outputs = [] if kind.aliases_bottom else [top.data_storage for top in tops]
+        self.seeds = [top.diff_storage for top in tops]
+        #: The variables that its forward pass changes.
+        self.state: list[Tensor] = []
         self.loss_weights = [0.0] * len(tops)
         # Set once the whole net is known.
         self.needs_backward = False
@@ -50,6 +58,12 @@ class Layer:
         self.parameter_needs: list[bool] = []
         #: For each top, whether a later layer works in place on it.
         self.overwritten = [False] * len(tops)
+
+    @property
+    def public(self) -> python_layer.Layer:
+        public = self._public()
+        assert public is not None
+        return public
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -77,15 +91,15 @@ class Layer:
     def _scripted(self, *bottoms: Tensor) -> list[Tensor]:
         return [top.tensor for top in self.tops]
 
-    def forget_plans(self) -> None:
-        """Called when a setting that they were built for has changed."""
-
-    def publish_blobs(self) -> None:
-        self.public._site = self
-        self.public.blobs[:] = [
+    def publish(self) -> python_layer.Layer:
+        """Finish `public`, which the caller must keep. It owns this object, not the other way."""
+        public = self.public
+        public._site, self._public = self, weakref.ref(public)
+        public.blobs[:] = [
             blob if blob.shape == shape else ReshapedBlob(blob, shape)
             for blob, shape in zip(self.blobs, self.owned.shapes, strict=True)
         ]
+        return public
 
     def context(self) -> LayerContext:
         return LayerContext(self.spec, self.phase, self.owned, {})
@@ -97,23 +111,25 @@ class Layer:
     def reshape(self) -> None:
         """Shape the tops for the bottoms as they are now."""
 
-    def forward(self, backend: Backend) -> None:
-        """Fill the tops."""
-
-    def backward(self, backend: Backend) -> None:
-        """Set the bottoms' diffs, and add to the parameters'."""
-
     def __repr__(self) -> str:
         return f"Layer({self.name!r}, type={self.type!r})"
 
 
-class InputLayer(Layer):
+class HostLayer(NetLayer, HostCall):
+    """A layer that runs on the host."""
+
+    @property
+    def movable(self) -> bool:
+        return not any(self.bottom_needs)  # or it would go back after the layers before it
+
+
+class InputLayer(HostLayer):
     def set_up(self) -> None:
         for top, shape in zip(self.tops, self.kind.build(self.context()), strict=True):
             top.reshape(*shape)
 
 
-class SourceLayer(Layer):
+class SourceLayer(HostLayer):
     source: BatchSource
 
     def set_up(self) -> None:
@@ -121,7 +137,7 @@ class SourceLayer(Layer):
         for top, shape in zip(self.tops, self.source.shapes, strict=True):
             top.reshape(*shape)
 
-    def forward(self, backend: Backend) -> None:
+    def forward(self) -> None:
         with blaming(self.spec.origin):
             batch = self.source.next_batch()
         for top, values in zip(self.tops, batch, strict=True):

@@ -1,13 +1,13 @@
-"""One layer as a graph. Fused plans and layer mode are both made of these."""
+"""One layer as a graph. Segments and scripted graphs are both made of these."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
 
 from dragonlite.caffe.engine.context import LayerContext
-from dragonlite.caffe.engine.layer import Layer
-from dragonlite.caffe.engine.parameters import Parameter
+from dragonlite.caffe.engine.layer import NetLayer
+from dragonlite.core.sizes import Shape
+from dragonlite.core.storage import Storage
 from dragonlite.errors import blaming
 from dragonlite.graph.gradient import backpropagate
 from dragonlite.graph.primitives.elementwise import Identity
@@ -18,20 +18,15 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors, substitute
 from dragonlite.ops.array import full
 from dragonlite.proto import caffe_pb2
+from dragonlite.runtime.operations import Gradients, Trace
 
 
-class LayerGradients(NamedTuple):
-    #: By the bottom's number, for those that need one.
-    bottoms: dict[int, Tensor]
-    parameters: dict[Parameter, Tensor]
-
-
-class LayerGraph:
+class LayerGraph(Trace):
     """`state` holds the values that earlier layers of the same pass gave to leaves."""
 
     def __init__(
         self,
-        layer: Layer,
+        layer: NetLayer,
         inputs: Sequence[Tensor],
         state: Mapping[Tensor, Tensor],
         mode: Mode | None = None,
@@ -56,8 +51,17 @@ class LayerGraph:
             [*self.tops, *self.updates.values()], {*self.bottoms, *state.values()}
         )
         self.requirements = stated + [r for node in self.nodes for r in node.requirements]
+        written = [i for i in range(len(layer.tops)) if not self._passes_on(i)]
+        self.outputs = {layer.tops[i].data_storage: self.tops[i] for i in written}
+        # A hook may replace a top, and a later layer may overwrite it.
+        intact = [i for i in written if not (layer.overwritten[i] or layer.public._hooks)]
+        self.visible = {self.tops[i]: layer.tops[i].data_storage for i in intact} | {
+            x: bottom.data_storage
+            for x, bottom in zip(self.bottoms, layer.bottoms, strict=True)
+            if bottom.data_storage not in self.outputs
+        }
 
-    def passes_on(self, top: int) -> bool:
+    def _passes_on(self, top: int) -> bool:
         """Whether this top is a bottom, unchanged and in the same memory."""
         layer = self.layer
         return any(
@@ -77,7 +81,7 @@ class LayerGraph:
                 tops[-1].requirements = tuple(self.requirements)
         return tops
 
-    def gradients(self, top_diffs: Sequence[Tensor]) -> LayerGradients:
+    def gradients(self, seed: Callable[[Storage, Shape], Tensor]) -> Gradients:
         layer = self.layer
         bottoms = [index for index, need in enumerate(layer.bottom_needs) if need]
         needs = zip(layer.parameters, layer.parameter_needs, strict=True)
@@ -85,14 +89,12 @@ class LayerGraph:
         wrt = [self.bottoms[index] for index in bottoms] + [p.tensor for p in parameters]
         with origin_scope(layer.spec.origin), blaming(layer.spec.origin):
             seeds: dict[Tensor, Tensor] = {}
-            for top, diff in zip(self.tops, top_diffs, strict=True):
+            for top, storage in zip(self.tops, layer.seeds, strict=False):
+                diff = seed(storage, top.shape)
                 seeds[top] = seeds[top] + diff if top in seeds else diff
-            found = backpropagate(seeds, wrt, self.bottoms)
-            slopes = [
-                full(0, x.shape, x.dtype) if g is None else g
-                for x, g in zip(wrt, found, strict=True)
-            ]
-        return LayerGradients(
-            dict(zip(bottoms, slopes, strict=False)),
-            dict(zip(parameters, slopes[len(bottoms) :], strict=True)),
+            found = zip(wrt, backpropagate(seeds, wrt, self.bottoms), strict=True)
+            gradients = iter([full(0, x.shape, x.dtype) if g is None else g for x, g in found])
+        return Gradients(
+            {layer.bottoms[index].diff_storage: next(gradients) for index in bottoms},
+            {parameter.blob.diff_storage: next(gradients) for parameter in parameters},
         )

@@ -6,7 +6,7 @@ import functools
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,11 +16,11 @@ from dragonlite.caffe.data import MemorySource
 from dragonlite.caffe.engine.assembly import Assembly
 from dragonlite.caffe.engine.batching import over_batches
 from dragonlite.caffe.engine.blob import Blob, BlobVec
+from dragonlite.caffe.engine.engine import Engine
 from dragonlite.caffe.engine.layer import SourceLayer
 from dragonlite.caffe.engine.mode import chosen_device
 from dragonlite.caffe.engine.parallel import NCCL
 from dragonlite.caffe.engine.prediction import predict
-from dragonlite.caffe.engine.runner import Runner
 from dragonlite.caffe.engine.scripted import ScriptedNet
 from dragonlite.caffe.engine.transfer import (
     load_embedded_weights,
@@ -44,7 +44,7 @@ from dragonlite.errors import (
 )
 from dragonlite.graph.scopes import Device, Mode
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.workspace import Workspace
+from dragonlite.graph.workspace import OwnedWorkspace, Workspace
 from dragonlite.nn.model import Model, Prediction
 from dragonlite.proto import caffe_pb2
 from dragonlite.runtime.gpu_arrays import is_on_gpu, write_blob
@@ -101,26 +101,19 @@ class Net(Model):
         if weights is not None:
             self.copy_from(weights)
 
-    @classmethod
-    def _from_definition(cls, definition: NetDefinition) -> Self:
-        net = cls.__new__(cls)
-        net._set_up(definition)
-        return net
-
     def _set_up(self, definition: NetDefinition, workspace: Workspace | None = None) -> None:
-        self._name = definition.name
         #: Where `<layer>/param:<i>` and `<layer>/param:<i>_grad` resolve.
-        self.workspace = workspace or Workspace(definition.name)
+        self.workspace = workspace or OwnedWorkspace(definition.name)
         self._assembly = net = Assembly(definition, self.workspace)
         load_embedded_weights(net.layers)
-        self._runner = Runner(net, self)
+        self._engine = Engine(net, self)
         mode = Mode(caffe_pb2.Phase.Name(definition.phase))
         self._scripted = ScriptedNet(net, self.workspace, mode)
-        self._runner.debug_info = definition.debug_info
-        self.layers = [layer.public for layer in net.layers]
+        self._engine.observers.debug_info = definition.debug_info
+        self.layers = list(net.models)
         self._layer_names = [layer.name for layer in net.layers]
         self.layer_dict = _Ordered(zip(self._layer_names, self.layers, strict=True))
-        self.blobs = _Ordered(net.blobs)
+        self.blobs = _Ordered((name, self._scripted.handle(x)) for name, x in net.blobs.items())
         self.params = _Ordered((x.name, x.public.blobs) for x in net.layers if x.blobs)
         self.blob_loss_weights = _Ordered((name, net.loss_weights[name]) for name in net.blobs)
         self.inputs = [blob.name for blob in net.inputs]
@@ -128,20 +121,21 @@ class Net(Model):
         self.bottom_names = _Ordered((x.name, list(x.spec.proto.bottom)) for x in net.layers)
         self.top_names = _Ordered((x.name, list(x.spec.proto.top)) for x in net.layers)
         # Published scripts use pycaffe's private members too.
-        self._blob_names, self._blobs = list(net.blobs), BlobVec(net.blobs.values())
+        self._blob_names, self._blobs = list(net.blobs), BlobVec(self.blobs.values())
         self._blob_loss_weights = list(self.blob_loss_weights.values())
         self._inputs, self._outputs = self._numbers(self.inputs), self._numbers(self.outputs)
 
     def _build(self, *feeds: Any, outputs: _Outputs = None, **blobs: Any) -> Any:
-        places = self._scripted.feeds
-        given = dict(zip(places, feeds, strict=False)) | {
-            self._blob(n): x for n, x in blobs.items()
-        }
+        places, own = self._scripted.feeds, self._assembly.blobs
+        given = dict(zip(places, feeds, strict=False))
+        given |= {own[self._blob(name).name]: x for name, x in blobs.items()}
         if len(feeds) > len(places) or not all(isinstance(x, Tensor) for x in given.values()):
             message = f"the net is called on tensors for {[blob.name for blob in places]}"
             raise NetError(message, fix="give other blobs by name; for arrays, use forward()")
         names = [outputs] if isinstance(outputs, str) else outputs or self.outputs
-        wanted = [x if isinstance(x, Blob) else self._blob(x) for x in names]
+        handles = {handle: own.get(name, handle) for name, handle in self.blobs.items()}
+        asked = [x if isinstance(x, Blob) else self._blob(x) for x in names]
+        wanted = [handles.get(blob, blob) for blob in asked]
         tensors = self._scripted.connect(given, wanted)
         single = isinstance(outputs, str) or (outputs is None and len(wanted) == 1)
         return tensors[wanted[0]] if single else [tensors[blob] for blob in wanted]
@@ -155,7 +149,7 @@ class Net(Model):
 
     def _children(self) -> dict[str, Model]:
         layers: dict[str, Model] = {}
-        for number, layer in enumerate(self._assembly.layers):
+        for number, layer in enumerate(self._engine.layers):
             if not layer.spec.automatic:
                 layers[f"{layer.name}#{number}" if layer.name in layers else layer.name] = (
                     layer.public
@@ -169,24 +163,24 @@ class Net(Model):
         return [self._blob_names.index(name) for name in blob_names]
 
     def _bottom_ids(self, layer: int) -> list[int]:
-        return self._numbers(self._assembly.layers[layer].spec.proto.bottom)
+        return self._numbers(self._engine.layers[layer].spec.proto.bottom)
 
     def _top_ids(self, layer: int) -> list[int]:
-        return self._numbers(self._assembly.layers[layer].spec.proto.top)
+        return self._numbers(self._engine.layers[layer].spec.proto.top)
 
     def _forward(self, start: int, end: int) -> float:
         """Run the layers with these numbers, both included, and return their loss."""
-        self._runner.forward(*self._checked(start, end))
-        return self._runner.loss(start, end)
+        self._engine.forward(layers := self._numbered(start, end))
+        return self._engine.loss(layers)
 
     def _backward(self, start: int, end: int) -> None:
-        self._runner.backward(*self._checked(start, end))
+        self._engine.backward(self._numbered(end, start))
 
-    def _checked(self, *numbers: int) -> tuple[int, int]:
-        if not all(0 <= number < len(self.layers) for number in numbers):
+    def _numbered(self, first: int, last: int) -> range:
+        if not all(0 <= number < len(self.layers) for number in (first, last)):
             fix = f"use numbers from 0 to {len(self.layers) - 1}"
-            raise BadIndexError(f"the net has no layers {numbers}", fix=fix)
-        return numbers[0], numbers[1]
+            raise BadIndexError(f"the net has no layers {first, last}", fix=fix)
+        return range(first, last + 1)
 
     def forward(
         self,
@@ -203,7 +197,7 @@ class Net(Model):
         names = [*(self.outputs if end is None else self.top_names[end]), *(blobs or ())]
         wanted = [self._blob(name) for name in names]
         self._feed(inputs, self.inputs, "inputs", lambda blob: blob.data_storage)
-        self._runner.forward(first, last, [blob.data_storage for blob in wanted])
+        self._engine.forward(range(first, last + 1), [blob.data_storage for blob in wanted])
         return {blob.name: blob.data for blob in wanted}
 
     def backward(
@@ -221,7 +215,7 @@ class Net(Model):
         names = [*(self.inputs if end is None else self.bottom_names[end]), *(diffs or ())]
         wanted = [self._blob(name) for name in names]
         self._feed(outputs, self.outputs, "outputs", lambda blob: blob.diff_storage)
-        self._runner.backward(first, last)
+        self._engine.backward(range(last, first + 1))
         return {blob.name: blob.diff for blob in wanted}
 
     def forward_all(
@@ -242,10 +236,10 @@ class Net(Model):
 
         def run(batch: dict[str, Array]) -> list[dict[str, Array]]:
             inputs = {name: batch[name] for name in self.inputs if name in batch}
-            slopes = {name: batch[name] for name in self.outputs if name in batch}
+            seeds = {name: batch[name] for name in self.outputs if name in batch}
             return [
                 self.forward(blobs, None, None, **inputs),
-                self.backward(diffs, None, None, **slopes),
+                self.backward(diffs, None, None, **seeds),
             ]
 
         values, gradients = over_batches(run, arrays, self._batch_size())
@@ -253,32 +247,31 @@ class Net(Model):
 
     def reshape(self) -> None:
         """Shape every blob for the inputs as they are now. A forward pass does this anyway."""
-        for layer in self._assembly.layers:
-            layer.reshape()
+        self._engine.reshape()
 
     def clear_param_diffs(self) -> None:
-        self._runner.clear_parameter_diffs()
+        self._engine.clear_parameter_diffs()
 
     def copy_from(self, weights_file: StrPath) -> None:
         """Load the weights of the layers that have the same names in a caffemodel or HDF5 file."""
-        load_weights(self._assembly.layers, weights_file)
+        load_weights(self._engine.layers, weights_file)
 
     def load_hdf5(self, weights_file: StrPath) -> None:
-        load_weights(self._assembly.layers, weights_file)
+        load_weights(self._engine.layers, weights_file)
 
     def share_with(self, other: Net) -> None:
         """Use `other`'s very weights in the layers that have the same names."""
-        share_weights(self._assembly.layers, other._assembly.layers)
+        share_weights(self._engine.layers, other._engine.layers)
 
     def save(self, weights_file: StrPath) -> None:
-        save_caffemodel(self._assembly.layers, self._name, weights_file)
+        save_caffemodel(self._engine.layers, self._engine.name, weights_file)
 
     def save_hdf5(self, weights_file: StrPath) -> None:
-        save_hdf5(self._assembly.layers, weights_file)
+        save_hdf5(self._engine.layers, weights_file)
 
     def set_input_arrays(self, data: Array, labels: Array) -> None:
         """Give the MemoryData layer its samples. It keeps the arrays themselves."""
-        for layer in self._assembly.layers:
+        for layer in self._engine.layers:
             if isinstance(layer, SourceLayer) and isinstance(layer.source, MemorySource):
                 with blaming(layer.spec.origin):
                     return layer.source.reset(data, labels)
@@ -288,17 +281,17 @@ class Net(Model):
 
     def before_forward(self, callback: Callable[[int], Any]) -> None:
         """Call `callback` with each layer's number. A net with callbacks runs in layer mode."""
-        self._runner.callbacks["before_forward"].append(callback)
+        self._engine.observers.callbacks["before_forward"].append(callback)
 
     def after_forward(self, callback: Callable[[int], Any]) -> None:
-        self._runner.callbacks["after_forward"].append(callback)
+        self._engine.observers.callbacks["after_forward"].append(callback)
 
     def before_backward(self, callback: Callable[[int], Any]) -> None:
-        self._runner.callbacks["before_backward"].append(callback)
+        self._engine.observers.callbacks["before_backward"].append(callback)
 
     def after_backward(self, callback: Callable[[int], Any] | NCCL) -> None:
         if not isinstance(callback, NCCL):  # gradients are averaged once, just before the update
-            self._runner.callbacks["after_backward"].append(callback)
+            self._engine.observers.callbacks["after_backward"].append(callback)
 
     def __reduce__(self) -> NoReturn:
         raise NetError(
@@ -312,7 +305,7 @@ class Net(Model):
         from dragonlite.caffe.survey.diagram import net_diagram
         from dragonlite.report.svg import as_svg
 
-        return as_svg(net_diagram(self._name, survey_built(self._assembly.layers)))
+        return as_svg(net_diagram(self._engine.name, survey_built(self._engine.layers)))
 
     def _batch_size(self) -> int:
         return next(iter(self.blobs.values())).num
@@ -357,6 +350,17 @@ class Net(Model):
                     fix=f"call net.blobs[{name!r}].reshape(*array.shape) first, or use forward_all",
                 )
             storage.write(np.broadcast_to(array, storage.shape))
+
+
+def net_from(definition: NetDefinition) -> Net:
+    net = Net.__new__(Net)
+    net._set_up(definition)
+    return net
+
+
+def engine_of(net: Net) -> Engine:
+    """It is no public attribute, since scripts give nets attributes of their own."""
+    return net._engine
 
 
 class _UnknownLayerError(UnknownNameError, ValueError):

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from dragonlite.backends.base import Backend
-from dragonlite.caffe.engine.layer import Layer
+from dragonlite.caffe.engine.layer import HostLayer
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
 from dragonlite.errors import blaming
@@ -40,7 +39,7 @@ class LayerOp(HostOp, MultipleResults):
         return ()
 
 
-class OperatorLayer(Layer):
+class OperatorLayer(HostLayer):
     """A layer that is one call of the `LayerOp` that its type builds."""
 
     def set_up(self) -> None:
@@ -55,11 +54,11 @@ class OperatorLayer(Layer):
             for top, values in zip(self.tops, self._run(), strict=False):
                 top.reshape(*values.shape)
 
-    def forward(self, backend: Backend) -> None:
+    def forward(self) -> None:
         for top, values in zip(self.tops, self._run(), strict=False):
             top.data_storage.write(values)
 
-    def backward(self, backend: Backend) -> None:
+    def backward(self) -> None:
         if self._results and any(self.bottom_needs):
             diffs = [top.diff_storage.read() for top in self.tops]
             found = self._op.backward(diffs, self._results, [x.shape for x in self.bottoms])

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import weakref
 from collections.abc import Iterable, Mapping
 
 from dragonlite.caffe.engine.assembly import Assembly
 from dragonlite.caffe.engine.blob import Blob
-from dragonlite.caffe.engine.layer_mode import GraphLayer
+from dragonlite.caffe.engine.graph_layer import GraphLayer
 from dragonlite.caffe.engine.mode import chosen_device
 from dragonlite.core.dtypes import FLOAT32
+from dragonlite.errors import NetError
 from dragonlite.graph.deferred import tensors_in
 from dragonlite.graph.scopes import Mode, mode_scope
 from dragonlite.graph.tensor import Tensor
@@ -20,15 +23,20 @@ from dragonlite.runtime.signature import Signatures, symbolic_shape
 
 class ScriptedNet:
     def __init__(self, net: Assembly, workspace: Workspace, mode: Mode):
-        self._workspace, self._mode = workspace, mode
-        self._force_backward = net._force_backward
+        self._net, self._workspace, self._mode = net, workspace, mode
         sources = [x for x in net.layers if not x.bottoms and not isinstance(x, GraphLayer)]
         #: The tops of the Input and data layers, in order.
         self.feeds = [top for layer in sources for top in layer.tops]
         self._layers = [layer for layer in net.layers if layer not in sources]
         self._blobs = list(net.blobs.values())
         for blob in self._blobs:
-            blob.find_tensor = functools.partial(self._tensor, blob)
+            blob.find_tensor = functools.partial(_tensor_of, weakref.ref(self), blob.name)
+
+    def handle(self, blob: Blob) -> Blob:
+        """The blob for users to hold. Unlike the layers' own, it keeps the net's graph alive."""
+        handle = copy.copy(blob)
+        handle.find_tensor = functools.partial(self._tensor, blob.name)
+        return handle
 
     @functools.cached_property
     def _leaves(self) -> dict[Blob, Tensor]:
@@ -49,7 +57,8 @@ class ScriptedNet:
         x.name = self._workspace.add(x, blob.name)
         return x
 
-    def _tensor(self, blob: Blob) -> Tensor:
+    def _tensor(self, name: str) -> Tensor:
+        blob = self._net.blobs[name]
         return self._leaves[blob] if blob in self._leaves else self._computed[blob]
 
     def connect(self, given: Mapping[Blob, Tensor], wanted: Iterable[Blob]) -> dict[Blob, Tensor]:
@@ -67,8 +76,14 @@ class ScriptedNet:
         for layer in reversed(layers):
             bottoms = [tensors[blob] for blob in layer.bottoms]
             for index, passes in enumerate(layer.spec.proto.propagate_down):
-                if not passes and not self._force_backward:
+                if not passes and not self._net.force_backward:
                     bottoms[index] = stop_gradient(bottoms[index])
             tops = tensors_in(layer.public(*bottoms))
             tensors.update({b: x for b, x in zip(layer.tops, tops, strict=True) if b not in final})
         return tensors
+
+
+def _tensor_of(net: weakref.ref[ScriptedNet], name: str) -> Tensor:
+    if (alive := net()) is None:
+        raise NetError(f"the net of blob {name!r} is gone, so it has no tensor", fix="keep the net")
+    return alive._tensor(name)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from dragonlite.base.files import StrPath
-from dragonlite.caffe.engine.layer import Layer
+from dragonlite.caffe.engine.layer import NetLayer
 from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.caffe.formats.hdf5_files import is_hdf5
 from dragonlite.caffe.formats.hdf5_weights import read_hdf5_weights, write_hdf5_weights
@@ -23,25 +23,25 @@ _Blobs = dict[int, StoredBlob]
 _MOST_NAMED = 20
 
 
-def _by_name(layers: Sequence[Layer]) -> dict[str, Layer]:
+def _by_name(layers: Sequence[NetLayer]) -> dict[str, NetLayer]:
     """Nets reuse names for layers without weights; one with weights comes first."""
-    found: dict[str, Layer] = {}
+    found: dict[str, NetLayer] = {}
     for layer in sorted(layers, key=lambda layer: not layer.parameters):
         found.setdefault(layer.name, layer)
     return found
 
 
-def _mismatch(layer: Layer, problem: str, source: str) -> NetError:
+def _mismatch(layer: NetLayer, problem: str, source: str) -> NetError:
     return layer.spec.error(
         f"{problem} in {source}",
         fix="use the weights that belong to this net; to train this layer afresh, rename it",
     )
 
 
-def _owned(layers: Sequence[Layer]) -> dict[Layer, set[int]]:
+def _owned(layers: Sequence[NetLayer]) -> dict[NetLayer, set[int]]:
     """The numbers of each layer's parameters, less those that it shares with an earlier one."""
     seen: set[Parameter] = set()
-    owned: dict[Layer, set[int]] = {layer: set() for layer in layers}
+    owned: dict[NetLayer, set[int]] = {layer: set() for layer in layers}
     for layer in layers:
         for index, parameter in enumerate(layer.parameters):
             if parameter not in seen:
@@ -50,7 +50,7 @@ def _owned(layers: Sequence[Layer]) -> dict[Layer, set[int]]:
     return owned
 
 
-def _misfit(layer: Layer, blobs: _Blobs, needed: set[int]) -> str | None:
+def _misfit(layer: NetLayer, blobs: _Blobs, needed: set[int]) -> str | None:
     if not needed <= blobs.keys() <= set(range(len(layer.blobs))):
         return f"it has {len(layer.blobs)} parameters, but {len(blobs)}"
     for index, values in blobs.items():
@@ -60,7 +60,7 @@ def _misfit(layer: Layer, blobs: _Blobs, needed: set[int]) -> str | None:
     return None
 
 
-def _assign(layer: Layer, blobs: _Blobs) -> None:
+def _assign(layer: NetLayer, blobs: _Blobs) -> None:
     for index, values in blobs.items():
         blob = layer.blobs[index]
         blob.data_storage.write(values.data.reshape(blob.shape))
@@ -68,7 +68,7 @@ def _assign(layer: Layer, blobs: _Blobs) -> None:
             blob.diff_storage.write(values.diff.reshape(blob.shape))
 
 
-def load_embedded_weights(layers: Sequence[Layer]) -> None:
+def load_embedded_weights(layers: Sequence[NetLayer]) -> None:
     """Load the `blobs` that a prototxt gives its layers. A shared parameter keeps its owner's."""
     for layer, owned in _owned(layers).items():
         blobs = {}
@@ -85,7 +85,7 @@ def load_embedded_weights(layers: Sequence[Layer]) -> None:
             _assign(layer, {index: blobs[index] for index in owned})
 
 
-def load_weights(layers: Sequence[Layer], path: StrPath) -> None:
+def load_weights(layers: Sequence[NetLayer], path: StrPath) -> None:
     """Stored layers that the net lacks are skipped. On a mismatch, nothing is changed."""
     targets, source = _by_name(layers), os.fspath(path)
     if is_hdf5(source):
@@ -123,7 +123,7 @@ def load_weights(layers: Sequence[Layer], path: StrPath) -> None:
         )
 
 
-def _stored(layer: Layer, diffs: bool) -> list[StoredBlob]:
+def _stored(layer: NetLayer, diffs: bool) -> list[StoredBlob]:
     """In the layer's own shapes, which permissive sharing lets differ from the owner's."""
     stored = []
     for blob, built in zip(layer.blobs, layer.owned.shapes, strict=True):
@@ -133,11 +133,13 @@ def _stored(layer: Layer, diffs: bool) -> list[StoredBlob]:
     return stored
 
 
-def save_caffemodel(layers: Sequence[Layer], name: str, path: StrPath, diffs: bool = False) -> None:
+def save_caffemodel(
+    layers: Sequence[NetLayer], name: str, path: StrPath, diffs: bool = False
+) -> None:
     write_caffemodel(path, name, [(layer.spec.proto, _stored(layer, diffs)) for layer in layers])
 
 
-def save_hdf5(layers: Sequence[Layer], path: StrPath, diffs: bool = False) -> None:
+def save_hdf5(layers: Sequence[NetLayer], path: StrPath, diffs: bool = False) -> None:
     """As in Caffe, a shared parameter is stored under its first layer only."""
     named = _by_name(layers)
     stored = {}
@@ -153,7 +155,7 @@ def save_hdf5(layers: Sequence[Layer], path: StrPath, diffs: bool = False) -> No
     write_hdf5_weights(path, stored, diffs)
 
 
-def share_weights(layers: Sequence[Layer], others: Sequence[Layer]) -> None:
+def share_weights(layers: Sequence[NetLayer], others: Sequence[NetLayer]) -> None:
     targets = _by_name(layers)
     pairs = [(targets[name], other) for name, other in _by_name(others).items() if name in targets]
     for layer, other in pairs:

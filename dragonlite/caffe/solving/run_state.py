@@ -12,8 +12,8 @@ from google.protobuf.message import DecodeError
 
 from dragonlite.caffe.data import MemorySource
 from dragonlite.caffe.data.place import Place
-from dragonlite.caffe.engine.layer import Layer, SourceLayer
-from dragonlite.caffe.engine.net import Net
+from dragonlite.caffe.engine.layer import NetLayer, SourceLayer
+from dragonlite.caffe.engine.net import Net, engine_of
 from dragonlite.core.storage import Storage
 from dragonlite.errors import FormatError
 from dragonlite.proto import Message, resume_pb2
@@ -48,13 +48,13 @@ def parse(content: bytes) -> Message:
     return run
 
 
-def stream_of(layer: Layer) -> Storage | None:
+def stream_of(layer: NetLayer) -> Storage | None:
     return None if layer.owned.stream is None else layer.owned.stream.storage
 
 
-def _stateful(nets: Nets) -> Iterator[tuple[int, Layer, Ranks]]:
+def _stateful(nets: Nets) -> Iterator[tuple[int, NetLayer, Ranks]]:
     for number, (net, ranks) in enumerate(nets):
-        for layer in net._assembly.layers:
+        for layer in engine_of(net).layers:
             if isinstance(layer, SourceLayer) or stream_of(layer) or layer.owned.carried:
                 yield number, layer, ranks
 

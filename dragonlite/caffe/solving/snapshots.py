@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from dragonlite.base.files import StrPath, missing_file, remove_unfinished, temporary_name
-from dragonlite.caffe.engine.net import Net
+from dragonlite.caffe.engine.net import Net, engine_of
 from dragonlite.caffe.engine.transfer import save_caffemodel, save_hdf5
 from dragonlite.caffe.formats.hdf5_files import is_hdf5
 from dragonlite.caffe.formats.hdf5_weights import read_hdf5_state, write_hdf5_state
@@ -59,7 +59,7 @@ def save(
     note: Callable[[str], None],
 ) -> None:
     """The solverstate comes last, so a snapshot that has one is whole."""
-    p, layers = settings.proto, net._assembly.layers
+    p, layers = settings.proto, engine_of(net).layers
     hdf5 = p.snapshot_format == p.HDF5
     kind, suffix = ("HDF5", ".h5") if hdf5 else ("binary proto", "")
     stem = f"{settings.snapshot_prefix}_{label}"
@@ -71,7 +71,7 @@ def save(
         if hdf5:
             save_hdf5(layers, weights_file, p.snapshot_diff)
         else:
-            save_caffemodel(layers, net._name, weights_file, p.snapshot_diff)
+            save_caffemodel(layers, engine_of(net).name, weights_file, p.snapshot_diff)
         note(f"Snapshotting solver state to {kind} file {state_file}")
         run.weights_crc32 = _checksum(weights_file)
         state.learned_net, state.run_state = weights_file, run.SerializeToString()

@@ -2,38 +2,35 @@
 
 from __future__ import annotations
 
-import math
 import os
 import time
 import warnings
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.base.files import StrPath
 from dragonlite.caffe.engine.mode import current_backend
-from dragonlite.caffe.engine.net import Net
+from dragonlite.caffe.engine.net import Net, engine_of, net_from
 from dragonlite.caffe.engine.parallel import NCCL
 from dragonlite.caffe.formats.weights import SolverState
 from dragonlite.caffe.solving import non_finite, snapshots, testing
-from dragonlite.caffe.solving.ahead import RunAhead
 from dragonlite.caffe.solving.best import Best
 from dragonlite.caffe.solving.continuity import Continuity
+from dragonlite.caffe.solving.iteration import Iteration, Update
 from dragonlite.caffe.solving.progress import Progress, Silence
 from dragonlite.caffe.solving.rates import Schedule
 from dragonlite.caffe.solving.rules import updater_for
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.core.storage import Storage
-from dragonlite.errors import ArgumentError, BadIndexError, FileError, NetError, NonFiniteError
+from dragonlite.errors import ArgumentError, FileError, NetError
 from dragonlite.graph.seeds import set_random_seed
 from dragonlite.proto import Message
 from dragonlite.runtime.mpi import world
 from dragonlite.runtime.ranks import ALONE, Ranks
-from dragonlite.runtime.update import UpdatePlan
+from dragonlite.runtime.step import Step
 
 # Rising in strength. "suspend" stops with a snapshot, whatever snapshot_after_train says.
 REQUESTS = (None, "snapshot", "stop", "suspend")
@@ -55,7 +52,6 @@ class Solver:
             solver_file if isinstance(solver_file, SolverSettings) else SolverSettings(solver_file)
         )
         self.param = p = settings.proto
-        self.iter = 0
         self.progress = Progress()
         #: Set by a signal handler or a callback: "snapshot", "stop" or "suspend", after this
         #: iteration.
@@ -66,30 +62,37 @@ class Solver:
             snapshots.check_writable(settings)
         if p.random_seed >= 0:
             set_random_seed(p.random_seed)
-        self.net = Net._from_definition(settings.train_net())
-        self.test_nets = [Net._from_definition(net) for net in settings.test_nets()]
+        self.net = net_from(settings.train_net())
+        self.test_nets = [net_from(net) for net in settings.test_nets()]
         for net in (self.net, *self.test_nets):
             for path in (path.strip() for paths in p.weights for path in paths.split(",")):
                 net.copy_from(path)
 
         for net in self.test_nets:
-            net._runner.debug_info = p.debug_info
-        self._updater.always_counted = self.net._assembly.reached
-        for x in self.net._assembly.parameters:
+            engine_of(net).observers.debug_info = p.debug_info
+        self._updater.always_counted = engine_of(self.net).reached
+        for x in engine_of(self.net).parameters:
             if x.differentiable:
                 self._updater.append((x.tensor, x.gradient), x.lr_mult, x.decay_mult)
-        self._update: UpdatePlan | None = None
-        self._ahead: RunAhead | None = None
+        self._stepper = Step(self._updater, leave_steps=True)
         self._callbacks: list[tuple[Callable[[], Any], Callable[[], Any]]] = []
         self._losses: deque[float] = deque()
         self._last_display = time.perf_counter(), 0
-        self._changed_by_a_pass = non_finite.changed_by_a_pass(self.net)
         self._continuity = Continuity(self.net, self.test_nets)
         self._keep_last: int | None = None
         self._best: Best | None = None
         #: The last iteration whose snapshot could not be written.
         self._unsaved: int | None = None
         self._join(ranks)
+
+    @property
+    def iter(self) -> int:
+        """How many updates have been made."""
+        return self._updater.iteration
+
+    @iter.setter
+    def iter(self, count: int) -> None:
+        self._updater.iteration = count
 
     @property
     def ranks(self) -> Ranks:
@@ -129,23 +132,22 @@ class Solver:
         self._synchronize()
         self._losses = deque(self._continuity.take_losses(), maxlen=p.average_loss)
         self._last_display = time.perf_counter(), self.iter
-        iterate = self._choose_iteration()
         try:
             for _ in range(iters):
                 if self._due(p.test_interval) and (self.iter > 0 or p.test_initialization):
-                    self._settle()
+                    self._stepper.settle()
                     self._test_all(tolerant)
                 if self._agreed_request() in _STOPS:
                     break
-                iterate()
+                self._stepper.run(current_backend(), Iteration(self))
                 asked = self._agreed_request() == "snapshot"
                 if asked and self.request == "snapshot":
                     self.request = None
                 if asked or self._due(p.snapshot):
-                    self._settle()
+                    self._stepper.settle()
                     self._save_together(tolerant)
         finally:
-            self._settle()
+            self._stepper.settle()
 
     def solve(self, resume_file: StrPath | None = None) -> None:
         """Train up to `max_iter`, then snapshot and test."""
@@ -153,7 +155,7 @@ class Solver:
         self._schedule.check()
         if p.snapshot_after_train and not self.ranks.rank:
             snapshots.check_writable(self._settings)
-        self.progress.note(f"Solving {self.net._name}")
+        self.progress.note(f"Solving {engine_of(self.net).name}")
         self.progress.note(f"Learning Rate Policy: {p.lr_policy}")
         if resume_file is not None:
             self.progress.note(f"Restoring previous solver status from {resume_file}")
@@ -172,15 +174,16 @@ class Solver:
             self.progress.note("Optimization stopped early.")
             return
         if self._due(p.display):
-            self._losses.append(testing.forward(self.net))
-            self.progress.note(f"Iteration {self.iter}, loss = {self._smoothed_loss():g}")
+            loss = testing.forward(self.net)
+            self.progress.note(f"Iteration {self.iter}, loss = {self._smoothed_loss(loss):g}")
+            self._losses.append(loss)
         if self._due(p.test_interval):
             self._test_all(tolerant=False)
         self.progress.note("Optimization Done.")
 
     def apply_update(self) -> None:
         """Update the weights from their diffs, which then hold the step that was taken."""
-        self._apply(self.lr)
+        self._stepper.run(current_backend(), Update(self))
 
     def add_callback(
         self,
@@ -220,7 +223,7 @@ class Solver:
     def _save(self, run: Message, best: bool = False) -> None:
         if self.ranks.rank:
             return
-        non_finite.require_finite_weights(self.net, self.iter)
+        non_finite.require_finite_weights(engine_of(self.net), self.iter)
         snapshots.check_writable(self._settings)
         history = [storage.read() for storage in self._history()]
         state = SolverState(self.iter, "", history, self._schedule.current_step)
@@ -250,7 +253,7 @@ class Solver:
             self._synchronized = True
             counts = Storage.of(np.array([self.iter, self._schedule.current_step]))
             nets = [self.net, *self.test_nets]
-            weights = [x.blob.data_storage for net in nets for x in net._assembly.parameters]
+            weights = [x.blob.data_storage for net in nets for x in engine_of(net).parameters]
             self.ranks.broadcast([counts, *dict.fromkeys(weights), *self._history()])
             self.iter, self._schedule.current_step = counts.read().tolist()
             self._continuity.share_out()
@@ -268,103 +271,32 @@ class Solver:
 
     def _history(self) -> list[Storage]:
         """In the file's order: every parameter's first array, then every second."""
-        arrays = [self._updater.history(x.tensor) for x in self.net._assembly.parameters]
+        arrays = [self._updater.history(x.tensor) for x in engine_of(self.net).parameters]
         return [storage for slot in zip(*arrays, strict=True) for storage in slot]
 
     def _due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
 
-    def _smoothed_loss(self) -> float:
-        total = np.array([sum(self._losses) / len(self._losses)])
+    def _smoothed_loss(self, latest: float) -> float:
+        losses = [*self._losses, latest][-self.param.average_loss :]
+        total = np.array([sum(losses) / len(losses)])
         self.ranks.add_up(total)
         return float(total[0]) / self.ranks.size
 
-    def _iterate(self) -> None:
-        p, runner = self.param, self.net._runner
-        runner.debug_info = p.debug_info and self._due(p.display)
-        if self._callbacks:
-            runner.clear_parameter_diffs()
-        for on_start, _ in self._callbacks:
-            on_start()
-        loss = sum(self._pass(bool(i or self._callbacks)) for i in range(p.iter_size)) / p.iter_size
-        self._losses.append(loss)
-        rate = self.lr
-        if self._due(p.display):
-            self._display(rate)
-        for _, on_gradients_ready in self._callbacks:
-            on_gradients_ready()
-        self._apply(rate)
-        self.progress.stepped(self.iter, loss)
-
-    def _choose_iteration(self) -> Callable[[], None]:
-        backend = current_backend()
-        if not isinstance(backend, CudaBackend) or self.ranks.size > 1:
-            return self._iterate
-        if self._ahead is None or self._ahead.backend is not backend:
-            self._ahead = RunAhead(backend, self.net)
-        weights = [x.blob.data_storage for x in self.net._assembly.parameters if x.differentiable]
-        return partial(self._iterate_ahead, self._ahead, [*weights, *self._history()])
-
-    def _settle(self) -> None:
-        """Wait for the iterations that a GPU still has, and raise the error of one that failed."""
-        if self._ahead:
-            self._ahead.settle()
-
-    def _iterate_ahead(self, ahead: RunAhead, updated: list[Storage]) -> None:
-        p, runner = self.param, self.net._runner
-        runner.debug_info = False
-        if self._due(p.display) or self._callbacks or not runner.fuses_training():
-            ahead.settle()  # the host looks between the pass and the update
-            self._iterate()
-            return
-        start = self.iter, self._schedule.current_step
-
-        def passed(loss: float) -> None:
-            self._losses.append(loss)
-            self.progress.stepped(start[0] + 1, loss)
-
-        def failed(loss: float, bad_index: BadIndexError | None) -> None:
-            self.iter, self._schedule.current_step = start
-            before = non_finite.Checkpoint(self._changed_by_a_pass)
-            raise bad_index or self._loss_error(before, loss)
-
-        ahead.iterate(p.iter_size, lambda: self._apply(self.lr), updated, passed, failed)
-
-    def _loss_error(self, before: non_finite.Checkpoint, loss: float) -> NonFiniteError:
-        origin = self._settings.source.child("base_lr").origin()
-        return non_finite.loss_error(self.net, before, loss, self.iter, origin)
-
-    def _pass(self, accumulate: bool) -> float:
-        before = non_finite.Checkpoint(self._changed_by_a_pass)
-        loss = self.net._runner.forward_backward(accumulate)
-        if not math.isfinite(loss):
-            raise self._loss_error(before, loss)
-        return loss
-
-    def _apply(self, rate: float) -> None:
-        pairs = self._updater.pairs
-        if weights := [weight.storage for weight, _ in pairs if weight.storage]:
-            if self._update is None or self._update.weights != weights:  # as after sharing
-                diffs = [gradient.storage for _, gradient in pairs if gradient.storage]
-                self._update = UpdatePlan(self._updater, weights, diffs, leave_steps=True)
-            self._updater.base_lr, self._updater.iteration = rate, self.iter
-            self._update(current_backend())
-        self.iter += 1
-
-    def _display(self, rate: float) -> None:
+    def _display(self, loss: float, rate: float) -> None:
         (then, done), now = self._last_display, time.perf_counter()
         speed = (self.iter - done) / (now - then or 1)
         timing = f"{speed:g} iter/s, {now - then:g}s/{self.param.display} iters"
         self._last_display = now, self.iter
         outputs = testing.outputs_of(self.net)
-        self.progress.displayed(self.iter, timing, self._smoothed_loss(), outputs, rate)
+        self.progress.displayed(self.iter, timing, self._smoothed_loss(loss), outputs, rate)
 
     def _test_all(self, tolerant: bool) -> None:
         if not self.test_nets:
             return
         self._continuity.before_tests(self.iter, self._losses)
         # Each rank has kept running statistics of its own. Rank 0's are those of a snapshot.
-        parameters = self.net._assembly.parameters
+        parameters = engine_of(self.net).parameters
         self.ranks.broadcast([x.blob.data_storage for x in parameters if not x.differentiable])
         for index, (net, count) in enumerate(
             zip(self.test_nets, self.param.test_iter, strict=True)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dragonlite.caffe.data import MemorySource
-from dragonlite.caffe.engine.layer import Layer, SourceLayer
-from dragonlite.caffe.engine.layer_mode import GraphLayer
-from dragonlite.caffe.engine.net import Net
+from dragonlite.caffe.engine.graph_layer import GraphLayer
+from dragonlite.caffe.engine.layer import NetLayer, SourceLayer
+from dragonlite.caffe.engine.net import Net, engine_of
 from dragonlite.caffe.solving.progress import Output
 from dragonlite.core.memory import Array
 from dragonlite.runtime.ranks import Ranks
@@ -24,10 +24,10 @@ class Scores(NamedTuple):
 
 def can_be_shared(net: Net) -> bool:
     """Not if a script feeds the net, or if a layer may remember the batches that came before."""
-    return all(map(_is_forgetful, net._assembly.layers))
+    return all(map(_is_forgetful, engine_of(net).layers))
 
 
-def _is_forgetful(layer: Layer) -> bool:
+def _is_forgetful(layer: NetLayer) -> bool:
     if isinstance(layer, SourceLayer):
         return not isinstance(layer.source, MemorySource)
     if isinstance(layer, GraphLayer):
@@ -36,7 +36,9 @@ def _is_forgetful(layer: Layer) -> bool:
 
 
 def forward(net: Net) -> float:
-    return net._forward(0, len(net.layers) - 1)
+    engine = engine_of(net)
+    engine.forward(engine.whole)
+    return engine.loss(engine.whole)
 
 
 def _arrays(net: Net) -> list[Array]:
@@ -55,7 +57,7 @@ def _share(net: Net, count: int, ranks: Ranks) -> int:
     """How many of the next `count` batches are this rank's."""
     if ranks.size == 1 or not can_be_shared(net):
         return 0 if ranks.rank else count
-    sources = (x.source for x in net._assembly.layers if isinstance(x, SourceLayer))
+    sources = (x.source for x in engine_of(net).layers if isinstance(x, SourceLayer))
     following = next((source.place.batch for source in sources), ranks.rank)
     places = [int(place) for place in ranks.gather(b"%d" % following)]
     # The rank that is next in the data goes first, so the last test's leftovers are not skipped.

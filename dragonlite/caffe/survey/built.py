@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dragonlite.caffe.engine.layer import Layer
+from dragonlite.caffe.engine.layer import NetLayer
 from dragonlite.caffe.formats.definition import LayerSpec
 from dragonlite.caffe.survey.walk import Facts, survey
 from dragonlite.proto import caffe_pb2
 
 
-def survey_built(layers: Sequence[Layer]) -> list[Facts]:
+def survey_built(layers: Sequence[NetLayer]) -> list[Facts]:
     """The facts of a built net's layers, at its present sizes and with no automatic Split."""
     unsplit = {top.name: x.bottoms[0].name for x in layers if x.spec.automatic for top in x.tops}
     specs = []

@@ -5,9 +5,9 @@ import pytest
 
 import dragonlite as dg
 import dragonlite.caffe as caffe
-from dragonlite.caffe.solving.ahead import PASSES_AHEAD
 from dragonlite.caffe.solving.progress import Progress
 from dragonlite.errors import BadIndexError, NonFiniteError
+from dragonlite.runtime.step import STEPS_AHEAD
 from tests.support.nets import conv, dense, layer, make_solver, pool
 
 pytestmark = pytest.mark.gpu
@@ -136,7 +136,7 @@ def test_a_steady_step_is_one_launch_with_no_allocation_and_no_wait(
         solver.step(10)
     assert calls["launch_graph"] == 10
     assert not any(calls[name] for name in (*UNSTEADY, "synchronize_stream", "synchronize_device"))
-    assert backlog == [min(step, PASSES_AHEAD) for step in range(10)]
+    assert backlog == [min(step, STEPS_AHEAD) for step in range(10)]
 
 
 def test_a_steady_scripted_step_is_one_launch_with_no_allocation(cuda, calls):

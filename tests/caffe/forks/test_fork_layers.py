@@ -5,6 +5,7 @@ import pytest
 
 import dragonlite as dg
 from dragonlite.caffe.engine import registry
+from dragonlite.caffe.engine.net import engine_of
 from tests.support.fork_cases import CASES, FORMULAS
 from tests.support.graphs import assert_close, finite_differences
 from tests.support.nets import make_net
@@ -49,7 +50,7 @@ def test_gradient(name, tmp_path, reference, rng):
 
     cost()
     net.backward(y=direction)
-    learned = [p.blob for p in net._assembly.parameters if p.differentiable]
+    learned = [p.blob for p in engine_of(net).parameters if p.differentiable]
     for blob in (*(net.blobs[each] for each in CASES[name].varied), *learned):
         numeric = finite_differences(cost, blob.data, 2e-3)
         assert numeric.any(), blob.name

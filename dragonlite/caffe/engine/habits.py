@@ -1,0 +1,68 @@
+"""What a net learns from its use: which blobs are watched, and what backward passes need."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from dragonlite.core.storage import Storage
+from dragonlite.runtime.operations import Operation
+
+# After a backward pass, so many rounds save for another. Two serve a loop that runs forward twice
+# for each backward pass, as Q-learning does.
+_SAVING_ROUNDS = 2
+
+
+class Habits:
+    """Guesses from the last rounds what the next will need. A wrong guess only costs time.
+
+    A round is a forward pass with all that follows it: its backward pass, and further forward
+    passes that start at later layers.
+    """
+
+    def __init__(self, looks: set[Storage]):
+        #: Blobs add to it whatever they hand out.
+        self._looks = looks
+        self._looked_before: set[Storage] | None = None
+        self._lent: set[Storage] = set()
+        self._start: int | None = None
+        self._rounds_since_backward = _SAVING_ROUNDS
+        self._cuts_wished_for: frozenset[Operation] = frozenset()
+        #: What was looked at in both of the last two rounds, and so joins the fused plans.
+        self.watched: frozenset[Storage] = frozenset()
+        #: Whether forward passes should save what a backward pass reads.
+        self.saves = False
+        #: The layers before which a backward pass has twice needed a cut.
+        self.cuts: frozenset[Operation] = frozenset()
+
+    def before_forward(self, start: int) -> None:
+        if self._start is None or start <= self._start:
+            self._begin_round()
+        self._start = start
+
+    def _begin_round(self) -> None:
+        looked = self._looks | self._lent  # holding on to an array counts as looking
+        self._looks.clear()
+        self._lent = {storage for storage in looked if storage.memory.lent}
+        self.watched = frozenset(looked.intersection(self._looked_before or ()))
+        # Filling the inputs before the first pass is no look.
+        self._looked_before = set() if self._looked_before is None else looked
+        self.saves = self._rounds_since_backward < _SAVING_ROUNDS
+        self._rounds_since_backward += 1
+        if not self.saves:
+            self.cuts = self._cuts_wished_for = frozenset()
+
+    def after_pass(self) -> None:
+        for storage in self._lent:
+            storage.for_reading()  # nothing would tell us when a kept array is read
+
+    def note_reads(self, storages: Iterable[Storage]) -> None:
+        self._looks.update(storages)
+
+    def note_backward(self) -> None:
+        self._rounds_since_backward = 0
+
+    def wish_for_cuts(self, layers: Iterable[Operation]) -> None:
+        """A backward pass went layer by layer, as it would not have with cuts before these."""
+        wished = frozenset(layers)
+        self.cuts |= wished & self._cuts_wished_for
+        self._cuts_wished_for |= wished

@@ -1,0 +1,64 @@
+"""The Python that runs round a net's layers: pycaffe's callbacks, hooks and `debug_info`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+from dragonlite.caffe.engine import debug
+from dragonlite.caffe.engine.hooked import LayerHooks
+from dragonlite.caffe.engine.layer import NetLayer
+from dragonlite.runtime.operations import Operation
+
+MOMENTS = ("before_forward", "after_forward", "before_backward", "after_backward")
+
+
+class Observers:
+    def __init__(self, layers: Sequence[NetLayer]):
+        self._layers = layers
+        self._numbers: dict[Operation, int] = {x: number for number, x in enumerate(layers)}
+        #: Each is called with a layer's number.
+        self.callbacks: dict[str, list[Callable[[int], object]]] = {x: [] for x in MOMENTS}
+        #: Whether to log the size of every blob.
+        self.debug_info = False
+        self.hooks: dict[Operation, LayerHooks] = {}
+
+    def take_up_hooks(self) -> None:
+        self.hooks = {x: LayerHooks(x) for x in self._layers if x.public._hooks}
+
+    @property
+    def everywhere(self) -> bool:
+        """Whether every layer is observed, which is *layer mode*."""
+        return self.debug_info or any(self.callbacks.values())
+
+    def cuts(self) -> set[Operation]:
+        """The layers before which to cut, so that each one that is observed runs alone."""
+        if self.everywhere:
+            return set(self._layers)
+        starts = (self._numbers[layer] for layer in self.hooks)
+        return {layer for start in starts for layer in self._layers[start : start + 2]}
+
+    @contextmanager
+    def around_forward(self, layer: Operation) -> Iterator[None]:
+        number, hooks = self._numbers[layer], self.hooks.get(layer)
+        self._call("before_forward", number)
+        with hooks.around_forward() if hooks else nullcontext():
+            yield
+        if self.debug_info:
+            debug.log_forward(self._layers[number])
+        self._call("after_forward", number)
+
+    @contextmanager
+    def around_backward(self, layer: Operation) -> Iterator[None]:
+        """The callbacks are called for a layer that needs no backward pass too."""
+        number, hooks = self._numbers[layer], self.hooks.get(layer)
+        self._call("before_backward", number)
+        with hooks.around_backward() if hooks and layer.needs_backward else nullcontext():
+            yield
+        if self.debug_info and layer.needs_backward:
+            debug.log_backward(self._layers[number])
+        self._call("after_backward", number)
+
+    def _call(self, moment: str, number: int) -> None:
+        for callback in self.callbacks[moment]:
+            callback(number)

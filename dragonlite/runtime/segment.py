@@ -1,0 +1,241 @@
+"""A segment: a stretch of operations that are compiled together. And a pass, its last run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence, Set
+from dataclasses import dataclass
+
+from dragonlite.backends.base import Backend
+from dragonlite.base.collector import collector_paused
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.storage import Checkpoint, Storage
+from dragonlite.graph.tensor import Tensor
+from dragonlite.runtime.executable import Alarm, Saved, Shapes
+from dragonlite.runtime.operations import GraphOperation
+from dragonlite.runtime.replay import Promise
+from dragonlite.runtime.segment_graph import Effects, SegmentGraph, Variant, Way
+from dragonlite.runtime.signature import Pattern, Signatures, symbolic_shape
+
+NOTHING: frozenset[Storage] = frozenset()
+
+
+class Segment:
+    """Runs `operations` as one program, which fills only the `needed` outputs; None means all.
+
+    If it `replays`, each output that it drops is left with a promise to compute it on demand, and
+    a backward pass may follow. A run that raises leaves the variables as they were.
+    """
+
+    def __init__(
+        self, operations: Sequence[GraphOperation], needed: Container[Storage] | None, replays: bool
+    ):
+        self.operations, self._needed, self._replays = operations, needed, replays
+        self.needs_backward = replays and any(x.needs_backward for x in operations)
+        self.parameter_gradients = [x for each in operations for x in each.parameter_gradients]
+        #: What it reads before it has written it, with their names.
+        self.inputs: dict[Storage, str] = {}
+        written: set[Storage] = set()
+        for operation in operations:
+            self.inputs |= {x: name for x, name in operation.inputs.items() if x not in written}
+            written.update(operation.outputs)
+        self._declared = {s: x for operation in operations for s, x in operation.declared.items()}
+        self._signatures = Signatures()
+        self._graphs: dict[tuple[Pattern, ...], SegmentGraph] = {}
+        self._last: tuple[Shapes, SegmentGraph] | None = None
+
+    def graph(self, shapes: Shapes) -> SegmentGraph:
+        """The graph for inputs of these shapes, which serves all batch and image sizes."""
+        if self._last is None or self._last[0] != shapes:
+            free = {
+                x: s for x, s in zip(self.inputs, shapes, strict=True) if x not in self._declared
+            }
+            patterns = self._signatures.patterns(list(free.values()))
+            if patterns not in self._graphs:
+                leaves = dict(self._declared)
+                for (storage, shape), pattern in zip(free.items(), patterns, strict=True):
+                    name = self.inputs[storage]
+                    leaves[storage] = Tensor.leaf(symbolic_shape(name, pattern, shape), FLOAT32)
+                    leaves[storage].description = f"blob {name!r}"
+                inputs = {storage: leaves[storage] for storage in self.inputs}
+                with collector_paused():
+                    self._graphs[patterns] = SegmentGraph(self.operations, inputs, self._needed)
+            self._last = shapes, self._graphs[patterns]
+        return self._last[1]
+
+    def reshape(self) -> None:
+        """Shape the outputs for the inputs as they are now."""
+        shapes = _shapes_of(self.inputs)
+        graph = self.graph(shapes)
+        _resize(pair for pair in graph.shapes(shapes, False) if pair[0] in graph.values)
+
+    def run(
+        self,
+        backend: Backend,
+        way: Way = Way.FORWARD,
+        keep: Set[Storage] = NOTHING,
+        accumulate: bool = True,
+        alarms: list[Alarm] | None = None,
+        recycled: Sequence[Storage] = (),
+    ) -> Pass | None:
+        """Run forward, and backward too if the `way` is fused. Gives a pass to go back from.
+
+        It also fills the outputs and gradients in `keep`. Without `accumulate`, the backward pass
+        replaces the parameters' gradients. `alarms` and `recycled` are as for an `Executable`.
+        """
+        if not self.needs_backward:
+            way = Way.FORWARD
+        shapes = _shapes_of(self.inputs)
+        graph = self.graph(shapes)
+        variant = graph.variant(way, keep, accumulate or way is Way.FORWARD)
+        reads, results, dropped = variant.first
+        promises = bool(dropped) and self._replays
+        if promises or graph.carried:
+            _resize(graph.shapes(shapes, False))
+        if way is Way.FUSED:
+            _resize(graph.shapes(shapes, True))
+        sources = graph.sources()
+        constants = graph.constants(sources, way)
+        varying = sources[: graph.first_constant] if way is Way.FORWARD else sources
+
+        # What a lone operation saves is all that it can need, so its inputs may be overwritten.
+        goes_back = self.needs_backward and not (self._needed is None and way is Way.SPLIT)
+        snapshots: list[Sequence[Storage]] = []
+        promise = None
+        if promises or goes_back:
+            unchanged = constants.snapshots()
+            _withdraw_promises(variant.first)
+            snapshots = [[storage.snapshot() for storage in varying], unchanged]
+        if promises and way is Way.FUSED:
+            seeds = [storage.snapshot() for storage in graph.seeds]
+            promise = Promise(graph.fused_replay, backend, [*snapshots, seeds])
+        elif promises:
+            promise = Promise(graph.replay, backend, snapshots)
+        for storage in dropped if promise else ():
+            storage.pending = promise
+
+        before = Checkpoint([x.storage for x in graph.updates if x.storage])
+        try:
+            given = varying + _storages(reads) if reads else varying
+            saved = variant.executable(backend, given, results, constants, alarms, recycled)
+        except BaseException:
+            before.restore()
+            raise
+        if not self.needs_backward:
+            return None
+        written = None
+        if goes_back and way is not Way.FUSED:
+            written = {x: x.snapshot() for x in graph.visible if not x.pending}
+        return Pass(
+            self, graph, backend, shapes, variant, saved, sources, snapshots, written, promise
+        )
+
+    def rerun(
+        self,
+        backend: Backend,
+        values: dict[Storage, Storage],
+        keep: Set[Storage] = NOTHING,
+        accumulate: bool = True,
+    ) -> Pass:
+        """A forward pass that only saves for a backward one, and changes no storage.
+
+        It reads `values` in place of their keys where it has them, and adds its outputs to them.
+        """
+        shapes = _shapes_of(values.get(storage, storage) for storage in self.inputs)
+        graph = self.graph(shapes)
+        variant, sources = graph.variant(Way.SPLIT, keep, accumulate), graph.sources()
+        changed = {*graph.values, *(x.storage for x in graph.updates)}
+        values |= {x: Storage.of(values.get(x, x).read()) for x in sources if x in changed}
+        values |= {x: Storage((), x.dtype) for x in variant.first.results}
+        _resize(
+            (values[x], shape) for x, shape in graph.shapes(shapes, False) if x in graph.carried
+        )
+        given, results = ([values.get(x, x) for x in xs] for xs in (sources, variant.first.results))
+        saved = variant.executable(backend, given, results, alarms=[])
+        return Pass(self, graph, backend, shapes, variant, saved, sources, [], None, None)
+
+
+@dataclass(eq=False, slots=True)
+class Pass:
+    """One forward run of a segment, and all that a backward pass needs of it."""
+
+    segment: Segment
+    graph: SegmentGraph
+    backend: Backend
+    shapes: Shapes
+    variant: Variant
+    saved: Saved | None
+    sources: list[Storage]
+    #: Joined together, the sources as they were read.
+    snapshots: list[Sequence[Storage]]
+    #: Snapshots of the outputs that a backward pass would read; None if none were taken.
+    written: dict[Storage, Storage] | None
+    promise: Promise | None
+
+    def _as_read(self) -> dict[Storage, Storage]:
+        return dict(zip(self.sources, (x for some in self.snapshots for x in some), strict=True))
+
+    @property
+    def fits(self) -> bool:
+        """Whether the inputs still have the shapes that they had."""
+        return self.shapes == _shapes_of(self.segment.inputs)
+
+    def disturbed(self) -> set[GraphOperation] | None:
+        """The operations whose backward pass must see an edit; None if that cannot be told.
+
+        The fused backward pass sees no edits, so it is right only if the set is empty. Once a
+        dropped output has been handed out, nobody knows what became of it.
+        """
+        if self.written is None or not self.fits:
+            return None
+        known, rereads = self._as_read() | self.written, self.graph.rereads
+        read = {storage for storages in rereads.values() for storage in storages}
+        if any(x not in known and x.pending is not self.promise for x in read):
+            return None
+        weights = (x.storage for x in self.graph.variables if x not in self.graph.updates)
+        if not all(x in known and x.holds(known[x]) for x in weights if x):
+            return set(rereads)
+        edited = {x for x in read if x in known and not x.holds(known[x])}
+        return {operation for operation, read in rereads.items() if not edited.isdisjoint(read)}
+
+    def apart(self, alone: Callable[[GraphOperation], Segment]) -> dict[GraphOperation, Pass]:
+        """The same pass run again, with each operation alone, for going back one at a time."""
+        values = self._as_read()
+        return {x: alone(x).rerun(self.backend, values) for x in self.segment.operations}
+
+    def backward(self, keep: Set[Storage] = NOTHING, accumulate: bool = True) -> None:
+        """Go back from the seeds. If the forward pass saved too little, it runs again first."""
+        graph = self.graph
+        if self.saved is None or self.variant.accumulates != accumulate:
+            again = self.segment.rerun(self.backend, self._as_read(), keep, accumulate)
+            self.variant, self.saved = again.variant, again.saved
+        effects = self.variant.second
+        assert self.saved and effects
+        _resize(graph.shapes(self.shapes, True))
+        if effects.dropped:
+            seeds = [storage.snapshot() for storage in graph.seeds]
+            promise = Promise(graph.gradient_replay, self.backend, [*self.snapshots, seeds])
+            for storage in effects.dropped:
+                storage.pending = promise
+        self.variant.executable.resume(self.saved, _storages(effects.reads), effects.results)
+
+
+def _shapes_of(storages: Iterable[Storage]) -> Shapes:
+    return tuple([storage.shape for storage in storages])
+
+
+def _resize(shapes: Iterable[tuple[Storage, tuple[int, ...]]]) -> None:
+    for storage, shape in shapes:
+        if storage.shape != shape:
+            storage.resize(shape)
+
+
+def _storages(places: Iterable[Storage | Tensor]) -> list[Storage]:
+    return [x if isinstance(x, Storage) else x._held() for x in places]
+
+
+def _withdraw_promises(effects: Effects) -> None:
+    """End the last pass's promises, which frees the memory of their snapshots for this one's."""
+    for storage in effects.dropped:
+        storage.pending = None
+    for storage in effects.results:
+        storage.pending = None

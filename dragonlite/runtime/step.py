@@ -1,0 +1,222 @@
+"""One training step, for solvers and functions on any device: passes, a check, and the update.
+
+A step is a transaction. A pass writes its statistics and random counters to second buffers, so
+until the update a checkpoint can undo it for nothing. The update overwrites the history, but it is
+one native call, which no signal cuts short, and it counts its own runs. So after any exception the
+step can tell which side of that call it is on, and either undo itself or finish.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from dragonlite import errors
+from dragonlite.backends.base import Accelerator, Backend
+from dragonlite.base.interrupts import to_the_end
+from dragonlite.core.dtypes import INT64
+from dragonlite.core.memory import Array
+from dragonlite.core.storage import Checkpoint, Storage
+from dragonlite.graph.tensor import Tensor
+from dragonlite.runtime.executable import Alarm
+from dragonlite.runtime.guard import Guard, Report
+from dragonlite.runtime.update import UpdatePlan, UpdateRule
+
+#: Steps left on a GPU while the host prepares the next. One to run, and one to follow at once.
+STEPS_AHEAD = 2
+
+
+class Work:
+    """What one step does besides updating the weights."""
+
+    passes = 0
+    #: What the passes change for good: running statistics, random counters, recurrent state.
+    state: Sequence[Storage] = ()
+
+    def pairs(self) -> Sequence[tuple[Tensor, Tensor]]:
+        """Each weight, and the tensor whose storage holds its gradient after the passes."""
+        raise NotImplementedError
+
+    def can_run_ahead(self) -> bool:
+        """Whether no Python looks at results during the step, so that a GPU need not wait."""
+        return False
+
+    def batch(self) -> Sequence[Storage]:
+        """The passes' data, which `loss_error` is to find as they were in the pass that failed."""
+        return ()
+
+    def run(self, number: int, alarms: list[Alarm] | None) -> Sequence[Storage]:
+        """Run one pass, and return its costs: the values that must be finite."""
+        raise NotImplementedError
+
+    def loss(self, costs: Sequence[Array]) -> float:
+        return sum(float(cost.sum(dtype=float)) for cost in costs)
+
+    def loss_error(self, costs: Sequence[Array]) -> errors.Error:
+        """The error for costs that are not finite. The state has been put back by now."""
+        raise NotImplementedError
+
+    def before_update(self, loss: float | None) -> None:
+        """`loss` is the mean over the passes, or None if a GPU is still working on it."""
+
+    def done(self, loss: float) -> None:
+        """The step is known to have been taken."""
+
+    def undone(self) -> None:
+        """The step was not taken. This may be called more than once."""
+
+
+@dataclass(eq=False)
+class _Attempt:
+    work: Work
+    #: As they were before the step: the rule's iteration, and how often the update had run.
+    iteration: int
+    runs: int
+    checkpoint: Checkpoint
+    #: Only on a GPU that runs ahead: one for each pass.
+    reports: list[Report] = field(default_factory=list)
+
+
+class Step:
+    """Takes the steps of one rule. With `leave_steps`, gradients end up holding the step taken."""
+
+    def __init__(self, rule: UpdateRule, leave_steps: bool):
+        self._rule, self._leave_steps = rule, leave_steps
+        self.update: UpdatePlan | None = None
+        #: How often the update has run, as it counts itself, and as the host believes.
+        self._runs, self._known_runs = Storage((), INT64), 0
+        self._guard = Guard()
+        self._in_flight: deque[_Attempt] = deque()
+        #: The GPU on which the last step ran ahead, if it did.
+        self._gpu: Accelerator | None = None
+
+    def run(self, backend: Backend, work: Work) -> None:
+        """Take one step. On a GPU, its error may come from a later call, or from `settle`."""
+        gpu = backend if isinstance(backend, Accelerator) else None
+        if gpu and not (self._rule.ranks.size == 1 and work.can_run_ahead()):
+            gpu = None
+        if gpu is not self._gpu:
+            self.settle()
+            self._gpu = gpu
+        attempt = _Attempt(work, self._rule.iteration, self._known_runs, Checkpoint(work.state))
+        try:
+            if gpu:
+                self._launch_ahead(gpu, attempt)
+            else:
+                loss = self._checked_passes(attempt)
+                work.before_update(loss)
+                self._update(backend, attempt)
+            self._finish(attempt)
+        except BaseException:
+            to_the_end(partial(self._undo_or_finish, attempt))
+            raise
+        if attempt.reports:
+            attempt.checkpoint = Checkpoint()  # or the next step could not reuse its buffers
+            self.settle(leave=STEPS_AHEAD)
+        else:
+            work.done(loss)
+
+    def _checked_passes(self, attempt: _Attempt) -> float:
+        """The mean loss. If a pass fails on any rank, this raises on all."""
+        work, total, ranks = attempt.work, 0.0, self._rule.ranks
+        try:
+            for number in range(work.passes):
+                costs = [storage.read() for storage in work.run(number, None)]
+                total += work.loss(costs)
+                if not math.isfinite(total):
+                    costs = [cost.copy() for cost in costs]
+                    attempt.checkpoint.restore()
+                    raise work.loss_error(costs)
+        except Exception as error:
+            if ranks.size > 1:
+                self._agree_on_failure(error)
+            raise
+        if ranks.size > 1 and work.passes:
+            self._agree_on_failure(None)
+        return total / max(work.passes, 1)
+
+    def _agree_on_failure(self, own: Exception | None) -> None:
+        """Raise another rank's error, if this one has none."""
+        ranks, failures = self._rule.ranks, np.array([own is not None], np.int64)
+        ranks.add_up(failures)
+        if failures[0]:
+            text = f"{type(own).__name__} {own}" if own else ""
+            texts = [x.decode() for x in ranks.gather(text.encode(errors="replace"))]
+            rank = next(rank for rank, text in enumerate(texts) if text)
+            name, _, message = texts[rank].partition(" ")
+            if own is None:  # of the same class, so that every rank can catch it alike
+                raise getattr(errors, name, errors.Error)(f"rank {rank} failed: {message}")
+
+    def _update(self, backend: Backend, attempt: _Attempt) -> None:
+        rule, pairs = self._rule, attempt.work.pairs()
+        failed = self._guard.failed if isinstance(backend, Accelerator) else None
+        if not (self.update and self.update.serves(rule, pairs, failed)):
+            self.update = UpdatePlan(rule, pairs, self._leave_steps, self._runs, failed)
+        rule.ranks.average(self.update.gradients, backend)
+        if pairs:
+            rule.prepare()
+        attempt.checkpoint.add(self.update.weights)
+        self.update(backend)
+
+    def _launch_ahead(self, gpu: Accelerator, attempt: _Attempt) -> None:
+        """Launch each pass with its check, and the last with the update too, and do not wait."""
+        work = attempt.work
+
+        def launch(number: int) -> None:
+            alarms: list[Alarm] = []
+            costs = work.run(number, alarms)
+            attempt.reports.append(
+                self._guard.check(gpu, costs, alarms, attempt.checkpoint, work.batch())
+            )
+            if number == work.passes - 1:
+                work.before_update(None)
+                self._update(gpu, attempt)
+
+        for number in range(work.passes):
+            gpu.launch_together(partial(launch, number))
+            attempt.reports[-1].send()
+
+    def _finish(self, attempt: _Attempt) -> None:
+        """Count a step whose update has run. This is safe to repeat."""
+        self._rule.iteration, self._known_runs = attempt.iteration + 1, attempt.runs + 1
+        if attempt.reports and attempt not in self._in_flight:
+            attempt.reports[-1].send()
+            self._in_flight.append(attempt)
+
+    def _undo_or_finish(self, attempt: _Attempt) -> None:
+        if int(self._runs.read()) != attempt.runs:
+            self._finish(attempt)
+            for storage in attempt.checkpoint.snapshots:
+                storage.memory.refresh_views()
+        else:
+            attempt.checkpoint.restore()
+            attempt.work.undone()
+            self._guard.abandoned |= bool(attempt.reports)
+
+    def settle(self, leave: int = 0) -> None:
+        """Wait for all but the last `leave` steps on a GPU, and raise for the first that failed.
+
+        That step and those after it have changed nothing, since their kernels obey the guard.
+        """
+        while len(self._in_flight) > leave:
+            attempt = self._in_flight[0]
+            work, verdicts = attempt.work, [report.receive() for report in attempt.reports]
+            if failure := next((verdict for verdict in verdicts if verdict.failed), None):
+                to_the_end(partial(self._go_back_to, attempt))
+                raise failure.bad_index or work.loss_error(failure.costs)
+            self._in_flight.popleft()
+            work.done(sum(work.loss(verdict.costs) for verdict in verdicts) / work.passes)
+        if self._guard.abandoned and not self._in_flight:
+            self._guard.reset()
+
+    def _go_back_to(self, attempt: _Attempt) -> None:
+        self._rule.iteration = attempt.iteration
+        attempt.work.undone()
+        self._guard.bring_back(attempt.work.batch())
+        self._guard.reset()
+        self._in_flight.clear()
