@@ -16,6 +16,7 @@ from dragonlite.compiler.recompute import recompute_cheap_values
 from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.compiler.simplify import EXPANSIONS, SIMPLIFICATIONS
 from dragonlite.compiler.task import Ports, Task
+from dragonlite.graph.op import Composite
 from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.tensor import Tensor
@@ -25,7 +26,10 @@ from dragonlite.graph.walk import ancestors
 class Target(Protocol):
     @property
     def lowerings(self) -> Sequence[Rule]:
-        """Rewrites that choose the processor's kernels and the layouts they need."""
+        """Rewrites that choose the processor's kernels and the layouts they need.
+
+        A rule for a kind of `Composite` claims it: it sees the operator before its expansion.
+        """
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,9 @@ def make_plans(
     leaves = {x: Tensor.leaf(x.shape, x.dtype) for part in task.parts for x in part.inputs}
     leaves |= {x: constant_leaf(x) for x in task.constants}
     values = [y for part in task.parts for y in part.outputs]
-    values = rewrite(values, [opening_scans(values, leaves), *EXPANSIONS, *simplify], leaves)
+    claims = [rule for rule in target.lowerings if issubclass(rule.kind, Composite)]
+    rules = [opening_scans(values, leaves), *claims, *EXPANSIONS, *simplify]
+    values = rewrite(values, rules, leaves)
     layout = Layout()
     values = layout.apply(rewrite(values, target.lowerings, {}))
     nodes, outputs = _give_outputs_memory(values, len(task.outputs), layout)

@@ -35,38 +35,49 @@ def rewrite(
     Every node is copied, so the new graph keeps the old one's order of creation. `on_kept` sees
     each new node that no rule replaces, after its inputs.
     """
-    rules = list(rules)
-    done = {**given, **{leaf: leaf for leaf in given.values()}}
-    known: dict[tuple[Op, tuple[Tensor, ...]], Tensor] = {}
-    by_kind: dict[type[Op], list[Rule]] = {}
+    return _Rewriter(list(rules), given, on_kept).visit(roots)
 
-    def rules_for(kind: type[Op]) -> list[Rule]:
-        if kind not in by_kind:
-            by_kind[kind] = [candidate for candidate in rules if issubclass(kind, candidate.kind)]
-        return by_kind[kind]
 
-    def rebuilt(node: Tensor, op: Op, inputs: tuple[Tensor, ...]) -> Tensor:
-        with origin_scope(node.origin):
-            for candidate in rules_for(type(op)):
-                replacement = candidate.replace(op, *inputs)
-                if replacement is not None:
-                    assert (replacement.ndim, replacement.dtype) == (node.ndim, node.dtype), op
-                    return visit([replacement])[0]
-            copy = Tensor.node(op, inputs, node.spec)
-        done[copy] = copy
-        if on_kept:
-            on_kept(copy)
-        return copy
+class _Rewriter:
+    """The state of one `rewrite`. Closures that called each other would keep the graphs alive."""
 
-    def visit(wanted: Sequence[Tensor]) -> list[Tensor]:
+    def __init__(
+        self,
+        rules: Sequence[Rule],
+        given: Mapping[Tensor, Tensor],
+        on_kept: Callable[[Tensor], Any] | None,
+    ):
+        self._rules, self._on_kept = rules, on_kept
+        self._done = {**given, **{leaf: leaf for leaf in given.values()}}
+        self._known: dict[tuple[Op, tuple[Tensor, ...]], Tensor] = {}
+        self._by_kind: dict[type[Op], list[Rule]] = {}
+
+    def visit(self, wanted: Sequence[Tensor]) -> list[Tensor]:
+        done, known = self._done, self._known
         for node in ancestors(wanted, done):
             if node.op is None:
                 done.setdefault(node, node)
             elif node not in done:
                 key = node.op, tuple([done[x] for x in node.inputs])
                 if key not in known:
-                    known[key] = rebuilt(node, *key)
+                    known[key] = self._rebuilt(node, *key)
                 done[node] = known[key]
         return [done[root] for root in wanted]
 
-    return visit(roots)
+    def _rules_for(self, kind: type[Op]) -> list[Rule]:
+        if kind not in self._by_kind:
+            self._by_kind[kind] = [each for each in self._rules if issubclass(kind, each.kind)]
+        return self._by_kind[kind]
+
+    def _rebuilt(self, node: Tensor, op: Op, inputs: tuple[Tensor, ...]) -> Tensor:
+        with origin_scope(node.origin):
+            for candidate in self._rules_for(type(op)):
+                replacement = candidate.replace(op, *inputs)
+                if replacement is not None:
+                    assert (replacement.ndim, replacement.dtype) == (node.ndim, node.dtype), op
+                    return self.visit([replacement])[0]
+            copy = Tensor.node(op, inputs, node.spec)
+        self._done[copy] = copy
+        if self._on_kept:
+            self._on_kept(copy)
+        return copy

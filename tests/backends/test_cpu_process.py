@@ -13,6 +13,7 @@ import dragonlite as dg
 from dragonlite.backends.cpu.run.threads import thread_count, usable_cores
 from dragonlite.errors import DeviceError
 from tests.support.graphs import MACHINES, Graph, assert_close, cpu_backend, leaf, normal
+from tests.support.nets import SGD, make_solver
 
 SCRIPT = """
 import os, signal, sys, threading
@@ -71,8 +72,22 @@ assert works() and os.waitpid(child, 0)[1] == 0
     run_script(more, DRAGONLITE_NUM_THREADS=3)
 
 
-def test_running_on_the_cpu_imports_no_cupy():
-    run_script("assert 'cupy' not in sys.modules")
+def test_running_on_the_cpu_loads_nothing_of_the_cuda_back_end(tmp_path):
+    make_solver(tmp_path, settings=f"{SGD} max_iter: 2 solver_mode: CPU")
+    run_script(f"""
+import dragonlite.caffe as caffe, dragonlite.dnn, dragonlite.train
+from dragonlite.cli import main
+
+solver = {str(tmp_path / "solver.prototxt")!r}
+caffe.get_solver(solver).step(1)
+sys.argv[1:] = ["train", "--solver", solver]
+try:
+    main()
+except SystemExit as exit:
+    assert not exit.code
+loaded = [name for name in sys.modules if name.startswith(("cupy", "dragonlite.backends.cuda"))]
+assert not loaded, loaded
+""")
 
 
 def test_threads_share_one_program_and_one_pool(rng):

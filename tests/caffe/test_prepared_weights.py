@@ -6,6 +6,7 @@ import pytest
 import dragonlite as dg
 import dragonlite.caffe as caffe
 from dragonlite import ops
+from dragonlite.backends.cpu.run.program import CpuProgram
 from dragonlite.compiler.plan import make_plans
 from dragonlite.compiler.task import Task
 from tests.support.graphs import MACHINES, assert_close, cpu_backend, leaf, normal
@@ -101,3 +102,49 @@ def test_a_dropped_blob_shows_the_weights_of_its_own_pass(twins):
             net.forward()
         gains[1].data[...] = 5
         assert np.unique(net.blobs["conv"].data).tolist() == [shift]
+
+
+@pytest.fixture
+def preparations(monkeypatch):
+    """Gains an entry whenever a preparation runs on the CPU."""
+    runs, bind = [], CpuProgram.bind
+
+    def counting(program, sizes):
+        run = bind(program, sizes)
+        return (lambda *memories: runs.append(run(*memories))) if program.ports.recipe else run
+
+    monkeypatch.setattr(CpuProgram, "bind", counting)
+    return runs
+
+
+def test_plans_and_nets_that_share_weights_prepare_them_once(tmp_path, preparations):
+    net, other = (make_net(tmp_path, NET, caffe.TEST) for _ in range(2))
+    net.forward()
+    assert (once := len(preparations))
+    net.forward(end="relu_conv")
+    other.share_with(net)
+    other.forward()
+    assert len(preparations) == once
+
+
+def test_a_held_view_is_prepared_again_only_after_a_write(tmp_path, preparations):
+    net = make_net(tmp_path, NET, caffe.TEST)
+    view = net.params["conv"][0].data
+    net.forward()
+    everything = len(preparations)
+    net.forward()
+    assert len(preparations) == everything
+    view[0, 0, 0, 0] += 1
+    net.forward()
+    assert everything < len(preparations) < 2 * everything
+
+
+def test_a_function_prepares_its_weights_once(rng, preparations):
+    x, w = dg.Tensor("x"), dg.shared(normal(rng, 24, 20, 3, 3))
+    function, image = dg.function(x, ops.conv2d(x, w)), normal(rng, 2, 20, 12, 12)
+    before = function(image)
+    function(image)
+    assert len(preparations) == 1
+    w.set_value(2 * w.get_value())
+    assert_close(function(image), 2 * before)
+    assert len(preparations) == 2

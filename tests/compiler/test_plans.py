@@ -10,7 +10,7 @@ from dragonlite.backends.cpu.run.program import load_plans
 from dragonlite.compiler import simplify
 from dragonlite.compiler.constants import constant_leaf
 from dragonlite.compiler.plan import make_plans
-from dragonlite.compiler.rewrite import rewrite
+from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.core.dtypes import FLOAT32, INT64
 from dragonlite.core.sizes import Sizes
 from dragonlite.graph.primitives.views import Pad, narrow
@@ -143,3 +143,11 @@ def test_updates_read_the_old_values(name, in_place, compiled, rng):
     a, b = leaf(19, 19), leaf(19, 19)
     graph = Graph([a, b], [a * b], UPDATES[name](a, b), in_place)
     graph.check(compiled, normal(rng, 19, 19), normal(rng, 19, 19))
+
+
+def test_a_back_end_may_claim_a_composite_before_it_is_expanded(rng):
+    x, claiming = leaf(None, 6), CpuBackend()
+    y = ops.softmax(x)
+    claiming.lowerings.append(Rule(type(y.op), lambda op, x: -x))
+    values = normal(rng, 3, 6)
+    np.testing.assert_array_equal(Graph([x], [y])(claiming, values)[0], -values)

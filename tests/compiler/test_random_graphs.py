@@ -33,6 +33,12 @@ def test_constant_sizes(compiled, seed, steps, sizes):
     RandomGraph(seed, steps, sizes).check(compiled, np.random.default_rng(seed), [sizes])
 
 
+@settings(max_examples=25)
+@given(seeds, steps)
+def test_a_second_part_sees_the_values_of_the_first(backend, seed, steps):
+    RandomGraph(seed, steps).check_in_two_parts(backend, np.random.default_rng(seed), SIZES[:3])
+
+
 @settings(max_examples=100)
 @given(seeds, st.sampled_from(SIZES))
 def test_live_temporaries_never_overlap(seed, values):

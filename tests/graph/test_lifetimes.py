@@ -7,6 +7,7 @@ import weakref
 import pytest
 
 import dragonlite as dg
+import dragonlite.caffe as caffe
 from dragonlite import ops
 from dragonlite.compiler.rewrite import rewrite
 from dragonlite.compiler.simplify import EXPANSIONS
@@ -14,6 +15,8 @@ from dragonlite.errors import GraphError
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.graph.workspace import OwnedWorkspace
+from tests.support.nets import LENET, SGD, layer, make_net, make_solver
+from tests.support.python_layers import python
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +83,6 @@ def test_a_rebuilt_graph_holds_nothing_of_the_users():
     rebuilt = ancestors(rewrite([gradient], EXPANSIONS, {w: Tensor.leaf(w.shape, w.dtype)}))
     watched = [weakref.ref(x) for x in (workspace, w, w.storage, gradient)]
     del workspace, w, gradient
-    gc.collect()
     assert [reference() for reference in watched] == [None] * 4
     assert {(x.name, x.storage, x.workspace) for x in rebuilt} == {("", None, None)}
 
@@ -90,3 +92,43 @@ def test_assigning_to_one_tensor_leaves_the_others_alone(workspace):
     y, z, twin = w + 1, w + 2, copy.deepcopy(w)
     y.name, y.trainable, twin.lr_mult = "y", False, 3
     assert (z.name, z.trainable, w.lr_mult, twin.name) == ("", True, None, "w_1")
+
+
+def storages_of(net):
+    blobs = [*net.blobs.values(), *(blob for blobs in net.params.values() for blob in blobs)]
+    return [storage for blob in blobs for storage in (blob.data_storage, blob.diff_storage)]
+
+
+RELAYED = LENET.replace('bottom: "pool1"', 'bottom: "relayed"').replace(
+    'layer { name: "conv2"',
+    layer("BatchNorm", "pool1", "normal")
+    + layer("Dropout", "normal", "normal")
+    + python("Relay", "normal", "relayed")
+    + 'layer { name: "conv2"',
+)
+
+
+@pytest.mark.usefixtures("python_layers")
+@pytest.mark.parametrize("text", [LENET, RELAYED], ids=["fused", "cut"])
+def test_a_solver_that_has_trained_and_tested_is_freed_at_once(text, tmp_path, backend):
+    solver = make_solver(tmp_path, text, f"{SGD} test_iter: 1 test_interval: 2")
+    solver.step(3)
+    solver.net.forward(end="ip1")
+    solver.net.backward(start="ip1")
+    assert (
+        solver.net.blobs["conv1"].diff.shape == solver.net.blobs["conv1"].tensor.get_value().shape
+    )
+    held = [*storages_of(solver.net), *storages_of(solver.test_nets[0]), *solver._history()]
+    watched = [weakref.ref(x) for x in (solver, solver.net, *held)]
+    del solver, held
+    assert not [x for reference in watched if (x := reference()) is not None]
+
+
+def test_a_blob_that_was_fused_away_can_be_read_after_its_net_is_gone(tmp_path, backend):
+    net = make_net(tmp_path, LENET, caffe.TEST)
+    net.params["conv1"][1].data[...] = 3
+    net.forward()
+    blob, watched = net.blobs["pool1"], weakref.ref(net)
+    del net
+    assert watched() is None
+    assert (blob.data == 3).all()

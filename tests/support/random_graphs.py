@@ -2,11 +2,15 @@
 
 import random
 
+import numpy as np
+
 from dragonlite import ops
 from dragonlite.core.sizes import example, product, replaced, symbol
+from dragonlite.core.storage import Storage
 from dragonlite.graph.primitives.views import Pad, narrow
 from dragonlite.ops.array import arange, full
-from tests.support.graphs import Graph, leaf, normal
+from dragonlite.runtime.executable import Executable, Part
+from tests.support.graphs import REFERENCE, Graph, assert_close, leaf, normal
 
 _MAX_ELEMENTS = 20_000
 
@@ -39,6 +43,27 @@ class RandomGraph:
             known = dict(zip(self.symbols, values, strict=True))
             arrays = [normal(rng, *(known.get(d, d) for d in x.shape)) for x in self.inputs]
             graph.check(backend, *arrays, tolerance=3e-4)
+
+    def check_in_two_parts(self, backend, rng, sizes):
+        """An earlier value is computed by one program, and the outputs by a later one."""
+        early = self._random.choice(self._pool)
+        late = leaf(*self.outputs[0].shape)
+        outputs = [self.outputs[0] * late, *self.outputs[1:]]
+        split = Executable(Part(self.inputs, [early]), Part([late], outputs))
+        whole = Graph([*self.inputs, late], [early, *outputs])
+        for values in sizes:
+            known = dict(zip(self.symbols, values, strict=True))
+            arrays = [normal(rng, *(known.get(d, d) for d in x.shape)) for x in self.inputs]
+            sources, results = list(map(Storage.of, arrays)), [Storage() for _ in range(4)]
+            saved = split(backend, sources, results[:1])
+            found = [results[0].read().copy()]
+            for storage in (*sources, results[0]):  # the second part must not see this
+                storage.write(np.full(storage.shape, np.nan))
+            arrays.append(normal(rng, *saved.binding.sizes.shape(late.shape)))
+            split.resume(saved, [Storage.of(arrays[-1])], results[1:])
+            found += [storage.read() for storage in results[1:]]
+            for actual, expected in zip(found, whole(REFERENCE, *arrays), strict=True):
+                assert_close(actual, expected, 3e-4)
 
     def _new_input(self, shape):
         self.inputs.append(leaf(*shape))

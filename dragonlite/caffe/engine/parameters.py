@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -49,7 +50,8 @@ class ParameterTable:
     """In the order of their first use, which is that of a solver's history."""
 
     def __init__(self, workspace: Workspace):
-        self.workspace = workspace
+        # Weak, since a blob's tensor in the workspace leads back here, by way of its layer.
+        self._workspace: Workspace = weakref.proxy(workspace)
         self.all: list[Parameter] = []
         self._shared: dict[str, Parameter] = {}
 
@@ -90,7 +92,7 @@ class ParameterTable:
 
     def _new(self, name: str, blob: Blob, differentiable: bool) -> Parameter:
         blob.name = name
-        with self.workspace.as_default():
+        with self._workspace.as_default():
             tensor = Tensor(name, blob.shape)
             gradient = Tensor(f"{name}_grad" if differentiable else None, blob.shape)
         tensor.storage, gradient.storage = blob.data_storage, blob.diff_storage
