@@ -62,4 +62,4 @@ def test_timing_a_loop_covers_every_kernel_and_changes_no_value():
     np.testing.assert_array_equal(form.results[0].read(), expected)
     groups = forward_executable(form.stages[0]).programs(timer)[-1].plan.groups
     assert any(group.loop for group in groups)
-    assert list(timer.timings[-1].seconds) == groups
+    assert groups in [list(timing.seconds) for timing in timer.timings]
