@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -29,6 +31,50 @@ def test_a_failed_write_leaves_the_old_file_alone(tmp_path, failure, raised):
         raise failure
     assert path.read_bytes() == b"old"
     assert os.listdir(tmp_path) == ["weights"]
+
+
+WRITER = """
+import os, sys
+from dragonlite.base.files import atomic_write
+from dragonlite.base.temporary import temporary_name
+
+with temporary_name("database") as folder, atomic_write("weights") as file:
+    os.makedirs(os.path.join(folder, "tables"))
+    file.write(b"theirs")
+    print(flush=True)
+    sys.stdin.read()
+    assert os.listdir(folder) == ["tables"]
+"""
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_write_removes_what_dead_writers_left_and_nothing_else(tmp_path, killed):
+    def write():
+        with atomic_write(tmp_path / "mine") as file:
+            file.write(b"mine")
+
+    (tmp_path / ".dragonlite-notes.tmp").touch()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", WRITER], cwd=tmp_path, **pipes) as writer:
+        writer.stdout.readline()
+        during = set(os.listdir(tmp_path))
+        write()
+        assert set(os.listdir(tmp_path)) == during | {"mine"}
+        if killed:
+            writer.kill()
+    write()
+    finished = [] if killed else ["weights"]
+    assert sorted(os.listdir(tmp_path)) == [".dragonlite-notes.tmp", "mine", *finished]
+    assert killed or writer.returncode == 0
+
+
+def test_a_large_folder_is_not_listed_for_each_write(tmp_path, monkeypatch):
+    listings = []
+    monkeypatch.setattr(os, "listdir", lambda folder: listings.append(folder) or ["x"] * 50_000)
+    for _ in range(3):
+        with atomic_write(tmp_path / "one more"):
+            pass
+    assert len(listings) == 1
 
 
 def test_a_write_goes_through_a_link(tmp_path):

@@ -6,12 +6,12 @@ import codecs
 import json
 import os
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, TypeAlias
 
 from dragonlite.base.limits import require_memory, size_text
+from dragonlite.base.temporary import temporary_name
 from dragonlite.errors import (
     Error,
     FileError,
@@ -165,24 +165,6 @@ def write_failure(path: StrPath, error: OSError) -> FileError:
     return FileError(f"cannot write {name!r}: {error.strerror or error}", fix=fix)
 
 
-def temporary_name(path: str) -> str:
-    """An unused name beside `path`: a rename is only atomic within one file system."""
-    return os.path.join(os.path.dirname(path), f"{_temporary_stem(path)}{os.urandom(6).hex()}.tmp")
-
-
-def _temporary_stem(path: str) -> str:
-    return f".dragonlite-{zlib.crc32(os.fsencode(os.path.basename(path))):08x}-"
-
-
-def remove_unfinished(path: StrPath) -> None:
-    """Delete what killed processes left of their writes to `path`."""
-    target = os.path.realpath(path)
-    with suppress(OSError), os.scandir(os.path.dirname(target)) as entries:
-        for entry in entries:
-            if entry.name.startswith(_temporary_stem(target)):
-                os.remove(entry.path)
-
-
 def _sync_folder(folder: str) -> None:
     """Make a rename in `folder` outlast a power cut, where the system has the means to."""
     with suppress(OSError):
@@ -197,23 +179,20 @@ def _sync_folder(folder: str) -> None:
 def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     """A binary file that replaces `path` once the block ends well and it is on the disk."""
     target = os.path.realpath(path)
-    temporary = temporary_name(target)
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             # A rename would destroy a pipe, or a device such as /dev/null.
             with open(path, "wb") as file:
                 yield file
         else:
-            with open(temporary, "x+b") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, target)
+            with temporary_name(target) as temporary:
+                with open(temporary, "x+b") as file:
+                    yield file
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.replace(temporary, target)
             _sync_folder(os.path.dirname(target))
     except Error:
         raise
     except OSError as error:
         raise write_failure(path, error) from None
-    finally:
-        with suppress(OSError):
-            os.remove(temporary)

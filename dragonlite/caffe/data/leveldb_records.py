@@ -7,8 +7,10 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
+from dragonlite.base.temporary import temporary_name
 from dragonlite.caffe.data.records import LEVELDB_FILE, Record, corrupt
 from dragonlite.errors import FileError, FormatError
 
@@ -38,9 +40,11 @@ class LevelDbReader:
                 fix="name the database's folder; for an LMDB, set the backend to LMDB",
             )
         self._plyvel = _plyvel(path)
-        scratch = tempfile.mkdtemp(prefix="dragonlite-leveldb-")
-        self._remove = weakref.finalize(self, _remove, scratch, os.getpid())
+        stack = ExitStack()
+        self._remove = weakref.finalize(self, stack.close)
+        scratch = stack.enter_context(temporary_name(os.path.join(tempfile.gettempdir(), "db")))
         try:
+            os.mkdir(scratch, 0o700)
             _link_files(path, scratch)
             self._database = self._plyvel.DB(scratch, paranoid_checks=True)
         except self._plyvel.Error as error:
@@ -76,11 +80,6 @@ def _link_files(folder: str, scratch: str) -> None:
                 shutil.copyfile(original, copy)
         elif name.endswith(".log") or name.startswith(("MANIFEST", LEVELDB_FILE)):
             shutil.copyfile(original, copy)
-
-
-def _remove(scratch: str, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child must leave it to its parent
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _reason(error: Exception) -> str:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dragonlite.base.files import StrPath, temporary_name, write_failure
+from dragonlite.base.files import StrPath, write_failure
+from dragonlite.base.temporary import temporary_name
 from dragonlite.caffe.data.leveldb_records import LevelDbWriter
 from dragonlite.caffe.data.lmdb_records import LmdbWriter
 from dragonlite.caffe.data.records import LMDB_FILE, Record, RecordWriter
@@ -44,16 +44,14 @@ def _require_unused(path: str) -> None:
 
 @contextmanager
 def _scratch_beside(path: str) -> Iterator[str]:
-    folder = temporary_name(os.path.abspath(path))
     try:
-        os.mkdir(folder)
-        yield folder
+        with temporary_name(os.path.abspath(path)) as folder:
+            os.mkdir(folder)
+            yield folder
     except Error:
         raise
     except OSError as error:
         raise write_failure(path, error) from None
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -8,10 +8,11 @@ import tempfile
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
-from dragonlite.base.files import StrPath, missing_file, remove_unfinished, temporary_name
+from dragonlite.base.files import StrPath, missing_file
+from dragonlite.base.temporary import temporary_name
 from dragonlite.caffe.engine.net import Net, engine_of
 from dragonlite.caffe.engine.transfer import save_caffemodel, save_hdf5
 from dragonlite.caffe.formats.hdf5_files import is_hdf5
@@ -64,8 +65,6 @@ def save(
     kind, suffix = ("HDF5", ".h5") if hdf5 else ("binary proto", "")
     stem = f"{settings.snapshot_prefix}_{label}"
     weights_file, state_file = f"{stem}.caffemodel{suffix}", f"{stem}.solverstate{suffix}"
-    remove_unfinished(weights_file)
-    remove_unfinished(state_file)
     note(f"Snapshotting to {kind} file {weights_file}")
     with _put_back_on_failure(weights_file):
         if hdf5:
@@ -81,19 +80,17 @@ def save(
 @contextmanager
 def _put_back_on_failure(path: str) -> Iterator[None]:
     """An old solverstate that could not be replaced still needs its own weights."""
-    target = os.path.realpath(path)
-    spare = temporary_name(target)
-    with suppress(OSError):  # there is no old file, or the disk has no hard links
-        os.link(target, spare)
-    try:
-        yield
-    except FileError:
-        with suppress(OSError):
-            os.replace(spare, target)
-        raise
-    finally:
-        with suppress(OSError):
-            os.remove(spare)
+    target, spare = os.path.realpath(path), ""
+    with ExitStack() as stack:
+        with suppress(OSError):  # there is no old file, or the disk has no hard links
+            spare = stack.enter_context(temporary_name(target))
+            os.link(target, spare)
+        try:
+            yield
+        except FileError:
+            with suppress(OSError):
+                os.replace(spare, target)
+            raise
 
 
 def _checksum(path: str) -> int:

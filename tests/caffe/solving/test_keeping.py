@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dragonlite.base.files import temporary_name
 from dragonlite.caffe.formats.weights import read_solverstate
 from dragonlite.caffe.solving import snapshots
 from dragonlite.errors import ArgumentError, FileError, NonFiniteError
@@ -130,15 +129,14 @@ def test_each_file_is_synced_before_it_gets_its_name(monkeypatch):
     solver_for(SGD).snapshot()
     for name in pairs("iter_0"):
         assert [name in present for node, present in synced if node == os.stat(name).st_ino] == [0]
-    assert synced[-1] == (os.stat(".").st_ino, pairs("iter_0"))
+    node, present = synced[-1]
+    assert node == os.stat(".").st_ino and set(present) >= set(pairs("iter_0"))
 
 
 def test_what_a_killed_writer_left_is_removed():
-    mine, other = (Path(temporary_name(name)) for name in ("solver_iter_0.caffemodel", "other"))
-    mine.touch()
-    other.touch()
+    Path(".dragonlite-0123abcd-0123456789ab.tmp").touch()
     solver_for(SGD).snapshot()
-    assert files() == [other.name, *pairs("iter_0")]
+    assert files() == pairs("iter_0")
 
 
 @pytest.fixture
