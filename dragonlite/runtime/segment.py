@@ -143,6 +143,7 @@ class Segment:
         shapes = _shapes_of(values.get(storage, storage) for storage in self.inputs)
         graph = self.graph(shapes)
         variant, sources = graph.variant(Way.SPLIT, keep, accumulate), graph.sources()
+        graph.release_prepared_weights()
         changed = {*graph.values, *(x.storage for x in graph.updates)}
         values |= {x: Storage.of(values.get(x, x).read()) for x in sources if x in changed}
         values |= {x: Storage((), x.dtype) for x in variant.first.results}

@@ -128,11 +128,16 @@ class SegmentGraph:
         """The constants among `sources`, of which only a pass that goes forward alone has any."""
         if way is Way.FORWARD:
             self._constants = self._constants.current(sources[self.first_constant :])
-        elif self._constants is not NO_CONSTANTS:  # training begins, and will outdate them
+        else:
+            self.release_prepared_weights()
+        return self._constants
+
+    def release_prepared_weights(self) -> None:
+        """Training begins, which will outdate them."""
+        if self._constants is not NO_CONSTANTS:
             self._constants = NO_CONSTANTS
             for variant in self._variants.values():
                 variant.executable.release_prepared_weights()
-        return self._constants
 
     def _droppable(self, values: Iterable[Storage], read: Container[Storage]) -> frozenset[Storage]:
         if self._needed is None:
