@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 from dragonlite.base.files import write_failure
 from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.python_layer import LayerMethods
-from dragonlite.caffe.formats.hdf5_files import writing_hdf5
+from dragonlite.caffe.formats.hdf5_files import change_hdf5, writing_hdf5
 from dragonlite.core.memory import Array
 from dragonlite.errors import NetError, ShapeError
 from dragonlite.proto import Message
@@ -52,7 +54,7 @@ class Hdf5Output(LayerMethods):
             self._create(arrays)
             self._row_shapes = shapes
         elif shapes == self._row_shapes:
-            self._append(arrays)
+            change_hdf5(self._path, partial(_append, arrays))
         else:
             raise ShapeError(
                 f"its samples have shapes {shapes}, but {self._row_shapes} in {self._path!r}",
@@ -64,17 +66,10 @@ class Hdf5Output(LayerMethods):
             for name, array in zip(_DATASETS, arrays, strict=True):
                 file.create_dataset(name, data=array, maxshape=(None,) * array.ndim)
 
-    def _append(self, arrays: Sequence[Array]) -> None:
-        import h5py
 
-        try:
-            with h5py.File(self._path, "r+") as file:
-                for name, array in zip(_DATASETS, arrays, strict=True):
-                    dataset = file[name]
-                    start = len(dataset)
-                    dataset.resize(start + len(array), axis=0)
-                    dataset[start:] = array
-        except OSError as error:
-            failure = write_failure(self._path, error)
-            failure.fix = f"leave it in place, and close it in any reader; {failure.fix}"
-            raise failure from None
+def _append(arrays: Sequence[Array], file: Any) -> None:
+    for name, array in zip(_DATASETS, arrays, strict=True):
+        dataset = file[name]
+        start = len(dataset)
+        dataset.resize(start + len(array), axis=0)
+        dataset[start:] = array

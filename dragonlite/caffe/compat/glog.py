@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import suppress
 from datetime import datetime
 
 INFO, WARNING, ERROR = range(3)
@@ -43,4 +44,5 @@ def write(message: str, source: str = "caffe.cpp", severity: int = INFO) -> None
         return
     # Parsers count these four fields, and some look for the name of Caffe's source file.
     prefix = f"{'IWE'[severity]}{datetime.now():%m%d %H:%M:%S.%f} {os.getpid():5} {source}:0]"
-    print(prefix, message, file=sys.stderr, flush=True)
+    with suppress(OSError):  # a full disk under the log must not end the run
+        print(prefix, message, file=sys.stderr, flush=True)

@@ -1,21 +1,28 @@
-"""Opening HDF5 files, with errors that name them."""
+"""Opening HDF5 files, with errors that name them.
+
+The HDF5 library never writes to the disk itself: after a failed write it crashes the process.
+"""
 
 from __future__ import annotations
 
+import io
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dragonlite.base.files import StrPath, atomic_write, reject_impostor
+from dragonlite.base.files import StrPath, atomic_write, reject_impostor, write_failure
+from dragonlite.base.interrupts import uninterrupted
 from dragonlite.base.limits import require_memory
+from dragonlite.base.staged_file import StagedFile
 from dragonlite.errors import Error, FileError, FormatError
 
 _SIGNATURE = b"\x89HDF"
+_FORMAT = "earliest"  # the one that Caffe's older HDF5 libraries read
 # It raises all of these for bad bytes.
 _H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, MemoryError)
 
@@ -69,6 +76,28 @@ def writing_hdf5(path: StrPath) -> Iterator[Any]:
     """A new file that replaces `path` once the block ends well."""
     import h5py
 
-    # The earliest format is the one that Caffe's older HDF5 libraries read.
-    with atomic_write(path) as stream, h5py.File(stream, "w", libver="earliest") as file:
+    content = io.BytesIO()
+    with h5py.File(content, "w", libver=_FORMAT) as file:
         yield file
+    with atomic_write(path) as stream:
+        stream.write(content.getbuffer())
+
+
+def change_hdf5(path: str, change: Callable[[Any], None]) -> None:
+    """Call `change` with the open file. After any failure, the file is as it was."""
+    import h5py
+
+    def run() -> None:
+        h5py.File(path, "r+").close()  # it fails if a reader has the library's lock
+        with open(path, "r+b") as stream:
+            staged = StagedFile(stream.fileno())
+            with h5py.File(staged, "r+", libver=_FORMAT) as file:
+                change(file)
+            staged.commit()
+
+    try:
+        uninterrupted(run)  # an interrupt inside `staged` would be a failed write
+    except _H5PY_ERRORS as error:
+        failure = write_failure(path, error if isinstance(error, OSError) else OSError(error))
+        failure.fix = f"leave it as it is, and close it in any reader; {failure.fix}"
+        raise failure from None

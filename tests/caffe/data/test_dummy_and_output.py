@@ -1,10 +1,12 @@
 """The DummyData and HDF5Output layers."""
 
+from contextlib import contextmanager
+
 import h5py
 import numpy as np
 import pytest
 
-from dragonlite.errors import Error, NetError, ShapeError
+from dragonlite.errors import Error, FileError, NetError, ShapeError
 from tests.support.nets import inputs, layer, make_net
 
 
@@ -61,3 +63,33 @@ def test_each_pass_adds_rows_and_a_look_adds_none(tmp_path, rng):
 def test_a_missing_folder_shows_as_the_net_is_built(tmp_path):
     with pytest.raises(Error, match=r"net.prototxt:3: layer 'out'.*does not exist"):
         output_net(tmp_path, tmp_path / "no" / "out.h5")
+
+
+@contextmanager
+def disk_of(nbytes):
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_full_disk_loses_only_the_pass_that_does_not_fit(tmp_path, reference):
+    path = tmp_path / "out.h5"
+    net, labels = output_net(tmp_path, path), []
+    net.blobs["x"].reshape(2, 3000)
+    for number in range(3):
+        x, y = np.full((2, 3000), number), np.full(2, number)
+        before = path.read_bytes() if number else b""
+        for spare in (0, 3000, 20000):
+            with pytest.raises(FileError, match="not full"), disk_of(len(before) + spare):
+                net.forward(x=x, y=y)
+            assert path.read_bytes() == before if number else not path.exists()
+        net.forward(x=x, y=y)
+        labels += [number] * 2
+    with h5py.File(path) as file:
+        assert file["label"][:].ravel().tolist() == labels == file["data"][:, -1].ravel().tolist()
+        with pytest.raises(FileError, match="close it in any reader"):
+            net.forward()
