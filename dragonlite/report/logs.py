@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import re
 from collections import defaultdict
-from contextlib import suppress
 from typing import NamedTuple
 
 from dragonlite.base.files import decode_text, read_bytes
 from dragonlite.errors import FormatError
+from dragonlite.report.spreadsheet import Sheet, read_sheet
 
 
 class Measure(NamedTuple):
@@ -31,26 +29,40 @@ _ITERATION = re.compile(r"(?:^|\] )Iteration (\d{1,18})\b")
 _SOLVERS_OWN = re.compile(rf", (loss|lr) = {_NUMBER}")
 _TESTING = re.compile(r"Testing net \(#(\d+)\)")
 _OUTPUT = re.compile(rf"(Train|Test) net output #\d+: (.+?) = {_NUMBER}")
-_STEP_COLUMNS = ("iteration", "iter", "iters", "numiters", "step", "batch", "epoch")
-_SPLIT_WORD = re.compile(r"(?:^|[_/ -])(train|test|validation|valid|val)(?:$|[_/ -])", re.I)
+#: The names of the columns that can be the axis, in order of preference.
+_COUNTERS = (
+    "iteration",
+    "iterations",
+    "iter",
+    "iters",
+    "numiters",
+    "globalstep",
+    "step",
+    "steps",
+    "batch",
+    "epoch",
+    "epochs",
+)
+_SPLITS = ("train", "test", "validation", "valid", "val")
+_SPLIT_WORD = re.compile(rf"(?:^|[_/ -])({'|'.join(_SPLITS)})(?:$|[_/ -])", re.I)
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def read_run(path: str) -> Run:
-    text = decode_text(read_bytes(path, "log"))
-    for reader in (_from_log, _from_csv):
-        if (run := reader(text)).curves:
-            return run
+    text = _COLOUR_CODE.sub("", decode_text(read_bytes(path, "log"))).replace("\ufeff", "")
+    if (run := _from_log(text)).curves or (run := _from_csv(text, path)).curves:
+        return run
     raise FormatError(
         f"{path!r} has no training figures",
         fix="save a log with `dragonlite train ... 2>&1 | tee train.log` and a solver that sets "
-        "display, or give a CSV file whose first row names its columns",
+        "display, or give a CSV file with a row that names its columns",
     )
 
 
 def _from_log(text: str) -> Run:
     curves: dict[Measure, dict[float, float]] = defaultdict(dict)
     step, test, previous = 0, "test", None
-    for line in text.splitlines():
+    for line in text.replace("\xa0", " ").splitlines():
         if iteration := _ITERATION.search(line):
             step, previous = int(iteration[1]), None
             if own := _SOLVERS_OWN.search(line):
@@ -66,33 +78,49 @@ def _from_log(text: str) -> Run:
     return Run("iteration", dict(curves))
 
 
-def _measure_of(column: str) -> Measure:
+def _measure_of(column: str, split: str) -> Measure:
     """Columns such as train_loss and val_loss are one measure on two splits."""
     word = _SPLIT_WORD.search(column)
     name = _SPLIT_WORD.sub("_", column, count=1).strip("_")
-    if not word or not name:
-        return Measure(column)
-    return Measure(name, "train" if word[1].lower() == "train" else word[1].lower())
+    return Measure(name, word[1].lower()) if word and name else Measure(column, split)
 
 
-def _from_csv(text: str) -> Run:
-    try:
-        header, *rows = [row for row in csv.reader(io.StringIO(text)) if row] or [[]]
-    except csv.Error:
-        return Run("row", {})
-    header = [name.strip() for name in header]
-    lowered = [name.lower() for name in header]
-    counters = [lowered.index(name) for name in _STEP_COLUMNS if name in lowered]
-    columns: list[dict[int, float]] = [{} for _ in header]
-    for number, row in enumerate(rows):
-        for column, cell in zip(columns, row, strict=False):
-            with suppress(ValueError):
-                column[number] = float(cell)
-    # A batch's number may start again at each epoch, and then it is no axis.
-    axis = next((i for i in counters if len(set(columns[i].values())) == len(rows)), None)
-    curves = {
-        _measure_of(name): {n if axis is None else columns[axis][n]: y for n, y in column.items()}
-        for index, (name, column) in enumerate(zip(header, columns, strict=True))
-        if column and index not in counters
-    }
-    return Run("row" if axis is None else header[axis], curves)
+def _letters(name: str) -> str:
+    return re.sub(r"\(.*\)|[\W_]", "", name).lower()
+
+
+def _is_counter(name: str) -> bool:
+    return _letters(name) in _COUNTERS
+
+
+def _axis(sheet: Sheet, counters: list[int]) -> int | None:
+    """The column that orders the rows, if one does."""
+    for index in counters:
+        steps = sheet.columns[index]
+        distinct = len(set(steps.values()))
+        places = {tuple(sheet.columns[i].get(row) for i in counters) for row in steps}
+        # A resumed run repeats some steps. But an epoch may have many rows, and a batch's number
+        # may start again at each epoch, and then neither is an axis.
+        cyclic = _letters(sheet.names[index]).startswith(("batch", "epoch"))
+        if steps and distinct == len(places) and (2 * distinct > len(steps) or not cyclic):
+            return index
+    return None
+
+
+def _from_csv(text: str, path: str) -> Run:
+    sheet = read_sheet(text, path, _is_counter)
+    keys = list(map(_letters, sheet.names))
+    counters = [i for counter in _COUNTERS for i, key in enumerate(keys) if key == counter]
+    axis = _axis(sheet, counters)
+    steps = dict(enumerate(range(len(sheet.rows)))) if axis is None else sheet.columns[axis]
+    # A cell such as "test" gives the split of its whole row.
+    splits = [
+        next((x.lower() for x in row.cells if x.lower() in _SPLITS), "train") for row in sheet.rows
+    ]
+    curves: dict[Measure, dict[float, float]] = defaultdict(dict)
+    for index, (name, column) in enumerate(zip(sheet.names, sheet.columns, strict=True)):
+        if name and index not in counters:  # pandas writes its rows' numbers with no name
+            measures = {split: _measure_of(name, split) for split in set(splits)}
+            for row in filter(steps.__contains__, column):
+                curves[measures[splits[row]]][steps[row]] = column[row]
+    return Run("row" if axis is None else sheet.names[axis], dict(curves))

@@ -66,3 +66,32 @@ def test_a_missing_package_gives_the_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r"pip install 'dragonlite\[plot\]'"):
         plot_runs({"a": run_of(LOG, tmp_path)}, str(tmp_path / "out.png"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sep=;\nIter;Loss\n0;2,5\n1.000;1,25\n",
+        'Run 7\n\n,,\n,"iter", Loss,\n,0,2.5,\n \n,"1,000",125%,\n',
+        "iter\tLoss\n0\t2.5\n1000\t9\niter\tLoss\n1 000\t1.25\n",
+        "#Iters   Loss\n0   2.5\n# resumed\n1000   1.25e0\n",
+        ",step,Loss\n0,0,2.5\n1,500,n/a\n2,1000.0,1.25\n",
+        "| epoch | Loss |\n|---|---|\n| 0 | 2.5 |\n| 1000 | 1.25 |\n",
+    ],
+)
+def test_tables_as_people_save_them(text, tmp_path):
+    assert run_of(text, tmp_path).curves == {("Loss", "train"): {0: 2.5, 1000: 1.25}}
+
+
+def test_rows_that_share_a_step_are_all_kept(tmp_path):
+    run = run_of("iter,phase,loss\n5,train,1\n5,test,2\n", tmp_path)
+    assert run.curves == {("loss", "train"): {5: 1}, ("loss", "test"): {5: 2}}
+    run = run_of("epoch,step,loss\n0,0,4\n0,1,3\n1,0,2\n1,1,1\n", tmp_path)
+    assert run == ("row", {("loss", "train"): {0: 4, 1: 3, 2: 2, 3: 1}})
+
+
+def test_doubtful_cells_are_named(tmp_path):
+    with pytest.raises(dg.Error, match="run:2: the comma in '1,250'"):
+        run_of("iter;loss\n0;1,250\n", tmp_path)
+    with pytest.warns(UserWarning, match="run:3: '#DIV/0!' in column 'loss'"):
+        assert run_of("iter,loss\n0,1\n1,#DIV/0!\n", tmp_path).curves == {("loss", "train"): {0: 1}}
