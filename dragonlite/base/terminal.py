@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -26,6 +27,12 @@ def on_terminal() -> bool:
     stream = getattr(sys.stderr, "rich_proxied_file", sys.stderr)  # a live display wraps it
     # rich's own test obeys FORCE_COLOR, which would put progress bars in log files.
     return stream is not None and not stream.closed and stream.isatty() and console().is_interactive
+
+
+def escape_what_cannot_be_encoded() -> None:
+    """Let standard output take any name, as standard error does: a Windows pipe is not UTF-8."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @contextmanager

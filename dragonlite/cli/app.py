@@ -10,13 +10,14 @@ from typing import Annotated
 import typer
 
 from dragonlite import __version__
+from dragonlite.base.terminal import escape_what_cannot_be_encoded
 from dragonlite.cli.compute_image_mean import compute_image_mean
 from dragonlite.cli.convert_imageset import convert_imageset
 from dragonlite.cli.device_query import device_query
 from dragonlite.cli.draw import draw
 from dragonlite.cli.export import export
 from dragonlite.cli.extract_features import extract_features
-from dragonlite.cli.flags import with_plain_switches, with_two_dashes
+from dragonlite.cli.gflags import for_typer
 from dragonlite.cli.messages import reporting_problems
 from dragonlite.cli.plot import plot
 from dragonlite.cli.predict import predict
@@ -76,5 +77,6 @@ def main() -> None:
     if starts_a_script(arguments):
         run(arguments[1:])
         return
+    escape_what_cannot_be_encoded()
     with reporting_problems():
-        app(with_plain_switches(with_two_dashes(arguments)), prog_name="dragonlite")
+        app(for_typer(arguments), prog_name="dragonlite")

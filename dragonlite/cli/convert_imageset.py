@@ -41,11 +41,11 @@ def convert_imageset(
     ] = False,
     resize_height: Annotated[
         int,
-        typer.Option("--resize_height", min=0, metavar="N", help="Stretch images to this height."),
+        typer.Option("--resize_height", metavar="N", help="Stretch images to this height."),
     ] = 0,
     resize_width: Annotated[
         int,
-        typer.Option("--resize_width", min=0, metavar="N", help="Stretch images to this width."),
+        typer.Option("--resize_width", metavar="N", help="Stretch images to this width."),
     ] = 0,
     check_size: Annotated[
         bool, typer.Option("--check_size/--nocheck_size", help="Fail if the images' sizes differ.")
@@ -58,10 +58,14 @@ def convert_imageset(
     ] = "",
 ) -> None:
     """Store listed images in a new database. One that cannot be read is skipped, with a warning."""
-    if bool(resize_height) != bool(resize_width):
-        raise ShapeError(
-            "only one of --resize_height and --resize_width is given", fix="give both, or neither"
-        )
+    size = resize_height, resize_width
+    if min(size) <= 0:
+        if max(size) > 0:
+            message = (
+                "as in Caffe, nothing is resized without both --resize_height and --resize_width"
+            )
+            warnings.warn(message, stacklevel=1)
+        size = 0, 0
     if encode_type and not image_format(encode_type):
         raise FormatError(f"--encode_type is {encode_type!r}", fix="use png or jpg")
     images = read_image_list(listing, root)
@@ -73,7 +77,6 @@ def convert_imageset(
         images = [images[index] for index in new_generator().permutation(len(images))]
     messages.note(f"A total of {len(images)} images.")
 
-    size = resize_height, resize_width
     convert = _Converter(not gray, size, encoded or bool(encode_type), encode_type)
     digits, count = max(8, len(str(len(images)))), 0
     first: tuple[int, ...] | None = None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 from dragonlite.caffe.engine import mode
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.cli.flags import comma_list
@@ -55,10 +57,8 @@ def gpu_indices(flag: str) -> list[int]:
 def _demanded_gpus(flag: str, several: bool) -> list[int]:
     indices = gpu_indices(flag)
     if len(indices) > 1 and not several:
-        raise DeviceError(
-            f"--gpu {flag} asks for {len(indices)} GPUs, and only training uses several",
-            fix=f"choose one, as in --gpu {indices[0]}",
-        )
+        del indices[1:]
+        warnings.warn(f"only training uses several GPUs; this uses {indices[0]}", stacklevel=1)
     try:
         for index in indices:
             require_gpu(index)

@@ -41,7 +41,7 @@ def extract_features(
     mode: Annotated[
         Processor, typer.Argument(case_sensitive=False, help="Where to run.")
     ] = Processor.CPU,
-    device_id: Annotated[int, typer.Argument(metavar="[DEVICE_ID]", min=0, help="Which GPU.")] = 0,
+    device_id: Annotated[str, typer.Argument(metavar="[DEVICE_ID]", help="Which GPU.")] = "0",
 ) -> None:
     """Run a trained net, and store each sample of the named blobs as a Datum."""
     names, paths = flags.comma_list(blobs), flags.comma_list(databases)
@@ -50,7 +50,8 @@ def extract_features(
             f"the blobs are {names}, and the databases are {paths}",
             fix="name a different database for each blob",
         )
-    choose_device(str(device_id) if mode is Processor.GPU else "")
+    # Caffe's usage line has `DEVICE_ID=0`, and scripts copy that.
+    choose_device(device_id.removeprefix("DEVICE_ID=") if mode is Processor.GPU else "")
     net = load_net(model, TEST, weights, None, "")
     if unknown := next((name for name in names if name not in net.blobs), None):
         raise UnknownNameError(

@@ -1,19 +1,11 @@
-"""Caffe's way of writing flags, and the flags that are not one subcommand's own."""
+"""The flags that are not one subcommand's own."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
 from enum import StrEnum, auto
 from typing import Annotated
 
 import typer
-
-_ONE_DASH = re.compile(r"-[a-z][a-z_]+(=|$)")
-# Caffe takes `--gray=true` as well as `--gray`, and `--gray=false` as well as `--nogray`.
-_SWITCH = re.compile(
-    r"--(gray|shuffle|check_size|encoded)=(?i:(1|t|true|y|yes)|0|f|false|n|no)",
-)
 
 
 class Database(StrEnum):
@@ -45,18 +37,6 @@ Level = Annotated[
 ]
 Stages = Annotated[str, typer.Option(metavar="A,B", help="The stages for the layers' rules.")]
 Backend = Annotated[Database, typer.Option(case_sensitive=False, help="The kind of database.")]
-
-
-def with_two_dashes(arguments: Iterable[str]) -> list[str]:
-    """`arguments`, with Caffe's `-solver` as `--solver`. `-h` and negative numbers stay."""
-    return [f"-{word}" if _ONE_DASH.match(word) else word for word in arguments]
-
-
-def with_plain_switches(arguments: Iterable[str]) -> list[str]:
-    return [
-        f"--{'' if match[2] else 'no'}{match[1]}" if (match := _SWITCH.fullmatch(word)) else word
-        for word in arguments
-    ]
 
 
 def comma_list(value: str) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from dragonlite.base.files import decode_text, read_bytes, write_failure
+from dragonlite.base.files import read_bytes, read_lines, write_failure
 from dragonlite.caffe import TEST, Net
 from dragonlite.caffe.engine.net import engine_of
 from dragonlite.caffe.formats.prototxt import parse_prototxt
@@ -152,7 +152,7 @@ def _boxes(values: Array, threshold: float, names: dict[int, str], rgb: Array) -
 
 
 def _read_labels(path: str) -> dict[int, str]:
-    text = decode_text(read_bytes(path, "label file"))
+    text = "\n".join(read_lines(path, "label file"))
     if re.search(r"(?m)^\s*item\s*:?\s*\{", text):
         items = parse_prototxt(text, caffe_pb2.LabelMap, path)[0].item
         return {item.label: item.display_name or item.name for item in items}

@@ -32,7 +32,16 @@ def pixels_of(datums):
     return np.array([np.reshape(list(x.data), (x.channels, x.height, x.width)) for x in datums])
 
 
-@pytest.mark.parametrize("flags", ["", "-nogray -noshuffle", "--gray=false -encoded=0"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "-nogray -noshuffle",
+        "--gray=false -encoded=0",
+        "-resize_width 3",
+        "--resize-width=-1 -v 2",
+    ],
+)
 def test_raw_images_keep_their_order(command, flags):
     assert command(f"{CONVERT} {flags}").endswith("Processed 12 files.\n")
     records = stored()
@@ -88,7 +97,6 @@ def test_unreadable_images_are_skipped_with_their_lines(command):
     ("line", "complaint"),
     [
         (f"{CONVERT} -check_size", "list.txt:6: 'no 5.png' has shape (3, 2, 2)"),
-        (f"{CONVERT} -resize_width 3", "give both, or neither"),
         (f"{CONVERT} -encode_type docx", "use png or jpg"),
         ("convert_imageset elsewhere/ list.txt out", "no listed image exists"),
         ("convert_imageset images/ list.txt db", "'db' already exists"),

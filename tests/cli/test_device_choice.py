@@ -5,7 +5,6 @@ import os
 import pytest
 
 from dragonlite.cli import device
-from dragonlite.errors import DeviceError
 
 
 def test_solver_mode_gpu_falls_back_and_says_so(project):
@@ -51,8 +50,12 @@ def test_a_demand_that_cannot_be_met(project, value, complaint):
 
 def test_only_training_uses_several_gpus(monkeypatch):
     monkeypatch.setattr(device, "gpu_count", lambda: 4)
-    with pytest.raises(DeviceError, match=r"4 GPUs.*only training"):
-        device.choose_device("all")
+    used = []
+    monkeypatch.setattr(device, "require_gpu", used.append)
+    monkeypatch.setattr(device, "_use_gpu", used.append)
+    with pytest.warns(UserWarning, match="only training"):
+        device.choose_device("2,1")
+    assert used == [2, 2]
 
 
 @pytest.mark.gpu
