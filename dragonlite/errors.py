@@ -8,9 +8,10 @@ from __future__ import annotations
 import difflib
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,36 @@ class Origin:
 
 
 class Error(Exception):
-    """Base of every error that a user can cause: where, what, and how to fix it."""
+    """Base of every error that a user can cause: where, what, and how to fix it.
 
-    def __init__(self, message: str, *, origin: Origin | None = None, fix: str | None = None):
+    A `fix` that takes a search to find is given as a function, so a caught error costs nothing.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        origin: Origin | None = None,
+        fix: str | Callable[[], str | None] | None = None,
+    ):
         super().__init__(message)
         self.message = message
         self.origin = origin
-        self.fix = fix
+        self._fix = fix
+
+    @property
+    def fix(self) -> str | None:
+        if callable(self._fix):
+            self._fix = self._fix()
+        return self._fix
+
+    @fix.setter
+    def fix(self, fix: str | None) -> None:
+        self._fix = fix
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        self._fix = self.fix  # pickle cannot take the function
+        return super().__reduce__()
 
     def __str__(self) -> str:
         place = str(self.origin) if self.origin else ""

@@ -1,10 +1,15 @@
+import difflib
+import io
 import os
+import pickle
 import subprocess
 import sys
 
 import pytest
 
 from dragonlite.base.files import atomic_write, decode_text, read_bytes
+from dragonlite.base.staged_file import StagedFile
+from dragonlite.caffe.data.source import naming
 from dragonlite.errors import FileError
 
 
@@ -114,3 +119,35 @@ def test_wide_text_that_is_cut_short():
 def test_a_folder_cannot_be_read(tmp_path):
     with pytest.raises(FileError, match="a file inside it"):
         read_bytes(tmp_path, "prototxt")
+
+
+def test_a_missing_file_is_compared_with_others_only_if_the_remedy_is_read(tmp_path, monkeypatch):
+    for number in range(300):
+        (tmp_path / f"{number:04}.JPEG").touch()
+    compared, match = [], difflib.get_close_matches
+    monkeypatch.setattr(
+        difflib, "get_close_matches", lambda a, b, n: compared.extend(b) or match(a, b, n)
+    )
+    with pytest.raises(FileNotFoundError) as caught, naming("list.txt:1"):
+        read_bytes(tmp_path / "0123.jpg", "image")
+    assert not compared
+    assert pickle.loads(pickle.dumps(caught.value)).fix == "did you mean '0123.JPEG'?"
+    assert compared == ["0123.jpeg"]
+
+
+def test_a_staged_file_acts_as_a_plain_one(tmp_path, rng):
+    path, old = tmp_path / "file", rng.bytes(100)
+    path.write_bytes(old)
+    plain = io.BytesIO(old)
+    with open(path, "r+b") as file:
+        staged = StagedFile(file.fileno())
+        for _ in range(40):
+            place, piece = rng.integers(plain.seek(0, 2) + 9), rng.bytes(rng.integers(1, 30))
+            for each in (plain, staged):
+                each.seek(place)
+                each.write(piece)
+                each.seek(0)
+            assert staged.read(len(plain.getvalue())) == plain.getvalue()
+        assert path.read_bytes().startswith(old)
+        staged.commit()
+    assert path.read_bytes() == plain.getvalue()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 import json
 import os
 import re
@@ -30,6 +31,8 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 # The caffemodel of a net with an empty name starts as UTF-16 does, but does not go on in ASCII.
 _NAMELESS_CAFFEMODEL = re.compile(rb"\n\0.[^\0]", re.DOTALL)
 _SAMPLED_BYTES = 1024
+# In search of a misspelt file: the most names to list, and to compare letter by letter.
+_MOST_LISTED, _MOST_COMPARED = 5000, 100
 
 # What a file turns out to be when a download or a checkout went wrong: the lower-case starts that
 # give it away, its description, and the remedy.
@@ -56,16 +59,28 @@ _IMPOSTORS = (
 def missing_file(path: StrPath, kind: str) -> MissingFileError:
     """The error for a `kind` of file, such as "caffemodel", that is not at `path`."""
     name = os.fspath(path)
-    folder, base = os.path.split(os.path.normpath(name))
-    remedies = []
-    with suppress(OSError, ValueError):
-        if suggestion := did_you_mean(base, os.listdir(folder or os.curdir)):
-            remedies.append(suggestion)
-    if not os.path.isabs(name):
-        remedies.append(f"a relative path starts from the working directory, {os.getcwd()}")
-    return MissingFileError(
-        f"the {kind} {name!r} does not exist", fix=" Also, ".join(remedies) or "check the path"
-    )
+    start = "" if os.path.isabs(name) else os.getcwd()
+
+    def fix() -> str:
+        relative = start and f"a relative path starts from the working directory, {start}"
+        remedies = filter(None, [_similar_file(os.path.join(start, name)), relative])
+        return " Also, ".join(remedies) or "check the path"
+
+    return MissingFileError(f"the {kind} {name!r} does not exist", fix=fix)
+
+
+def _similar_file(path: str) -> str | None:
+    """A remedy that names a file beside `path` with nearly its name."""
+    folder, base = os.path.split(os.path.normpath(path))
+    try:
+        with os.scandir(folder) as entries:
+            names = [entry.name for entry in itertools.islice(entries, _MOST_LISTED)]
+    except (OSError, ValueError):
+        return None
+    if len(names) > _MOST_COMPARED:  # a data set, where only another case or ending is a clue
+        stem = os.path.splitext(base)[0].casefold()
+        names = [name for name in names if name.casefold().startswith(stem)][:_MOST_COMPARED]
+    return did_you_mean(base, names)
 
 
 def read_bytes(path: StrPath, kind: str, limit: int | None = None) -> bytes:

@@ -98,8 +98,12 @@ class NetSpec:
     def __getitem__(self, name: str) -> Any:
         tops = vars(self).get("tops", {})  # copy and pickle look for methods before it is set
         if name not in tops:
-            fix = did_you_mean(str(name), tops) or "assign it before the layers that read it"
-            raise _UnknownTopError(f"the NetSpec has no top named {name!r}", fix=fix)
+            raise _UnknownTopError(
+                f"the NetSpec has no top named {name!r}",
+                fix=lambda: (
+                    did_you_mean(str(name), tops) or "assign it before the layers that read it"
+                ),
+            )
         return tops[name]
 
     def __setattr__(self, name: str, top: Top | Function) -> None:
@@ -211,7 +215,9 @@ class Parameters:
             return message
         raise UnknownAttributeError(
             f"caffe.proto has no {type_name}Parameter",
-            fix=did_you_mean(type_name, param_name_dict()) or "write params.<layer type>.<VALUE>",
+            fix=lambda: (
+                did_you_mean(type_name, param_name_dict()) or "write params.<layer type>.<VALUE>"
+            ),
         )
 
 

@@ -77,8 +77,10 @@ class Workspace:
         if _checked_name(name) not in self._tensors:
             raise UnknownNameError(
                 f"the workspace has no tensor named {name!r}",
-                fix=did_you_mean(name, self._tensors)
-                or "declare it first, or enter its workspace with as_default()",
+                fix=lambda: (
+                    did_you_mean(name, self._tensors)
+                    or "declare it first, or enter its workspace with as_default()"
+                ),
             )
         return self._tensors[name]
 

@@ -42,7 +42,9 @@ def unknown_field(name: str, messages: Sequence[Message]) -> UnknownAttributeErr
     known = [field.name for message in messages for field in message.DESCRIPTOR.fields]
     return UnknownAttributeError(
         f"there is no field {name!r} in {kinds}",
-        fix=did_you_mean(str(name), known) or "put it in its message: <name>_param=dict(...)",
+        fix=lambda: (
+            did_you_mean(str(name), known) or "put it in its message: <name>_param=dict(...)"
+        ),
     )
 
 

@@ -50,7 +50,9 @@ def naming(location: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise type(error)(f"{location}: {error.message}", fix=error.fix) from None
+        error.message = f"{location}: {error.message}"
+        error.args = (error.message,)
+        raise
 
 
 def closed_error() -> NetError:

@@ -12,5 +12,7 @@ globals().update({name: getattr(_schema, name) for name in __all__})
 def __getattr__(name: str) -> Any:
     raise UnknownAttributeError(
         f"caffe.proto has no {name!r}",
-        fix=did_you_mean(name, __all__) or "it may belong to a fork; this is BVLC Caffe's schema",
+        fix=lambda: (
+            did_you_mean(name, __all__) or "it may belong to a fork; this is BVLC Caffe's schema"
+        ),
     )
