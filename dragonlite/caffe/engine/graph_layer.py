@@ -16,7 +16,8 @@ from dragonlite.runtime.operations import GraphOperation
 
 class GraphLayer(NetLayer, GraphOperation):
     def set_up(self) -> None:
-        graph = LayerGraph(self, [Tensor.leaf(blob.shape, FLOAT32) for blob in self.bottoms], {})
+        shapes = self.kind.first_shapes([blob.shape for blob in self.bottoms])
+        graph = LayerGraph(self, [Tensor.leaf(shape, FLOAT32) for shape in shapes], {})
         for top, tensor in zip(self.tops, graph.tops, strict=True):
             if top in self.bottoms and tensor.shape != top.shape:
                 message = f"it cannot work in place: it turns shape {top.shape} into {tensor.shape}"

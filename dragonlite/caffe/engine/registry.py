@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -61,6 +61,9 @@ class LayerType:
     user_code: bool = False
     #: For a layer that reads files, the block that has its `source` and `batch_size`.
     source_block: str = ""
+    #: Gives the shapes that size the tops until the first pass, from the bottoms' declared ones.
+    #: Those may be placeholders, where the layer's fork checks nothing as the net is built.
+    first_shapes: Callable[[Sequence[tuple[int, ...]]], Sequence[tuple[int, ...]]] = list
     #: Gives the type that is to run in this one's place for a given layer, if any.
     stand_in: Callable[[LayerSpec], LayerType | None] | None = None
 

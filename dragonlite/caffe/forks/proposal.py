@@ -43,7 +43,8 @@ class Proposal(LayerOp):
     proposals: Proposals
 
     def initial_shapes(self, *shapes: tuple[int, ...]) -> Sequence[tuple[int, ...]]:
-        scores, offsets, images = shapes[-3:]
+        scores, offsets, _ = shapes[-3:]
+        images = (*scores[:1], 3)  # its declared shape may be a placeholder: a pass checks it
         self.proposals.check(scores, offsets, images, shapes[: len(self.proposals.grids)])
         return [(1, 5), (1, 1, 1, 1)]
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from dragonlite import ops
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
@@ -13,6 +15,12 @@ from dragonlite.graph.tensor import Tensor
 _SAMPLING_RATIO = 2
 
 
+def _any_regions(shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Only the number of regions counts until the first pass."""
+    images, regions = shapes
+    return [images, (regions[0] if regions else 1, 5)]
+
+
 def _grid(ctx: LayerContext, x: Tensor) -> tuple[tuple[int, int], float]:
     require_images(ctx, x)
     require_positive(ctx, "roi_pooling_param", "pooled_h", "pooled_w", "spatial_scale")
@@ -20,17 +28,17 @@ def _grid(ctx: LayerContext, x: Tensor) -> tuple[tuple[int, int], float]:
     return (p.pooled_h, p.pooled_w), p.spatial_scale
 
 
-@layer("ROIPooling", bottoms=2, tops=1, constants=[1])
+@layer("ROIPooling", bottoms=2, tops=1, constants=[1], first_shapes=_any_regions)
 def roi_pooling(ctx: LayerContext, x: Tensor, rois: Tensor) -> Tensor:
     return ops.roi_pool(x, rois, *_grid(ctx, x))
 
 
-@layer("ROIAlign", bottoms=2, tops=1, constants=[1])
+@layer("ROIAlign", bottoms=2, tops=1, constants=[1], first_shapes=_any_regions)
 def roi_align(ctx: LayerContext, x: Tensor, rois: Tensor) -> Tensor:
     return ops.roi_align(x, rois, *_grid(ctx, x), _SAMPLING_RATIO)
 
 
-@layer("PSROIPooling", bottoms=2, tops=1, constants=[1])
+@layer("PSROIPooling", bottoms=2, tops=1, constants=[1], first_shapes=_any_regions)
 def psroi_pooling(ctx: LayerContext, x: Tensor, rois: Tensor) -> Tensor:
     require_images(ctx, x)
     require_positive(ctx, "psroi_pooling_param", "output_dim", "group_size", "spatial_scale")

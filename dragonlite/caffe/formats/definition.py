@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from dragonlite.caffe.formats.prototxt import Source
@@ -50,6 +52,7 @@ class NetDefinition:
 
 
 def define(net: Message, source: Source, state: Message) -> NetDefinition:
+    named_only = bool(net.input) and not (net.input_shape or net.input_dim)
     net, source = upgrade_net(net, source)
     specs = [LayerSpec(layer, source.child("layer", i)) for i, layer in enumerate(net.layer)]
     kept: list[LayerSpec] = []
@@ -58,7 +61,54 @@ def define(net: Message, source: Source, state: Message) -> NetDefinition:
         (kept if _is_included(spec, state) else excluded).append(spec)
     if not specs:
         raise NetError("the net has no layers", origin=source.origin(), fix="check the file's name")
+    if named_only and kept[1:]:  # Caffe drops such an `input`; here it stays if the net needs it
+        kept[:1] = _with_tops(kept[0], _read_before_made(kept[1:]))
+    kept = _without_repeated_inputs(kept)
     return NetDefinition(net.name, net.force_backward, state.phase, kept, excluded, net.debug_info)
+
+
+def _read_before_made(layers: Sequence[LayerSpec]) -> set[str]:
+    """The blobs that these layers need from outside."""
+    needed: set[str] = set()
+    for spec in reversed(layers):
+        needed.difference_update(spec.proto.top)
+        needed.update(spec.proto.bottom)
+    return needed
+
+
+def _without_repeated_inputs(layers: Sequence[LayerSpec]) -> list[LayerSpec]:
+    """The layers, less each top of an Input layer that an earlier one has with the same shape."""
+    declared: dict[str, Message | None] = {}
+    result = []
+    for spec in layers:
+        if spec.proto.type == "Input" and (shapes := _input_shapes(spec.proto)):
+            new = {name for name, shape in shapes.items() if declared.get(name, ...) != shape}
+            result += _with_tops(spec, new)
+            declared |= shapes
+        else:
+            result.append(spec)
+    return result
+
+
+def _input_shapes(layer: Message) -> dict[str, Message | None]:
+    """The shape of each top of an Input layer; nothing if it is not plain which has which."""
+    given = list(layer.input_param.shape) or [None]
+    given *= len(layer.top) if len(given) == 1 else 1
+    pairs = list(zip(layer.top, given, strict=False))
+    shapes = dict(pairs)
+    plain = len(given) == len(layer.top) and all(shapes[name] == shape for name, shape in pairs)
+    return shapes if plain else {}
+
+
+def _with_tops(spec: LayerSpec, names: Set[str]) -> list[LayerSpec]:
+    """An Input layer with only those of its tops that are in `names`, once each, or no layer."""
+    shapes = {name: x for name, x in _input_shapes(spec.proto).items() if name in names}
+    if len(shapes) < len(spec.proto.top):
+        spec = LayerSpec(copy.deepcopy(spec.proto), spec.source)
+        spec.proto.top[:] = shapes
+        spec.proto.input_param.ClearField("shape")
+        spec.proto.input_param.shape.extend(x for x in shapes.values() if x is not None)
+    return [spec] if shapes else []
 
 
 def _is_included(spec: LayerSpec, state: Message) -> bool:

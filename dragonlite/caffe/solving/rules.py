@@ -30,9 +30,11 @@ def updater_for(settings: SolverSettings, rule: str) -> updaters.Updater:
     for name in set(fields) - {"delta"} if rule in ("RMSProp", "Adam") else ():
         message = f"{name} is {getattr(p, name):g}"
         settings.require(0 <= getattr(p, name) < 1, name, message, "keep it from 0 to below 1")
+    known = p.regularization_type in ("L1", "L2")
     options: dict[str, Any] = {
         "weight_decay": p.weight_decay,
-        "regularization": p.regularization_type,
+        # With no decay, Caffe never reads the type.
+        "regularization": p.regularization_type if p.weight_decay or known else "L2",
         "clip_gradient": p.clip_gradients if p.clip_gradients >= 0 else None,
         "scale_gradient": 1 / p.iter_size,
     }

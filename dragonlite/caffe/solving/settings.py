@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from pathlib import Path
 
 from dragonlite.base.files import StrPath
@@ -61,6 +62,10 @@ class SolverSettings:
         ]
         for name in ("net", "net_param"):
             fields += [(name, None)] * (len(p.test_iter) - len(fields)) * p.HasField(name)
+        if p.test_iter and not fields:  # Caffe before 1.0 ignores it
+            problem = self.error("test_iter", "test_iter is ignored", "name a test_net to test")
+            warnings.warn(str(problem), stacklevel=1)
+            return []
         message = f"there are {len(fields)} test nets"
         self.require(
             len(p.test_iter) == len(fields), "test_iter", message, "give one test_iter for each"

@@ -118,6 +118,7 @@ def _tops(
     facts: Facts, phase: int, bottoms: Sequence[Shape], given: Mapping[str, Shape]
 ) -> list[Shape]:
     proto, kind, context = facts.spec.proto, type_of(facts.spec), _DryContext(facts, phase)
+    bottoms = kind.first_shapes(bottoms)
     shapes: list[Shape]
     if kind.kind == "graph":
         with origin_scope(facts.spec.origin), mode_scope(Mode(caffe_pb2.Phase.Name(phase))):

@@ -59,11 +59,8 @@ _FORKS = (
         "NVIDIA's fork (NVIDIA/caffe)",
         "DetectNetTransformation L1Loss TRT",
         "Layer.detectnet_groundtruth_param Layer.detectnet_augmentation_param Layer.trt_param "
-        "Layer.cudnn_math_override Net.default_cudnn_math_override Net.reduce_buckets "
-        "Net.default_conv_algos_override Convolution.conv_algos_override "
-        "Convolution.cudnn_convolution_algo_seeker Dropout.engine Dropout.random_seed "
-        "Data.threads Data.parser_threads Data.cache Data.shuffle Solver.rampup_interval "
-        "Solver.rampup_lr Solver.min_lr Solver.larc Solver.larc_eta Solver.solver_data_type",
+        "Dropout.random_seed Data.shuffle Solver.rampup_interval Solver.rampup_lr Solver.min_lr "
+        "Solver.larc Solver.larc_eta",
     ),
     Fork(
         "C3D's fork (facebookarchive/C3D)",
@@ -91,7 +88,7 @@ _FORKS = (
         "Layer.lstm_param Layer.reverse_param Layer.transpose_param",
     ),
     Fork("OpenPose's training fork", "CPMData OPData", "Layer.cpm_transform_param"),
-    Fork("Intel's fork (intel/caffe)", "", "Pooling.avg_include_pad Net.engine Layer.engine"),
+    Fork("Intel's fork (intel/caffe)", "", "Pooling.avg_include_pad"),
     Fork(
         "OpenCV's importer",
         "",

@@ -9,6 +9,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from dragonlite.base.limits import require_memory
 from dragonlite.caffe.formats.prototxt import complaints
 from dragonlite.caffe.formats.prototxt.complaints import Complaint
+from dragonlite.caffe.formats.prototxt.harmless import OTHER_ENGINES, is_harmless
 from dragonlite.caffe.formats.prototxt.source import Source
 from dragonlite.caffe.formats.prototxt.tokens import (
     END,
@@ -85,10 +86,26 @@ class Parser:
             field = self._registered_block(message, name.text)
             # Only identifiers are looked up: a stray byte is not a string that protobuf can take.
             if field is None and (not name.text.isidentifier() or name.text not in fields):
-                self._unknown_field(name, message, source)
+                if not self._skip_harmless(name, message):
+                    self._unknown_field(name, message, source)
             else:
                 self._field(message, field or fields[name.text], source, name.line)
             self._accept(",", ";")
+
+    def _skip_harmless(self, name: Token, message: Message) -> bool:
+        """Pass over the value of a fork's field that changes no result. False if it is not one."""
+        start = self._position
+        self._accept(":")
+        value = self._take().text
+        depth = int(value == "{")
+        if is_harmless(message.DESCRIPTOR.name, name.text, value):
+            value = self._take().text if value == "-" else value
+            while depth and self._token.text != END:
+                depth += {"{": 1, "}": -1}.get(self._take().text, 0)
+            if not depth and (value == "{" or is_string(value) or value[:1].isalnum()):
+                return True
+        self._position = start
+        return False
 
     def _unknown_field(self, name: Token, message: Message, source: Source) -> None:
         """Raise for a field that `message` lacks. A subclass may read its value instead."""
@@ -168,6 +185,8 @@ class Parser:
         try:
             return plain_value(field, text)
         except ValueError:
+            if field.name == "engine" and field.enum_type and text in OTHER_ENGINES:
+                return int(field.default_value)
             raise self._error(line, complaints.bad_value(field, text)) from None
 
     def _not_a_field(self, token: Token, message: Message) -> FormatError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 
 from dragonlite.caffe.formats.prototxt import Source
 from dragonlite.caffe.formats.upgrade import v0, v1
@@ -48,13 +49,19 @@ def _input_layers(net: Located) -> list[Located]:
     where = net.source.child("input")
     shapes = [list(shape.dim) for shape in message.input_shape]
     shapes += [message.input_dim[i : i + 4] for i in range(0, len(message.input_dim), 4)]
-    if len(shapes) not in (0, len(message.input)) or len(message.input_dim) % 4:
-        raise NetError(
-            f"{len(message.input)} inputs have {len(message.input_shape)} input_shape and "
+    count = len(message.input)
+    if len(shapes) not in (0, count) or len(message.input_dim) % 4:
+        error = NetError(
+            f"{count} inputs have {len(message.input_shape)} input_shape and "
             f"{len(message.input_dim)} input_dim fields",
             origin=where.origin(),
             fix="give each input one input_shape, or four input_dim",
         )
+        if (len(message.input_shape) or len(message.input_dim) // 4) < count:
+            raise error
+        del shapes[count:]
+        error.message += f"; as in Caffe, the shapes are {', '.join(map(str, shapes))}"
+        warnings.warn(str(error), stacklevel=1)
     proto = caffe_pb2.LayerParameter(name="input", type="Input")
     layer = Located(proto, Source(where.file, where.line))
     layer.take("top", net, "input")
