@@ -16,8 +16,9 @@ from workloads import WORKLOADS, Workload
 import dragonlite.caffe as caffe
 from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.backends.cuda.libraries.problems import Convolution
-from dragonlite.backends.cuda.settings import PRECISIONS, Settings
+from dragonlite.backends.cuda.settings import Settings
 from dragonlite.core.dtypes import FLOAT32
+from dragonlite.graph.scopes import PRECISIONS
 
 PASSES = ("forward", "data_grad", "filter_grad")
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum, auto
 from typing import Annotated
 
 import typer
+
+from dragonlite.graph.scopes import checked_precision, precision_scope
 
 
 class Database(StrEnum):
@@ -28,6 +31,10 @@ def _checked_level(level: int | None) -> int | None:
 Gpu = Annotated[
     str, typer.Option(metavar="ID|all", help="Run on this GPU. It is an error if there is none.")
 ]
+Precision = Annotated[
+    str,
+    typer.Option(metavar="exact|float32|tf32", help="How products and convolutions may round."),
+]
 Weights = Annotated[
     str, typer.Option(metavar="A,B", help="Load these .caffemodel files, in order, by layer name.")
 ]
@@ -37,6 +44,13 @@ Level = Annotated[
 ]
 Stages = Annotated[str, typer.Option(metavar="A,B", help="The stages for the layers' rules.")]
 Backend = Annotated[Database, typer.Option(case_sensitive=False, help="The kind of database.")]
+
+
+def building_with(precision: str) -> AbstractContextManager[object]:
+    """The scope in which to make nets, for this value of `--precision`."""
+    if not precision:
+        return nullcontext()
+    return precision_scope(checked_precision(precision, "--precision"))
 
 
 def comma_list(value: str) -> list[str]:

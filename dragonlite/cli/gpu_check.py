@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,7 +13,6 @@ import numpy as np
 import dragonlite as dg
 from dragonlite import ops
 from dragonlite.backends.cuda.backend import CudaBackend
-from dragonlite.backends.cuda.settings import PRECISIONS, configure
 from dragonlite.core.memory import Array
 from dragonlite.errors import BadIndexError, DeviceError, FallbackWarning
 from dragonlite.graph.scopes import Device
@@ -81,8 +79,7 @@ def _problem(case: Case, index: int, precision: str) -> str | None:
         with dg.Workspace().as_default(), dg.device_scope(kind, number):
             return case()
 
-    configure(precision=precision)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), dg.precision_scope(precision):
         warnings.simplefilter("error", FallbackWarning)
         try:
             found = run_on("gpu", index)
@@ -97,18 +94,15 @@ def _problem(case: Case, index: int, precision: str) -> str | None:
 
 def check_gpu(index: int, show: Callable[[str, object], None]) -> None:
     """Shows a line for each case, and raises if any fails."""
-    started, settings, backend = time.perf_counter(), configure(), backend_for(Device("gpu", index))
+    started, backend = time.perf_counter(), backend_for(Device("gpu", index))
     assert isinstance(backend, CudaBackend)
     cases = [(name, case, "float32") for name, case in _KERNELS.items()]
-    cases += [(f"{name}, {p}", case, p) for name, case in _LIBRARIES.items() for p in PRECISIONS]
+    cases += [(f"{name}, {p}", case, p) for name, case in _LIBRARIES.items() for p in _TOLERANCES]
     failures = 0
-    try:
-        for name, case, precision in cases:
-            problem = _problem(case, index, precision)
-            show(name, f"FAILED: {problem}" if problem else "ok")
-            failures += problem is not None
-    finally:
-        configure(**dataclasses.asdict(settings))
+    for name, case, precision in cases:
+        problem = _problem(case, index, precision)
+        show(name, f"FAILED: {problem}" if problem else "ok")
+        failures += problem is not None
     chosen = backend.libraries.chosen
     show("Plans", ", ".join(f"{count} {name}" for name, count in chosen.items()))
     show("Graph launches", backend.gpu.queue.graph_launches)

@@ -72,11 +72,12 @@ def predict(
         str, typer.Option(metavar="FOLDER", help="Where a detector's pictures go.")
     ] = ".",
     gpu: flags.Gpu = "",
+    precision: flags.Precision = "",
 ) -> None:
     """Show each image's top classes, or draw a detector's boxes on it."""
     if gpu:
         choose_device(gpu)
-    net = load_net(model, TEST, weights, None, "")
+    net = load_net(model, TEST, weights, None, "", precision)
     resize_input(net, size)
     data, names = image_input(net), _read_labels(labels) if labels else {}
     if net.inputs != [data.name] or data.channels not in (1, 3):

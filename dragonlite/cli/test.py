@@ -18,6 +18,7 @@ def test(
     weights: flags.Weights,
     iterations: Iterations = 50,
     gpu: flags.Gpu = "",
+    precision: flags.Precision = "",
     level: flags.Level = None,
     stage: flags.Stages = "",
 ) -> None:
@@ -25,7 +26,7 @@ def test(
     if not flags.comma_list(weights):
         raise NetError("--weights is empty", fix="name the .caffemodel to score")
     choose_device(gpu)
-    net = load_net(model, TEST, weights, level, stage)
+    net = load_net(model, TEST, weights, level, stage, precision)
     messages.note(f"Running for {iterations} iterations.")
     loss, sums = 0.0, {}
     for batch in tracked(range(iterations), "Testing"):

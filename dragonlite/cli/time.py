@@ -33,6 +33,7 @@ def time(
     ),
     weights: flags.Weights = "",
     gpu: flags.Gpu = "",
+    precision: flags.Precision = "",
     level: flags.Level = None,
     stage: flags.Stages = "",
     trace: Annotated[
@@ -41,7 +42,9 @@ def time(
 ) -> None:
     """Time a net layer by layer, as Caffe does, and then fused, as it normally runs."""
     choose_device(gpu)
-    loaded = load_net(model, TRAIN if phase is Phase.TRAIN else TEST, weights, level, stage)
+    loaded = load_net(
+        model, TRAIN if phase is Phase.TRAIN else TEST, weights, level, stage, precision
+    )
     net = engine_of(loaded)
     times = _time_layers(net, iterations)
     _time_fused(net, iterations)

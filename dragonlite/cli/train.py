@@ -53,6 +53,7 @@ def train(
     gpu: Annotated[
         str, typer.Option(metavar="A,B|all", help="Train on these GPUs, with a process for each.")
     ] = "",
+    precision: flags.Precision = "",
     level: flags.Level = None,
     stage: flags.Stages = "",
     sigint_effect: Annotated[
@@ -64,7 +65,7 @@ def train(
     ] = Effect.SNAPSHOT,
 ) -> None:
     """Train or fine-tune a net: with a progress bar on a terminal, or else with Caffe's log."""
-    with as_one_job():
+    with as_one_job(), flags.building_with(precision):
         if snapshot and weights:
             raise NetError(
                 "--snapshot and --weights were both given",

@@ -10,6 +10,7 @@ from dragonlite.compiler.channelwise import (
     scale_before_shifting,
     subtract_by_adding,
 )
+from dragonlite.compiler.empty import skip_empty_operands
 from dragonlite.compiler.rewrite import Rule, rule
 from dragonlite.core.dtypes import BOOL, is_float, is_signed
 from dragonlite.core.sizes import product, replaced
@@ -38,6 +39,7 @@ def _first_input(op: Op, x: Tensor, *others: Tensor) -> Tensor:
 EXPANSIONS = (
     Rule(Composite, lambda op, *inputs: op.expand(*inputs)),
     Rule(PassThrough, _first_input),
+    skip_empty_operands,
 )
 
 
@@ -82,7 +84,7 @@ def merge_transposes(op: Transpose, x: Tensor) -> Tensor | None:
 @rule(Transpose)
 def transpose_factors(op: Transpose, x: Tensor) -> Tensor | None:
     """A product reads its factors through any strides, so this saves a copy of the result."""
-    return x.inputs[1].T @ x.inputs[0].T if isinstance(x.op, MatMul) else None
+    return x.op(x.inputs[1].T, x.inputs[0].T) if isinstance(x.op, MatMul) else None
 
 
 @rule(Add)

@@ -31,7 +31,7 @@ from dragonlite.errors import (
     UnknownNameError,
     did_you_mean,
 )
-from dragonlite.graph.scopes import Device
+from dragonlite.graph.scopes import Device, Mode, chosen_precision, recorded_mode_scope
 from dragonlite.runtime.devices import backend_for, gpu_or_host, host_device
 
 
@@ -41,6 +41,7 @@ class Net:
     def __init__(self) -> None:
         self._wiring = Wiring(NetDefinition("", False, 0, [], []))
         self._changed: set[Layer] = set()
+        self._mode = Mode(precision=chosen_precision())
         #: By id. Layer 0 stands for the inputs.
         self._layers = [Layer("_input", "", (), self._changed)]
         self._ids = {"_input": 0}
@@ -156,7 +157,9 @@ class Net:
                 raise unknown.error
             return opencv_type(spec)
 
-        engine = BuiltNet(self._wiring.sized({name: x.shape for name, x in given.items()}), types)
+        definition = self._wiring.sized({name: x.shape for name, x in given.items()})
+        with recorded_mode_scope(self._mode):
+            engine = BuiltNet(definition, types)
         self._changed.update(self._layers[1:])
         self._load(engine, engine.route(wanted))
         for name, array in given.items():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import functools
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 from dragonlite.graph.deferred import tensors_in, with_tensors
@@ -37,7 +38,8 @@ class Call:
         return with_tensors(built, marked)
 
     def present_form(self, index: int, mode: Mode) -> Tensor | None:
-        key = self._settings(), self._mode.over(mode)
+        # A function gives its precision to the nodes as they are, which keeps their random draws.
+        key = self._settings(), self._mode.over(replace(mode, precision=None))
         if key == self._first:
             return None
         if key not in self._remade:

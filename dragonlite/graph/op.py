@@ -15,6 +15,7 @@ from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Shape, Size, Sizes, constant_shape
 from dragonlite.errors import DTypeError, GraphError, ShapeError
 from dragonlite.graph.requirements import require_same_shape
+from dragonlite.graph.scopes import checked_precision
 
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
@@ -124,6 +125,10 @@ class Op:
         """This operator with numbers in place of the symbolic sizes in its fields."""
         return _evaluated(self, sizes)  # type: ignore[no-any-return]
 
+    def with_precision(self, precision: str) -> Self:
+        """This operator with `precision` wherever it has none yet. It is itself if none is open."""
+        return self
+
     def invalid(self, problem: str) -> GraphError:
         """The error for settings that this operator cannot have."""
         return GraphError(f"{type(self).__name__} is not valid: {problem}")
@@ -191,8 +196,19 @@ class PassThrough(Op):
     """
 
 
+@dataclass(frozen=True)
 class Contraction(Op):
     """An operator whose every element is a long sum of products: a matmul or a convolution."""
+
+    #: That of the `precision_scope` it was built in. Its gradients and its rewrites must keep it.
+    precision: str | None = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.precision is not None:
+            checked_precision(self.precision)
+
+    def with_precision(self, precision: str) -> Self:
+        return self if self.precision else dataclasses.replace(self, precision=precision)
 
 
 def as_dims(value: Any, what: str) -> Shape:

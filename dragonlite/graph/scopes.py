@@ -1,4 +1,4 @@
-"""What a `with` block says about the tensors made inside it: name, device, phase and origin."""
+"""What a `with` block says about the tensors made inside it: name, device, mode and origin."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from dragonlite.errors import DeviceError, GraphError, Origin
+from dragonlite.errors import ArgumentError, DeviceError, GraphError, Origin
 
 _T = TypeVar("_T")
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 _DEVICE_KINDS = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu", "reference": "reference"}
+#: How products and convolutions may round, from the strictest to the loosest.
+PRECISIONS = ("exact", "float32", "tf32")
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,16 @@ class Mode:
     phase: str | None = None
     #: True makes batch normalisation use its stored statistics; False makes it follow the phase.
     frozen_statistics: bool | None = None
+    #: One of `PRECISIONS`. If it stays open, the back end chooses.
+    precision: str | None = None
 
     def over(self, other: Mode) -> Mode:
         """This mode, with its open choices taken from `other`."""
         frozen = self.frozen_statistics
         return Mode(
-            self.phase or other.phase, other.frozen_statistics if frozen is None else frozen
+            self.phase or other.phase,
+            other.frozen_statistics if frozen is None else frozen,
+            self.precision or other.precision,
         )
 
 
@@ -98,8 +104,34 @@ def phase_scope(phase: str) -> AbstractContextManager[Mode]:
     return mode_scope(Mode(phase.upper()))
 
 
+def precision_scope(precision: str) -> AbstractContextManager[Mode]:
+    """Build the block's products and convolutions for "exact", "float32" or "tf32".
+
+    A net keeps the precision of the block that it is made in, and so does a function for the
+    operators that were built without one.
+    """
+    return mode_scope(Mode(precision=checked_precision(precision)))
+
+
+def checked_precision(name: object, what: str = "the precision") -> str:
+    """`name`, which must be one of `PRECISIONS`. `what` is where the user gave it."""
+    if isinstance(name, str) and name in PRECISIONS:
+        return name
+    narrow = str(name) in ("bfloat16", "float16")
+    problem = "but this release has no 16-bit kernels" if narrow else "which is unknown"
+    raise ArgumentError(f"{what} is {name!r}, {problem}", fix="use 'exact', 'float32' or 'tf32'")
+
+
 def mode_scope(mode: Mode) -> AbstractContextManager[Mode]:
     return setting(_mode, mode.over(_mode.get()))
+
+
+def recorded_mode_scope(mode: Mode) -> AbstractContextManager[Mode]:
+    """`mode_scope` for a graph that is built long after the user made its net or function.
+
+    Only the recorded precision counts, and not that of a scope which is open by then.
+    """
+    return setting(_mode, replace(mode.over(_mode.get()), precision=mode.precision))
 
 
 def origin_scope(origin: Origin | None) -> AbstractContextManager[Origin | None]:
@@ -121,6 +153,14 @@ def current_mode() -> Mode:
 
 def current_phase() -> str:
     return _mode.get().phase or "TRAIN"
+
+
+def chosen_precision() -> str | None:
+    """The precision for a net or function made now: the scope's, or else DRAGONLITE_PRECISION."""
+    if precision := _mode.get().precision:
+        return precision
+    text = os.environ.get("DRAGONLITE_PRECISION")
+    return checked_precision(text, "DRAGONLITE_PRECISION") if text else None
 
 
 def current_origin() -> Origin | None:

@@ -13,7 +13,7 @@ from dragonlite.graph.deferred import Deferred, Pick, Reference
 from dragonlite.graph.op import Composite, Gradients, Spec
 from dragonlite.graph.primitives.views import Reshape
 from dragonlite.graph.requirements import require_same_shape
-from dragonlite.graph.scopes import Mode, mode_scope, origin_scope
+from dragonlite.graph.scopes import Mode, origin_scope, recorded_mode_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import Either, on_inputs
 
@@ -131,12 +131,13 @@ class Resolution:
         if isinstance(node.op, Pick):
             return node.op.take(parents[0])
         if isinstance(node.op, Deferred):
-            with mode_scope(self._mode):
+            with recorded_mode_scope(self._mode):
                 return node.op.call(parents)
         if node.op is None:
             return with_known_shape(node)
         same = all(new is old for new, old in zip(parents, node.inputs, strict=True))
-        return node if same else on_inputs(node, parents)
+        op = node.op.with_precision(precision) if (precision := self._mode.precision) else node.op
+        return node if same and op is node.op else on_inputs(node, parents, op)
 
     def _conformed(self, node: Tensor, new: Tensor) -> Tensor:
         """`new` with the dtype and the symbolic shape of `node`, which it replaces."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 
+from dragonlite.graph.op import Op
 from dragonlite.graph.tensor import Tensor
 
 
@@ -26,9 +27,9 @@ def leaves(roots: Iterable[Tensor], stop: Container[Tensor] = ()) -> list[Tensor
     return [node for node in ancestors(roots, stop) if node.op is None and node not in stop]
 
 
-def on_inputs(node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    """A copy of `node` that reads `inputs`, which have the shapes of its own."""
-    copy = Tensor.node(node.op, tuple(inputs), node.spec)
+def on_inputs(node: Tensor, inputs: Sequence[Tensor], op: Op | None = None) -> Tensor:
+    """A copy of `node` that reads `inputs`, which have the shapes of its own; maybe with `op`."""
+    copy = Tensor.node(op or node.op, tuple(inputs), node.spec)
     copy.origin, copy.requirements = node.origin, node.requirements
     return copy
 

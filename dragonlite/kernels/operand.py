@@ -39,7 +39,12 @@ class Operand:
         self._view = plan.layout[node]
         self.shape = node.shape
         self.size = node.size
-        self.strides = self._view.strides
+        #: An axis of size 1 has stride 0, whatever its view says. So offsets may be added up in
+        #: parts, even if one part's index lies outside the axis.
+        self.strides = tuple(
+            0 if dim == 1 else stride
+            for dim, stride in zip(self._view.shape, self._view.strides, strict=True)
+        )
         #: The type of the values that it gives, which may be wider than the tensor's own.
         self.dtype = TRAITS[node.dtype].compute
 
@@ -50,8 +55,7 @@ class Operand:
 
     def offset(self, index: Sequence[Index]) -> Index:
         """The distance in elements from `pointer` to the element at `index`."""
-        axes = zip(index, self.strides, self._view.shape, strict=True)
-        terms = [i * stride for i, stride, dim in axes if stride != 0 and dim != 1]
+        terms = [i * stride for i, stride in zip(index, self.strides, strict=True) if stride != 0]
         total: Index = 0
         for term in sorted(terms, key=_depth):  # outer loops first, so their part is hoisted
             total = total + term

@@ -17,6 +17,7 @@ from dragonlite.graph.primitives.gather import take_unchecked
 from dragonlite.graph.primitives.views import Pad
 from dragonlite.graph.primitives.window import Ints, Window, per_axis
 from dragonlite.graph.requirements import require_at_least, require_equal
+from dragonlite.graph.scopes import current_mode
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.array import along, arange, per_channel
 
@@ -42,6 +43,7 @@ def _window(x: Tensor, w: Tensor, stride: Ints, pad: Ints, dilation: Ints, group
 def _applied(op: Conv | ConvDataGrad, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     dtype = common_dtype([x, w], floating=True)
     x, w = x.astype(dtype), w.astype(dtype)
+    op = replace(op, precision=current_mode().precision)
     if (missing := 2 - op.window.rank) > 0:
         # As an image of one row, a signal or a vector runs on the tuned 2-d kernels.
         ones, window, shape = (1,) * missing, op.window, op.result_shape(x.shape, w.shape)

@@ -24,7 +24,14 @@ from dragonlite.errors import (
 )
 from dragonlite.graph.defaults import get_default_workspace
 from dragonlite.graph.op import is_tensor
-from dragonlite.graph.scopes import Device, current_device, current_mode, current_origin
+from dragonlite.graph.scopes import (
+    Device,
+    Mode,
+    chosen_precision,
+    current_device,
+    current_mode,
+    current_origin,
+)
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
 from dragonlite.runtime.devices import backend_for
@@ -258,7 +265,7 @@ def function(
             _listed(outputs, "outputs"),
             _paired(givens, "givens"),
             _paired(updates, "updates"),
-            current_mode(),
+            current_mode().over(Mode(precision=chosen_precision())),
         )
         _require_distinct([*definition.inputs, *definition.givens], "inputs and givens")
     returns = None if outputs is None else Tensor if isinstance(outputs, Tensor) else list

@@ -10,7 +10,7 @@ from dragonlite.core.memory import Array
 from dragonlite.errors import DTypeError, Error
 from dragonlite.graph.deferred import Pick, defer
 from dragonlite.graph.gradient import backpropagate
-from dragonlite.graph.scopes import device_scope, phase_scope
+from dragonlite.graph.scopes import chosen_precision, device_scope, phase_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model, callables_of, state_of
 from dragonlite.nn.updaters import Updater
@@ -103,7 +103,7 @@ def pass_for(model: Model, phase: str, purpose: Hashable, build: Builder) -> Pas
     """`purpose` holds all that `build` depends on, but for the model."""
     passes = records_of(model).passes
     parts = [*callables_of(model), *state_of(model).values()]  # users swap layers
-    key = purpose, phase, model._device(), tuple(map(id, parts))
+    key = purpose, phase, model._device(), chosen_precision(), tuple(map(id, parts))
     passes[key] = passes.pop(key) if key in passes else (Pass(model, phase, build), parts)
     _keep_latest(passes, _KEPT_PASSES)
     return passes[key][0]

@@ -29,6 +29,13 @@ def numbers(pattern, log):
     return [float(x) for x in re.findall(pattern.replace("?", r"([\d.e+-]+)"), log, re.MULTILINE)]
 
 
+def test_the_precision_flag_reaches_the_net(command, scores, monkeypatch):
+    nets = []
+    monkeypatch.setattr(caffe.Net, "copy_from", lambda net, path: nets.append(net))
+    command(f"{TEST} -iterations 1 -precision exact")
+    assert {layer.precision for layer in nets[0]._assembly.layers} == {"exact"}
+
+
 def test_scoring_gives_each_batch_and_the_means(command, scores):
     loss = np.mean(np.logaddexp(*scores.T) - scores[np.arange(8), np.arange(8) % 2])
     log = command(f"{TEST} -iterations 3")

@@ -12,7 +12,7 @@ from dragonlite.compiler.lowered import Anchor, Fold, Order, Reused, arranged, c
 from dragonlite.compiler.rewrite import Rule
 from dragonlite.core.dtypes import FLOAT32, FLOAT64
 from dragonlite.core.sizes import clamp, example, larger, product, smaller
-from dragonlite.graph.op import Op, Spec
+from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.convolution import ConvPass
 from dragonlite.graph.primitives.matmul import MatrixProduct
 from dragonlite.graph.primitives.reduce import Reduce
@@ -34,7 +34,7 @@ _RESULTS_PER_BLOCK = 32
 
 @dataclass(frozen=True)
 class LibraryProduct(Anchor):
-    op: Op
+    op: MatrixProduct
     transposed: tuple[bool, bool]
 
     def infer(self, a: Tensor, b: Tensor) -> Spec:
@@ -52,7 +52,7 @@ class LibraryConvolution(Anchor):
         return channels_last(ndim)
 
 
-def _product(op: Op, *factors: Tensor) -> Tensor | None:
+def _product(op: MatrixProduct, *factors: Tensor) -> Tensor | None:
     if factors[0].dtype not in (FLOAT32, FLOAT64):  # all that we ask of cuBLAS
         return None
     rank = factors[0].ndim

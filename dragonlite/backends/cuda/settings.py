@@ -7,13 +7,12 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from dragonlite.errors import ArgumentError, did_you_mean
-
-PRECISIONS = ("float32", "tf32")
+from dragonlite.graph.scopes import checked_precision
 
 
 @dataclass(frozen=True)
 class Settings:
-    #: With "tf32", products and convolutions may round their float32 factors to 10 bits.
+    #: For the products and convolutions that were built outside any `precision_scope`.
     precision: str = "float32"
     #: Whether to refuse the cuDNN plans whose results can differ from run to run.
     deterministic: bool = False
@@ -23,10 +22,7 @@ class Settings:
     cublas: bool = True
 
     def __post_init__(self) -> None:
-        if self.precision not in PRECISIONS:
-            raise ArgumentError(
-                f"the GPU has no precision {self.precision!r}", fix="use 'float32' or 'tf32'"
-            )
+        checked_precision(self.precision, "the GPU's precision")
         for name in _SWITCHES:
             if not isinstance(value := getattr(self, name), bool):
                 raise ArgumentError(f"{name} is {value!r}", fix="give True or False")

@@ -115,7 +115,8 @@ class LibraryStep:
 
     def bind(self, sizes: Sizes, settings: Settings) -> Launch:
         anchor = self.group.anchor
-        assert anchor is not None
+        assert anchor is not None and isinstance(anchor.op, LibraryProduct | LibraryConvolution)
+        settings = replace(settings, precision=anchor.op.op.precision or settings.precision)
         operands = [self._place(x, sizes) for x in anchor.inputs]
         if (bias := self._bias_before_relu(anchor)) is not None:
             places = [*operands, *(self._place(x, sizes) for x in (bias, *self.group.stored))]

@@ -31,5 +31,6 @@ class GraphLayer(NetLayer, GraphOperation):
     def _scripted(self, *bottoms: Tensor) -> list[Tensor]:
         inputs = [x if is_float(x.dtype) else x.astype(FLOAT32) for x in bottoms]
         pinned = self.spec.proto.HasField("phase")
-        mode = Mode(self.mode.phase if pinned else None).over(current_mode())
+        mode = Mode(self.mode.phase if pinned else None, precision=self.precision)
+        mode = mode.over(current_mode())
         return LayerGraph(self, inputs, {}, mode.over(Mode(self.mode.phase))).scripted_tops()

@@ -15,7 +15,7 @@ from dragonlite.caffe.engine.registry import LayerType
 from dragonlite.caffe.formats.definition import LayerSpec
 from dragonlite.errors import blaming
 from dragonlite.graph.deferred import call_for_several
-from dragonlite.graph.scopes import Mode
+from dragonlite.graph.scopes import Mode, chosen_precision
 from dragonlite.graph.tensor import Tensor
 from dragonlite.proto import caffe_pb2
 from dragonlite.runtime.operations import HostCall, Operation
@@ -43,6 +43,7 @@ class NetLayer(Operation):
         self._public: Callable[[], python_layer.Layer | None] = lambda: public
         #: What `freeze_bn` had said when the layer's plans were last made.
         self.frozen_statistics: bool | None = None
+        self.precision = chosen_precision()
         self.owned = owned
         self.bottoms = bottoms
         self.tops = tops
@@ -75,7 +76,7 @@ class NetLayer(Operation):
 
     @property
     def mode(self) -> Mode:
-        return Mode(caffe_pb2.Phase.Name(self.phase), self.frozen_statistics)
+        return Mode(caffe_pb2.Phase.Name(self.phase), self.frozen_statistics, self.precision)
 
     @property
     def named_state(self) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from dragonlite.errors import blaming
 from dragonlite.graph.gradient import backpropagate
 from dragonlite.graph.primitives.elementwise import Identity
 from dragonlite.graph.requirements import collect_requirements
-from dragonlite.graph.scopes import Mode, mode_scope, origin_scope
+from dragonlite.graph.scopes import Mode, origin_scope, recorded_mode_scope
 from dragonlite.graph.state import with_update
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors, substitute
@@ -38,7 +38,7 @@ class LayerGraph(Trace):
         with (
             origin_scope(origin),
             blaming(origin),
-            mode_scope(mode),
+            recorded_mode_scope(mode),
             collect_requirements() as stated,
         ):
             # Two bottoms can be one tensor, and still need a gradient each.

@@ -43,6 +43,20 @@ class ConvPass(Contraction):
         self.window.require_addressable()
         return inputs
 
+    @property
+    def forward(self) -> Conv:
+        """The forward pass of the same convolution."""
+        return Conv(self.window, self.groups, precision=self.precision)
+
+    def data_grad(self, size: Shape) -> ConvDataGrad:
+        """The pass of the same convolution that gives images of this spatial size."""
+        return ConvDataGrad(self.window, self.groups, size, precision=self.precision)
+
+    @property
+    def filter_grad(self) -> ConvFilterGrad:
+        """The pass of the same convolution that gives filters."""
+        return ConvFilterGrad(self.window, self.groups, precision=self.precision)
+
     def _convolved_shape(self, x: Shape, w: Shape) -> Shape:
         """The shape of the results, for images of shape `x` and filters of shape `w`."""
         window, channels = self.window, w[1] * self.groups
@@ -98,12 +112,8 @@ class Conv(ConvPass, saved_as="conv"):
         return np.reshape(y, (len(x), len(w), *out))
 
     def grad(self, dy: Tensor, y: Tensor, x: Tensor, w: Tensor) -> Gradients:
-        return (
-            ConvDataGrad(self.window, self.groups, x.shape[2:])(dy, w),
-            ConvFilterGrad(self.window, self.groups)(
-                _with_channels(x, w.shape[1] * self.groups), dy
-            ),
-        )
+        images = _with_channels(x, w.shape[1] * self.groups)
+        return self.data_grad(x.shape[2:])(dy, w), self.filter_grad(images, dy)
 
 
 @dataclass(frozen=True)
@@ -131,13 +141,8 @@ class ConvDataGrad(ConvPass, saved_as="conv_data_grad"):
         return dx[self.window.interior(size)]
 
     def grad(self, ddx: Tensor, dx: Tensor, dy: Tensor, w: Tensor) -> Gradients:
-        window, groups = self.window, self.groups
-        return (
-            Conv(window, groups)(ddx, w),
-            ConvFilterGrad(window, groups)(
-                _with_channels(ddx, w.shape[1] * groups), _with_channels(dy, w.shape[0])
-            ),
-        )
+        images = _with_channels(ddx, w.shape[1] * self.groups)
+        return self.forward(ddx, w), self.filter_grad(images, _with_channels(dy, w.shape[0]))
 
 
 class ConvFilterGrad(ConvPass, saved_as="conv_filter_grad"):
@@ -161,8 +166,7 @@ class ConvFilterGrad(ConvPass, saved_as="conv_filter_grad"):
         return dw
 
     def grad(self, ddw: Tensor, dw: Tensor, x: Tensor, dy: Tensor) -> Gradients:
-        window, groups = self.window, self.groups
-        return ConvDataGrad(window, groups, x.shape[2:])(dy, ddw), Conv(window, groups)(x, ddw)
+        return self.data_grad(x.shape[2:])(dy, ddw), self.forward(x, ddw)
 
 
 def convolved_size(window: Window, images: Shape) -> Shape:

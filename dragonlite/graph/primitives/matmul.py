@@ -14,6 +14,7 @@ from dragonlite.graph.checks import graph_function
 from dragonlite.graph.op import Contraction, Gradients, Spec
 from dragonlite.graph.primitives.elementwise import common_dtype, common_shape
 from dragonlite.graph.requirements import require_equal
+from dragonlite.graph.scopes import current_mode
 
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
@@ -42,7 +43,7 @@ class MatMul(MatrixProduct, saved_as="matmul"):
         return Spec((a.shape[0], b.shape[1]), self.require_dtype(NUMBERS, a, b))
 
     def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
-        return dy @ b.T, a.T @ dy
+        return self(dy, b.T), self(a.T, dy)
 
 
 class BatchMatMul(MatrixProduct, saved_as="batch_matmul"):
@@ -69,18 +70,20 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if dtype == BOOL:
         return matmul(a.astype(INT64), b) > 0
     a, b = a.astype(dtype), b.astype(dtype)
+    precision = current_mode().precision
+    single, batched = MatMul(precision=precision), BatchMatMul(precision=precision)
     if a.ndim == b.ndim == 2:
-        return MatMul()(a, b)
+        return single(a, b)
     message = "matmul needs shapes (..., m, k) and (..., k, n), got {} and {}"
     depth = require_equal(a.shape[-1], b.shape[-min(b.ndim, 2)], message, a.shape, b.shape)
     rows, columns = a.shape[-2:-1], b.shape[1:][-1:]  # a vector has none
     m, n = product(rows), product(columns)
     if b.ndim <= 2:
-        y = MatMul()(a.reshape((product(a.shape[:-1]), depth)), b.reshape((depth, n)))
+        y = single(a.reshape((product(a.shape[:-1]), depth)), b.reshape((depth, n)))
         return y.reshape(a.shape[:-1] + columns)
     batch = common_shape([a.shape[:-2], b.shape[:-2]])
     a = a.reshape((*a.shape[:-2], m, depth)).broadcast_to((*batch, m, depth))
     b = b.broadcast_to((*batch, depth, n))
     count = product(batch)
-    y = BatchMatMul()(a.reshape((count, m, depth)), b.reshape((count, depth, n)))
+    y = batched(a.reshape((count, m, depth)), b.reshape((count, depth, n)))
     return y.reshape(batch + rows + columns)

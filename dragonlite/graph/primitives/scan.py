@@ -20,7 +20,7 @@ from dragonlite.graph.primitives.matmul import MatMul
 from dragonlite.graph.primitives.views import Transpose, ViewOp, narrow
 from dragonlite.graph.requirements import require_equal, restate
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.walk import Either, ancestors, substitute
+from dragonlite.graph.walk import Either, ancestors, on_inputs, substitute
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +85,19 @@ class Scan(MultipleResults, saved_as="scan"):
 
     def with_sizes(self, sizes: Sizes) -> Self:
         return replace(self, sizes=sizes)
+
+    def with_precision(self, precision: str) -> Self:
+        ops = {x: x.op.with_precision(precision) for x in self.body if x.op}
+        if all(op is x.op for x, op in ops.items()):
+            return self
+        copies: dict[Tensor, Tensor] = {}
+
+        def copied(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+            return tuple(copies.get(x, x) for x in tensors)
+
+        for x, op in ops.items():
+            copies[x] = on_inputs(x, copied(x.inputs), op)
+        return replace(self, next_states=copied(self.next_states), recorded=copied(self.recorded))
 
     def reference(self, *arrays: Array) -> Any:
         assert self.sizes is not None
@@ -216,7 +229,8 @@ class Scanned:
         if len(stacks) == 1:
             return stacks[0].sum(0)
         a, b = (stack.reshape((-1, stack.shape[2])) for stack in stacks)
-        return a.T @ b
+        assert x.op is not None
+        return x.op(a.T, b)
 
 
 def close_scan(

@@ -81,8 +81,8 @@ def conv_data_grad(
     total = accumulator(k, index, 0, dy.dtype)
     for out, tap, hit in _windows_over(k, window, pixel, dy.shape[2:], unroll=outputs == 1):
         for output in k.loop(outputs):
-            gradient = masked(hit, dy[[image, first + output, *out]])
-            total.set(fma(gradient, w[[first + output, c, *tap]], total.get()))
+            gradient, weight = dy[[image, first + output, *out]], w[[first + output, c, *tap]]
+            total.set(fma(masked(hit, gradient), masked(hit, weight), total.get()))
     return total.get()
 
 

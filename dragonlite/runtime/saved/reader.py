@@ -17,7 +17,7 @@ from dragonlite.graph.op import SAVED_OPERATORS, Spec
 from dragonlite.graph.primitives.elementwise import Identity
 from dragonlite.graph.primitives.scan import Scan
 from dragonlite.graph.requirements import Requirement, collect_requirements
-from dragonlite.graph.scopes import Mode, origin_scope
+from dragonlite.graph.scopes import Mode, chosen_precision, origin_scope
 from dragonlite.graph.seeds import count_as_stream
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
@@ -142,7 +142,8 @@ class SavedFunction:
             raise FormatError(f"it returns one array, but has {len(outputs)} outputs")
         updates = {self._variable(x.variable): self._tensor(x.value) for x in graph.updates}
         costs = self._tensors(graph.updater.costs)
-        self.definition = Definition(inputs, outputs, {}, updates, Mode(), costs)
+        mode = Mode(precision=chosen_precision())
+        self.definition = Definition(inputs, outputs, {}, updates, mode, costs)
 
         updater = graph.updater
         self.pairs = [self._pair(saved) for saved in updater.weights]

@@ -65,7 +65,7 @@ def test_settings_start_from_the_environment_and_are_checked(monkeypatch):
     chosen = dg.gpu.configure(precision="tf32")
     assert (chosen.precision, chosen.deterministic) == ("tf32", True)
     for wrong, words in [
-        ({"precision": "half"}, "no precision 'half'"),
+        ({"precision": "half"}, "precision is 'half'"),
         ({"graphs": "off"}, "True or False"),
         ({"presicion": "tf32"}, "did you mean 'precision'"),
     ]:

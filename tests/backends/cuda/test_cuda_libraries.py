@@ -102,6 +102,15 @@ def test_the_precision_applies_to_a_function_that_has_already_run(chosen, rng):
     assert chosen == {"cuBLAS": 2}  # each is checked once
 
 
+def test_a_precision_scope_overrides_the_setting(chosen, rng):
+    a = rng.normal(size=(128, 128)).astype(np.float32)
+    for scope, setting in (("exact", "tf32"), ("float32", "tf32"), ("tf32", "float32")):
+        with dg.precision_scope(scope):
+            multiply = product_function()
+        dg.gpu.configure(precision=setting)
+        assert (np.abs(multiply(a, a) - a @ a).max() > 1e-3) == (scope == "tf32")
+
+
 def mix_up(multiply, self, dtype, precision, sizes, a, b, c):
     multiply(self, dtype, precision, sizes, a, b._replace(transposed=True), c)
 

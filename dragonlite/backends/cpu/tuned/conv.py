@@ -189,6 +189,12 @@ class DirectDataGrad(DirectPass):
     """
 
     size: Shape
+    precision: str | None
+
+    @property
+    def columns(self) -> Dim:
+        """The columns that are not a panel's padding."""
+        return self.filters[2] * (self.window.kernel[1] if self.window.dilation[1] == 1 else 1)
 
     def infer(self, dy: Tensor, w: Tensor) -> Spec:
         return Spec((dy.shape[0], self.filters[0] * self.filters[2], *self.size), FLOAT32)
@@ -231,7 +237,8 @@ class DirectDataGrad(DirectPass):
                 for panel in k.loop(w.shape[3]):
                     weights = w.pointer + w.offset([group, r, s, panel, 0, 0])
                     onto = sums + (s * window.dilation[1] * channels + panel * tile.width)
-                    self._add_products(k, source, weights, onto, table, count)
+                    wanted = tile.columns_in(panel, self.columns)
+                    self._add_products(k, source, weights, onto, table, count, wanted)
 
         pixels = body.span((0, 2, 3))
         for row in k.loop(top, bottom):
@@ -249,13 +256,18 @@ class DirectDataGrad(DirectPass):
         onto: Pointer,
         table: Pointer,
         count: Index,
+        columns: Index,
     ) -> None:
+        """Add the products of `count` pixels with the first `columns` of one panel."""
         tile, (groups, outputs, _) = self.tile, self.filters
         for top in k.loop(0, count, tile.rows):
             rows = [
                 source + least(top + i, count - 1) * (groups * outputs) for i in range(tile.rows)
             ]
             products = tile.multiply(k, rows, weights, ((i, i) for i in steps_of(k, outputs)))
+            if self.precision == "exact":
+                # Zero times NaN is NaN, which the padding would add to pixels beyond the window.
+                products = tile.cleared_from(k, columns, products)
             for i, line in enumerate(products):
                 target = onto + table[top + i]
                 tile.store(
@@ -376,13 +388,14 @@ def lower_data_grad(machine: Machine, op: ConvDataGrad, dy: Tensor, w: Tensor) -
     (groups, outputs, channels), (height, width) = filters, op.window.kernel
     if (height, width, *op.window.stride, *op.window.pad) == (1, 1, 1, 1, 0, 0):
         swapped = w.reshape(filters).transpose((0, 2, 1)).reshape((-1, outputs, 1, 1))
-        return lower_forward(machine, Conv(op.window, groups), dy, swapped)
+        return lower_forward(machine, op.forward, dy, swapped)
     apart, columns = (1, width * channels) if op.window.dilation[1] == 1 else (width, channels)
     tile = Tile.choose(machine, columns)
     by_row = w.reshape((*filters, height, width)).transpose((0, 3, 1, 4, 2))
     by_row = by_row.reshape((groups, height, outputs, apart, columns))
     packed = tile.packed(by_row, 4, (0, 1, 3, 4, 2, 5))
-    return DirectDataGrad(tile, op.window, filters, machine.tasks, op.size)(images(dy), packed)
+    grad = DirectDataGrad(tile, op.window, filters, machine.tasks, op.size, op.precision)
+    return grad(images(dy), packed)
 
 
 def summed_parts(parts: Tensor) -> Tensor:

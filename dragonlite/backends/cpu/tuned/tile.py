@@ -18,7 +18,7 @@ from dragonlite.core.sizes import Dim, Size, ceil_div, example, round_up
 from dragonlite.graph.primitives.views import Pad
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.language import Kernel, Pointer
-from dragonlite.kernels.values import Index, Value, fma, least
+from dragonlite.kernels.values import Index, Value, fma, least, select
 
 #: Floats in a cache line.
 LINE = 16
@@ -109,6 +109,11 @@ class Tile:
     def line(self, k: Kernel, block: Pointer, number: Index) -> list[Value]:
         start = block + number * self.width
         return [start[k.across(j * self.lanes)] for j in range(self.vectors)]
+
+    def cleared_from(self, k: Kernel, column: Index, sums: Sums) -> Sums:
+        """`sums` with zeros from this column on."""
+        kept = [k.across(first) < column for first in range(0, self.width, self.lanes)]
+        return [[select(*pair, 0) for pair in zip(kept, line, strict=True)] for line in sums]
 
     def store(self, k: Kernel, block: Pointer, sums: Sums) -> None:
         for i, totals in enumerate(sums):

@@ -65,7 +65,8 @@ def _choose(
     """None if the direct kernel is faster at the first sizes. The filter gradient has no `w`."""
     window = op.window
     if (
-        window.kernel not in ((3, 3), (5, 5))
+        op.precision == "exact"
+        or window.kernel not in ((3, 3), (5, 5))
         or (window.stride, window.dilation) != ((1, 1), (_gap(op),) * 2)
         or op.groups > _MOST_GROUPS
         or not tiled_filters(op, x, (result[1], channels))

@@ -22,6 +22,8 @@ _OPERATIONS = {
 # More than any heuristic offers. In float32, most of the first ones are refused.
 _MOST_CONFIGURATIONS = 128
 _MOST_NOTES = 32
+# The notes of engines that mix the pixels of several windows.
+_TRANSFORMS = ["FFT", "WINOGRAD", "WINOGRAD_TILE_4x4", "WINOGRAD_TILE_6x6", "WINOGRAD_TILE_13x13"]
 # The FFT engines ask for gigabytes, and rarely win.
 _MOST_WORKSPACE_BYTES = 1 << 30
 
@@ -111,7 +113,8 @@ class Planner:
 def _is_allowed(configuration: Descriptor, settings: Settings) -> bool:
     (engine,) = configuration.descriptors("ENGINE", "ENGINE", 1)
     refused = ["DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"]
-    refused += ["TENSOR_CORE"] * (settings.precision == "float32")
+    refused += ["TENSOR_CORE"] * (settings.precision != "tf32")
+    refused += _TRANSFORMS * (settings.precision == "exact")
     refused += ["NONDETERMINISTIC"] * settings.deterministic
     notes = engine.numbers("NUMERICAL_NOTE", _MOST_NOTES)
     # An engine that is compiled at run time would make each new image size take seconds.
