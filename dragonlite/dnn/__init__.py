@@ -9,6 +9,13 @@ from dragonlite.dnn.constants import NAMES as _CONSTANTS
 from dragonlite.dnn.custom import registerLayer, unregisterLayer
 from dragonlite.dnn.images import blobFromImage, blobFromImages
 from dragonlite.dnn.layer import Layer
+from dragonlite.dnn.models import (
+    ClassificationModel,
+    DetectionModel,
+    KeypointsModel,
+    Model,
+    SegmentationModel,
+)
 from dragonlite.dnn.net import Net
 from dragonlite.dnn.reading import readNet, readNetFromCaffe
 
@@ -16,8 +23,13 @@ from dragonlite.dnn.reading import readNet, readNetFromCaffe
 dnn_registerLayer, dnn_unregisterLayer = registerLayer, unregisterLayer
 
 __all__ = [
+    "ClassificationModel",
+    "DetectionModel",
+    "KeypointsModel",
     "Layer",
+    "Model",
     "Net",
+    "SegmentationModel",
     "blobFromImage",
     "blobFromImages",
     "dnn_registerLayer",

@@ -1,18 +1,27 @@
-"""The layers whose results OpenCV lays out, or defaults, otherwise than their forks do."""
+"""The detectors' layers, which OpenCV lays out, and defaults, otherwise than their forks do."""
 
 from __future__ import annotations
 
-import functools
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from dragonlite.caffe.engine.registry import LayerType, type_of
+from dragonlite import ops
+from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.forks.proposal import Proposal, proposal
-from dragonlite.caffe.forks.ssd import DetectionOutput, detection_output, prior_box
-from dragonlite.caffe.formats.definition import LayerSpec
+from dragonlite.caffe.forks.ssd import (
+    DetectionOutput,
+    box_sizes,
+    detection_output,
+    prior_box,
+    priors,
+)
 from dragonlite.core.memory import Array
+from dragonlite.dnn.importer import Imported, reads
+from dragonlite.errors import ShapeError
+from dragonlite.graph.tensor import Tensor
 
 
 def _padded(rows: Array, count: int) -> Array:
@@ -22,31 +31,84 @@ def _padded(rows: Array, count: int) -> Array:
     return padded
 
 
+@dataclass(frozen=True)
 class _PaddedDetectionOutput(DetectionOutput):
     """Detections by image and then score, whatever the class; `keep_top_k` rows for each image."""
 
+    #: Whether the offsets have y before x.
+    transposed: bool
+    by_class: bool
+
+    def _rows(self, batch: int) -> int:
+        return max((self.detections.per_image or 0) * batch, 1)
+
+    def initial_shapes(self, *shapes: tuple[int, ...]) -> Sequence[tuple[int, ...]]:
+        super().initial_shapes(*shapes)
+        if self.detections.clip and self.detections.margin and [*map(len, shapes[3:])] != [4]:
+            message = "boxes in pixels cannot be clipped without the image's size"
+            raise ShapeError(message, fix="give the image as a fourth bottom, or remove clip")
+        return [(1, 1, self._rows(shapes[0][0]), 7)]
+
     def reference(self, *inputs: Array) -> Any:
-        rows = self.detections(*inputs[:3])
-        count = max((self.detections.per_image or 0) * len(inputs[0]), 1)
-        return [_padded(rows[np.lexsort((-rows[:, 2], rows[:, 0]))], count)[None, None]]
+        detections, offsets = self.detections, inputs[0]
+        if self.transposed:
+            offsets = offsets.reshape(-1, 2)[:, ::-1].reshape(offsets.shape)
+        if detections.clip and detections.margin:
+            height, width = inputs[3].shape[2:]
+            detections = replace(detections, corner=(width - 1, height - 1))
+        rows = detections(offsets, *inputs[1:3])
+        if not self.by_class:
+            rows = rows[np.lexsort((-rows[:, 2], rows[:, 0]))]
+        return [_padded(rows, self._rows(len(offsets)))[None, None]]
+
+
+@reads(detection_output, "detection_output_param", "detection_output_param.nms_param")
+def _detection_output(ctx: LayerContext, layer: Imported) -> DetectionOutput:
+    extras, detections = layer.extras, detection_output(ctx).detections
+    if not ctx.proto.detection_output_param.HasField("confidence_threshold"):
+        detections = replace(detections, min_score=0)
+    return _PaddedDetectionOutput(
+        replace(detections, margin=float(not extras.get("normalized_bbox", True))),
+        transposed=extras.get("loc_pred_transposed", False),
+        by_class=extras.get("group_by_classes", False),
+    )
 
 
 class _PaddedProposal(Proposal):
     """Regions and their scores, with `post_nms_topn` rows for each image."""
+
+    def initial_shapes(self, *shapes: tuple[int, ...]) -> Sequence[tuple[int, ...]]:
+        super().initial_shapes(*shapes)
+        count = max((self.proposals.after or 0) * shapes[0][0], 1)
+        return [(count, 5), (count, 1)]
 
     def reference(self, *inputs: Array) -> Any:
         count = (self.proposals.after or 0) * len(inputs[0])
         return [_padded(rows, count) for rows in super().reference(*inputs)]
 
 
-def opencv_type(spec: LayerSpec) -> LayerType:
-    """The layer's type, following OpenCV. A type that the user has replaced stays as it is."""
-    kind, proto = type_of(spec), spec.proto
-    if kind.build is prior_box:
-        clip = proto.prior_box_param.clip or not proto.prior_box_param.HasField("clip")
-        return replace(kind, build=functools.partial(prior_box, cut=False, clip=clip))
-    if kind.build is detection_output:
-        return replace(kind, build=lambda ctx: _PaddedDetectionOutput(kind.build(ctx).detections))
-    if kind.build is proposal and not proto.proposal_param.stride:
-        return replace(kind, build=lambda ctx: _PaddedProposal(kind.build(ctx).proposals))
-    return kind
+@reads(proposal, "proposal_param")
+def _proposal(ctx: LayerContext, layer: Imported) -> Proposal:
+    found = proposal(ctx)
+    return found if ctx.proto.proposal_param.stride else _PaddedProposal(found.proposals)
+
+
+def _pairs(ctx: LayerContext, layer: Imported, *names: str) -> list[tuple[float, float]]:
+    first, second = (layer.extras.every(name, float) for name in names)
+    if len(first) != len(second):
+        message = f"it has {len(first)} {names[0]} and {len(second)} {names[1]}"
+        raise ctx.error(message, "prior_box_param", "give as many of one as of the other")
+    return list(zip(first, second, strict=True))
+
+
+@reads(prior_box, "prior_box_param")
+def _prior_box(ctx: LayerContext, layer: Imported, features: Tensor, image: Tensor) -> Tensor:
+    """Sizes keep their fractions or are stated one by one, and boxes are clipped by default."""
+    p = ctx.proto.prior_box_param
+    p.clip = p.clip or not p.HasField("clip")
+    sizes = _pairs(ctx, layer, "width", "height") or box_sizes(ctx, cut=False)
+    offsets = _pairs(ctx, layer, "offset_w", "offset_h") or [(p.offset, p.offset)]
+    parts = [priors(ctx, features, image, sizes, offset) for offset in offsets]
+    if len(parts) == 1:
+        return parts[0]
+    return ops.concat([part.reshape((1, 2, -1, 4)) for part in parts], 3).reshape((1, 2, -1))

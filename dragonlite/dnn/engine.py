@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -62,6 +63,12 @@ class BuiltNet:
         self._places: dict[Operation, int] = {x: place for place, x in enumerate(self.layers)}
         self._routes: Recent[tuple[int, ...], Route] = Recent(_KEPT_ROUTES)
 
+    def shapes(self) -> list[list[list[tuple[int, ...]]]]:
+        """The shapes of the bottoms, and those of the tops: of the inputs, then of each layer."""
+        first = [storage.shape for storage in self.inputs.values()]
+        sides = [x.bottoms for x in self.layers], [x.tops or x.bottoms for x in self.layers]
+        return [[first, *([blob.shape for blob in blobs] for blobs in side)] for side in sides]
+
     def route(self, wanted: tuple[int, ...]) -> Route:
         return self._routes.find(wanted, self._new_route, wanted)
 
@@ -81,7 +88,6 @@ class BuiltNet:
         )
 
     def load(self, place: int, arrays: Sequence[Array]) -> None:
-        """Axes of size 1 may differ, as they do between OpenCV's arrays and Caffe's."""
         layer = self.layers[place]
         shapes = layer.owned.shapes
         if layer.kind.optional_bias and len(arrays) == 1 and len(shapes) == 2:
@@ -89,7 +95,7 @@ class BuiltNet:
         if not shapes or (not arrays and layer.spec.proto.blobs):
             return
         given = [array.shape for array in arrays]
-        if list(map(_squeezed, given)) != list(map(_squeezed, shapes)):
+        if len(given) != len(shapes) or not all(map(_fits, given, shapes)):
             raise self._misfit(layer, given)
         for blob, array in zip(layer.blobs, arrays, strict=True):
             blob.data_storage.write(array.reshape(blob.shape))
@@ -105,6 +111,14 @@ class BuiltNet:
             fix="give the input the channels and size that the net was trained for, as (batch, "
             "channels, height, width), and use the weights that belong to this net",
         )
+
+
+def _fits(given: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """As in OpenCV, axes of size 1 may differ, and a vector or a matrix's rows may have axes."""
+    flattens = len(wanted) == 1 or (len(wanted) == 2 and given[:1] == wanted[:1])
+    return _squeezed(given) == _squeezed(wanted) or (
+        flattens and math.prod(given) == math.prod(wanted)
+    )
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -18,20 +18,20 @@ from dragonlite.errors import ArgumentError, ShapeError
 _CV_8U, _CV_32F = 0, 5
 
 
-def channel_means(mean: Any, channels: int) -> Array:
+def channel_values(values: Any, channels: int, what: str) -> Array:
     """As in OpenCV, channels beyond the numbers given get 0, even if there is one number."""
-    given = as_array(() if mean is None else mean, FLOAT32, "mean").ravel()
+    given = as_array(() if values is None else values, FLOAT32, what).ravel()
     if len(given) > max(channels, 4):
-        raise ShapeError(f"mean has {len(given)} values", fix="give one for each channel")
-    means = np.zeros(channels, np.float32)
-    means[: len(given)] = given[:channels]
-    return means
+        raise ShapeError(f"{what} has {len(given)} values", fix="give one for each channel")
+    padded = np.zeros(channels, np.float32)
+    padded[: len(given)] = given[:channels]
+    return padded
 
 
-def _as_image(value: Any) -> Array:
+def as_image(value: Any) -> Array:
     if value is None:
         raise ArgumentError("the image is None", fix="check that its file exists and was read")
-    image = np.asarray(value)
+    image = np.asarray(opencv.unwrapped(value))
     if image.dtype != np.uint8:
         image = as_array(image, FLOAT32, "an image")
     if image.ndim not in (2, 3) or not image.size:
@@ -90,12 +90,12 @@ def blobFromImages(
     ddepth: int = _CV_32F,
 ) -> Array:
     """Each image at `size`, (width, height), with red and blue swapped, less `mean`, scaled."""
-    arrays = [_as_image(image) for image in (() if images is None else images)]
+    arrays = [as_image(image) for image in (() if images is None else images)]
     if len({image.shape[2] for image in arrays}) != 1:
         message = "a blob needs one image or more, all with the same number of channels"
         raise ShapeError(message, fix="give a list of images")
     (height, width), channels = _height_and_width(size, arrays[0]), arrays[0].shape[2]
-    means = channel_means(mean, channels)
+    means = channel_values(mean, channels, "mean")
     scale = as_array(1 if scalefactor is None else scalefactor, FLOAT32, "scalefactor")
     if scale.size != 1:
         fix = "give one number; the order is image, scalefactor, size, mean"

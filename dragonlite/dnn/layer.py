@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,17 +20,32 @@ def as_mat(array: Array) -> Array:
 
 
 class Layer:
-    def __init__(self, name: str, type: str, weights: Iterable[Array], changed: set[Layer]):
+    def __init__(
+        self,
+        name: str,
+        type: str,
+        weights: Iterable[Array],
+        changed: set[Layer],
+        inputs: Sequence[str] | None = None,
+    ):
+        """`inputs` are the net's, for the layer that stands for them."""
         self.name = name
         self.type = type
-        self._weights = list(weights)
+        self.weights = list(weights)
         #: Where the net learns which layers have new weights.
         self._changed = changed
+        self._inputs = inputs
+
+    def outputNameToIndex(self, outputName: str) -> int:
+        """For layer 0, the place of the net's input with this name, or -1. Otherwise 0."""
+        if self._inputs is None:
+            return 0
+        return self._inputs.index(outputName) if outputName in self._inputs else -1
 
     @property
     def blobs(self) -> tuple[Array, ...]:
         """Copies of the weights. Assign a list to replace them."""
-        return tuple(map(as_mat, self._weights))
+        return tuple(map(as_mat, self.weights))
 
     @blobs.setter
     @public
@@ -39,7 +54,7 @@ class Layer:
             message = f"the blobs of layer {self.name!r} cannot be a {type(arrays).__name__}"
             raise DTypeError(message, fix="give a list of arrays, even of one")
         what = f"a blob of layer {self.name!r}"
-        self._weights = [np.array(as_array(array, FLOAT32, what)) for array in arrays]
+        self.weights = [np.array(as_array(array, FLOAT32, what)) for array in arrays]
         self._changed.add(self)
 
     def __repr__(self) -> str:

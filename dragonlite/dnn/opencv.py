@@ -8,6 +8,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
+from dragonlite.core.memory import Array
 from dragonlite.errors import Error, UnknownAttributeError
 
 _P = ParamSpec("_P")
@@ -20,6 +23,19 @@ originals: dict[str, Any] = {}
 def loaded() -> Any:
     """`cv2` if the program has imported it, or None. Importing it takes a while."""
     return sys.modules.get("cv2")
+
+
+def unwrapped(value: Any) -> Any:
+    """The array in a `cv2.UMat`. Any other value is as it was."""
+    return value.get() if type(value).__name__ == "UMat" else value
+
+
+def into(given: object, result: Array) -> Array:
+    """`result`, in an array that the caller has offered for it, if that fits."""
+    if isinstance(given, np.ndarray) and (given.shape, given.dtype) == (result.shape, result.dtype):
+        given[...] = result
+        return given
+    return result
 
 
 def borrow(name: str) -> Any:

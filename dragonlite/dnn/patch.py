@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from dragonlite.dnn import constants, custom, opencv, reading
+from dragonlite.dnn import constants, custom, models, opencv, reading
 
 
 class _Finder:
@@ -95,10 +95,14 @@ def _restore_importer(cv2: Any) -> None:
     if dnn is not None and not hasattr(dnn, "readNetFromCaffe"):
         opencv.originals["readNet"] = dnn.readNet
         dnn.readNet, dnn.readNetFromCaffe = reading.readNet, reading.readNetFromCaffe
+        for ours in models.CLASSES:
+            opencv.originals[ours.__name__] = getattr(dnn, ours.__name__, None)
+            setattr(dnn, ours.__name__, ours)
+            setattr(cv2, f"dnn_{ours.__name__}", ours)
         for name, value in constants.NAMES.items():
             vars(dnn).setdefault(name, value)
 
 
 def restore_importer() -> None:
-    """Give our Caffe importer to an OpenCV that has none."""
+    """Give our Caffe importer, and the classes that take its nets, to an OpenCV that has none."""
     _on_import(_restore_importer)

@@ -16,7 +16,7 @@ from dragonlite.caffe.formats.weights import read_caffemodel
 from dragonlite.core.memory import Array
 from dragonlite.dnn import opencv
 from dragonlite.dnn.net import Net
-from dragonlite.dnn.settings import TolerantParser
+from dragonlite.dnn.parser import TolerantParser
 from dragonlite.errors import DTypeError, FormatError
 from dragonlite.proto import caffe_pb2
 
@@ -76,7 +76,7 @@ def readNetFromCaffe(
         raise FormatError(f"{name!r} is a binary file, not a text prototxt", fix=fix) from None
     message.state.phase = caffe_pb2.TEST
     weights = _weights(caffeModel if bufferModel is None else bufferModel)
-    return Net._of(define(message, source, message.state), weights, parser.unknown)
+    return Net(define(message, source, message.state), weights, parser.extras)
 
 
 @opencv.public

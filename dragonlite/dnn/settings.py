@@ -1,52 +1,76 @@
-"""A layer's settings as OpenCV hands them to a custom layer, unknown blocks included."""
+"""A layer's settings as OpenCV sees them: one flat dict, whichever block each stands in."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import math
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
-from dragonlite.caffe.formats.prototxt import Source
-from dragonlite.caffe.formats.prototxt.parser import Parser
-from dragonlite.caffe.formats.prototxt.tokens import END, Token, is_string
 from dragonlite.errors import FormatError
 from dragonlite.proto import Message
 
-
-@dataclass
-class UnknownBlocks:
-    #: What to raise if no custom class takes the layer.
-    error: FormatError
-    values: dict[str, Any]
+_T = TypeVar("_T", bool, int, float, str)
+_TRUTHS = {"true": 1, "false": 0}
 
 
-class TolerantParser(Parser):
-    """Sets a layer's unknown blocks aside, since its class may be registered after reading."""
+class Extras:
+    """The fields of one layer that the schema lacks. It notes which of them have been read."""
 
-    def __init__(self, text: str, file_name: str):
-        super().__init__(text, file_name)
-        #: By the `id` of the layer's source.
-        self.unknown: dict[int, UnknownBlocks] = {}
+    def __init__(self) -> None:
+        self._words: dict[str, list[str]] = {}
+        #: For each field that nothing has read, what a strict parser would have raised.
+        self.unread: dict[str, FormatError] = {}
+        self._errors: dict[str, FormatError] = {}
 
-    def _unknown_field(self, name: Token, message: Message, source: Source) -> None:
-        error = self._not_a_field(name, message)
-        self._accept(":")
-        in_layer = message.DESCRIPTOR.name == "LayerParameter"
-        if not (in_layer and name.text.endswith("_param") and self._accept("{")):
-            raise error
-        found: dict[str, list[str]] = {}
-        key, depth, listing = "", 1, False
-        while depth:
-            if (text := self._take().text) == END:
-                raise error
-            depth += (text == "{") - (text == "}")
-            listing = text == "[" or (listing and text != "]")
-            if self._token.text in (":", "{") and text != ":" and not listing:
-                key = text
-            elif text not in ("{", "}", "[", "]", ":", ",", ";"):
-                text = text + self._take().text if text == "-" else text
-                found.setdefault(key, []).append(text[1:-1] if is_string(text) else text)
-        blocks = self.unknown.setdefault(id(source), UnknownBlocks(error, {}))
-        blocks.values.update({key: _one_or_all(values) for key, values in found.items()})
+    def add(self, name: str, words: list[str], error: FormatError) -> None:
+        if words:
+            self._words.setdefault(name, []).extend(words)
+            self.unread[name] = self._errors[name] = error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._words
+
+    def get(self, name: str, default: _T) -> _T:
+        """The field's last value, as the type of `default`."""
+        return self.every(name, type(default))[-1] if name in self else default
+
+    def every(self, name: str, kind: type[_T]) -> list[_T]:
+        self.unread.pop(name, None)
+        return [self._converted(name, word, kind) for word in self._words.get(name, ())]
+
+    def _converted(self, name: str, word: str, kind: type[_T]) -> _T:
+        if kind is str:
+            return kind(word)
+        try:
+            number = float(_TRUTHS.get(word.lower(), word.removesuffix("f")))
+        except ValueError:
+            number = math.nan
+        whole = number.is_integer() and abs(number) < 2**31
+        if whole or (kind is float and math.isfinite(number)):
+            return kind(number)
+        wanted = {bool: "true or false", int: "a whole number"}.get(kind, "a number")
+        raise self.refusal(name, f"give {wanted}")
+
+    def refusal(self, name: str, fix: str) -> FormatError:
+        """The error for a field whose value cannot be used."""
+        written = ", ".join(self._words[name])
+        return FormatError(f"{name} is {written}", origin=self._errors[name].origin, fix=fix)
+
+    def as_written(self) -> dict[str, Any]:
+        """Every field, as OpenCV hands it to a custom layer."""
+        return {name: _one_or_all(self.every(name, str)) for name in self._words}
+
+
+def warn_of_unread(groups: Iterable[Extras]) -> None:
+    """Warn once of the fields that have had no effect, since one may be a misspelling."""
+    unread = []
+    for extras in groups:
+        unread += extras.unread.items()
+        extras.unread.clear()
+    if unread:
+        names = ", ".join(dict.fromkeys(name for name, _ in unread))
+        warnings.warn(f"ignoring {names}, as OpenCV does. {unread[0][1]}", stacklevel=2)
 
 
 def _one_or_all(values: list[Any]) -> Any:

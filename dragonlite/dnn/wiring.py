@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from dragonlite.caffe.formats.definition import LayerSpec, NetDefinition
 from dragonlite.caffe.formats.splits import with_splits
+from dragonlite.errors import NetError, UnknownNameError
 from dragonlite.proto import caffe_pb2
 
 
@@ -33,7 +34,13 @@ class Wiring:
                 proto.top[index] = latest[name]
         #: Every layer but the inputs.
         self.layers = [spec for spec in self._all if spec.proto.type != "Input"]
-        self.inputs = [x for s in self._all if s.proto.type == "Input" for x in s.proto.top]
+        #: The shape of each input, which is () if the prototxt gives none.
+        self.declared: dict[str, tuple[int, ...]] = {}
+        for proto in (spec.proto for spec in self._all if spec.proto.type == "Input"):
+            shapes = [tuple(shape.dim) for shape in proto.input_param.shape] or [()]
+            for index, name in enumerate(proto.top):
+                self.declared[name] = shapes[min(index, len(shapes) - 1)]
+        self.inputs = list(self.declared)
 
     def names(self) -> list[str]:
         """OpenCV's name for each layer.
@@ -57,19 +64,21 @@ class Wiring:
         read = {name for spec in self.layers for name in spec.proto.bottom}
         return [index for index, spec in enumerate(self.layers) if read.isdisjoint(spec.proto.top)]
 
-    def declared_axes(self, name: str) -> int:
-        """How many axes the prototxt gives this input; 0 if it gives no shape."""
-        proto = next(x.proto for x in self._all if name in list(x.proto.top))
-        shapes, index = proto.input_param.shape, list(proto.top).index(name)
-        return len(shapes[min(index, len(shapes) - 1)].dim) if shapes else 0
+    def input_named(self, name: str) -> str:
+        """`name`, which must be an input's; or for none, the first input's."""
+        if not self.inputs:
+            fix = "read a deploy prototxt, which has an Input layer"
+            raise NetError("the net has no inputs", fix=fix)
+        if name and name not in self.inputs:
+            fix = f"its inputs are {', '.join(map(repr, self.inputs))}"
+            raise UnknownNameError(f"the net has no input named {name!r}", fix=fix)
+        return name or self.inputs[0]
 
     def sized(self, shapes: Mapping[str, tuple[int, ...]]) -> NetDefinition:
         """The net, with these shapes for the inputs that they name."""
         layers = [_copy(spec) if spec.proto.type == "Input" else spec for spec in self._all]
         for proto in (spec.proto for spec in layers if spec.proto.type == "Input"):
-            declared = [tuple(shape.dim) for shape in proto.input_param.shape] or [(0,)]
             proto.ClearField("input_param")
-            for index, name in enumerate(proto.top):
-                default = declared[min(index, len(declared) - 1)]
-                proto.input_param.shape.add(dim=shapes.get(name, default))
+            for name in proto.top:
+                proto.input_param.shape.add(dim=shapes.get(name, self.declared[name] or (0,)))
         return dataclasses.replace(self._definition, layers=layers)

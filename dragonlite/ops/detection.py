@@ -44,6 +44,10 @@ class Detections:
     eta: float = 1.0
     per_class: int | None = None
     per_image: int | None = None
+    #: 1 where coordinates name a box's first and last pixels, and are not shares of the image.
+    margin: float = 0
+    #: The largest x and y that `clip` leaves.
+    corner: tuple[float, float] = (1, 1)
 
     @property
     def _object_classes(self) -> int:
@@ -118,25 +122,28 @@ class Detections:
         if self.scaled:
             moves *= priors[1].take(cells, 0)
         moves, prior = moves.T.copy(), priors[0].take(cells, 0).T.copy()
+        prior[2:] += self.margin * (self.coding == "CENTER_SIZE")
         size = prior[2:] - prior[:2]
         if self.coding == "CENTER_SIZE":
             boxes = moved((prior[:2] + prior[2:]) / 2, size, moves)
         else:
             boxes = prior + (moves if self.coding == "CORNER" else moves * np.tile(size, (2, 1)))
-        return boxes.clip(0, 1) if self.clip else boxes
+        return boxes.clip(0, np.float32([self.corner * 2]).T) if self.clip else boxes
 
     def _survivors(self, boxes: Array, labels: Array) -> Array:
         """The indices of the boxes that non-maximum suppression keeps, best first."""
         wanted = self.per_image
         if self.eta == 1 and wanted is not None and wanted <= _MOST_FOR_ONE_PASS:
             rivals = labels if self._object_classes > 1 else None
-            return suppress(boxes, self.max_overlap, wanted, rivals)
+            return suppress(boxes, self.max_overlap, wanted, rivals, self.margin)
         alive = np.zeros(len(labels), bool)
         for label in np.unique(labels):
             members = np.flatnonzero(labels == label)
             if self.eta == 1:
-                kept = suppress(boxes[:, members], self.max_overlap, wanted)
+                kept = suppress(boxes[:, members], self.max_overlap, wanted, None, self.margin)
             else:
-                kept = suppress_adaptively(boxes[:, members], self.max_overlap, self.eta)
+                kept = suppress_adaptively(
+                    boxes[:, members], self.max_overlap, self.eta, self.margin
+                )
             alive[members[kept]] = True
         return np.flatnonzero(alive)[:wanted]

@@ -59,9 +59,9 @@ def suppress(
     return kept[:limit]
 
 
-def suppress_adaptively(boxes: Array, threshold: float, eta: float) -> Array:
+def suppress_adaptively(boxes: Array, threshold: float, eta: float, margin: float = 0) -> Array:
     """`suppress`, where each survivor multiplies a threshold that is above 0.5 by `eta`."""
-    table, bound = _with_areas(boxes, 0), np.float32(threshold)
+    table, bound = _with_areas(boxes, margin), np.float32(threshold)
     worst = np.zeros(boxes.shape[1], np.float32)  # each box's largest overlap with a survivor
     kept = []
     for place in range(len(worst)):

@@ -177,7 +177,7 @@ def test_a_registered_class_gets_a_block_that_we_do_not_know(x):
         (lambda net, x: net.forward(), "input 'data' has not been set"),
         (lambda net, x: net.setInput(x, "image"), "no input named 'image'"),
         (lambda net, x: run(net, x, "prop"), "did you mean 'prob'"),
-        (lambda net, x: run(net, x, []), "a list of names"),
+        (lambda net, x: run(net, x, 2.5), "a list of names"),
         (lambda net, x: run(net, x[:, :1]), "layer 'conv'.*its weights have shapes"),
         (lambda net, x: run(net, x[..., :5]), "layer 'ip'.*its weights have shapes"),
         (lambda net, x: (run(net, x), run(net, x[..., :5])), "layer 'ip'"),

@@ -58,7 +58,7 @@ def _laid_along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
     return vector.reshape(vector.shape + (1,) * (x.ndim - axis - vector.ndim))
 
 
-@layer("Scale", bottoms=(1, 2), tops=1, gains_only=True, optional_bias=True)
+@layer("Scale", bottoms=(1, 2), tops=1, gains_only=True)
 def scale(ctx: LayerContext, x: Tensor, factor: Tensor | None = None) -> Tensor:
     p = ctx.proto.scale_param
     axis, sizes = _covered(ctx, p, "scale_param", x, factor)

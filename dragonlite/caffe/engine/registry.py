@@ -118,6 +118,13 @@ def declared_type(spec: LayerSpec) -> LayerType:
         guess = did_you_mean(proto.type, _TYPES) or "layer_type_list() gives the known types."
         fix = f"{guess} If it comes from a fork of Caffe, {OWN_LAYER}"
         raise spec.error(f"unknown layer type {proto.type!r}", "type", fix=fix)
+    require_counts(spec, found)
+    return found
+
+
+def require_counts(spec: LayerSpec, found: LayerType) -> None:
+    """Raise unless the layer has as many bottoms and tops as this type takes."""
+    proto = spec.proto
     tops = len(proto.top) or int(found.loss)  # a loss may leave its top unnamed
     for field, count, allowed in (
         ("bottom", len(proto.bottom), found.bottoms),
@@ -128,4 +135,3 @@ def declared_type(spec: LayerSpec) -> LayerType:
             wanted = low if low == high else f"{low} to {high}" if high else f"{low} or more"
             fix = f"add a {field}" if count < low else f"remove a {field}"
             raise spec.error(f"it has {count} {field}s, but takes {wanted}", field, fix=fix)
-    return found

@@ -31,7 +31,7 @@ def _other_axes(x: Tensor) -> tuple[int, ...]:
     return (0, *range(2, x.ndim))
 
 
-def _by_averages(x: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
+def by_averages(x: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
     return (x - along(mean, 1, x.ndim)) * along(1 / ops.sqrt(variance + eps), 1, x.ndim)
 
 
@@ -65,7 +65,7 @@ def _pspnet(ctx: LayerContext, x: Tensor) -> Tensor:
     mean = ctx.add_blob(shape, gradient=False)
     variance = ctx.add_blob(shape, value=float(p.frozen), gradient=False)
     if p.frozen or ctx.uses_stored_statistics(None):
-        return scale_and_shift(_by_averages(x, mean, variance, p.eps), scale, shift)
+        return scale_and_shift(by_averages(x, mean, variance, p.eps), scale, shift)
     return scale_and_shift(_by_batch(ctx, x, mean, variance, p.eps, p.momentum), scale, shift)
 
 
@@ -75,7 +75,7 @@ def _dragon(ctx: LayerContext, x: Tensor) -> Tensor:
     scale = ctx.add_blob(shape, filler_of(affine, "filler"), value=1)
     shift = ctx.add_blob(shape, affine.bias_filler)
     if ctx.uses_stored_statistics(p.use_global_stats if p.HasField("use_global_stats") else None):
-        return scale_and_shift(_by_averages(x, mean, variance, p.eps), scale, shift)
+        return scale_and_shift(by_averages(x, mean, variance, p.eps), scale, shift)
     y = _by_batch(ctx, x, mean, variance, p.eps, p.moving_average_fraction)
     return scale_and_shift(y, scale, shift)
 
@@ -118,7 +118,7 @@ def nvidia_batch_norm(ctx: LayerContext, x: Tensor) -> Tensor:
     shift = ctx.add_blob(shape, p.bias_filler)
     eps = max(p.eps, _NVIDIA_LEAST_EPS)
     if ctx.uses_stored_statistics(p.use_global_stats or None):  # the fork never learns in TEST
-        return scale_and_shift(_by_averages(x, mean, variance, eps), scale, shift)
+        return scale_and_shift(by_averages(x, mean, variance, eps), scale, shift)
     passes = ctx.carried((1,))
     ctx.update(passes, ops.minimum(passes + 1, _NVIDIA_WARM_UP))
     keep = (passes >= _NVIDIA_WARM_UP).astype(x.dtype) * p.moving_average_fraction

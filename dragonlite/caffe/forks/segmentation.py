@@ -65,9 +65,13 @@ def upsample(ctx: LayerContext, x: Tensor, mask: Tensor | None = None) -> Tensor
     require_images(ctx, x)
     if mask is None:
         return ops.resize_nearest(x, _upsampled_size(ctx, x, 1))
+    return unpooled(x, mask, _upsampled_size(ctx, x, 2))
+
+
+def unpooled(x: Tensor, mask: Tensor, size: Shape) -> Tensor:
+    """Images of this `size`, with each value of `x` at the pixel that max pooling's mask names."""
     message, fix = "its bottoms have shapes {} and {}", "give the mask of the matching pooling"
     require_same_shape(x.shape, mask.shape, message, x.shape, mask.shape, fix=fix)
-    size = _upsampled_size(ctx, x, 2)
     fix = "set upsample_h and upsample_w to the size of the pooling layer's bottom"
     check = CheckedIndices(product(size), None, "mask index", "pixels in the top", fix)
     values = ops.flatten(x, 2)

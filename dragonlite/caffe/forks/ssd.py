@@ -69,8 +69,8 @@ def _pair(ctx: LayerContext, both: str, stem: str) -> tuple[float, float] | None
     return getattr(p, names[0]), getattr(p, names[1])
 
 
-def _box_sizes(ctx: LayerContext, cut: bool) -> list[tuple[float, float]]:
-    """The width and height of each box of a cell."""
+def box_sizes(ctx: LayerContext, cut: bool) -> list[tuple[float, float]]:
+    """The width and height of each box of a cell. SSD will `cut` its sides to whole pixels."""
     p = ctx.proto.prior_box_param
     if not p.min_size:
         raise ctx.error("it has no min_size", _PRIOR, "set min_size, in pixels")
@@ -106,15 +106,23 @@ def _cell_table(p: Message, sizes: Sequence[tuple[float, float]]) -> Array:
 
 
 @layer("PriorBox", bottoms=2, tops=1, constants=[0, 1])
-def prior_box(
-    ctx: LayerContext, features: Tensor, image: Tensor, cut: bool = True, clip: bool = False
-) -> Tensor:
-    """SSD's default boxes for each cell of `features`, and then their variances.
+def prior_box(ctx: LayerContext, features: Tensor, image: Tensor) -> Tensor:
+    offset = ctx.proto.prior_box_param.offset
+    return priors(ctx, features, image, box_sizes(ctx, cut=True), (offset, offset))
 
-    Only the bottoms' sizes are read. SSD cuts `min_size` and `max_size` to whole pixels. OpenCV
-    does not, and clips by default.
+
+def priors(
+    ctx: LayerContext,
+    features: Tensor,
+    image: Tensor,
+    sizes: Sequence[tuple[float, float]],
+    offset: tuple[float, float],
+) -> Tensor:
+    """Boxes of these `sizes` at an `offset` in each cell of `features`, and then their variances.
+
+    Only the bottoms' sizes are read.
     """
-    p, sizes = ctx.proto.prior_box_param, _box_sizes(ctx, cut)
+    p = ctx.proto.prior_box_param
     if len(p.variance) not in (0, 1, 4):
         raise ctx.error(f"it has {len(p.variance)} variances", f"{_PRIOR}.variance", "give 1 or 4")
     fixed, steps = _pair(ctx, "img_size", "img"), _pair(ctx, "step", "step")
@@ -122,14 +130,14 @@ def prior_box(
     rows, columns = features.shape[2:]
     width, height = (full(size, (), FLOAT32) for size in fixed or image.shape[:1:-1])
     step_x, step_y = steps or (width / columns, height / rows)
-    x = along((arange(columns).astype(FLOAT32) + p.offset) * step_x, 2, 4)
-    y = along((arange(rows).astype(FLOAT32) + p.offset) * step_y, 1, 4)
+    x = along((arange(columns).astype(FLOAT32) + offset[0]) * step_x, 2, 4)
+    y = along((arange(rows).astype(FLOAT32) + offset[1]) * step_y, 1, 4)
 
     table = ctx.constant(lambda: _cell_table(p, sizes))
     is_x, is_y, added = (narrow(table, 0, i, 1).reshape(table.shape[1:]) for i in range(3))
     is_box = is_x + is_y > 0
     boxes = (x * is_x + y * is_y + added) / (width * is_x + height * is_y + (1 - is_x - is_y))
-    if p.clip or clip:
+    if p.clip:
         boxes = ops.where(is_box, ops.clip(boxes, 0, 1), boxes)
     return boxes.reshape((1, 2, rows * columns * len(sizes) * 4))
 
