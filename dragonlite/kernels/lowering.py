@@ -19,10 +19,12 @@ from dragonlite.graph.primitives.reduce import Reduce
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.bins import FindBinMaxima, SpreadBins, SumBins
 from dragonlite.kernels.language import Processor
-from dragonlite.kernels.rows import BandedScatter, InsertionTop
+from dragonlite.kernels.rows import BandedScatter, HeapTop
 
 # A share of a reduction has at least this many terms, or combining the shares would cost more.
 _LEAST_TERMS = 64
+# And at most this many: each term is rounded to the sum so far, so a long float32 sum drifts.
+MOST_TERMS = 8192
 
 
 def images(x: Tensor) -> Tensor:
@@ -48,6 +50,7 @@ def fold(op: Reduce, x: Tensor, processor: Processor) -> Tensor:
     # Many results are parallel work already. Known short sums need no second kernel.
     wanted = larger(processor.shares * 16 * processor.lanes // larger(product(shape), 1), 1)
     parts = clamp(clamp(worthwhile, 1, wanted), 1, processor.shares)
+    parts = larger(parts, ceil_div(terms, MOST_TERMS))
     if isinstance(terms, int) and terms <= 32 * _LEAST_TERMS:
         parts = 1
     shares = Fold(op, parts)(x)
@@ -86,5 +89,5 @@ def shared_lowerings(processor: Processor) -> list[Rule]:
         Rule(BinSum, lambda op, x, *bins: SumBins(op)(images(x), *bins)),
         Rule(BinSumGrad, lambda op, dy, *bins: SpreadBins(op).stored(images(dy), *bins)),
         Rule(ScatterAdd, lambda op, values, index: BandedScatter(op).stored(values, index)),
-        Rule(TopIndices, lambda op, x: InsertionTop(op).stored(x)),
+        Rule(TopIndices, lambda op, x: HeapTop(op).stored(x)),
     ]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dragonlite.core.sizes import Dim, ceil_div, clamp, larger, product
+from dragonlite.core.sizes import Dim, ceil_div, clamp, larger, magnitude, product
 from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.gather import ScatterAdd
 from dragonlite.graph.primitives.ranking import TopIndices
@@ -105,10 +105,10 @@ class BandedScatter(RowKernel):
 
 
 @dataclass(frozen=True)
-class InsertionTop(RowKernel):
-    """The kernel of `TopIndices`, an insertion sort of the best indices so far.
+class HeapTop(RowKernel):
+    """The kernel of `TopIndices`. It keeps the best indices so far as a heap, and then sorts it.
 
-    Most elements are compared only with the worst of those.
+    The worst of them is at its root, and most elements are compared only with that.
     """
 
     op: TopIndices
@@ -116,30 +116,67 @@ class InsertionTop(RowKernel):
     def infer(self, x: Tensor) -> Spec:
         return self.op.infer(x)
 
-    def _displaces(self, later: Value, earlier: Value) -> Value:
+    def emit(self, body: Body, x: Operand) -> None:
+        k, axis, count = body.k, self.op.axis, self.op.count
+        others = [other for other in range(len(x.shape)) if other != axis]
+        for _, place in _rows(body, others, x.shape[axis]):
+            heap = _Heap(self.op, body, x, place)
+            for i in k.loop(count):
+                heap[i] = k.value(i)
+            for done in k.loop(count // 2):
+                slot = k.value(count // 2 - 1 - done)
+                heap.sink(heap[slot], slot, count)
+            worst = k.variable(heap.value(heap[0]))
+            for i in map(k.value, k.loop(count, x.shape[axis])):
+                with k.when(heap.displaces(heap.value(i), worst.get())):
+                    heap.sink(i, k.value(0), count)
+                    worst.set(heap.value(heap[0]))
+            for done in k.loop(count - 1):
+                end = k.value(count - 1 - done)
+                last, heap[end] = heap[end], heap[0]
+                heap.sink(last, k.value(0), end)
+
+
+class _Heap:
+    """One row of a `HeapTop`'s result, which holds indices into the same row of `x`."""
+
+    def __init__(self, op: TopIndices, body: Body, x: Operand, place: Place):
+        self._op, self._body, self._x, self._place = op, body, x, place
+
+    def _at(self, i: Index) -> list[Index]:
+        return self._body.index({**self._place, self._op.axis: i})
+
+    def __getitem__(self, slot: Index) -> Value:
+        return result_of(self._body)[self._at(slot)]
+
+    def __setitem__(self, slot: Index, i: Value) -> None:
+        result_of(self._body)[self._at(slot)] = i
+
+    def value(self, i: Index) -> Value:
+        return self._x[self._at(i)]
+
+    def displaces(self, later: Value, earlier: Value) -> Value:
         """Whether the later element ranks above the earlier one. NaN ranks highest."""
-        if self.op.last_wins:
+        if self._op.last_wins:
             return (later >= earlier) | later.not_equal(later)
         return (later > earlier) | (later.not_equal(later) & earlier.equal(earlier))
 
-    def emit(self, body: Body, x: Operand) -> None:
-        k, best, axis, count = body.k, result_of(body), self.op.axis, self.op.count
-        others = [other for other in range(len(x.shape)) if other != axis]
-        for _, place in _rows(body, others, x.shape[axis]):
+    def _ranks_above(self, i: Value, j: Value) -> Value:
+        a, b = self.value(i), self.value(j)
+        later, earlier = select(i > j, a, b), select(i > j, b, a)
+        return self.displaces(later, earlier).equal(i > j)
 
-            def at(i: Index, place: Place = place) -> list[Index]:
-                return body.index({**place, axis: i})
-
-            worst = k.variable(x[at(0)])
-            for i in map(k.value, k.loop(x.shape[axis])):
-                value = x[at(i)]
-                with k.when((i < count) | self._displaces(value, worst.get())):
-                    carried = k.variable(i)
-                    for slot in k.loop(least(i, count)):
-                        held = best[at(slot)]
-                        moves = self._displaces(value, x[at(held)])
-                        best[at(slot)] = select(moves, carried.get(), held)
-                        carried.set(select(moves, held, carried.get()))
-                    with k.when(i < count):
-                        best[at(i)] = carried.get()
-                    worst.set(x[at(best[at(least(i, count - 1))])])
+    def sink(self, i: Value, slot: Value, size: Index) -> None:
+        """Put `i` in `slot`, or further down among the first `size` if worse ones lie there."""
+        k, count = self._body.k, self._op.count
+        hole, child = k.variable(slot), k.variable(2 * slot + 1)
+        for _ in k.loop(magnitude(count).bit_length() - 1):
+            with k.when((left := child.get()) < size):
+                right = least(left + 1, size - 1)
+                worse = select(self._ranks_above(self[left], self[right]), right, left)
+                child.set(size)
+                with k.when(self._ranks_above(i, self[worse])):
+                    self[hole.get()] = self[worse]
+                    hole.set(worse)
+                    child.set(2 * worse + 1)
+        self[hole.get()] = i

@@ -41,7 +41,7 @@ def top_k(x: Tensor, k: int, axis: int = -1, last_wins: bool = False) -> tuple[T
     """The `k` largest elements along `axis`, best first, and their int64 indices.
 
     Of equal elements the first ranks highest, unless `last_wins`. A row costs at most its
-    length times `k`.
+    length times log `k`.
     """
     indices = _top_indices(x, k, axis, last_wins)
     return _values_at(x, indices, axis), indices

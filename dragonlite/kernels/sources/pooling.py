@@ -92,9 +92,13 @@ def max_pool_grad(
 @source(pooling.AvgPool)
 def avg_pool(k: Kernel, op: pooling.AvgPool, index: Sequence[Value], x: Operand) -> Value:
     total = accumulator(k, index, 0, x.dtype)
-    for tap in box(k, op.window.kernel):
-        pixel, inside = under_window(op.window, index[2:], tap, op.size, k, overhangs=True)
-        total.set(total.get() + masked(inside, x[[*index[:2], *pixel]]))
+    for row in box(k, op.window.kernel[:-1]):
+        part = accumulator(k, index, 0, x.dtype)  # one long sum would drift
+        for last in box(k, op.window.kernel[-1:]):
+            tap = [*row, *last]
+            pixel, inside = under_window(op.window, index[2:], tap, op.size, k, overhangs=True)
+            part.set(part.get() + masked(inside, x[[*index[:2], *pixel]]))
+        total.set(total.get() + part.get())
     return total.get() * _share(k, op, index[2:], x.dtype)
 
 

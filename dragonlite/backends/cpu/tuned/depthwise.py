@@ -21,7 +21,7 @@ from dragonlite.graph.primitives.window import Window
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body
 from dragonlite.kernels.language import Kernel, Pointer
-from dragonlite.kernels.lowering import images
+from dragonlite.kernels.lowering import MOST_TERMS, images
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.values import Index, Value, fma, least, most, select, unravel
@@ -178,7 +178,8 @@ class DepthwiseFilterGrad(DepthwisePass):
     """Gives (parts, r, s, channel), to be summed. Each part covers a share of the rows."""
 
     def infer(self, x: Tensor, dy: Tensor) -> Spec:
-        parts = clamp(dy.shape[0] * dy.shape[2], 1, 2 * self.tasks)
+        rows = dy.shape[0] * dy.shape[2]
+        parts = clamp(rows, 1, larger(2 * self.tasks, rows * dy.shape[3] // MOST_TERMS))
         return Spec((parts, *self.window.kernel, dy.shape[1]), FLOAT32)
 
     def emit(self, body: Body, x: Operand, dy: Operand) -> None:

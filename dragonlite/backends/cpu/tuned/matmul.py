@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dragonlite.backends.cpu.machine import Machine
@@ -21,7 +22,7 @@ from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.skeletons import across_lanes
 from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.transposing import transposed
-from dragonlite.kernels.values import Index, Value, fma, least
+from dragonlite.kernels.values import Index, Value, fma, least, select
 
 # Fewer rows than this do not repay packing a panel again.
 _LEAST_ROWS = 32
@@ -29,6 +30,21 @@ _LEAST_ROWS = 32
 _FEW_ROWS = 12
 # This many repay packing all the panels first.
 _MANY_ROWS = 192
+# A longer sum is made in runs of this many terms, or it would drift.
+_RUN = 2048
+
+
+def _is_short(depth: Dim, lanes: int) -> bool:
+    return isinstance(depth, int) and depth <= 2 * _RUN * lanes
+
+
+def _runs(k: Kernel, depth: Dim, lanes: int) -> Iterator[tuple[Index, Index]]:
+    """A loop over the start and the length of each run of a sum, of which there is at least one."""
+    if _is_short(depth, lanes):
+        yield 0, depth
+        return
+    for start in k.loop(0, larger(depth, 1), _RUN * lanes):
+        yield start, least(depth - start, _RUN * lanes)
 
 
 @dataclass(frozen=True)
@@ -71,8 +87,15 @@ class TiledMatMul(Tiled):
         left = a.pointer + a.offset([*item, 0, 0])
         for top in k.loop(band * band_rows, stop, tile.rows):
             rows = [left + least(top + i, height - 1) * a.strides[-2] for i in range(tile.rows)]
-            steps = ((i * a.strides[-1], i) for i in steps_of(k, depth))
-            tile.store(k, block, tile.multiply(k, rows, packed, steps))
+            if not (short := _is_short(depth, 1)):
+                tile.clear(k, block)
+            for first, count in _runs(k, depth, 1):
+                steps = ((i * a.strides[-1], i) for i in steps_of(k, count))
+                starts = [row + first * a.strides[-1] for row in rows]
+                lines = packed + first * tile.width
+                tile.store(
+                    k, block, tile.multiply(k, starts, lines, steps, None if short else block)
+                )
 
             def use(row: Index, column: Value, value: Value, top: Index = top) -> None:
                 body.run(dict(enumerate([*item, top + row, column + first_column])), value)
@@ -127,16 +150,24 @@ class DotProducts(Tiled):
             rows = [least(top + i, height - 1) for i in range(tall)]
             for left in k.loop(0, columns, wide):
                 others = [least(first + left + j, width - 1) for j in range(wide)]
-                sums = [[k.variable(k.value(0, FLOAT32).spread()) for _ in others] for _ in rows]
-                for step in k.vectors(b.shape[1]):
-                    line = [b[other, step] for other in others]
-                    for row, totals in zip(rows, sums, strict=True):
-                        factor = a[row, step]
-                        for vector, total in zip(line, totals, strict=True):
-                            total.set(fma(vector, factor, total.get()))
-                for i, totals in enumerate(sums):
-                    for j, total in enumerate(totals):
-                        block[left + (i * each + j)] = across_lanes(k, total.get(), operator.add)
+                for start, count in _runs(k, b.shape[1], k.processor.lanes):
+                    zero = k.value(0, FLOAT32).spread()
+                    sums = [[k.variable(zero) for _ in others] for _ in rows]
+                    for step in k.vectors(count):
+                        line = [b[other, step + start] for other in others]
+                        for row, totals in zip(rows, sums, strict=True):
+                            factor = a[row, step + start]
+                            for vector, total in zip(line, totals, strict=True):
+                                total.set(fma(vector, factor, total.get()))
+                    for i, totals in enumerate(sums):
+                        for j, total in enumerate(totals):
+                            place, found = (
+                                left + (i * each + j),
+                                across_lanes(k, total.get(), operator.add),
+                            )
+                            if isinstance(start, Value):
+                                found = found + select(start > 0, block[place], 0)
+                            block[place] = found
             for down in k.loop(least(height - top, tall)):
                 for column in k.vectors(columns):
                     body.run({0: top + down, 1: column + first}, (block + down * each)[column])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -91,10 +92,7 @@ class Tile:
         Each step also asks for a cache line from each of `ahead`, for later work to find.
         """
         zero = k.value(0, FLOAT32).spread()
-        sums = [
-            [k.variable(self.line(k, start, i)[j] if start else zero) for j in range(self.vectors)]
-            for i in range(self.rows)
-        ]
+        sums = [[k.variable(zero) for _ in range(self.vectors)] for _ in range(self.rows)]
         for offset, number in steps:
             line = self.line(k, panel, number)
             for fetch in ahead:
@@ -104,7 +102,12 @@ class Tile:
                 factor = row[offset]
                 for vector, total in zip(line, totals, strict=True):
                     total.set(fma(vector, factor, total.get()))
-        return [[total.get() for total in totals] for totals in sums]
+        found = [[total.get() for total in totals] for totals in sums]
+        # Added last, so that each term is rounded to a small sum, and a long one does not drift.
+        if start:
+            for i, line in enumerate(found):
+                line[:] = map(operator.add, line, self.line(k, start, i))
+        return found
 
     def line(self, k: Kernel, block: Pointer, number: Index) -> list[Value]:
         start = block + number * self.width
@@ -114,6 +117,10 @@ class Tile:
         """`sums` with zeros from this column on."""
         kept = [k.across(first) < column for first in range(0, self.width, self.lanes)]
         return [[select(*pair, 0) for pair in zip(kept, line, strict=True)] for line in sums]
+
+    def clear(self, k: Kernel, block: Pointer) -> None:
+        zero = k.value(0, FLOAT32).spread()
+        self.store(k, block, [[zero] * self.vectors] * self.rows)
 
     def store(self, k: Kernel, block: Pointer, sums: Sums) -> None:
         for i, totals in enumerate(sums):
