@@ -127,8 +127,8 @@ class _Converter:
             return datum.SerializeToString(), image.shape
         own = image_format(os.path.splitext(entry.name)[1])
         wanted = image_format(self.encode_type) or own or "PNG"
-        # Encoding a JPEG again would lose detail.
-        as_it_is = wanted == own and not any(self.size)
+        # As in Caffe, a file is kept as it is only if no type is asked for.
+        as_it_is = own and not self.encode_type and not any(self.size)
         as_it_is = as_it_is and (self.color or len(decode_image(content)) == 1)
         datum.data = content if as_it_is else encode_image(image, wanted)
         return datum.SerializeToString(), image.shape

@@ -134,7 +134,7 @@ def test_encoded_images_come_in_bgr_order_or_as_forced(tmp_path):
     assert labels.tolist() == [3]
     luma = np.tensordot([0.299, 0.587, 0.114], IMAGES[0], axes=1)
     images, _ = lmdb_source(color, 1, force_gray=True).next_batch()
-    np.testing.assert_allclose(images[0], [luma], atol=0.51)
+    np.testing.assert_allclose(images[0], [luma], atol=1)  # libpng rounds down
 
     gray = store_records(tmp_path / "gray", [png_datum(IMAGES[0, 0])])
     assert lmdb_source(gray, 1).shapes[0] == (1, 1, 6, 7)
