@@ -7,11 +7,15 @@ from __future__ import annotations
 
 import difflib
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+#: The start of the name of each of DragonLite's own files.
+PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,10 @@ class UnknownAttributeError(Error, AttributeError):
     """No message or field of the schema has this name."""
 
 
+class ReadOnlyError(Error, AttributeError, TypeError):
+    """An attribute or an item cannot be assigned."""
+
+
 class ArgumentError(Error, ValueError):
     """An argument has a value that the call or the command cannot take."""
 
@@ -104,7 +112,7 @@ class BadIndexError(Error, IndexError):
 
 
 class NonFiniteError(Error, FloatingPointError):
-    """A training loss is NaN or infinite."""
+    """A training loss or a gradient is NaN or infinite."""
 
 
 class DeviceError(Error, RuntimeError):
@@ -129,6 +137,14 @@ class MissingFileError(FileError, FileNotFoundError):
 
 class FallbackWarning(UserWarning):
     """Something other than what was asked for will run."""
+
+
+def warn(problem: str, fix: str) -> None:
+    """Warn at the user's own line. Python shows a warning once for each line that causes it."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"{problem}\n  fix: {fix}", stacklevel=level)
 
 
 def fall_back(problem: str, instead: str, fix: str) -> None:

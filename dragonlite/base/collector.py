@@ -6,6 +6,11 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dragonlite.base.turns import around_fork
+
+#: The blocks that have turned the collector off.
+_pauses: set[object] = set()
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -16,8 +21,21 @@ def collector_paused() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
-    gc.disable()
+    pause = object()
     try:
+        _pauses.add(pause)
+        gc.disable()
         yield
     finally:
         gc.enable()
+        _pauses.discard(pause)
+
+
+def _end_pauses() -> None:
+    """The thread that paused the collector may not exist in a forked child."""
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
+
+around_fork(after_in_child=_end_pauses)

@@ -1,11 +1,30 @@
-"""Packages that import each name on first use, so that a script pays only for what it needs."""
+"""Names that are imported, and attributes that are computed, on first use."""
 
 from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
+from typing import Any, Generic, TypeVar
+
+_T = TypeVar("_T")
+
+
+class cached_property(Generic[_T]):
+    """`functools.cached_property` with no lock.
+
+    In Python 3.11 all instances share one lock, which a forked child may find taken for good.
+    """
+
+    def __init__(self, compute: Callable[[Any], _T]):
+        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
+
+    def __get__(self, instance: object, owner: type) -> _T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value: _T = vars(instance).setdefault(self._name, self._compute(instance))
+        return value
 
 
 def import_on_use(package: str, modules: Iterable[str], members: Mapping[str, str]) -> None:

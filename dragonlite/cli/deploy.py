@@ -9,6 +9,7 @@ import typer
 
 from dragonlite.caffe import Net
 from dragonlite.caffe.engine.blob import Blob
+from dragonlite.caffe.engine.net import engine_of
 from dragonlite.errors import NetError
 
 _SIZE = re.compile(r"([1-9]\d{0,4})x([1-9]\d{0,4})")
@@ -28,7 +29,7 @@ Size = Annotated[
 
 
 def image_input(net: Net) -> Blob:
-    for blob in net._scripted.feeds:
+    for blob in engine_of(net).feeds:
         if len(blob.shape) == 4:
             return blob
     fix = "use a deploy prototxt, whose Input has the shape (batch, channels, height, width)"

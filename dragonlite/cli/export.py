@@ -26,6 +26,9 @@ def export(
         str, typer.Option(metavar="A,B", help="Give these blobs, not the net's own outputs.")
     ] = "",
     size: Size = "",
+    fixed_batch: Annotated[
+        bool, typer.Option("--fixed_batch", help="Keep every size, the first axis too.")
+    ] = False,
     check: Annotated[
         bool, typer.Option("--check/--nocheck", help="Compare the result in ONNX Runtime.")
     ] = True,
@@ -39,7 +42,7 @@ def export(
         raise ArgumentError(message, fix="name a new file last, such as net.onnx")
     net = load_net(model, TEST, weights, level, stage)
     resize_input(net, size)
-    content = net_as_onnx(net, flags.comma_list(outputs), fixed_size=bool(size))
+    content = net_as_onnx(net, flags.comma_list(outputs), bool(size), fixed_batch)
     verdict = "It was not checked."
     if check and checking.runtime():
         error = checking.largest_difference(net, content)

@@ -83,7 +83,8 @@ def _parts(arguments: Sequence[str], in_file: bool = False) -> Iterator[_Flag | 
         elif not (match := _FLAG.fullmatch(word)):
             yield word
         elif (name := match[1].replace("-", "_")) not in _VALUED:
-            yield from _switch(name, match[2]) or ["--" + word.lstrip("-")]
+            switches: Sequence[_Flag | str] = _switch(name, match[2])
+            yield from switches or ["--" + word.lstrip("-")]
         elif (value := next(words, None) if match[2] is None else match[2]) is None:
             yield f"--{name}"  # Typer says that it lacks its value
         elif name == "flagfile" and not in_file:

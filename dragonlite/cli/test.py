@@ -7,6 +7,7 @@ import numpy as np
 from dragonlite.base.progress import tracked
 from dragonlite.caffe import TEST
 from dragonlite.caffe.solving.progress import Output
+from dragonlite.caffe.solving.testing import forward
 from dragonlite.cli import flags, messages
 from dragonlite.cli.device import choose_device
 from dragonlite.cli.model import Iterations, Model, load_net
@@ -30,7 +31,7 @@ def test(
     messages.note(f"Running for {iterations} iterations.")
     loss, sums = 0.0, {}
     for batch in tracked(range(iterations), "Testing"):
-        loss += net._forward(0, len(net.layers) - 1)
+        loss += forward(net)
         for name in net.outputs:
             values = net.blobs[name].data_storage.read().ravel()
             if name not in sums:

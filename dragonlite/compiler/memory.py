@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
+from dragonlite.base.lazy import cached_property
 from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.layout import Layout
 from dragonlite.core.memory import ALIGNMENT

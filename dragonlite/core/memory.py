@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from dragonlite.base.lazy import cached_property
 from dragonlite.base.limits import LARGE_BYTES, count_as_held, require_memory
 from dragonlite.errors import blaming
 
@@ -183,6 +183,6 @@ class Unchanging:
     def __init__(self, memories: Sequence[Memory] = ()):
         self.memories = memories
 
-    @functools.cached_property
+    @cached_property
     def host_addresses(self) -> list[int]:
         return [memory.host_address(False) for memory in self.memories]

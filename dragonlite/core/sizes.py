@@ -8,17 +8,23 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Container, Iterable, Mapping
-from typing import TypeAlias, TypeVar
+import numbers
+import operator
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
-from dragonlite.errors import GraphError
+from dragonlite.errors import DTypeError, GraphError
 
 _Monomial: TypeAlias = "tuple[Atom, ...]"
 _Terms: TypeAlias = "dict[_Monomial, int]"
 _T = TypeVar("_T")
 
 _serials = itertools.count()
+# A formula shares its parts, so written out in full it could grow exponentially.
+_SHOWN_DEPTH = 2
+# A size with more terms is made one atom before it is built on.
+_MOST_OPEN_TERMS = 3
 
 
 class Atom:
@@ -34,13 +40,22 @@ class Atom:
         self.serial = next(_serials)
 
     def __repr__(self) -> str:
-        return f"{self.kind}{self.operands}" if self.operands else self.kind
+        return self.text(_SHOWN_DEPTH)
+
+    def text(self, depth: int) -> str:
+        if not self.operands:
+            return self.kind
+        shown = (x.text(depth - 1) if isinstance(x, Size) else str(x) for x in self.operands)
+        return f"{self.kind}({', '.join(shown) if depth else '...'})"
 
 
 class Size:
     """A whole number that depends on the shapes of a plan's inputs."""
 
     __slots__ = ("__weakref__", "example", "magnitude", "terms")
+
+    #: A float32 scalar tensor with its value, for arithmetic that leaves the whole numbers.
+    as_tensor: ClassVar[Callable[[Size], Any]]
 
     def __init__(self, terms: _Terms):
         self.terms = terms
@@ -55,7 +70,7 @@ class Size:
         if type(other) is int and other == 0:
             return self
         if not isinstance(other, int | Size):
-            return NotImplemented
+            return self._with_number(operator.add, other)
         terms = dict(self.terms)
         for atoms, scale in _terms_of(other).items():
             terms[atoms] = terms.get(atoms, 0) + scale
@@ -67,7 +82,7 @@ class Size:
                 self if other == 1 else _polynomial({a: s * other for a, s in self.terms.items()})
             )
         if not isinstance(other, Size):
-            return NotImplemented
+            return self._with_number(operator.mul, other)
         terms: _Terms = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
             atoms = tuple(sorted(left + right, key=lambda atom: atom.serial))
@@ -83,7 +98,9 @@ class Size:
     def __sub__(self, other: Dim) -> Dim:
         if other is self:
             return 0
-        return self + -other if isinstance(other, int | Size) else NotImplemented
+        if not isinstance(other, int | Size):
+            return self._with_number(operator.sub, other)
+        return self + -other
 
     def __rsub__(self, other: int) -> Dim:
         return -self + other
@@ -92,7 +109,7 @@ class Size:
         if isinstance(divisor, Size):
             return 1 if divisor is self else _derived("div", self, divisor)
         if not isinstance(divisor, int):
-            return NotImplemented
+            return self._with_number(operator.floordiv, divisor)
         # Whole multiples leave the quotient, so (h + 2 - 3) // 1 + 1 is h again.
         whole = {
             atoms: s // divisor for atoms, s in self.terms.items() if not atoms or not s % divisor
@@ -101,11 +118,55 @@ class Size:
         return _polynomial(whole) + (0 if isinstance(rest, int) else _derived("div", rest, divisor))
 
     def __rfloordiv__(self, dividend: int) -> Dim:
-        return _derived("div", dividend, self)
+        if not isinstance(dividend, numbers.Integral):
+            return dividend // self.as_tensor()  # type: ignore[no-any-return]
+        return _derived("div", int(dividend), self)
+
+    def __mod__(self, divisor: Dim) -> Dim:
+        if not isinstance(divisor, int | Size):
+            return self._with_number(operator.mod, divisor)
+        return self - self // divisor * divisor
+
+    def __rmod__(self, dividend: int) -> Dim:
+        return dividend - dividend // self * self
+
+    def __pow__(self, exponent: float) -> Any:
+        if isinstance(exponent, numbers.Integral) and 0 <= exponent <= 4:
+            return product([self] * int(exponent))
+        return self.as_tensor() ** exponent
+
+    def __rpow__(self, base: float) -> Any:
+        return base ** self.as_tensor()
+
+    def __truediv__(self, divisor: object) -> Any:
+        return self.as_tensor() / divisor
+
+    def __rtruediv__(self, dividend: object) -> Any:
+        return dividend / self.as_tensor()
+
+    def _with_number(self, combine: Callable[[Any, Any], Any], other: object) -> Any:
+        if isinstance(other, numbers.Integral):
+            return combine(self, int(other))
+        if isinstance(other, numbers.Real):
+            return combine(self.as_tensor(), other)
+        return NotImplemented
+
+    def _unknown(self, *arguments: object) -> NoReturn:
+        raise DTypeError(
+            f"the size {self} varies, so it is not a number until the function is called",
+            fix="use it in arithmetic and with dragonlite.ops, or declare that size",
+        )
+
+    if not TYPE_CHECKING:  # a size is not to pass for a number
+        __index__ = __float__ = _unknown
 
     def __repr__(self) -> str:
+        return self.text(_SHOWN_DEPTH)
+
+    def text(self, depth: int) -> str:
+        """The formula, with quotients and minima opened to this depth."""
         parts = [
-            "*".join([str(scale)] * (scale != 1 or not atoms) + [repr(atom) for atom in atoms])
+            "*".join([str(scale)] * (scale != 1 or not atoms) + [x.text(depth) for x in atoms])
             for atoms, scale in self.terms.items()
         ]
         return " + ".join(parts).replace("+ -", "- ")
@@ -175,6 +236,22 @@ def smaller(a: Dim, b: Dim) -> Dim:
 
 def larger(a: Dim, b: Dim) -> Dim:
     return a + b - smaller(a, b)
+
+
+def shortened(dim: Dim, count: int) -> Dim:
+    """The larger of `dim - count` and 0. Shortening the result again gives no longer a formula."""
+    if not count:
+        return dim
+    if isinstance(dim, Size) and (shifted := (-dim).as_shifted_atom()):  # type: ignore[union-attr]
+        atom, shift = shifted
+        if atom.kind == "min" and atom.operands[1:] == (0,) and not shift:
+            dim = -atom.operands[0]
+    return -smaller(count - dim, 0)
+
+
+def compact(dim: Dim) -> Dim:
+    """`dim`, as one term if it has many. Chains of formulas then grow only by their length."""
+    return _derived("div", dim, 1) if len(_terms_of(dim)) > _MOST_OPEN_TERMS else dim
 
 
 def ceil_div(dividend: Dim, divisor: Dim) -> Dim:

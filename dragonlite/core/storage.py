@@ -175,7 +175,8 @@ class Checkpoint:
         self.snapshots = {storage: storage.snapshot() for storage in storages}
 
     def add(self, storages: Iterable[Storage]) -> None:
-        self.snapshots |= {x: x.snapshot() for x in storages if x not in self.snapshots}
+        new = {x: x.snapshot() for x in storages if x not in self.snapshots}
+        self.snapshots = self.snapshots | new  # a copy of this object stays as it was
 
     def restore(self) -> None:
         for storage, snapshot in self.snapshots.items():

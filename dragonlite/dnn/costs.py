@@ -53,7 +53,7 @@ def flops(layer: NetLayer) -> int:
                 area = math.prod(
                     window_setting(layer.context(), "pooling_param", "kernel_size", rank)
                 )
-            return written * (area + (p.pool != p.MAX))
+            return written * (area + int(p.pool != p.MAX))
         case "ROIPooling" | "PSROIPooling":
             return 2 * written
         case "Eltwise":

@@ -87,7 +87,8 @@ class BuiltNet:
             results,
         )
 
-    def load(self, place: int, arrays: Sequence[Array]) -> None:
+    def load(self, place: int, arrays: Sequence[Array], storages: list[Storage]) -> None:
+        """`storages` are to hold the arrays. If they do already, the layer shares them."""
         layer = self.layers[place]
         shapes = layer.owned.shapes
         if layer.kind.optional_bias and len(arrays) == 1 and len(shapes) == 2:
@@ -97,8 +98,11 @@ class BuiltNet:
         given = [array.shape for array in arrays]
         if len(given) != len(shapes) or not all(map(_fits, given, shapes)):
             raise self._misfit(layer, given)
-        for blob, array in zip(layer.blobs, arrays, strict=True):
-            blob.data_storage.write(array.reshape(blob.shape))
+        if [x.shape for x in storages] != [blob.shape for blob in layer.blobs]:
+            pairs = zip(arrays, layer.blobs, strict=True)
+            storages[:] = [Storage.of(array.reshape(blob.shape)) for array, blob in pairs]
+        for parameter, storage in zip(layer.parameters, storages, strict=True):
+            parameter.share(storage)
 
     def _misfit(self, layer: NetLayer, given: list[tuple[int, ...]]) -> NetError:
         if not given:

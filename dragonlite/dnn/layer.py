@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 from dragonlite.core.arrays import as_array
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
+from dragonlite.core.storage import Storage
 from dragonlite.dnn.opencv import public
 from dragonlite.errors import DTypeError
 
@@ -32,6 +34,8 @@ class Layer:
         self.name = name
         self.type = type
         self.weights = list(weights)
+        #: `weights` as an engine holds them, once one has. Replicas share this list.
+        self.storages: list[Storage] = []
         #: Where the net learns which layers have new weights.
         self._changed = changed
         self._inputs = inputs
@@ -55,7 +59,14 @@ class Layer:
             raise DTypeError(message, fix="give a list of arrays, even of one")
         what = f"a blob of layer {self.name!r}"
         self.weights = [np.array(as_array(array, FLOAT32, what)) for array in arrays]
+        self.storages = []
         self._changed.add(self)
+
+    def twin(self, changed: set[Layer]) -> Layer:
+        """The same layer for a replica of the net."""
+        twin = copy.copy(self)
+        twin._changed = changed
+        return twin
 
     def __repr__(self) -> str:
         return f"Layer({self.name!r}, type={self.type!r})"

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import copy
+import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dragonlite.base.turns import WatchedTurn
+from dragonlite.caffe.engine.engine import REPLICA_FIX
 from dragonlite.caffe.engine.mode import chosen_device
 from dragonlite.caffe.formats.definition import NetDefinition
 from dragonlite.core.arrays import as_array
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
+from dragonlite.core.storage import Storage
 from dragonlite.dnn import constants, opencv
 from dragonlite.dnn.description import Description, Shape
 from dragonlite.dnn.engine import BuiltNet, Route
@@ -35,14 +40,28 @@ class Net(Description):
         extras: Mapping[int | None, Extras] | None = None,
     ):
         super().__init__(definition, weights, extras)
+        self._device: Device | None = None
+        self._start_unbuilt()
+
+    def _start_unbuilt(self) -> None:
         self._engine: BuiltNet | None = None
         #: The shapes of the inputs, and of each layer's weights, that the engine was built for.
         self._built_inputs: dict[str, Shape] = {}
         self._built_weights: list[list[Shape]] = []
-        #: The inputs that have been set; None once the engine holds the value.
-        self._inputs: dict[str, Array | None] = {}
-        self._device: Device | None = None
+        #: The inputs that have been set. Once there is an engine, these are its own storages.
+        self._inputs: dict[str, Storage] = {}
+        self._turn = WatchedTurn("net", REPLICA_FIX)
+        #: A snapshot of each input that this thread has set, until its next forward pass.
+        self._unread = threading.local()
         self._times: list[tuple[int, int]] = []
+
+    def replica(self) -> Self:
+        """The same net for another thread: inputs of its own, and this net's weights and code."""
+        twin = copy.copy(self)
+        twin._changed = set()
+        twin._layers = [layer.twin(twin._changed) for layer in self._layers]
+        twin._start_unbuilt()
+        return twin
 
     @public
     def setInput(
@@ -59,9 +78,15 @@ class Net(Description):
             array = array - means.reshape((-1,) + (1,) * (array.ndim - 2))
         if scalefactor is not None and scalefactor != 1:
             array = array * as_array(scalefactor, FLOAT32, "scalefactor")
-        if self._engine:
-            self._engine.inputs[name].write(array)
-        self._inputs[name] = None if self._engine else array.copy()
+        self._turn.run(self._set, name, array)
+
+    def _set(self, name: str, array: Array) -> None:
+        unread = vars(self._unread)
+        unread.pop(name, None)  # or the write would have to keep the old value
+        if name not in self._inputs:
+            self._inputs[name] = self._engine.inputs[name] if self._engine else Storage()
+        self._inputs[name].write(array)
+        unread[name] = self._inputs[name].snapshot()
 
     @public
     def forward(
@@ -79,20 +104,37 @@ class Net(Description):
         if isinstance(outputBlobs, str) or _are_arrays(names):
             names, outputBlobs = outputBlobs, names or []
         if names is None or isinstance(names, str):
-            (tops,) = self._run([names or self._layers[-1].name]).results
+            name = names or self._layers[-1].name
             if outputBlobs is None:
-                return as_mat(tops[0].read())
-            return _filled(outputBlobs, [as_mat(top.read()) for top in tops])
-        if not np.iterable(names) or not len(names):
+                return self._results([name], slice(1))[0][0]
+            return _filled(outputBlobs, self._results([name], slice(None))[0])
+        if not (listed := list(names) if np.iterable(names) else []):
             message = f"forward takes a layer's name or a list of names, not {names!r}"
             raise DTypeError(message, fix="net.getUnconnectedOutLayersNames() gives the outputs")
-        return _filled(outputBlobs, [as_mat(tops[0].read()) for tops in self._run(names).results])
+        return _filled(outputBlobs, [tops[0] for tops in self._results(listed, slice(1))])
 
     @public
     def forwardAndRetrieve(self, outBlobNames: Sequence[str]) -> tuple[tuple[Array, ...], ...]:
         """Copies of all the tops of each of these layers."""
-        results = self._run(outBlobNames).results
-        return tuple(tuple(as_mat(top.read()) for top in tops) for tops in results)
+        return tuple(map(tuple, self._results(outBlobNames, slice(None))))
+
+    def _results(self, names: Sequence[str], which: slice) -> list[list[Array]]:
+        """Run the net on this thread's inputs, and copy these tops of each of the layers."""
+
+        def run() -> list[list[Array]]:
+            self._take_own_inputs()
+            return [[as_mat(x.read()) for x in tops[which]] for tops in self._run(names).results]
+
+        return self._turn.run(run)
+
+    def _take_own_inputs(self) -> None:
+        """Another thread may have called `setInput` since this one did."""
+        unread = vars(self._unread)
+        while unread:
+            name, value = unread.popitem()
+            if not self._inputs[name].holds(value):
+                self._turn.note_sharing()
+                self._inputs[name].write(value.read())
 
     def _run(self, names: Sequence[str]) -> Route:
         if self.empty():
@@ -126,8 +168,7 @@ class Net(Description):
 
     def _build(self, wanted: tuple[int, ...]) -> BuiltNet:
         """The inputs size the weights, so the engine is kept only if the weights fit."""
-        held = self._engine.inputs if self._engine else {}
-        given = {name: held[name].read() if x is None else x for name, x in self._inputs.items()}
+        given = {name: storage.read() for name, storage in self._inputs.items()}
         shapes = {name: array.shape for name, array in given.items()}
         engine = self._assembled(shapes)
         self._changed.update(self._layers[1:])
@@ -138,7 +179,7 @@ class Net(Description):
             raise
         for name, array in given.items():
             engine.inputs[name].write(array)
-        self._engine, self._inputs = engine, dict.fromkeys(given)
+        self._engine, self._inputs = engine, {name: engine.inputs[name] for name in given}
         self._built_inputs, self._built_weights = shapes, self._weight_shapes()
         return engine
 
@@ -146,7 +187,7 @@ class Net(Description):
         """A layer that does not run may still be waiting for its weights."""
         for place, layer in enumerate(self._layers[1:]):
             if layer in self._changed and (place in route.places or not engine.layers[place].blobs):
-                engine.load(place, layer.weights)
+                engine.load(place, layer.weights, layer.storages)
                 self._changed.remove(layer)
 
     @public

@@ -64,7 +64,7 @@ class Extras:
 
 def warn_of_unread(groups: Iterable[Extras]) -> None:
     """Warn once of the fields that have had no effect, since one may be a misspelling."""
-    unread = []
+    unread: list[tuple[str, Any]] = []
     for extras in groups:
         unread += extras.unread.items()
         extras.unread.clear()

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
+
+import numpy as np
 
 from dragonlite.core.dtypes import INT64, is_float
 from dragonlite.core.memory import Array
@@ -24,6 +28,8 @@ if TYPE_CHECKING:
 _P = ParamSpec("_P")
 
 NO_FAULT = float("-inf")
+# An annotation that is made only of numbers and sequences of them.
+_NUMBERS = re.compile(r"(int|float|bool|Ints|Dim|Axes|Shape|None|Sequence|tuple|[][|,. ])+")
 
 
 @dataclass(frozen=True)
@@ -112,11 +118,19 @@ def require_tensor(value: object, what: str) -> None:
         )
 
 
+def plain(value: Any) -> Any:
+    """NumPy's numbers as Python's, and its arrays and ranges as tuples of those."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value
+
+
 def graph_function(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
     """The decorator for an operator that is composed of others.
 
     The function may state requirements on sizes, and its call is deferred while a rank is unknown.
-    A parameter that is annotated as a tensor refuses anything else.
+    A parameter that is annotated as a tensor refuses anything else. One that is annotated with
+    numbers gets Python's own in place of NumPy's.
     """
     body = deferrable(with_requirements(function))
     parameters = inspect.signature(function).parameters
@@ -125,9 +139,14 @@ def graph_function(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
         for name, parameter in parameters.items()
         if parameter.annotation in ("Tensor", "Tensor | None")
     }
+    numeric = {name for name, x in parameters.items() if _NUMBERS.fullmatch(str(x.annotation))}
 
     @functools.wraps(function)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+    def call(*args: Any, **kwargs: Any) -> Tensor:
+        if numeric:
+            named = itertools.zip_longest(list(parameters)[: len(args)], args)
+            args = tuple([plain(x) if name in numeric else x for name, x in named])
+            kwargs = {name: plain(x) if name in numeric else x for name, x in kwargs.items()}
         for name, value in (*zip(parameters, args, strict=False), *kwargs.items()):
             if name in optional and not (value is None and optional[name]):
                 require_tensor(value, f"argument {name!r} of {function.__name__.lstrip('_')}")

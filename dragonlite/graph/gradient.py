@@ -99,10 +99,10 @@ def grad(cost: Tensor | Sequence[Tensor], wrt: Any) -> Any:
             results[index].deferred_form = later
     for x, gradient in zip(targets, results, strict=True):
         gradient.gradient_of = cost, x
-        if x.name and (workspace := x.workspace):
+        if x.name and (workspace := x.workspace):  # asking names a computed tensor
             gradient.name = workspace.add(gradient, f"{x.name}_grad")
     for y in costs:
-        y.gradients += tuple(gradient for gradient in results if gradient.name)
+        y.gradients += tuple(gradient for gradient in results if gradient.stated_name)
     if isinstance(wrt, Tensor):
         return results[0]
     if isinstance(wrt, Mapping):

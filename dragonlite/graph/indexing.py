@@ -11,7 +11,18 @@ import numpy as np
 from dragonlite.core.arrays import as_array
 from dragonlite.core.dtypes import BOOL, INT64, is_float
 from dragonlite.core.memory import Array
-from dragonlite.core.sizes import Dim, Shape, Size, ceil_div, clamp, larger, product, smaller
+from dragonlite.core.sizes import (
+    Dim,
+    Shape,
+    Size,
+    ceil_div,
+    clamp,
+    compact,
+    larger,
+    product,
+    shortened,
+    smaller,
+)
 from dragonlite.errors import ArgumentError, BadIndexError, DTypeError
 from dragonlite.graph.checks import CheckedIndices, graph_function
 from dragonlite.graph.op import is_tensor
@@ -23,6 +34,10 @@ from dragonlite.graph.requirements import require_at_least, require_same_shape
 
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
+
+
+# Beyond any axis, yet formulas of it fit in 64 bits. `sys.maxsize` is a common end of a slice.
+_FAR = 2**48
 
 
 class AxisRange(NamedTuple):
@@ -122,7 +137,8 @@ def _slice_range(cut: slice, size: Dim) -> AxisRange:
             f"a slice needs whole numbers, not {cut}",
             fix="for places that are computed, index with a tensor of integers",
         )
-    step = 1 if step is None else step
+    start, stop = (max(min(x, _FAR), -_FAR) if isinstance(x, int) else x for x in (start, stop))
+    step = 1 if step is None else max(min(step, _FAR), -_FAR) if isinstance(step, int) else step
     if isinstance(step, Size) or step == 0:
         raise ArgumentError(f"a slice's step is {step}", fix="use a fixed number other than 0")
     if step < 0:
@@ -136,7 +152,12 @@ def _slice_range(cut: slice, size: Dim) -> AxisRange:
             length = smaller(high if start < 0 else size - low, stop - start)
         elif stop is None and start < 0:
             length = smaller(size, -start)
-    return AxisRange(low if step > 0 else high - 1, ceil_div(length, abs(step)), step)
+    # And in a form that x[1:] and x[:-1] share.
+    first, last = start or 0, stop or 0
+    trims = step > 0 and stop != 0
+    if trims and isinstance(first, int) and isinstance(last, int) and last <= 0 <= first:
+        length = shortened(size, first - last)
+    return AxisRange(low if step > 0 else high - 1, ceil_div(compact(length), abs(step)), step)
 
 
 def _require_within(place: Dim, size: Dim, axis: int) -> None:

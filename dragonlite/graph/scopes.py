@@ -9,13 +9,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TypeVar
 
-from dragonlite.errors import ArgumentError, DeviceError, GraphError, Origin
+from dragonlite.errors import PACKAGE, ArgumentError, DeviceError, GraphError, Origin
 
 _T = TypeVar("_T")
-_PACKAGE = str(Path(__file__).parent.parent) + os.sep
 _DEVICE_KINDS = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu", "reference": "reference"}
 #: How products and convolutions may round, from the strictest to the loosest.
 PRECISIONS = ("exact", "float32", "tf32")
@@ -168,7 +166,7 @@ def current_origin() -> Origin | None:
     if origin := _origin.get():
         return origin
     frame = sys._getframe()
-    while frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_code.co_filename.startswith(PACKAGE):
         if frame.f_back is None:
             return None
         frame = frame.f_back

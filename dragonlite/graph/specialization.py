@@ -120,9 +120,18 @@ class Resolution:
         `done` maps nodes to their results. It must start with a tensor of known shape for each
         input, and it gains every node's result, so that a later call shares them.
         """
-        for node in self._in_order(roots, done):
-            with origin_scope(node.origin), blaming(node.origin):
-                done[node] = self._specialized(node, [done[x] for x in self._parents(node)])
+        waiting = self._in_order(roots, done)
+        while waiting:
+            for node in waiting:
+                parents = self._parents(node)
+                if (node.filler and not parents) or not all(x in done for x in parents):
+                    continue  # until an operator has sized the weight
+                with origin_scope(node.origin), blaming(node.origin):
+                    done[node] = self._specialized(node, [done[x] for x in parents])
+            left = [node for node in waiting if node not in done]
+            if len(left) == len(waiting):
+                raise missing_value(left[0])
+            waiting = left
         return [done[root] for root in roots]
 
     def _specialized(self, node: Tensor, parents: list[Any]) -> Any:
@@ -161,8 +170,7 @@ def with_known_shape(leaf: Tensor) -> Tensor:
 
 
 def missing_value(leaf: Tensor) -> GraphError:
-    return GraphError(
-        f"{leaf.label} has no value",
-        origin=leaf.origin,
-        fix="give it a filler or a value, or make it an input of the function",
-    )
+    fix = "give it a filler or a value, or make it an input of the function"
+    if leaf.filler:
+        fix = "its filler waits for a shape, which no operator gives it: declare it with shape="
+    return GraphError(f"{leaf.label} has no value", origin=leaf.origin, fix=fix)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from dragonlite.core.arrays import DLPACK_HOST, as_array
 from dragonlite.core.dtypes import FLOAT32, INT64, as_dtype, is_float
 from dragonlite.core.memory import Array
-from dragonlite.core.sizes import Dim, Size, constant_shape, product, symbol
+from dragonlite.core.sizes import Dim, Shape, Size, constant_shape, product, symbol
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, GraphError, ShapeError, blaming
 from dragonlite.graph import fillers, indexing
@@ -61,16 +61,45 @@ class Tensor(VariableNode):
             self.name = workspace.add(self, current_prefix() + name)
 
     @classmethod
-    def Ref(cls, name: str | None = None) -> Tensor:
-        """The tensor with exactly this name, which need not have been declared yet."""
-        workspace = get_default_workspace()
+    def Ref(
+        cls,
+        name: str | None = None,
+        shape: Sequence[Dim | None] | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> Tensor:
+        """The tensor with exactly this name, which need not have been declared yet.
+
+        If it has not, a `shape` or a `dtype` declares it, and so does a value or a filler.
+        """
+        workspace, stated = get_default_workspace(), cls(None, shape, dtype)
         if not name:
-            return cls()
+            return stated
         if name in workspace:
-            return workspace[name]
+            with blaming(current_origin()):
+                return workspace[name]._agreeing_with(stated)
+        if shape is not None or dtype is not None:
+            stated.name = workspace.add(stated, name)
+            return stated
         reference = cls.node(Reference(name), (), None)
         reference.name, reference.workspace = name, workspace
         return reference
+
+    def _agreeing_with(self, stated: Tensor) -> Self:
+        """This tensor, which takes the shape and dtype of `stated` if it has none yet."""
+        known = self.spec or self.storage
+        if known is None and self.op is None:
+            if stated.states_dtype and not self.states_dtype:
+                self.declared_dtype, self.states_dtype = stated.declared_dtype, True
+            if stated.spec:
+                self.spec = Spec(stated.shape, self.declared_dtype)
+                self._fill_if_sized()
+        fix = "leave the shape and dtype out, or use another name"
+        dtype = known.dtype if known else self.declared_dtype
+        if stated.states_dtype and (known or self.op is None) and stated.declared_dtype != dtype:
+            raise DTypeError(f"{self.label} is {dtype}, not {stated.declared_dtype}", fix=fix)
+        if stated.spec and self.spec and not _fits(self.shape, stated.shape):
+            raise ShapeError(f"{self.label} has shape {self.shape}, not {stated.shape}", fix=fix)
+        return self
 
     @classmethod
     def of(cls, value: object) -> Tensor:
@@ -88,14 +117,19 @@ class Tensor(VariableNode):
                 raise GraphError(f"the workspace of {self.label} no longer exists", fix=fix)
             return workspace[self.name]
 
+    def _is_new_name(self) -> bool:
+        """Whether this is a `Ref` to a name that its workspace lacks."""
+        workspace = self.workspace if isinstance(self.op, Reference) else None
+        return workspace is not None and self.name not in workspace
+
     def _held(self) -> Storage:
         """The storage of this tensor's value. It raises if there is none."""
         storage = self.resolved().storage
         if storage is None:
-            raise GraphError(
-                f"{self.label} has no value",
-                fix="give it a filler or a value, or compute it with dragonlite.function",
-            )
+            fix = "give it a filler or a value, or compute it with dragonlite.function"
+            if self.resolved().filler:
+                fix = "its filler waits for a shape: declare one, or run an operator that sizes it"
+            raise GraphError(f"{self.label} has no value", fix=fix)
         return storage
 
     def get_value(self) -> Array:
@@ -120,6 +154,9 @@ class Tensor(VariableNode):
             )
 
     def set_value(self, value: ArrayLike) -> Self:
+        if self._is_new_name() and (workspace := self.workspace):
+            workspace.feed(self.name, value)
+            return self
         tensor = self.resolved()
         if tensor.op is not None and tensor.storage is None:
             raise GraphError(f"{self.label} is computed, so it cannot be given a value")
@@ -130,6 +167,7 @@ class Tensor(VariableNode):
             raise ShapeError(f"{self.label} has shape {tensor.shape}, not {array.shape}")
         tensor.storage = tensor.storage or Storage(array.shape, dtype)
         tensor.storage.write(array)
+        tensor.filler = None
         return self
 
     def Variable(self) -> Self:
@@ -141,16 +179,34 @@ class Tensor(VariableNode):
         return self
 
     def Fill(self, type: str, **options: Any) -> Self:
-        spec = self.resolved().spec
-        if spec is None or any(isinstance(dim, Size) for dim in spec.shape):
+        """Fill it now; or, if it has no shape, once an operator has sized it."""
+        with blaming(current_origin()):
+            filler = fillers.filler(type, **options)
+            if self._is_new_name() and (workspace := self.workspace):
+                workspace._declare(self.name, None)
+            tensor = self.resolved()
+            if tensor.op is not None and tensor.storage is None:
+                raise GraphError(f"{self.label} is computed, so it cannot be filled")
+            tensor.filler = filler
+            tensor._fill_if_sized()
+        return self
+
+    def _fill_if_sized(self) -> None:
+        known, filler = self.spec or self.storage, self.filler
+        if known is None or filler is None:
+            return
+        self.filler = None
+        if any(isinstance(dim, Size) for dim in known.shape):
             raise ShapeError(
                 f"{self.label} cannot be filled before its shape is known",
-                origin=current_origin(),
                 fix="declare it with shape=(...), giving every size",
             )
-        with blaming(current_origin()):
-            values = fillers.fill(type, constant_shape(spec.shape), **options)
-        return self.set_value(values.astype(spec.dtype))
+        self.set_value(filler(constant_shape(known.shape)).astype(known.dtype))
+
+    def _take_shape(self, shape: tuple[int, ...]) -> None:
+        """Give a tensor whose filler is waiting its shape, and so its value."""
+        self.spec = Spec(shape, self.declared_dtype)
+        self._fill_if_sized()
 
     def Constant(self, value: float = 0) -> Self:
         return self.Fill("constant", value=value)
@@ -315,6 +371,14 @@ class Tensor(VariableNode):
     def __neg__(self) -> Tensor:
         return elementwise.Negate()(self)
 
+    def __eq__(self, other: object) -> Any:
+        return _equality("equal", self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return _equality("not_equal", self, other)
+
+    __hash__ = VariableNode.__hash__
+
     def __lt__(self, other: TensorLike) -> Tensor:
         return Compare("less")(self, other)
 
@@ -373,9 +437,45 @@ class Tensor(VariableNode):
         return f"Tensor({self.name!r}{known})"
 
 
-def _fits(declared: Sequence[Dim], shape: tuple[int, ...]) -> bool:
+class Equality(Tensor):
+    """The result of `==` or `!=`. Its truth is whether the two are the same object.
+
+    `x in list` makes one for each item, so its node is built only when it is used as a tensor.
+    """
+
+    def __init__(self, kind: str, a: Tensor, b: Any):
+        self._comparison = kind, a, b
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        kind, a, b = self._comparison
+        return (a is b) == (kind == "equal")
+
+    def __getattr__(self, name: str) -> Any:
+        if "op" in vars(self) or "_comparison" not in vars(self):
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        kind, a, b = self._comparison
+        built = elementwise.Identity()(Compare(kind)(a, b))
+        vars(self).update(vars(built))
+        return getattr(self, name)
+
+    @classmethod
+    def node(cls, *parts: Any) -> Any:
+        return Tensor.node(*parts)
+
+
+_COMPARABLE = Tensor, int, float, np.ndarray, np.number, np.bool_, Size
+
+
+def _equality(kind: str, a: Tensor, b: object) -> Any:
+    if not isinstance(b, _COMPARABLE):
+        return NotImplemented
+    return Equality(kind, a, b)
+
+
+def _fits(declared: Shape, shape: Shape) -> bool:
     return len(declared) == len(shape) and all(
-        isinstance(dim, Size) or dim == size for dim, size in zip(declared, shape, strict=True)
+        isinstance(a, Size) or isinstance(b, Size) or a == b
+        for a, b in zip(declared, shape, strict=True)
     )
 
 
@@ -399,6 +499,13 @@ def constant(
     tensor.is_variable = False
     tensor.name = get_default_workspace().add(tensor, current_prefix() + (name or "Const"), ":0")
     return tensor
+
+
+def _size_as_tensor(size: Size) -> Tensor:
+    return Tensor.apply(views.Full(size, (), FLOAT32))
+
+
+Size.as_tensor = _size_as_tensor
 
 
 def _shaped_constant(array: Array, shape: tuple[int | None, ...], verify: bool) -> Array:

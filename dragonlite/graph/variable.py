@@ -9,16 +9,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
+from dragonlite.base.attributes import NoSuchSetting
 from dragonlite.core.dtypes import FLOAT32, DType
 from dragonlite.core.revisions import revisions
 from dragonlite.core.sizes import Shape
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, GraphError
+from dragonlite.graph.defaults import get_default_workspace
 from dragonlite.graph.node import Node
 from dragonlite.graph.op import Spec
 from dragonlite.graph.scopes import Mode
 
 if TYPE_CHECKING:
+    from dragonlite.graph.fillers import Filler
     from dragonlite.graph.tensor import Tensor
     from dragonlite.graph.workspace import Workspace
 
@@ -27,10 +30,14 @@ if TYPE_CHECKING:
 class Variable:
     """The user's side of one tensor. `VariableNode` shows each field as an attribute."""
 
-    name: str = ""
+    stated_name: str = ""
+    #: What a computed tensor with no stated name is called, once someone has asked.
+    automatic_name: str = ""
     #: How errors refer to a tensor that has no name.
     description: str = ""
     storage: Storage | None = None
+    #: While it has no shape: what is to give it its value once an operator has sized it.
+    filler: Filler | None = None
     #: Weak for a workspace that has an owner.
     workspace: Workspace | weakref.ref[Workspace] | None = None
     #: The dtype that a tensor declared with no shape will have.
@@ -74,7 +81,8 @@ class VariableNode(Node):
 
     _variable: Variable = _NO_VARIABLE
 
-    name: str = _forwarded("name")
+    stated_name: str = _forwarded("stated_name")
+    filler: Filler | None = _forwarded("filler")
     description: str = _forwarded("description")
     storage: Storage | None = _forwarded("storage")
     declared_dtype: DType = _forwarded("declared_dtype")
@@ -84,6 +92,27 @@ class VariableNode(Node):
     remake: Callable[[Mode], Tensor | None] | None = _forwarded("remake")
     gradient_of: tuple[Tensor, Tensor] | None = _forwarded("gradient_of")
     deferred_form: Tensor | None = _forwarded("deferred_form")
+
+    requires_grad = NoSuchSetting("to freeze a variable, set lr_mult = 0")
+    decay_mult = NoSuchSetting("give decay_mult to the updater's append")
+    data = NoSuchSetting("use get_value() and set_value()")
+    value = NoSuchSetting("use get_value() and set_value()")
+    grad = NoSuchSetting("dragonlite.grad(cost, x) gives a gradient, which nothing accumulates")
+
+    @property
+    def name(self) -> str:
+        """A computed tensor that has none gets one now, and so joins its workspace."""
+        variable = self._variable
+        if variable.stated_name or variable.automatic_name or self.op is None:
+            return variable.stated_name or variable.automatic_name
+        workspace = self.workspace or get_default_workspace()
+        name = workspace.add(cast("Tensor", self), "Tensor", ":0")
+        self._own_variable().automatic_name, self.workspace = name, workspace
+        return name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self.stated_name = name
 
     def _own_variable(self) -> Variable:
         if self._variable is _NO_VARIABLE:
@@ -139,8 +168,8 @@ class VariableNode(Node):
     @property
     def label(self) -> str:
         """How an error refers to this tensor."""
-        if self.name:
-            return f"tensor {self.name!r}"
+        if self.stated_name:
+            return f"tensor {self.stated_name!r}"
         return self._with_origin(self.description) if self.description else super().label
 
     def __deepcopy__(self, memo: object) -> Self:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from dragonlite.base.files import StrPath
+from dragonlite.base.turns import Turn
 from dragonlite.core.archive import WORKSPACE, read_archive, write_archive
 from dragonlite.core.arrays import as_array
 from dragonlite.core.dtypes import FLOAT32, as_dtype
@@ -36,7 +36,7 @@ from dragonlite.graph.tensor import Tensor
 TensorOrName: TypeAlias = Tensor | str
 
 # One for all workspaces, which thus stay plain data. Only the giving of names takes it.
-_naming = threading.RLock()
+_naming = Turn()
 
 
 class Workspace:
@@ -50,6 +50,10 @@ class Workspace:
         self._tensors: dict[str, Tensor] = {}
         self._last_number: dict[tuple[str, str], int] = {}
         self._promised: set[str] = set()
+        #: What makes the tensor for a name when it is asked for, as a net's blobs are.
+        self._offered: dict[str, Callable[[], Tensor]] = {}
+        #: For a name `<x>_grad`: the one of x's gradients that a function has computed last.
+        self.latest_gradients: dict[str, Tensor] = {}
 
     def _reference(self) -> Workspace | weakref.ref[Workspace]:
         """The reference that a tensor keeps to this workspace.
@@ -66,36 +70,49 @@ class Workspace:
 
     def has(self, tensor: TensorOrName) -> bool:
         if not isinstance(tensor, Tensor):
-            return _checked_name(tensor) in self._tensors
-        found = self._tensors.get(tensor.name)
-        refers = isinstance(tensor.op, Reference) and tensor.workspace is self
-        return found is tensor or (refers and found is not None)
+            return _checked_name(tensor) in self._tensors or tensor in self._offered
+        if isinstance(tensor.op, Reference):
+            return tensor.workspace is self and self.has(tensor.name)
+        return self._tensors.get(tensor.name) is tensor
 
     __contains__ = has
 
     def __getitem__(self, name: str) -> Tensor:
-        if _checked_name(name) not in self._tensors:
+        found = self._get(name)
+        if found is None:
             raise UnknownNameError(
                 f"the workspace has no tensor named {name!r}",
                 fix=lambda: (
-                    did_you_mean(name, self._tensors)
+                    did_you_mean(name, self.names())
                     or "declare it first, or enter its workspace with as_default()"
                 ),
             )
-        return self._tensors[name]
+        return found
+
+    def _get(self, name: str) -> Tensor | None:
+        found = self.latest_gradients.get(_checked_name(name))
+        if found is None:
+            found = self._tensors.get(name)
+            if name in self._offered and (found is None or found.gradient_of):
+                return self._offered[name]()
+        return found
+
+    def _offer(self, name: str, make: Callable[[], Tensor]) -> None:
+        """Let `name` stand for what `make` gives, unless a tensor has it."""
+        self._offered.setdefault(name, make)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names())
 
     def names(self) -> list[str]:
-        return list(self._tensors)
+        return list(self._tensors | self._offered)
 
     def _find(self, tensor: TensorOrName) -> Tensor:
         return tensor.resolved() if isinstance(tensor, Tensor) else self[tensor]
 
     def unique_name(self, base: str, suffix: str = "") -> str:
         """The first of base, base_1, base_2, and so on that is not in use, nor was given before."""
-        with _naming:
+        with _naming.lock:
             name = _checked_name(base) + suffix
             while name in self._tensors or name in self._promised:
                 number = self._last_number.get((base, suffix), 0) + 1
@@ -105,8 +122,9 @@ class Workspace:
 
     def add(self, tensor: Tensor, base: str, suffix: str = "") -> str:
         """Register `tensor` under this name or, if that is taken, under a unique one."""
-        with _naming:
-            name = self.unique_name(base, suffix) if base + suffix in self else base + suffix
+        with _naming.lock:
+            taken = base + suffix in self._tensors
+            name = self.unique_name(base, suffix) if taken else base + suffix
             self._promised.discard(name)
             self._tensors[name] = tensor
         return name
@@ -120,7 +138,7 @@ class Workspace:
         """
         if isinstance(tensor, Tensor) and isinstance(tensor.op, Reference):
             return (tensor.workspace or self).feed(tensor.name, value, dtype)
-        x = tensor if isinstance(tensor, Tensor) else self._tensors.get(_checked_name(tensor))
+        x = tensor if isinstance(tensor, Tensor) else self._get(tensor)
         with blaming(current_origin()):
             if x is not None and (x.op or x.spec or x.storage or x.states_dtype):
                 return x.set_value(value)
@@ -128,10 +146,11 @@ class Workspace:
             wanted = as_dtype(dtype) if dtype is not None else None if typed else FLOAT32
             array = as_array(value, wanted, "the value to feed")
         x = self._declare(str(tensor), array.dtype) if x is None else x
-        x.storage = Storage.of(array)
+        x.storage, x.filler = Storage.of(array), None
         return x
 
-    def _declare(self, name: str, dtype: DTypeLike) -> Tensor:
+    def _declare(self, name: str, dtype: DTypeLike | None) -> Tensor:
+        """A tensor of this very name, which is new, with no fixed shape."""
         if not name:
             raise ArgumentError("a tensor cannot be fed under an empty name", fix="name it")
         x = Tensor(None, None, dtype)
@@ -151,6 +170,7 @@ class Workspace:
                 fix="choose another name",
             )
         self._tensors[name] = x
+        self.latest_gradients.pop(name, None)
         revisions.advance()  # a Ref in a compiled function may now mean another tensor
 
     def reset(self, tensor: TensorOrName) -> None:
@@ -160,15 +180,18 @@ class Workspace:
 
     def clear(self) -> None:
         """Forget every name. A tensor's value then lasts only while something else holds it."""
-        with _naming:
+        with _naming.lock:
             self._tensors, self._last_number, self._promised = {}, {}, set()
+            self._offered = {}
+            self.latest_gradients.clear()
 
     def merge_from(self, other: Workspace) -> None:
         """Share `other`'s tensors under their names, but for the names that are taken here."""
         if not isinstance(other, Workspace):
             raise DTypeError(f"merge_from takes a workspace, not {type(other).__name__}")
-        with _naming:
-            self._tensors |= {name: other[name] for name in other if name not in self}
+        with _naming.lock:
+            self._tensors |= {name: x for name, x in other._tensors.items() if name not in self}
+            self._offered = other._offered | self._offered
 
     def save(self, path: StrPath, tensors: Iterable[TensorOrName] | None = None) -> None:
         """Write the values of `tensors`, or else of every variable, by name."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 
+from dragonlite.base.lazy import cached_property
 from dragonlite.compiler.lowered import Loop
 from dragonlite.compiler.memory import nbytes
 from dragonlite.compiler.plan import Plan

@@ -6,14 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dragonlite import ops
+from dragonlite.base.attributes import CheckedSettings
 from dragonlite.errors import ArgumentError, DTypeError
+from dragonlite.graph.checks import plain
 from dragonlite.graph.scopes import current_origin, name_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model
 from dragonlite.ops.settings import number, whole_number
 
 
-class _Weighted(Model):
+class _Weighted(CheckedSettings, Model):
     def _declare(self, shape: tuple[int, ...], bias: bool, name: str | None) -> None:
         with name_scope(name or type(self).__name__):
             self.weight = Tensor("weight", shape).GlorotUniform()
@@ -64,7 +66,7 @@ class Conv2d(_Weighted):
                 origin=current_origin(),
                 fix="use a number of groups that divides both",
             )
-        sizes = kernel if isinstance(kernel, Sequence) else (kernel, kernel)
+        sizes = kernel if isinstance(kernel := plain(kernel), Sequence) else (kernel, kernel)
         if len(sizes) != 2:
             fix = "give one size, or (height, width)"
             raise ArgumentError(f"the kernel is {kernel}", origin=current_origin(), fix=fix)
@@ -76,7 +78,7 @@ class Conv2d(_Weighted):
         return ops.conv2d(x, self.weight, self.bias, *settings)
 
 
-class BatchNorm(Model):
+class BatchNorm(CheckedSettings, Model):
     """`ops.batch_norm` along axis 1. `weight` and `bias` train; `mean` and `variance` follow."""
 
     def __init__(
@@ -96,7 +98,7 @@ class BatchNorm(Model):
         return ops.batch_norm(x, *state, momentum=self.momentum, eps=self.eps)
 
 
-class Sequential(Model):
+class Sequential(CheckedSettings, Model):
     """Calls models and plain functions in turn, each on the result of the one before."""
 
     def __init__(self, *layers: Callable[..., Any]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +12,18 @@ import numpy as np
 from dragonlite.core.dtypes import is_float
 from dragonlite.core.memory import Array
 from dragonlite.core.revisions import revisions
-from dragonlite.errors import GraphError
+from dragonlite.errors import GraphError, warn
 from dragonlite.graph.calls import Call
 from dragonlite.graph.deferred import tensors_in
-from dragonlite.graph.scopes import Device, Mode, current_device, mode_scope
+from dragonlite.graph.scopes import Device, Mode, current_device, mode_scope, setting
 from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.walk import leaves
 from dragonlite.graph.workspace import is_state
 from dragonlite.nn.hooked import Attachment, built_with_hooks
 from dragonlite.ops.scan import probing_scans
+
+#: Whether a model's `build` is running.
+_building = ContextVar("building a model", default=False)
 
 
 class Prediction(NamedTuple):
@@ -92,7 +97,12 @@ class Model:
         return Prediction(outputs[0])
 
     def _build(self, *inputs: Any, **options: Any) -> Any:
-        return self.build(*inputs, **options)
+        outermost = not _building.get()
+        with setting(_building, True):
+            outputs = self.build(*inputs, **options)
+        if outermost:
+            _warn_of_strays(self, tensors_in([inputs, options]), tensors_in(outputs))
+        return outputs
 
     def _children(self) -> dict[str, Model]:
         return {name: x for name, x in _attributes(self) if isinstance(x, Model)}
@@ -100,7 +110,7 @@ class Model:
     def _own_state(self) -> dict[str, Tensor]:
         """By the name that it has in this model, such as "weight"."""
         tensors = ((name, x) for name, x in _attributes(self) if isinstance(x, Tensor))
-        return {name: x for name, x in tensors if is_state(x)}
+        return {name: x for name, x in tensors if is_state(x) or x.filler}
 
     def _own_training(self) -> dict[Tensor, Training]:
         return dict.fromkeys(self._own_state().values(), Training())
@@ -141,6 +151,20 @@ class Model:
         return outputs
 
 
+def _warn_of_strays(model: Model, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """A variable that the model reads and does not hold would never be trained or saved."""
+    own = set(paths_of(model).values())
+    for x in leaves(outputs, set(inputs)):
+        if x.is_variable and is_learning(x, Training()) and x not in own:
+            return warn(
+                f"{type(model).__name__} uses {x.label}, which is not among its parameters, so "
+                "it is not trained or saved with them",
+                "make each layer and variable in __init__, and keep it in an attribute, a list "
+                "or a dict; if this one is to stay as it is, set its trainable to False",
+            )
+    return None
+
+
 def _attributes(model: Model) -> Iterator[tuple[str, object]]:
     """With lists and dicts opened."""
     stack: list[tuple[str, object]] = list(vars(model).items())[::-1]
@@ -156,7 +180,8 @@ def _attributes(model: Model) -> Iterator[tuple[str, object]]:
 
 
 def _is_parameter(x: Tensor) -> bool:
-    return x.trainable and x.storage is not None and is_float(x.storage.dtype)
+    dtype = x.storage.dtype if x.storage else x.declared_dtype
+    return x.trainable and bool(x.storage or x.filler) and is_float(dtype)
 
 
 def is_learning(x: Tensor, training: Training) -> bool:

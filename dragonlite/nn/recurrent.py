@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from numpy.typing import ArrayLike, DTypeLike
 
 from dragonlite import ops
+from dragonlite.base.attributes import CheckedSettings
 from dragonlite.core.arrays import as_array
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Shape
@@ -30,7 +31,7 @@ from dragonlite.ops.settings import whole_number
 _NONLINEARITIES = {"relu": ops.relu, "tanh": ops.tanh}
 
 
-class _Packed(Model):
+class _Packed(CheckedSettings, Model):
     """Keeps all weights in one vector, as cuDNN does: every matrix, and then every bias."""
 
     _gates: ClassVar[int]
@@ -42,11 +43,12 @@ class _Packed(Model):
         """`input_sizes` has an entry for each `layer_id`."""
         self.input_size = whole_number(input_sizes[0], "input_size", 1)
         self.hidden_size = whole_number(hidden_size, "hidden_size", 1)
+        gates = self._gates
         self._shapes = {
-            (kind, layer_id, param_id): (hidden_size, width)[: 2 if kind == "matrix" else 1]
+            (kind, layer_id, param_id): (self.hidden_size, width)[: 2 if kind == "matrix" else 1]
             for kind in ("matrix", "bias")
-            for layer_id, size in enumerate(input_sizes)
-            for param_id, width in enumerate([size] * self._gates + [hidden_size] * self._gates)
+            for layer_id, size in enumerate(map(int, input_sizes))
+            for param_id, width in enumerate([size] * gates + [self.hidden_size] * gates)
         }
         *starts, total = itertools.accumulate(map(math.prod, self._shapes.values()), initial=0)
         self._starts = dict(zip(self._shapes, starts, strict=True))

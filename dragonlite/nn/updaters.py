@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Never, TypedDict, Unpack
 
 import numpy as np
 
+from dragonlite.base.attributes import CheckedSettings
 from dragonlite.core.revisions import revisions
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, FormatError, GraphError
@@ -48,7 +49,7 @@ class _Entry:
         return self.stated_lr_mult if assigned is None else assigned
 
 
-class Updater:
+class Updater(CheckedSettings):
     """What all rules share. In Caffe's order: clip, scale, add the decay, apply the rule.
 
     `clip_gradient`, if not None, limits the L2 norm of all the gradients together.
@@ -95,11 +96,14 @@ class Updater:
         self.iteration = 0
         #: Weights whose gradients count in the clipped norm even while `lr_mult` is 0.
         self.always_counted: Container[Tensor] = ()
-        self._appended: dict[Tensor, _Entry] = {}
+        self.appended: dict[Tensor, _Entry] = {}
         self._active: tuple[int, list[_Entry], list[float]] = -1, [], []
         self._history: dict[Tensor, list[Storage]] = {}
         self._numbers = Storage()
         self._stored: list[float] = []
+
+    def _remedy_for(self, name: str) -> str:
+        return f"its settings are {', '.join(setting_names(type(self)))}"
 
     def append(
         self, pair: tuple[Tensor, Tensor], lr_mult: float = 1, decay_mult: float = 1
@@ -107,15 +111,15 @@ class Updater:
         """Train a weight, given as (weight, gradient), with multiples of the rate and the decay."""
         if not isinstance(pair, Sequence) or [isinstance(x, Tensor) for x in pair] != [True, True]:
             raise GraphError("append takes one pair of tensors", fix="write append((w, dw))")
-        if pair[0] in self._appended:
+        if pair[0] in self.appended:
             raise GraphError(f"{pair[0].label} is in the updater already", fix="add its gradients")
-        self._appended[pair[0]] = _Entry(*pair, lr_mult, decay_mult)
+        self.appended[pair[0]] = _Entry(*pair, lr_mult, decay_mult)
         revisions.advance()
 
     def _entries(self) -> Iterator[tuple[_Entry, float]]:
         """Those in use, each with its `lr_mult`."""
         if self._active[0] != (revision := revisions.latest):
-            entries = self._appended.values()
+            entries = self.appended.values()
             used = [x for x in entries if x.lr_mult or x.weight in self.always_counted]
             self._active = revision, used, [entry.lr_mult for entry in used]
         return zip(*self._active[1:], strict=True)

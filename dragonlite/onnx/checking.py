@@ -29,7 +29,7 @@ def runtime() -> Any:
 
 def _noise(net: Net) -> dict[str, Array]:
     """Random inputs for a net: below 1, so as to be valid indices, with a fitting `im_info`."""
-    rng, feeds = np.random.default_rng(0), net._scripted.feeds
+    rng, feeds = np.random.default_rng(0), engine_of(net).feeds
     arrays = {blob.name: rng.random(blob.shape, np.float32) for blob in feeds}
     if "im_info" in arrays and len(feeds[0].shape) == 4 and arrays["im_info"].shape[1:] == (3,):
         arrays["im_info"][:] = *feeds[0].shape[2:], 1

@@ -34,24 +34,27 @@ def export(
     examples: Sequence[ArrayLike] | NDArray[Any] | None = None,
     outputs: str | Sequence[str] | None = None,
     fixed_size: bool = False,
+    fixed_batch: bool = False,
 ) -> None:
     """Write a Caffe net, a function or a model as an ONNX file, with its weights as they are now.
 
-    For a net, `outputs` names blobs to give in place of its own outputs. Its batch is free, and
-    so is its image size, unless its layers or `fixed_size` hold that as the blobs have it now.
+    For a net, `outputs` names blobs to give in place of its own outputs. Its image size is free,
+    unless its layers or `fixed_size` hold that as the blobs have it now. So is its first axis,
+    unless `fixed_batch` holds every size.
     `examples` has an array for each input of a model, or of a function that declares no shapes.
     """
     if isinstance(examples, np.ndarray):  # its rows are not separate inputs
         examples = [examples]
     if isinstance(model, Net) and examples is None:
-        content = net_as_onnx(model, [outputs] if isinstance(outputs, str) else outputs, fixed_size)
+        names = [outputs] if isinstance(outputs, str) else outputs
+        content = net_as_onnx(model, names, fixed_size, fixed_batch)
     elif not isinstance(model, Model | Function):
         message = f"a {type(model).__name__} cannot be exported"
         raise DTypeError(message, fix="give a caffe.Net, a function or an nn.Model")
-    elif isinstance(model, Net) or outputs or fixed_size:
+    elif isinstance(model, Net) or outputs or fixed_size or fixed_batch:
         fix = "for a net, reshape its input blobs; for a function, declare its tensors' shapes"
         raise ArgumentError(
-            "only a net takes outputs and fixed_size, and it takes no examples", fix=fix
+            "only a net takes outputs and fixed sizes, and it takes no examples", fix=fix
         )
     elif isinstance(model, Function):
         content = _as_onnx(sources.of_function(model, examples))
@@ -61,9 +64,11 @@ def export(
         file.write(content)
 
 
-def net_as_onnx(net: Net, outputs: Sequence[str] | None, fixed_size: bool) -> bytes:
+def net_as_onnx(
+    net: Net, outputs: Sequence[str] | None, fixed_size: bool, fixed_batch: bool
+) -> bytes:
     """The ONNX file of a net, with as many of its input sizes left free as can be."""
-    *freer, last = sources.of_net(net, outputs, fixed_size)
+    *freer, last = sources.of_net(net, outputs, fixed_size, fixed_batch)
     for source in freer:
         with suppress(ExportError):  # SPP, for one, has a form only for a known size
             return _as_onnx(source)

@@ -20,7 +20,7 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors, leaves
 from dragonlite.nn.model import Model
 from dragonlite.onnx.writer import ExportError
-from dragonlite.runtime.function import Function, function
+from dragonlite.runtime.function import Function, function, internals_of
 
 # A net whose images can grow by one of these takes other sizes. U-shaped nets need a multiple.
 _GROWTHS = (64, 192, 480)
@@ -38,15 +38,14 @@ class ExportGraph(NamedTuple):
 
 def _names(tensors: Sequence[Tensor], stem: str) -> list[str]:
     numbered = len(tensors) > 1
-    return [x.name or (f"{stem}_{i}" if numbered else stem) for i, x in enumerate(tensors)]
+    return [x.stated_name or (f"{stem}_{i}" if numbered else stem) for i, x in enumerate(tensors)]
 
 
 def of_function(call: Function, examples: Sequence[ArrayLike] | None = None) -> ExportGraph:
-    definition = call._definition
-    if call._updater or definition.updates or not definition.outputs:
+    definition, graph, last_shapes = internals_of(call)
+    if call.updater or definition.updates or not definition.outputs:
         message = "an ONNX graph only computes outputs, and changes no variable"
         raise ExportError(message, fix="export a function with outputs, and no updater or updates")
-    graph = call._graph()
     if examples is not None:
         if len(examples) != len(graph.inputs):
             message = f"there are {len(examples)} examples for {len(graph.inputs)} inputs"
@@ -54,8 +53,8 @@ def of_function(call: Function, examples: Sequence[ArrayLike] | None = None) -> 
         form = graph.form_for(tuple(np.shape(x) for x in examples))
     elif all(x.spec for x in graph.inputs):
         form = graph.specialize((), tuple(tuple(map(example, x.shape)) for x in graph.inputs))
-    elif call._last_shapes is not None:
-        form = graph.form_for(call._last_shapes)
+    elif last_shapes is not None:
+        form = graph.form_for(last_shapes)
     else:
         unknown = next(x for x in graph.inputs if not x.spec)
         fix = "declare its shape, call the function once, or pass examples=[array, ...]"
@@ -76,11 +75,13 @@ def of_model(model: Model, examples: Sequence[ArrayLike] | None) -> ExportGraph:
     return of_function(call, examples)._replace(title=type(model).__name__)
 
 
-def of_net(net: Net, outputs: Sequence[str] | None, fixed_size: bool) -> Iterator[ExportGraph]:
-    """The graphs of a net to try exporting, from most sizes left free to only the batch size."""
-    shapes = [blob.shape for blob in net._scripted.feeds]
+def of_net(
+    net: Net, outputs: Sequence[str] | None, fixed_size: bool, fixed_batch: bool
+) -> Iterator[ExportGraph]:
+    """The graphs of a net to try exporting, from most sizes left free to the fewest."""
+    shapes = [blob.shape for blob in engine_of(net).feeds]
     names = list(outputs or _ends(net))
-    if not fixed_size:
+    if not (fixed_size or fixed_batch):
         # A recurrent net's inputs are (time, batch, ...); any other's are (batch, channels, ...).
         recurrent = any(layer.kind.recurrent for layer in engine_of(net).layers)
         free = [[1] if recurrent else range(2, len(shape)) for shape in shapes]
@@ -93,7 +94,7 @@ def of_net(net: Net, outputs: Sequence[str] | None, fixed_size: bool) -> Iterato
         else:
             if recurrent or _takes_other_sizes(source):
                 yield source
-    yield _called(net, [_freed(shape, [0]) for shape in shapes], names)
+    yield _called(net, [_freed(shape, [] if fixed_batch else [0]) for shape in shapes], names)
 
 
 def _ends(net: Net) -> list[str]:
@@ -116,7 +117,7 @@ def _called(net: Net, shapes: Sequence[Shape], outputs: list[str]) -> ExportGrap
     with phase_scope("TEST"):
         source = of_function(function(inputs, net(*inputs, outputs=outputs)))
     read = set(leaves(source.outputs))
-    feeds = zip(source.inputs, net._scripted.feeds, strict=True)
+    feeds = zip(source.inputs, engine_of(net).feeds, strict=True)
     used = {x: blob.name for x, blob in feeds if x in read or blob.name in net.inputs}
     return ExportGraph(
         list(used), source.outputs, list(used.values()), outputs, engine_of(net).name

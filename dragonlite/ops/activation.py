@@ -14,6 +14,7 @@ from dragonlite.graph.primitives.activation import Elu, Relu, Sigmoid, Softplus,
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import exp, log, where
 from dragonlite.ops.array import along
+from dragonlite.ops.sizing import channels_on_axis, sizes
 
 # With these, inputs of mean 0 and variance 1 give outputs that have them too.
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -85,6 +86,7 @@ def swish(x: Tensor, beta: float = 1.0) -> Tensor:
     return x * sigmoid(x * beta)
 
 
+@sizes(slope=channels_on_axis)
 @graph_function
 def prelu(x: Tensor, slope: Tensor, axis: int = 1) -> Tensor:
     """`x` where it is positive, else `x * slope`: one slope, or one for each index on `axis`."""

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from dragonlite.core.dtypes import FLOAT32, INT64, DType, as_dtype
 from dragonlite.core.sizes import Dim, Shape, Size, ceil_div, larger, product, replaced
 from dragonlite.errors import ArgumentError, DTypeError, ShapeError
-from dragonlite.graph.checks import graph_function, require_tensor
+from dragonlite.graph.checks import graph_function, plain, require_tensor
 from dragonlite.graph.op import (
     as_dims,
     is_tensor,
@@ -108,7 +108,7 @@ def flatten(x: Tensor, axis: int = 1, end_axis: int = -1) -> Tensor:
 
 def split(x: Tensor, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """`x` cut along `axis`: into so many equal parts, or before each of a list of indices."""
-    if not isinstance(sections, Sequence):
+    if not isinstance(sections := plain(sections), Sequence):
         if sections < 1:
             raise ShapeError(f"cannot split into {sections} parts", fix="ask for 1 or more")
         return [_equal_part(x, axis, part, sections) for part in range(sections)]

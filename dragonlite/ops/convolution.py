@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dragonlite.core.sizes import Shape, Size, constant_shape, product
+from dragonlite.core.sizes import Dim, Shape, Size, constant_shape, product
 from dragonlite.errors import ShapeError
-from dragonlite.graph.checks import graph_function
+from dragonlite.graph.checks import graph_function, plain
 from dragonlite.graph.primitives.convolution import (
     Conv,
     ConvDataGrad,
@@ -20,6 +20,8 @@ from dragonlite.graph.requirements import require_at_least, require_equal
 from dragonlite.graph.scopes import current_mode
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.array import along, arange, per_channel
+from dragonlite.ops.settings import whole_number
+from dragonlite.ops.sizing import channels_of, outputs_of, require_outputs, sizes, stated
 
 
 def zero_padded(x: Tensor, pad: Shape) -> Tensor:
@@ -58,6 +60,28 @@ def _applied(op: Conv | ConvDataGrad, x: Tensor, w: Tensor, bias: Tensor | None)
     return y if bias is None else y + per_channel(bias, y, 1, "the bias")
 
 
+def _kernel_for(x: Tensor, kernel: Ints | None) -> Shape:
+    return per_axis(plain(stated(kernel, "kernel")), x.ndim - 2, "the kernel size", 1)
+
+
+def _filters_for(x: Tensor, group: int, num_output: int | None, kernel: Ints | None) -> Shape:
+    inputs = channels_of(x)[0] // whole_number(group, "group", 1)
+    return outputs_of(num_output), inputs, *_kernel_for(x, kernel)
+
+
+def _transposed_for(x: Tensor, group: int, num_output: int | None, kernel: Ints | None) -> Shape:
+    outputs = outputs_of(num_output) // whole_number(group, "group", 1)
+    return *channels_of(x), outputs, *_kernel_for(x, kernel)
+
+
+def _require_stated(w: Tensor, outputs: Dim, num_output: int | None, kernel: Ints | None) -> None:
+    require_outputs(outputs, num_output)
+    if kernel is not None and _kernel_for(w, kernel) != w.shape[2:]:
+        message = f"the kernel is {kernel}, but the filters have shape {w.shape}"
+        raise ShapeError(message, fix="leave it out")
+
+
+@sizes(w=_filters_for, bias=lambda w: w.shape[:1])
 @graph_function
 def conv(
     x: Tensor,
@@ -67,11 +91,17 @@ def conv(
     pad: Ints = 0,
     dilation: Ints = 1,
     group: int = 1,
+    *,
+    num_output: int | None = None,
+    kernel: Ints | None = None,
 ) -> Tensor:
     """Cross-correlate (N, C, ...) images with (K, C / group, ...) filters, in any dimension."""
-    return _applied(Conv(_window(x, w, stride, pad, dilation, group), group), x, w, bias)
+    window = _window(x, w, stride, pad, dilation, group)
+    _require_stated(w, w.shape[0], num_output, kernel)
+    return _applied(Conv(window, group), x, w, bias)
 
 
+@sizes(w=_filters_for, bias=lambda w: w.shape[:1])
 @graph_function
 def conv2d(
     x: Tensor,
@@ -81,15 +111,19 @@ def conv2d(
     pad: Ints = 0,
     dilation: Ints = 1,
     group: int = 1,
+    *,
+    num_output: int | None = None,
+    kernel: Ints | None = None,
 ) -> Tensor:
     """Cross-correlate (N, C, H, W) images with (K, C / group, R, S) filters."""
     if x.ndim != 4 or w.ndim != 4:
         raise ShapeError(
             f"conv2d needs images and filters with 4 axes, got shapes {x.shape} and {w.shape}"
         )
-    return conv(x, w, bias, stride, pad, dilation, group)
+    return conv(x, w, bias, stride, pad, dilation, group, num_output=num_output, kernel=kernel)
 
 
+@sizes(w=_transposed_for, bias=lambda w, group: (w.shape[1] * group,))
 @graph_function
 def conv_transpose(
     x: Tensor,
@@ -99,12 +133,16 @@ def conv_transpose(
     pad: Ints = 0,
     dilation: Ints = 1,
     group: int = 1,
+    *,
+    num_output: int | None = None,
+    kernel: Ints | None = None,
 ) -> Tensor:
     """The transpose of `conv`, from (N, C, ...) images with (C, K / group, ...) filters.
 
     A size n becomes (n - 1) * stride + (kernel - 1) * dilation + 1 - 2 * pad.
     """
     window = _window(x, w, stride, pad, dilation, group)
+    _require_stated(w, w.shape[1] * group, num_output, kernel)
     message = "the input of shape {} has {} channels, but the filters take {}"
     require_equal(x.shape[1], w.shape[0], message, x.shape, x.shape[1], w.shape[0])
     size = tuple(

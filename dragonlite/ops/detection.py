@@ -128,7 +128,7 @@ class Detections:
             boxes = moved((prior[:2] + prior[2:]) / 2, size, moves)
         else:
             boxes = prior + (moves if self.coding == "CORNER" else moves * np.tile(size, (2, 1)))
-        return boxes.clip(0, np.float32([self.corner * 2]).T) if self.clip else boxes
+        return boxes.clip(0, np.array([self.corner * 2], np.float32).T) if self.clip else boxes
 
     def _survivors(self, boxes: Array, labels: Array) -> Array:
         """The indices of the boxes that non-maximum suppression keeps, best first."""

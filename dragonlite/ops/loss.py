@@ -5,15 +5,18 @@ A loss's `reduction` is "mean", "sum", "batch_mean" (the sum over the batch size
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from dragonlite.core.dtypes import BOOL
 from dragonlite.core.memory import Array
-from dragonlite.core.sizes import Shape, constant_shape, larger, product, replaced
+from dragonlite.core.sizes import Shape, constant_shape, example, larger, product, replaced
+from dragonlite.errors import warn
 from dragonlite.graph.checks import CheckedIndices, graph_function
 from dragonlite.graph.op import Composite, Spec, normalize_axis
 from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
+from dragonlite.graph.scopes import current_origin
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import floating, log_softmax, sigmoid, softplus
 from dragonlite.ops.arithmetic import equal, exp, maximum, not_equal, where
@@ -70,7 +73,9 @@ class Labels(NamedTuple):
 def read_labels(scores: Tensor, labels: Tensor, axis: int, ignore_label: int | None) -> Labels:
     """Check `labels` against the classes on `axis` of `scores`, and turn them into masks."""
     classes = scores.shape[axis]
-    labels = _OnePerPrediction(scores.shape, axis)(labels)
+    given, labels = labels, _OnePerPrediction(scores.shape, axis)(labels)
+    if not ((origin := current_origin()) and origin.layer):
+        warn_if_transposed(given.shape, scores.shape[:axis] + scores.shape[axis + 1 :])
     fix = "number the labels from 0, give the scores more outputs, or set ignore_label"
     numbers = CheckedIndices(classes, ignore_label, "label", "classes", fix).whole_numbers(labels)
     chosen = equal(along(arange(classes), axis, scores.ndim), numbers)
@@ -78,6 +83,22 @@ def read_labels(scores: Tensor, labels: Tensor, axis: int, ignore_label: int | N
         return Labels(chosen, full(True, numbers.shape, BOOL), numbers)
     counted = not_equal(numbers, ignore_label)
     return Labels(chosen & counted, counted, numbers)
+
+
+def warn_if_transposed(labels: Shape, predictions: Shape) -> None:
+    """Labels may have any shape of the right size, as in Caffe. But this one is a mistake."""
+    given, wanted = ([dim for dim in shape if dim != 1] for shape in (labels, predictions))
+    swapped = Counter(given) == Counter(wanted) or any(
+        isinstance(a, int) and isinstance(b, int) and a != b
+        for a, b in zip(given, wanted, strict=False)
+    )
+    if len(given) == len(wanted) > 1 and given != wanted and swapped:
+        shown = [tuple(map(example, shape)) for shape in (labels, predictions)]
+        warn(
+            f"the labels have shape {shown[0]}, but the predictions {shown[1]}, so they are paired "
+            "in the wrong order",
+            "transpose the labels; or, if this order is meant, flatten them",
+        )
 
 
 def picked(scores: Tensor, labels: Labels, axis: int) -> Tensor:

@@ -27,6 +27,7 @@ from dragonlite.ops.array import full, per_channel
 from dragonlite.ops.pool import avg_pool
 from dragonlite.ops.running import stored
 from dragonlite.ops.settings import number, whole_number
+from dragonlite.ops.sizing import channels_of, channels_on_axis, sizes
 
 _P = ParamSpec("_P")
 
@@ -92,6 +93,7 @@ def _keeps_statistics(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
     return call
 
 
+@sizes(**dict.fromkeys(("mean", "variance", "gamma", "beta"), channels_on_axis))
 @_keeps_statistics
 @modal
 @graph_function
@@ -131,6 +133,7 @@ def batch_norm(
     return _scaled(y, gamma, beta, axis)
 
 
+@sizes(gamma=channels_of, beta=channels_of)
 @graph_function
 def group_norm(
     x: Tensor,
@@ -151,6 +154,7 @@ def group_norm(
     return _scaled(y.reshape(x.shape), gamma, beta, 1)
 
 
+@sizes(gamma=channels_of, beta=channels_of)
 @graph_function
 def instance_norm(
     x: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None, eps: float = 1e-5
@@ -162,6 +166,7 @@ def instance_norm(
     return _scaled(y, gamma, beta, 1)
 
 
+@sizes(gamma=lambda x, axis: x.shape[axis:], beta=lambda x, axis: x.shape[axis:])
 @graph_function
 def layer_norm(
     x: Tensor,

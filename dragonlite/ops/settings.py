@@ -7,11 +7,12 @@ import numbers
 from collections.abc import Sequence
 
 from dragonlite.errors import ArgumentError, DTypeError
+from dragonlite.graph.checks import plain
 from dragonlite.graph.scopes import current_origin
 
 
 def whole_number(value: int, name: str, least: int) -> int:
-    if not isinstance(value, numbers.Integral):
+    if not isinstance(value := plain(value), numbers.Integral):
         raise DTypeError(f"{name} must be a whole number, not {value!r}", origin=current_origin())
     if value < least:
         fix = f"make it at least {least}"
@@ -21,7 +22,7 @@ def whole_number(value: int, name: str, least: int) -> int:
 
 def number(value: float, name: str, low: float = -math.inf, high: float = math.inf) -> float:
     """`value` as a float, which must lie between the limits or equal one."""
-    if not isinstance(value, numbers.Real):
+    if not isinstance(plain(value), numbers.Real):
         raise DTypeError(f"{name} must be a number, not {value!r}", origin=current_origin())
     if not low <= value <= high:
         fix = f"make it at least {low}" + f" and at most {high}" * (high < math.inf)

@@ -69,7 +69,9 @@ def _box(run: Sequence[Tensor], variables: Sequence[Tensor]) -> Box:
     ]
     if main.origin and main.origin.layer:
         lines = [main.origin.layer, main.origin.layer_type or title]
-    lines += [f"{x.name or 'variable'}  {shape_label(x.shape)}" for x in variables[:_MOST_LISTED]]
+    lines += [
+        f"{x.stated_name or 'variable'}  {shape_label(x.shape)}" for x in variables[:_MOST_LISTED]
+    ]
     if len(variables) > _MOST_LISTED:
         lines.append(f"and {len(variables) - _MOST_LISTED} more variables")
     return Box([line for line in lines if line], _role(main) or "other")
@@ -87,7 +89,7 @@ def graph_diagram(
 ) -> Diagram:
     """Variables are listed in the boxes that read them, and constants are left out."""
     diagram, given = Diagram(), set(inputs)
-    owners = {x: Box([x.name or "input"], "data") for x in inputs}
+    owners = {x: Box([x.stated_name or "input"], "data") for x in inputs}
     diagram.boxes += owners.values()
     flows: dict[Tensor, Flow] = {}
 

@@ -51,6 +51,8 @@ def read_sheet(text: str, path: str, is_counter: Callable[[str], bool]) -> Sheet
 
     delimiter = max(_DELIMITERS, key=fit)
     names, rows = _table(_rows(text, delimiter), is_counter)
+    if delimiter == " " and not any(map(is_counter, names)):  # any text has spaces and numbers
+        return Sheet([], [], [])
     if long := next((row for row in rows if len(row.cells) > len(names)), None):
         warnings.warn(f"{path}:{long.line}: it has more cells than the header", stacklevel=2)
     cells = [[x[i] if i < len(x) else "" for _, x in rows] for i in range(len(names))]

@@ -32,7 +32,7 @@ class Results(Trace):
 class Subgraph(GraphOperation):
     def __init__(self, inputs: Mapping[Storage, Tensor], results: Results):
         self.declared, self._results = inputs, results
-        self.inputs = {storage: x.name for storage, x in inputs.items()}
+        self.inputs = {storage: x.stated_name for storage, x in inputs.items()}
         self.outputs = list(results.outputs)
 
     def trace(self, values: Mapping[Storage, Tensor], state: Mapping[Tensor, Tensor]) -> Trace:
@@ -47,7 +47,7 @@ class HostNode(HostCall):
         self._results = {y: places[y] for y in results}
         # A variable has no place, since nets can swap their weights' storages.
         self._operands = [(x, places.get(x)) for x in node.inputs]
-        self.inputs = {storage: x.name for x, storage in self._operands if storage}
+        self.inputs = {storage: x.stated_name for x, storage in self._operands if storage}
         self.outputs = list(self._results.values())
 
     def forward(self) -> None:

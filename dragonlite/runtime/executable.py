@@ -84,7 +84,7 @@ class Saved(NamedTuple):
     intermediates: list[Storage]
 
 
-class _Stage:
+class _PartTask:
     """A `Part` as a `Task`, whose outputs are the part's, its updates, and then its alarms."""
 
     def __init__(self, part: Part, nodes: Sequence[Tensor]):
@@ -124,7 +124,7 @@ class Executable:
 
         then = bare(second) if second else None
         nodes = replace(bare(first), constants=constants, then=then).nodes()
-        self._stages = list(map(_Stage, filter(None, (first, second)), nodes))
+        self._stages = list(map(_PartTask, filter(None, (first, second)), nodes))
         then = self._stages[1].task if second else None
         self._task = replace(self._stages[0].task, constants=constants, then=then)
         inputs = [*first.inputs, *constants]
@@ -217,7 +217,7 @@ class Executable:
     @staticmethod
     def _run(
         backend: Backend,
-        stage: _Stage,
+        stage: _PartTask,
         bound: _Bound,
         sources: Sequence[Storage],
         results: Sequence[Storage],
@@ -259,7 +259,7 @@ class Executable:
         return targets
 
 
-def _report(stage: _Stage, sizes: Sizes, alarms: list[Alarm] | None) -> None:
+def _report(stage: _PartTask, sizes: Sizes, alarms: list[Alarm] | None) -> None:
     for (check, origin), storage in zip(stage.checks, stage.alarms, strict=True):
         if alarms is not None:
             alarms.append(Alarm(storage, partial(check.error, sizes=sizes, origin=origin)))

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dragonlite.backends.base import Backend
 from dragonlite.base.files import StrPath
+from dragonlite.base.turns import Turn
 from dragonlite.core.arrays import as_array
 from dragonlite.core.memory import Array
 from dragonlite.core.revisions import revisions
@@ -71,7 +71,12 @@ class Function:
         self._step = Step(updater, leave_steps=False) if updater else None
         #: The graph whose weights all ranks have taken from rank 0.
         self._synchronized: FunctionGraph | None = None
-        self._turn = threading.RLock()  # calls share the storages of arguments and results
+        self._turn = Turn()  # calls share the storages of arguments and results
+
+    def __reduce__(self) -> NoReturn:
+        raise DTypeError(
+            "a function cannot be pickled or copied", fix="use its save, and load_function"
+        )
 
     @property
     def backend(self) -> Backend:
@@ -87,7 +92,7 @@ class Function:
 
         An input that was declared with no shape needs an earlier call, whose rank and axis 1 stay.
         """
-        with self._turn, blaming(current_origin()):
+        with self._turn.lock, blaming(current_origin()):
             save_form(path, self._present_form(), self._returns, self._updater)
 
     # What follows imports on use, since most scripts never look at their functions.
@@ -95,7 +100,7 @@ class Function:
         """Print the compiled plan: each kernel, what it computes, and the lines it comes from."""
         from dragonlite.runtime.explanation import explanation, kernel_lines
 
-        with self._turn, blaming(current_origin()):
+        with self._turn.lock, blaming(current_origin()):
             lines = explanation(self._present_form().stages, self.backend)
             if self._step and self._step.update:
                 lines += [
@@ -126,13 +131,13 @@ class Function:
         from dragonlite.runtime.explanation import forward_executable
 
         form = self._present_form()
-        names = [y.name or f"output {n}" for n, y in enumerate(self._definition.outputs)]
+        names = [y.stated_name or f"output {n}" for n, y in enumerate(self._definition.outputs)]
         sizes = forward_executable(form.stages[0]).last_sizes if len(form.stages) == 1 else None
         return graph_diagram(form.inputs, list(zip(names, form.returned, strict=True)), sizes)
 
     def _present_form(self) -> Form:
         """The graph in primitives, for arguments like those of the last call."""
-        with self._turn:
+        with self._turn.lock:
             graph = self._graph()
             if self._last_shapes is None or all(x.spec for x in graph.inputs):
                 return graph.declared_form()
@@ -148,14 +153,14 @@ class Function:
         return graph
 
     def __call__(self, *arguments: ArrayLike) -> Any:
-        with self._turn:
+        with self._turn.lock:
             values = self._run(arguments)
         return values[0] if self._returns is Tensor else values if self._returns else None
 
     def _run(self, arguments: Sequence[ArrayLike]) -> list[Any]:
         graph = self._graph()
         if len(arguments) != len(graph.inputs):
-            names = ", ".join(x.name or "?" for x in graph.inputs)
+            names = ", ".join(x.stated_name or "?" for x in graph.inputs)
             raise DTypeError(
                 f"the function takes {len(graph.inputs)} arguments ({names}), got {len(arguments)}"
             )
@@ -182,6 +187,7 @@ class Function:
                 self._step.settle()
         else:
             form.run(self.backend)
+        graph.name_gradients()
         results = form.results[: len(self._definition.outputs)]
         return [gpu.copy_out(x) if gpu else x.read().copy() for x in results]
 
@@ -216,12 +222,34 @@ class _Call(Work):
             fix="lower the learning rate, and look for NaN in the inputs",
         )
 
+    def gradient_error(self, gradients: Sequence[Tensor]) -> NonFiniteError:
+        weight = next((w for w, gradient in self.pairs()[::-1] if gradient in gradients), None)
+        what = "a gradient" if weight is None else f"the gradient of {weight.label}"
+        return NonFiniteError(
+            f"{what} has a NaN or an infinity, so the weights were not updated",
+            origin=current_origin(),
+            fix="look for a sqrt, log, power or division at 0, and add a small number there",
+        )
+
 
 def _listed(tensors: Tensors, role: str) -> list[Tensor]:
     listed: Any = [] if tensors is None else [tensors] if isinstance(tensors, Tensor) else tensors
     if not isinstance(listed, Sequence) or not all(isinstance(x, Tensor) for x in listed):
         raise DTypeError(f"a function's {role} must be tensors")
     return list(listed)
+
+
+class Internals(NamedTuple):
+    """What an exporter needs of a function."""
+
+    definition: Definition
+    graph: FunctionGraph
+    #: Of the last call's arguments.
+    last_shapes: Shapes | None
+
+
+def internals_of(call: Function) -> Internals:
+    return Internals(call._definition, call._graph(), call._last_shapes)
 
 
 def _paired(pairs: Pairs, role: str) -> dict[Tensor, Tensor]:

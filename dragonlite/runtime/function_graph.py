@@ -11,13 +11,14 @@ from dragonlite.backends.base import Backend
 from dragonlite.base.recent import Recent
 from dragonlite.core.sizes import Size
 from dragonlite.core.storage import Storage
-from dragonlite.errors import GraphError, ShapeError
+from dragonlite.errors import GraphError, ShapeError, warn
 from dragonlite.graph.requirements import Binder
 from dragonlite.graph.scopes import Mode
 from dragonlite.graph.specialization import Resolution, missing_value, with_known_shape
 from dragonlite.graph.state import carried_updates, with_update
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors, leaves
+from dragonlite.graph.workspace import is_state
 from dragonlite.runtime.cutting import (
     Results,
     Subgraph,
@@ -95,7 +96,7 @@ class FunctionGraph:
         for x in [*self.weights, *self._updates]:
             if x.op is not None or x in self.inputs:
                 raise GraphError(f"{x.label} is not a variable, so it cannot be updated")
-            if x.storage is None:
+            if x.storage is None and not x.filler:
                 raise missing_value(x)
         given = set(self.inputs)
         upstream = [x.resolved() for x in ancestors(self.applied, given) if x not in given]
@@ -106,7 +107,15 @@ class FunctionGraph:
         named = dict.fromkeys(g for y in outputs for g in y.resolved().gradients)
         applied = set(self.applied)
         self._optional = [gradient for gradient in named if gradient not in applied]
+        #: Each gradient that a call computes, by its workspace and the name `<x>_grad`.
+        self._named_gradients = {
+            (workspace, f"{x.name}_grad"): gradient
+            for gradient in reversed([*named, *self.applied])
+            if gradient.stated_name and gradient.gradient_of
+            if (workspace := (x := gradient.gradient_of[1]).workspace)
+        }
         self._resolution = self._resolve()
+        self._warn_of_a_replaced_model()
         self._shapeless = [
             x for x in self._resolution.nodes if x.op is None and x.spec is None and x not in given
         ]
@@ -122,6 +131,29 @@ class FunctionGraph:
         roots += self._updates.values()
         return Resolution(roots, set(self.inputs), givens, self._definition.mode)
 
+    def _warn_of_a_replaced_model(self) -> None:
+        """That is, if the outputs read some variables in place of some that the updater trains."""
+        if not self.weights or set(self.costs).issubset(self._definition.outputs):
+            return
+        behind_outputs, behind_costs = (
+            {x for x in Resolution(roots, set(self.inputs)).nodes if is_state(x) and x.trainable}
+            for roots in (self._definition.outputs, self.costs)
+        )
+        trained = [x for x in self.weights if x in behind_costs - behind_outputs]
+        untrained = [x for x in behind_outputs - behind_costs if x.lr_mult != 0]
+        if trained and untrained:
+            other = min(untrained, key=lambda x: x.serial)
+            warn(
+                f"the updater trains {trained[0].label}, but the function's outputs come from "
+                f"{other.label}, which it does not train",
+                "after building a model again, make a new updater and append the new gradients",
+            )
+
+    def name_gradients(self) -> None:
+        """Make each `<x>_grad` mean the gradient that a call has just computed."""
+        for (workspace, name), gradient in self._named_gradients.items():
+            workspace.latest_gradients[name] = gradient
+
     def is_current(self) -> bool:
         """Whether every model that it calls would still build the same graph."""
         forms = [form for form in self._forms.values() if form]
@@ -131,7 +163,7 @@ class FunctionGraph:
         )
 
     def _held_shapes(self) -> list[Pattern]:
-        return [x.storage.shape for x in self._shapeless if x.storage]
+        return [x.storage.shape for x in self._shapeless if x.storage and x.spec is None]
 
     def declared_form(self) -> Form:
         """The form for every call, if each input has a declared shape."""
@@ -158,8 +190,9 @@ class FunctionGraph:
             if general not in self._forms:
                 self._forms[general] = self.specialize(general, shapes)
         except ShapeError:
-            self._forms[general] = None
-        if form := self._forms[general]:
+            if not any(x.filler for x in self._shapeless):  # or it may work once they are sized
+                self._forms[general] = None
+        if form := self._forms.get(general):
             variables = tuple([storage.shape for storage in form.sized][len(shapes) :])
             with contextlib.suppress(ShapeError):
                 form.binder.bind(shapes + variables, [x.label for x in form.sized.values()])
@@ -179,9 +212,9 @@ class FunctionGraph:
         for x, shape in zip(self.inputs, shapes, strict=True):
             done[x] = x
             if x.spec is None:
-                dims = symbolic_shape(x.name, next(remaining), shape)
+                dims = symbolic_shape(x.stated_name, next(remaining), shape)
                 done[x] = Tensor.leaf(dims, x.declared_dtype)
-                done[x].name = x.name
+                done[x].name = x.stated_name
         inputs = list(done.values())
         given = set(inputs)
 

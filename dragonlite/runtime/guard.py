@@ -1,7 +1,8 @@
 """Judges a pass on the GPU itself, so that its update need not wait for the host.
 
-The first pass with a bad index or a cost that is not finite sets an error word. While that is set,
-updates leave the weights alone and passes leave their state alone, so there is nothing to undo.
+The first pass with a bad index or a cost that is not finite sets an error word, as does an update
+with such a gradient. While the word is set, updates leave the weights alone and passes leave their
+state alone, so there is nothing to undo.
 It is all ordinary operators, and so needs nothing of a back end but `read_later`.
 """
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Sequence
 from weakref import WeakValueDictionary
 
 from dragonlite.backends.base import Backend, Program, Run
+from dragonlite.base.turns import Turn
 from dragonlite.core.memory import Memory, Unchanging
 from dragonlite.core.sizes import Sizes
 from dragonlite.core.storage import Constants
@@ -25,7 +25,7 @@ class _Prepared:
 #: By the back end, the recipe and the weights' memories. So all the plans of a net, and nets that
 #: share weights, hold one copy between them, for as long as any of them uses it.
 _shared: WeakValueDictionary[Hashable, _Prepared] = WeakValueDictionary()
-_turn = threading.RLock()
+_turn = Turn()
 
 
 class PreparedWeights:
@@ -40,7 +40,7 @@ class PreparedWeights:
     def __call__(self, constants: Constants) -> Unchanging:
         last, taken = self._last
         if last is not constants:
-            with _turn:
+            with _turn.lock:
                 self._held = [self._find(program, constants) for program in self._preparations]
                 self._refresh(constants)
             offered = constants.memories + [x for entry in self._held for x in entry.memories]

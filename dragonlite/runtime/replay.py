@@ -5,9 +5,9 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from dragonlite.backends.base import Backend
+from dragonlite.base.lazy import cached_property
 from dragonlite.core.storage import Storage
 from dragonlite.graph.requirements import Requirement
 from dragonlite.graph.tensor import Tensor

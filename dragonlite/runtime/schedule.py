@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence, Set
 from dataclasses import dataclass
-from functools import cached_property
 from weakref import WeakValueDictionary
 
+from dragonlite.base.lazy import cached_property
 from dragonlite.core.storage import Storage
 from dragonlite.runtime.operations import GraphOperation, HostCall, Operation
 from dragonlite.runtime.segment import Segment

@@ -5,10 +5,10 @@ from __future__ import annotations
 import enum
 from collections import ChainMap
 from collections.abc import Container, Iterable, Mapping, Sequence, Set
-from functools import cached_property
 from typing import NamedTuple
 
 from dragonlite.base.collector import collector_paused
+from dragonlite.base.lazy import cached_property
 from dragonlite.base.recent import Recent
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.sizes import Shape

@@ -3,11 +3,13 @@
 A step is a transaction. A pass writes its statistics and random counters to second buffers, so
 until the update a checkpoint can undo it for nothing. The update overwrites the history, but it is
 one native call, which no signal cuts short, and it counts its own runs. So after any exception the
-step can tell which side of that call it is on, and either undo itself or finish.
+step can tell which side of that call it is on, and either undo itself or finish. The update checks
+the gradients itself: if one is not finite, it changes nothing and sets the error word.
 """
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import deque
 from collections.abc import Sequence
@@ -61,6 +63,10 @@ class Work:
         """The error for costs that are not finite. The state has been put back by now."""
         raise NotImplementedError
 
+    def gradient_error(self, gradients: Sequence[Tensor]) -> errors.Error:
+        """The error for these gradients, which are not finite. A GPU that ran ahead names none."""
+        raise NotImplementedError
+
     def before_update(self, loss: float | None) -> None:
         """`loss` is the mean over the passes, or None if a GPU is still working on it."""
 
@@ -111,6 +117,8 @@ class Step:
                 loss = self._checked_passes(attempt)
                 work.before_update(loss)
                 self._update(backend, attempt)
+                if self._guard.failed.read():
+                    raise work.gradient_error(_not_finite(work.pairs()))
             self._finish(attempt)
         except BaseException:
             to_the_end(partial(self._undo_or_finish, attempt))
@@ -154,9 +162,8 @@ class Step:
 
     def _update(self, backend: Backend, attempt: _Attempt) -> None:
         rule, pairs = self._rule, attempt.work.pairs()
-        failed = self._guard.failed if isinstance(backend, Accelerator) else None
-        if not (self.update and self.update.serves(rule, pairs, failed)):
-            self.update = UpdatePlan(rule, pairs, self._leave_steps, self._runs, failed)
+        if not (self.update and self.update.serves(rule, pairs)):
+            self.update = UpdatePlan(rule, pairs, self._leave_steps, self._runs, self._guard.failed)
         rule.ranks.average(self.update.gradients, backend)
         if pairs:
             rule.prepare()
@@ -165,17 +172,17 @@ class Step:
 
     def _launch_ahead(self, gpu: Accelerator, attempt: _Attempt) -> None:
         """Launch each pass with its check, and the last with the update too, and do not wait."""
-        work = attempt.work
+        work, before = attempt.work, copy.copy(attempt.checkpoint)
 
         def launch(number: int) -> None:
             alarms: list[Alarm] = []
             costs = work.run(number, alarms)
-            attempt.reports.append(
-                self._guard.check(gpu, costs, alarms, attempt.checkpoint, work.batch())
-            )
+            attempt.reports.append(self._guard.check(gpu, costs, alarms, before, work.batch()))
             if number == work.passes - 1:
                 work.before_update(None)
                 self._update(gpu, attempt)
+                if work.state:  # the update may have set the word
+                    self._guard.check(gpu, (), (), before, ())
 
         for number in range(work.passes):
             gpu.launch_together(partial(launch, number))
@@ -189,6 +196,9 @@ class Step:
             self._in_flight.append(attempt)
 
     def _undo_or_finish(self, attempt: _Attempt) -> None:
+        if not self._gpu and self._guard.failed.read():  # the update ran, and refused
+            self._runs.write(np.array(attempt.runs))
+            self._guard.reset()
         if int(self._runs.read()) != attempt.runs:
             self._finish(attempt)
             for storage in attempt.checkpoint.snapshots:
@@ -208,7 +218,9 @@ class Step:
             work, verdicts = attempt.work, [report.receive() for report in attempt.reports]
             if failure := next((verdict for verdict in verdicts if verdict.failed), None):
                 to_the_end(partial(self._go_back_to, attempt))
-                raise failure.bad_index or work.loss_error(failure.costs)
+                if failure.bad_index or not math.isfinite(work.loss(failure.costs)):
+                    raise failure.bad_index or work.loss_error(failure.costs)
+                raise work.gradient_error(())
             self._in_flight.popleft()
             work.done(sum(work.loss(verdict.costs) for verdict in verdicts) / work.passes)
         if self._guard.abandoned and not self._in_flight:
@@ -220,3 +232,7 @@ class Step:
         self._guard.bring_back(attempt.work.batch())
         self._guard.reset()
         self._in_flight.clear()
+
+
+def _not_finite(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    return [x for _, x in pairs if x.storage and not np.isfinite(x.storage.read()).all()]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from dragonlite.backends.base import Backend
+from dragonlite.core.dtypes import FLOAT64
 from dragonlite.core.sizes import symbol
 from dragonlite.core.storage import Storage
 from dragonlite.errors import ShapeError
@@ -73,8 +75,8 @@ class UpdatePlan:
     """One program that updates all the weights, and the rule's history in place.
 
     With `leave_steps`, each gradient's storage ends up holding the step, as in Caffe. The program
-    adds 1 to `runs`, which tells after an interrupt whether it ran. While `failed` holds True, it
-    leaves the weights and the history as they are.
+    adds 1 to `runs`, which tells after an interrupt whether it ran. A gradient that is not finite
+    sets the error word `failed`. While that holds True, the program changes nothing else.
     """
 
     def __init__(
@@ -83,10 +85,10 @@ class UpdatePlan:
         pairs: Sequence[tuple[Tensor, Tensor]],
         leave_steps: bool,
         runs: Storage,
-        failed: Storage | None,
+        failed: Storage,
     ):
         self.weights, self.gradients = _storages(pairs)
-        self._settings = rule.form, failed
+        self._form = rule.form
         for (x, _), weight, gradient in zip(pairs, self.weights, self.gradients, strict=True):
             if (weight.shape, weight.dtype) != (gradient.shape, gradient.dtype):
                 raise ShapeError(
@@ -101,22 +103,19 @@ class UpdatePlan:
         ]
         amounts, history = rule.steps(old, gradients) if pairs else Steps([], {})
         updates = {w: w - amount for w, amount in zip(old, amounts, strict=True)} | history
-        if failed:
-            stop = Tensor.leaf((), failed.dtype, failed)
-            updates = {x: where(stop, x, new) for x, new in updates.items()}
-        count = Tensor.leaf((), runs.dtype, runs)
         updates |= dict(zip(gradients, amounts, strict=True)) if leave_steps else {}
-        updates[count] = count + 1
+        word, count = (Tensor.leaf((), x.dtype, x) for x in (failed, runs))
+        stop = word | ~all_finite(gradients) if gradients else word
+        updates = {x: where(stop, x, new) for x, new in updates.items()}
+        updates |= {word: stop, count: count + 1}
         inputs = leaves([*old, *gradients, *updates.values()])
         self._sources = [x.storage for x in inputs if x.storage]
         self.executable = Executable(Part(inputs, [], updates, updates.keys() - old))
 
-    def serves(
-        self, rule: UpdateRule, pairs: Sequence[tuple[Tensor, Tensor]], failed: Storage | None
-    ) -> bool:
+    def serves(self, rule: UpdateRule, pairs: Sequence[tuple[Tensor, Tensor]]) -> bool:
         """False once a setting has changed, or nets have swapped storages to share weights."""
         same_storages = _storages(pairs) == (self.weights, self.gradients)
-        return same_storages and self._settings == (rule.form, failed)
+        return same_storages and self._form == rule.form
 
     def __call__(self, backend: Backend) -> None:
         self.executable(backend, self._sources, [])
@@ -124,6 +123,12 @@ class UpdatePlan:
 
 def _storages(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[list[Storage], list[Storage]]:
     return [w.storage for w, _ in pairs if w.storage], [g.storage for _, g in pairs if g.storage]
+
+
+def all_finite(tensors: Sequence[Tensor]) -> Tensor:
+    """False if any element is NaN or infinite, either of which spreads to the sum of them all."""
+    first, *others = (x.sum().astype(FLOAT64) for x in tensors)
+    return abs(sum(others, first)) < math.inf
 
 
 def any_size_of(storage: Storage) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dragonlite.core.memory import Array
-from dragonlite.errors import ArgumentError
+from dragonlite.errors import ArgumentError, warn
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model
 from dragonlite.ops.settings import number, whole_number
@@ -14,6 +14,9 @@ from dragonlite.train.scoring import Criterion, score
 from dragonlite.train.stepping import Descent, Optimizer, check_fit, updater_of
 
 _MARKS = 10
+_DEFAULT_CLIP = 10.0
+# If the default limit scales down this share of an epoch's steps, it sets the learning rate.
+_MOST_CLIPPED = 0.9
 
 
 def run_minibatch(net: Model, batcher: BatchSource, trainable: bool = False) -> tuple[Array, Array]:
@@ -34,7 +37,7 @@ def run_data(
     criterion: Criterion | None = None,
     trainable: bool = False,
     verbose: bool = False,
-    grad_clip: float | None = 10.0,
+    grad_clip: float | None = _DEFAULT_CLIP,
     min_context: int = 0,
 ) -> tuple[float, float]:
     """One epoch. Returns the loss and the accuracy, as means over all its labels.
@@ -55,6 +58,11 @@ def run_data(
         check_fit(opt, net)
         records.updater = updater_of(opt)
     else:
+        if isinstance(opt, Optimizer) and not updater_of(opt).iteration:
+            warn(
+                "run_data was given an opt that has never trained, but only evaluates",
+                "to train, pass trainable=True; to evaluate, pass None as opt",
+            )
         opt = grad_clip = None
 
     def build(batch: list[Tensor]) -> Function:
@@ -65,6 +73,7 @@ def run_data(
     purpose = run_data, opt, criterion, grad_clip, start
     run = pass_for(net, "TRAIN" if trainable else "TEST", purpose, build)
     floats, losses, hits, labels = float_type_of(net), 0.0, 0.0, 0
+    records.clipped.zero()
     for done in range(batches):
         loss, right, count = (x.item() for x in run(next_batch(batcher, floats)))
         if count:
@@ -72,4 +81,10 @@ def run_data(
         if verbose:
             marks = (done + 1) * _MARKS // batches - done * _MARKS // batches
             print("#" * marks, end="\n" if done + 1 == batches else "", flush=True)
+    if grad_clip == _DEFAULT_CLIP and records.clipped.read() > _MOST_CLIPPED * batches:
+        warn(
+            f"the default grad_clip, an L1 norm of {_DEFAULT_CLIP:g} for all gradients together, "
+            "scaled down nearly every step, which slows the learning",
+            "pass grad_clip=None, or a limit of your own",
+        )
     return (losses / labels, hits / labels) if labels else (0.0, 0.0)

@@ -91,7 +91,7 @@ def finite_difference_check(
 def _parameters(model: Model | None, outputs: Sequence[Tensor]) -> dict[Tensor, str]:
     known = {} if model is None else {x: name for name, x in state_of(model).items()}
     read = [x for x in leaves(outputs) if is_state(x) and x.trainable]
-    return {x: known.get(x) or x.name or f"variable {index}" for index, x in enumerate(read)}
+    return {x: known.get(x) or x.stated_name or f"variable {index}" for index, x in enumerate(read)}
 
 
 def _gradients(

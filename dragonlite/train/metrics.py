@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import csv
+import io
 import math
+import os
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dragonlite.base.files import StrPath, write_failure
+from dragonlite.base.files import StrPath, decode_text, read_bytes, write_failure
 from dragonlite.core.arrays import as_array
-from dragonlite.errors import ArgumentError, FileError, UnknownNameError
+from dragonlite.errors import ArgumentError, FileError, FormatError, UnknownNameError
 from dragonlite.ops.settings import number
 
 
@@ -52,9 +54,18 @@ def _inert(cell: object) -> str:
 
 
 class MetricLogger:
-    """Starts a CSV file afresh, with a column for each name and a format such as "%.4f" for it."""
+    """A CSV file, with a column for each name and a format such as "%.4f" for it.
 
-    def __init__(self, attr_names: Sequence[str], parse_formats: Sequence[str], save_path: StrPath):
+    It starts afresh; or, with `append`, goes on after the rows that the file has.
+    """
+
+    def __init__(
+        self,
+        attr_names: Sequence[str],
+        parse_formats: Sequence[str],
+        save_path: StrPath,
+        append: bool = False,
+    ):
         if isinstance(attr_names, str) or not len(set(attr_names)) == len(attr_names) > 0:
             fix = "give a list of names, each once"
             raise ArgumentError(f"the columns are {attr_names!r}", fix=fix)
@@ -63,10 +74,21 @@ class MetricLogger:
             raise ArgumentError(message, fix="give a list with one format for each name")
         self._formats, self._path = dict(zip(attr_names, parse_formats, strict=True)), save_path
         try:
-            self._file = open(save_path, "w", newline="", encoding="utf-8")  # noqa: SIM115
+            self._file = open(  # noqa: SIM115
+                save_path, "a+" if append else "w", -1, "utf-8", "backslashreplace", newline=""
+            )
         except OSError as error:
             raise write_failure(save_path, error) from None
-        self._write(attr_names)
+        if not (append and self._file.tell()):
+            self._write(attr_names)
+            return
+        text = decode_text(read_bytes(save_path, "log"))
+        if (columns := next(csv.reader(io.StringIO(text)))) != list(map(_inert, attr_names)):
+            self.close()
+            message = f"{os.fspath(save_path)!r} has the columns {columns}, not {list(attr_names)}"
+            raise FormatError(message, fix="give the same names, or another file")
+        if not text.endswith("\n"):  # its writer was killed in the middle of a row
+            self._file.write("\r\n")
 
     def log(self, /, **values: Any) -> None:
         """Write a row. Values with no column are ignored."""

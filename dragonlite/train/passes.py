@@ -6,7 +6,9 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+from dragonlite.core.dtypes import INT64
 from dragonlite.core.memory import Array
+from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, Error
 from dragonlite.graph.deferred import Pick, defer
 from dragonlite.graph.gradient import backpropagate
@@ -25,7 +27,7 @@ Builder: TypeAlias = Callable[[list[Tensor]], Function]
 _KEPT_PASSES, _KEPT_FUNCTIONS = 8, 64
 
 
-class Pass:
+class BatchFunction:
     """The first axis is a symbol, and so is any other once it has been seen to vary.
 
     A model that needs a size as a number, as an unrolled loop does, is built for each shape.
@@ -77,9 +79,14 @@ class Records:
     def __init__(self, model: Model):
         self.model = model
         #: Each with the objects whose ids are in its key, so that no others can take those.
-        self.passes: dict[Hashable, tuple[Pass, list[object]]] = {}
+        self.passes: dict[Hashable, tuple[BatchFunction, list[object]]] = {}
         #: The one that `run_data` last trained it with.
         self.updater: Updater | None = None
+        #: How many updates `grad_clip` has scaled down. The update's own program counts them.
+        self.clipped = Storage((), INT64)
+
+    def __deepcopy__(self, memo: object) -> None:
+        """A copy of the model starts with none."""
 
 
 def require_model(model: object) -> None:
@@ -99,12 +106,12 @@ def records_of(model: Model) -> Records:
     return records
 
 
-def pass_for(model: Model, phase: str, purpose: Hashable, build: Builder) -> Pass:
+def pass_for(model: Model, phase: str, purpose: Hashable, build: Builder) -> BatchFunction:
     """`purpose` holds all that `build` depends on, but for the model."""
     passes = records_of(model).passes
     parts = [*callables_of(model), *state_of(model).values()]  # users swap layers
     key = purpose, phase, model._device(), chosen_precision(), tuple(map(id, parts))
-    passes[key] = passes.pop(key) if key in passes else (Pass(model, phase, build), parts)
+    passes[key] = passes.pop(key) if key in passes else (BatchFunction(model, phase, build), parts)
     _keep_latest(passes, _KEPT_PASSES)
     return passes[key][0]
 

@@ -9,20 +9,23 @@ import tokenize
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from dragonlite.base.files import StrPath, atomic_write, missing_file
+from dragonlite.base.files import StrPath, atomic_write, missing_file, write_failure
 from dragonlite.core.memory import Array
-from dragonlite.errors import Error, FileError, FormatError, ShapeError
+from dragonlite.errors import DTypeError, Error, FileError, FormatError, ShapeError, warn
 from dragonlite.nn.model import Model, paths_of
 from dragonlite.train.passes import records_of, require_model
 from dragonlite.train.stepping import Optimizer, updater_of
 
 _VERSION = 1
 _CURVES = ("tl", "ta", "vl", "va")
+# The weights come last: while they are in place, a move that was cut short is made again.
+_FILES = (*(f"{name}.npy" for name in _CURVES), "weights")
+_PREVIOUS = "previous_"
 # What NumPy and zipfile raise on a damaged file, or on one of another kind.
 _DAMAGE = (
     *(ValueError, TypeError, LookupError, EOFError, SyntaxError, RuntimeError, MemoryError),
@@ -45,40 +48,47 @@ class SaveManager:
         self.va: list[float] = []
         self.state_dict: dict[str, Array] | None = None
         self.lock = False
+        #: Whether the files are this run's, since it has written or loaded them.
+        self._owns_files = False
 
     def epoch(self) -> int:
         """The number of the coming epoch, from 1."""
         return len(self.tl) + 1
 
-    def update(self, net: Model, tl: float, ta: float, vl: float, va: float) -> None:
+    def update(self, net: Model, tl: float, ta: float | None, vl: float, va: float | None) -> None:
         """Record an epoch. If the state or `vl` is not finite, record nothing until `refresh`."""
         require_model(net)
-        values = [float(x) for x in (tl, ta, vl, va)]
+        values = list(map(_figure, (tl, ta, vl, va), _CURVES))
+        vl = values[2]
         state = {path: x.get_value() for path, x in paths_of(net).items()}
         finite = math.isfinite(vl) and all(np.isfinite(x).all() for x in state.values())
         if self.lock or not finite:
             self.lock = True
             print("NaN in update. Locking. Call refresh() to reset")
             return
+        if not self._owns_files:
+            _set_aside(self.root, vl)
+            self._owns_files = True
+        curves = [[*getattr(self, name), x] for name, x in zip(_CURVES, values, strict=True)]
         if vl < min(self.vl, default=math.inf):
-            _write_weights(f"{self.root}weights", state)
+            _write_weights(f"{self.root}weights", state, curves)
             self.state_dict = state
         for name, value in zip(_CURVES, values, strict=True):
             getattr(self, name).append(value)
-        for name in _CURVES:
+        for name, curve in zip(_CURVES, curves, strict=True):
             with atomic_write(f"{self.root}{name}.npy") as file:
-                np.save(file, np.array(getattr(self, name)))
+                np.save(file, np.array(curve))
 
     def load(self, net: Model | None, raw: bool = False, stats_only: bool = False) -> None:
         """Read the lists; unless `stats_only`, the weights; and unless `raw`, give `net` those."""
-        curves = [_read_curve(f"{self.root}{name}.npy") for name in _CURVES]
+        curves = _read_curves(self.root)
         if not stats_only:
             state = _read_weights(f"{self.root}weights")
             if not raw:
                 _apply(state, net)
             self.state_dict = state
-        epochs = min(map(len, curves))  # a run can be cut off between two of the files
-        self.tl, self.ta, self.vl, self.va = (curve[:epochs] for curve in curves)
+        self.tl, self.ta, self.vl, self.va = curves
+        self._owns_files = True
 
     def refresh(self, net: Model, opt: Optimizer | None = None) -> None:
         """Unlock, go back to the best state, and clear the history of `opt`.
@@ -94,6 +104,44 @@ class SaveManager:
         if updater is not None:
             updater.reset()
         self.lock = False
+
+
+def _figure(value: Any, name: str) -> float:
+    """A model that has no accuracy gives None for it, which is kept as NaN."""
+    try:
+        return (
+            math.nan if value is None and name in ("ta", "va") else float(np.asarray(value).item())
+        )
+    except (TypeError, ValueError):
+        raise DTypeError(f"{name} must be one number, not {value!r}") from None
+
+
+def _set_aside(root: str, loss: float) -> None:
+    """Keep an earlier run's files from a new run that starts with a worse `loss`.
+
+    Of the runs that have been set aside under one root, the best stays.
+    """
+    aside = root + _PREVIOUS
+    if not os.path.isfile(f"{root}weights") or (earlier := _best_loss(root)) >= loss:
+        return
+    if not os.path.isfile(f"{aside}weights") or earlier <= _best_loss(aside):
+        for name in (name for name in _FILES if os.path.exists(root + name)):
+            try:
+                os.replace(root + name, aside + name)
+            except OSError as error:
+                raise write_failure(aside + name, error) from None
+    warn(
+        f"{root}weights was an earlier run's; the best of the earlier runs is now {aside}weights",
+        "to go on with a run, call load before the first update; for a new one, use another root",
+    )
+
+
+def _best_loss(root: str) -> float:
+    """Files that cannot be read count as the best, so that they are kept."""
+    try:
+        return min(_read_curves(root)[2], default=-math.inf)
+    except Error:
+        return -math.inf
 
 
 def _apply(state: Mapping[str, Array], net: Any) -> None:
@@ -113,9 +161,11 @@ def _apply(state: Mapping[str, Array], net: Any) -> None:
         x.set_value(state[path])
 
 
-def _write_weights(path: str, state: Mapping[str, Array]) -> None:
+def _write_weights(path: str, state: Mapping[str, Array], curves: Sequence[list[float]]) -> None:
+    """With the curves up to their epoch, so that one rename gives both the weights and the loss."""
+    named: dict[str, Any] = dict(zip(_CURVES, curves, strict=True))
     with atomic_write(path) as file:
-        np.savez(file, *state.values(), version=_VERSION, paths=np.array(list(state), str))
+        np.savez(file, *state.values(), version=_VERSION, paths=np.array(list(state), str), **named)
 
 
 @contextlib.contextmanager
@@ -137,9 +187,26 @@ def _loaded(path: str, kind: str) -> Iterator[Any]:
         ) from None
 
 
+def _read_curves(root: str) -> list[list[float]]:
+    """A run can be killed between any two of its files. The weights' own curves then mend that."""
+    own: list[list[float]] = []
+    with contextlib.suppress(Error), _loaded(f"{root}weights", "weights file") as archive:
+        own = [_floats(archive[name]) for name in _CURVES]
+    paths = [f"{root}{name}.npy" for name in _CURVES]
+    if own and not all(map(os.path.exists, paths)):
+        return own
+    curves = list(map(_read_curve, paths))
+    curves = [curve[: min(map(len, curves))] for curve in curves]
+    return own if own and curves[2][: len(own[2])] != own[2] else curves
+
+
+def _floats(values: Array) -> list[float]:
+    return [float(value) for value in np.asarray(values, float).tolist()]
+
+
 def _read_curve(path: str) -> list[float]:
     with _loaded(path, "curve") as values:
-        return [float(value) for value in np.asarray(values, float).tolist()]
+        return _floats(values)
 
 
 def _read_weights(path: str) -> dict[str, Array]:

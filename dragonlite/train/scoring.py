@@ -12,13 +12,15 @@ from dragonlite import ops
 from dragonlite.core.dtypes import FLOAT32, INT64
 from dragonlite.core.sizes import Dim, Shape, Size, example, product
 from dragonlite.errors import DTypeError, ShapeError
-from dragonlite.graph.checks import with_requirements
+from dragonlite.graph.checks import CheckedIndices, with_requirements
 from dragonlite.graph.op import normalize_axis
 from dragonlite.graph.primitives.views import narrow
 from dragonlite.graph.requirements import require_at_least
 from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.walk import ancestors
 from dragonlite.nn.model import Prediction
 from dragonlite.ops.array import full
+from dragonlite.ops.loss import warn_if_transposed
 
 #: The loss of scores (rows, classes) and their labels, as a mean over the rows.
 Criterion: TypeAlias = Callable[[Tensor, Tensor], Tensor]
@@ -44,6 +46,7 @@ def score(
     are_values = _alike(labels.shape, prediction.scores.shape)
     are_classes = classes != 1 and not are_values and _one_for_each(labels.shape, tuple(places))
     if are_classes:
+        warn_if_transposed(labels.shape, tuple(places))
         labels = labels.reshape(places)
     elif are_values:
         labels = _classes_last(labels.reshape(prediction.scores.shape), prediction)
@@ -75,11 +78,17 @@ def score(
     count, hits = full(rows, (), INT64), full(math.nan, (), FLOAT32)
     if are_classes:
         right = ops.equal(ops.argmax(scores, 1), labels.astype(INT64))
-        if ignored is not None:
+        if (ignored := _ignored_by(loss, scores) if ignored is None else ignored) is not None:
             counted = ops.not_equal(labels, ignored)
             count, right = counted.sum(), right & counted
         hits = right.sum()
     return Score(loss.mean(), count, hits)
+
+
+def _ignored_by(loss: Tensor, scores: Tensor) -> int | None:
+    """The label that a criterion leaves out, as its own check of the labels says."""
+    checks = (x.op for x in ancestors([loss], {scores}) if isinstance(x.op, CheckedIndices))
+    return next((check.ignored for check in checks if check.ignored is not None), None)
 
 
 def _numbers(shape: Shape) -> tuple[int, ...]:

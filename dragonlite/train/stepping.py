@@ -7,14 +7,14 @@ from collections.abc import Hashable, Sequence
 from typing import TypeAlias
 
 from dragonlite import ops
-from dragonlite.caffe.solving.solver import Solver
+from dragonlite.caffe.solving.solver import Solver, parts_of
 from dragonlite.errors import ArgumentError, DTypeError
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model, training_of
 from dragonlite.nn.updaters import Updater
 from dragonlite.runtime.ranks import Ranks
 from dragonlite.runtime.update import Steps
-from dragonlite.train.passes import gradients_or_zeros
+from dragonlite.train.passes import gradients_or_zeros, records_of
 
 Optimizer: TypeAlias = Updater | Solver
 
@@ -28,21 +28,22 @@ def updater_of(opt: Optimizer | None) -> Updater:
             f"opt must be an updater or a solver, not {type(opt).__name__}",
             fix="give the net's solver, or an updater such as dragonlite.updaters.Adam()",
         )
-    return opt._updater if isinstance(opt, Solver) else opt
+    return parts_of(opt).updater if isinstance(opt, Solver) else opt
 
 
 def check_fit(opt: Optimizer | None, model: Model) -> None:
-    held = {weight.resolved() for weight in updater_of(opt)._appended}
+    held = {weight.resolved() for weight in updater_of(opt).appended}
     if held and held.isdisjoint(training_of(model)):
         raise ArgumentError(
             "opt trains none of this model's parameters",
             fix="give a solver with solver.net, and each model an updater of its own",
         )
     if isinstance(opt, Solver):
-        opt._schedule.check()
+        parts = parts_of(opt)
+        parts.rates.check()
         fix = "set iter_size to 1 and use larger batches, or call solver.step"
         message = "run_data updates after every batch"
-        opt._settings.require(opt.param.iter_size == 1, "iter_size", message, fix)
+        parts.settings.require(opt.param.iter_size == 1, "iter_size", message, fix)
 
 
 class Descent:
@@ -50,11 +51,12 @@ class Descent:
 
     def __init__(self, opt: Optimizer | None, model: Model, loss: Tensor, limit: float | None):
         self._opt, self._updater, self._loss, self._limit = opt, updater_of(opt), loss, limit
+        self._clipped = records_of(model).clipped
         self._pairs: list[tuple[Tensor, Tensor]] = []
-        if not self._updater._appended:
+        if not self._updater.appended:
             _filled.add(self._updater)
         if self._updater in _filled:
-            held = self._updater._appended
+            held = self._updater.appended
             training = {x: said for x, said in training_of(model).items() if x not in held}
             for x, gradient in zip(training, gradients_or_zeros(loss, list(training)), strict=True):
                 self._updater.append((x, gradient), training[x].lr_mult, training[x].decay_mult)
@@ -84,12 +86,15 @@ class Descent:
         return self._updater.ranks
 
     def steps(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Steps:
-        if self._limit is not None:
-            first, *others = (abs(gradient).sum() for gradient in gradients)
-            norm = sum(others, first)
-            scale = ops.where(norm > self._limit, self._limit / norm, 1)
-            gradients = [gradient * scale.astype(gradient.dtype) for gradient in gradients]
-        return self._updater.steps(weights, gradients)
+        if self._limit is None:
+            return self._updater.steps(weights, gradients)
+        first, *others = (abs(gradient).sum() for gradient in gradients)
+        norm = sum(others, first)
+        scale = ops.where(norm > self._limit, self._limit / norm, 1)
+        steps = self._updater.steps(weights, [x * scale.astype(x.dtype) for x in gradients])
+        count = Tensor.leaf((), self._clipped.dtype, self._clipped)
+        steps.state[count] = count + (norm > self._limit)
+        return steps
 
     def prepare(self) -> None:
         if isinstance(self._opt, Solver):

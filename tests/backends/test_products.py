@@ -66,10 +66,14 @@ def convolutions(draw, widths, reach):
     kernel, pad, dilation = draw(pairs(1, 5)), draw(pairs(0, 3)), draw(pairs(1, 2))
     group = draw(st.sampled_from([1, 1, 2, 3]))
     least = [max((k - 1) * d + 1 - 2 * p, 1) for k, d, p in zip(kernel, dilation, pad, strict=True)]
-    extra = draw(pairs(0, reach))
+    extra = draw(pairs(0, 1) | pairs(0, reach))  # outputs of one pixel come often
     return {
         "filters": (group * draw(widths), draw(widths), *kernel),
-        "sizes": [(2, least[0] + extra[0], least[1] + extra[1]), (1, *least), (0, *least)],
+        "sizes": [
+            (draw(st.sampled_from([2, 2, 1])), least[0] + extra[0], least[1] + extra[1]),
+            (1, *least),
+            (0, *least),
+        ],
         "symbolic": draw(st.booleans()),
         "stride": draw(pairs(1, 3)),
         "pad": pad,

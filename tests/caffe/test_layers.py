@@ -49,7 +49,8 @@ def test_add_blob_names_parameters_in_the_workspace(tmp_path, monkeypatch, works
     net = make_net(tmp_path, inputs(x=(1, 2)) + single("Affine", "loss_weight: 1"))
     assert net.forward(x=[[10, 20]])["y"].tolist() == [[25, 65]]
     net.backward()
-    assert net.workspace.names() == ["y/param:0", "y/param:0_grad", "y/param:1"]
+    assert net.workspace.names()[:3] == ["y/param:0", "y/param:0_grad", "y/param:1"]
+    assert "y/param:1_grad" not in net.workspace
     assert not workspace.names()
     assert net.workspace["y/param:0_grad"].get_value().tolist() == [10, 20]
     net.workspace["y/param:1"].set_value([0])

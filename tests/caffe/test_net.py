@@ -99,8 +99,8 @@ def test_errors_in_a_pass_name_the_layer_and_leave_the_net_usable(tmp_path, back
         (lambda net: net.forward(data=np.ones((2, 2)), label=0), ShapeError, "reshape"),
         (lambda net: net.blobs["data"].reshape((1, 2)), TypeError, "one by one"),
         (lambda net: net.set_input_arrays(None, None), NetError, "no MemoryData"),
-        (pickle.dumps, NetError, "make another from the prototxt"),
-        (copy.deepcopy, NetError, "make another from the prototxt"),
+        (pickle.dumps, NetError, "replica"),
+        (copy.deepcopy, NetError, "replica"),
     ],
 )
 def test_bad_calls(call, kind, message, tmp_path):

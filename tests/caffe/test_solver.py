@@ -119,7 +119,7 @@ def test_a_nan_loss_leaves_the_weights_alone(tmp_path, backend):
         ('lr_policy: "step"', "needs a stepsize", "set stepsize"),
         ("iter_size: 0", "below 1", "1 or more"),
         ("base_rl: 1", "base_rl", "base_lr"),
-        ('regularization_type: "L3"', "unknown regularization", "'L2' or 'L1'"),
+        ('regularization_type: "L3" weight_decay: 1', "unknown regularization", "'L2' or 'L1'"),
         ("test_iter: 1 test_interval: 0", "1 test nets", "test_interval"),
         ('snapshot: 1 snapshot_prefix: "no/such/x"', "cannot be written", "create the folder"),
     ],

@@ -62,7 +62,7 @@ def test_input_fields_become_a_layer():
         ('layers { name: "a" type: RELU\nbottom: "z" top: "y" }', ":3: layer 'a'.*'z'"),
         ('layers { layer { name: "a"\ntype: "convv" } }', "(?s):3: layer 'a'.*mean 'conv'"),
         ("layers {} layers {}\nlayer {}", ":3: the net mixes"),
-        ("input_dim: 1", ":1: 1 inputs have 0 input_shape and 5 input_dim"),
+        ('input: "b" input_dim: 1', ":1: 2 inputs have 0 input_shape and 5 input_dim"),
         (V0.replace('"conv"', '"relu"'), ":4: layer 'pad'.*cannot be merged"),
     ],
 )

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import dragonlite
-from dragonlite.cli.flags import comma_list, with_two_dashes
+from dragonlite.cli.flags import comma_list
 
 PREFIX = re.compile(r"[IW]\d{4} \d\d:\d\d:\d\d\.\d{6} +\d+ \w+\.cpp:\d+\] ")
 TRAIN = "train --solver solver.prototxt"
@@ -86,12 +86,6 @@ def test_the_last_of_the_weights_wins(project, command):
 def test_level_and_stages_choose_the_layers(project, command, flags, state, included):
     project.write_solver(train_state=state, max_iter=1)
     assert ("Train net output #1: right" in command(" ".join([TRAIN, *flags]))) == included
-
-
-def test_flags_take_one_dash_or_two():
-    given = ["train", "-solver", "a-b", "-sigint_effect=none", "--gpu=0", "-level", "-1", "-h"]
-    wanted = ["train", "--solver", "a-b", "--sigint_effect=none", "--gpu=0", "--level", "-1", "-h"]
-    assert with_two_dashes(given) == wanted
 
 
 def test_a_comma_list_has_no_empty_items():

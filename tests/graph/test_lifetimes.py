@@ -84,14 +84,14 @@ def test_a_rebuilt_graph_holds_nothing_of_the_users():
     watched = [weakref.ref(x) for x in (workspace, w, w.storage, gradient)]
     del workspace, w, gradient
     assert [reference() for reference in watched] == [None] * 4
-    assert {(x.name, x.storage, x.workspace) for x in rebuilt} == {("", None, None)}
+    assert {(x.stated_name, x.storage, x.workspace) for x in rebuilt} == {("", None, None)}
 
 
 def test_assigning_to_one_tensor_leaves_the_others_alone(workspace):
     w = weight_in(workspace)
     y, z, twin = w + 1, w + 2, copy.deepcopy(w)
     y.name, y.trainable, twin.lr_mult = "y", False, 3
-    assert (z.name, z.trainable, w.lr_mult, twin.name) == ("", True, None, "w_1")
+    assert (z.stated_name, z.trainable, w.lr_mult, twin.name) == ("", True, None, "w_1")
 
 
 def storages_of(net):

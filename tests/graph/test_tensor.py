@@ -90,7 +90,7 @@ def test_constants():
     [
         (lambda: dg.Tensor("w").get_value(), GraphError, "'w' has no value"),
         (lambda: dg.Tensor("w").shape, GraphError, "not known until"),
-        (lambda: dg.Tensor("w").Normal(), ShapeError, "before its shape is known"),
+        (lambda: dg.Tensor("w", (None,)).Normal(), ShapeError, "before its shape is known"),
         (lambda: dg.Tensor("w", (-1, 2)), ShapeError, "use None"),
         (lambda: dg.Tensor("w", (2.0,)), DTypeError, "whole numbers"),
         (lambda: dg.Tensor("w", (2,)).set_value([1]), ShapeError, r"\(2,\), not \(1,\)"),

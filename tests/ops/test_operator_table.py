@@ -4,19 +4,22 @@ The rows are in `cases/`. The first word of a row's name is the operator that it
 """
 
 import inspect
+import os
 import sys
 
 import numpy as np
 import pytest
+from hypothesis import given, reject, settings
+from hypothesis import strategies as st
 
 import dragonlite as dg
 from dragonlite import ops
-from dragonlite.core.sizes import symbol
+from dragonlite.core.sizes import Size, symbol
 from dragonlite.graph.host import HostOp
 from dragonlite.graph.walk import ancestors
 from tests.ops.cases import arithmetic, array, loss, others, random, vision
 from tests.ops.cases.case import H, N, W
-from tests.support.graphs import REFERENCE, Graph, assert_close, leaf
+from tests.support.graphs import MACHINES, REFERENCE, Graph, assert_close, cpu_backend, leaf
 
 CASES = arithmetic.CASES | array.CASES | vision.CASES | loss.CASES | random.CASES | others.CASES
 
@@ -121,15 +124,19 @@ def test_gradient_along_a_random_direction(name, order, rng):
         assert np.sum(slope * direction) == pytest.approx(numeric, rel=1e-5, abs=1e-8)
 
 
-def check_kernels(backend, entry, floats, order, rng, tolerance):
-    inputs, y = built(entry, floats, {name: symbol(name, 8) for name in SIZES})
+def with_gradients(entry, floats, sizes, order):
+    inputs, y = built(entry, floats, sizes)
     outputs = latest = [y]
     for _ in range(min(order, entry.order)):
         # Lopsided, since a plain sum of squares is constant after a normalisation.
         cost = sum((r * ops.relu(r, 0.5)).sum() for r in latest)
         latest = dg.grad(cost, varying(entry, inputs))
         outputs = outputs + latest
-    run = runner(inputs, outputs)
+    return runner(inputs, outputs)
+
+
+def check_kernels(backend, entry, floats, order, rng, tolerance):
+    run = with_gradients(entry, floats, {name: symbol(name, 8) for name in SIZES}, order)
     for sizes in AWKWARD_ON_A_GPU if backend.name == "cuda" else AWKWARD:
         arrays = [x.draw(rng, sizes, floats) for x in entry.inputs]
         for actual, expected in zip(run(backend, *arrays), run(REFERENCE, *arrays), strict=True):
@@ -140,6 +147,50 @@ def check_kernels(backend, entry, floats, order, rng, tolerance):
 @every_case
 def test_kernels_match_the_reference(name, compiled, rng):
     check_kernels(compiled, CASES[name], "float32", 1, rng, 5e-5)
+
+
+@settings(max_examples=int(os.environ.get("DRAGONLITE_TEST_EXAMPLES", 120)))
+@given(
+    st.sampled_from(MACHINES),
+    st.sampled_from(list(CASES)),
+    st.fixed_dictionaries(dict.fromkeys(SIZES, st.sampled_from([0, 1, 1, 3, 5]))),
+    st.sets(st.sampled_from(list(SIZES))),
+)
+def test_sizes_of_0_and_1_whether_fixed_or_symbols(machine, name, sizes, free):
+    entry, rng = CASES[name], np.random.default_rng(0)
+    dims = {name: symbol(name, max(n, 1)) if name in free else n for name, n in sizes.items()}
+    try:
+        run = with_gradients(entry, "float32", dims, 1)
+        arrays = [x.draw(rng, sizes, "float32") for x in entry.inputs]
+        with np.errstate(all="ignore"):
+            expected = run(REFERENCE, *arrays)
+    except dg.Error:  # too small for this operator
+        reject()
+    for actual, wanted in zip(run(cpu_backend(machine), *arrays), expected, strict=True):
+        assert_close(actual, wanted, 5e-5)
+
+
+def as_numpy(value):
+    if type(value) in (int, float):
+        return np.array(value)[()]
+    numbers = type(value) in (list, tuple) and value and all(type(x) is int for x in value)
+    return np.array(value) if numbers else value
+
+
+@every_case
+def test_settings_may_be_numpy_numbers_and_arrays(name, rng, monkeypatch):
+    def taking_numpy(operator):
+        return lambda *given, **named: operator(
+            *map(as_numpy, given), **{key: as_numpy(x) for key, x in named.items()}
+        )
+
+    for operator in ops.__all__:
+        monkeypatch.setattr(ops, operator, taking_numpy(getattr(ops, operator)))
+    entry = CASES[name]
+    arrays = [x.draw(rng, SIZES, "float64") for x in entry.inputs]
+    inputs, y = built(entry, "float64", SIZES)
+    assert {type(dim) for dim in y.shape} <= {int, Size}
+    check_value(entry, *runner(inputs, [y])(REFERENCE, *arrays), arrays)
 
 
 @pytest.mark.parametrize(

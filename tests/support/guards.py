@@ -8,6 +8,7 @@ from functools import partial
 
 from dragonlite.backends.cpu.backend import CpuBackend
 from dragonlite.backends.cpu.run import program
+from dragonlite.backends.cpu.run.pool import pool
 from dragonlite.compiler.fusion import in_running_order
 from dragonlite.compiler.memory import Arena, nbytes
 from dragonlite.compiler.plan import make_plans
@@ -57,21 +58,22 @@ class _GuardedRun(program.BoundProgram):
     def __call__(self, inputs, outputs, taken):
         given = inputs, outputs, taken.memories
         fenced = {x: _Fenced(x.host(write=False)[: x.nbytes]) for some in given for x in some}
-        program._arena.address(self._end)
-        program._arena.memory.host(write=True)[: self._end] = PATTERN
         reads, writes, others = ([fenced[x] for x in some] for some in given)
-        super().__call__(reads, writes, Unchanging(others))
+        workers = pool(self._threads)
+        with self._turn.lock, workers.turn:
+            workers.arena(self._end, self).host(write=True)[: self._end] = PATTERN
+            super().__call__(reads, writes, Unchanging(others))
         assert all(x.intact() for x in fenced.values()), "a write beside an input or output"
         for x in outputs:
             x.host(write=True)[: x.nbytes] = fenced[x].inside
 
-    def _launch(self, first, count, arena):
-        memory = program._arena.memory.host(write=True)
+    def _launch(self, workers, first, count, arena):
+        memory = workers.arena(self._end, self).host(write=True)
         for launch in range(first, first + count):
             zones = [memory[start : start + ZONE] for start in self._zones[launch]]
             for zone in zones:
                 zone[:] = PATTERN
-            super()._launch(launch, 1, arena)
+            super()._launch(workers, launch, 1, arena)
             assert all((zone == PATTERN).all() for zone in zones), "a write beyond a temporary"
 
 

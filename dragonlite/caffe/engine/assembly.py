@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from dragonlite.caffe.engine.graph_layer import GraphLayer
 from dragonlite.caffe.engine.host import ObjectLayer
 from dragonlite.caffe.engine.layer import InputLayer, NetLayer, SourceLayer
 from dragonlite.caffe.engine.operator_layer import OperatorLayer
-from dragonlite.caffe.engine.parameters import ParameterTable
+from dragonlite.caffe.engine.parameters import Parameter, ParameterTable
 from dragonlite.caffe.engine.registry import LayerType, type_of
 from dragonlite.caffe.formats.definition import LayerSpec, NetDefinition
 from dragonlite.caffe.formats.splits import with_splits
@@ -40,15 +40,17 @@ class Assembly:
         definition: NetDefinition,
         workspace: Workspace,
         types: Callable[[LayerSpec], LayerType] = type_of,
+        shared: Sequence[Parameter] = (),
     ):
-        self.name = definition.name
+        """`shared` are the parameters of a net from the same definition, to use in place of new."""
+        self.definition, self.name = definition, definition.name
         self.layers: list[NetLayer] = []
         #: The user's side of each layer.
         self.models: list[python_layer.Layer] = []
         self.blobs: dict[str, Blob] = {}
         self.loss_weights: dict[str, float] = {}
         self.looks: set[Storage] = set()
-        self._table = ParameterTable(workspace)
+        self._table = ParameterTable(workspace, shared)
         self._writers: dict[Blob, tuple[NetLayer, int]] = {}
         self._unused: set[str] = set()
         for spec in with_splits(definition):
@@ -58,6 +60,8 @@ class Assembly:
         self.inputs = [
             top for layer in self.layers if isinstance(layer, InputLayer) for top in layer.tops
         ]
+        #: The tops of the Input and data layers, in order.
+        self.feeds = [top for layer in self.layers if layer.is_source for top in layer.tops]
         self.outputs = [self.blobs[name] for name in sorted(self._unused)]
         #: The parameters that a backward pass gives a gradient.
         self.reached: set[Tensor] = set()

@@ -6,7 +6,12 @@ import math
 import operator
 from collections.abc import Callable
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from dragonlite.base.limits import LARGE_BYTES, require_memory
+from dragonlite.base.turns import WatchedTurn
+from dragonlite.core.arrays import as_array
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, NetError, ShapeError
@@ -26,6 +31,8 @@ class Blob:
         self.find_tensor: Callable[[], Tensor] | None = None
         #: Where the net learns what is being looked at.
         self._looks = set() if looks is None else looks
+        #: The net's, for a blob that a user holds. The net's own are used only during its turn.
+        self.turn: WatchedTurn | None = None
 
     @property
     def tensor(self) -> Tensor:
@@ -44,13 +51,32 @@ class Blob:
 
     @property
     def data(self) -> Array:
-        self._looks.add(self.data_storage)
-        return self.data_storage.view()
+        return self._view(self.data_storage)
+
+    @data.setter
+    def data(self, value: ArrayLike) -> None:
+        self._assign(self.data, value)
 
     @property
     def diff(self) -> Array:
-        self._looks.add(self._diff)
-        return self.diff_storage.view()
+        return self._view(self.diff_storage)
+
+    @diff.setter
+    def diff(self, value: ArrayLike) -> None:
+        self._assign(self.diff, value)
+
+    def _view(self, storage: Storage) -> Array:
+        self._looks.add(storage)
+        return self.turn.run(storage.view) if storage.pending and self.turn else storage.view()
+
+    def _assign(self, view: Array, value: ArrayLike) -> None:
+        array = as_array(value, view.dtype, f"the value for blob {self.name!r}")
+        if array.shape not in (view.shape, ()):
+            raise ShapeError(
+                f"blob {self.name!r} has shape {view.shape}, not {array.shape}",
+                fix="reshape the blob first; or broadcast, with blob.data[...] = array",
+            )
+        np.copyto(view, array)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,7 +105,10 @@ class Blob:
         if 4 * count >= LARGE_BYTES and shape != self.shape:
             what = f"blob {self.name!r} of shape {shape}" if self.name else f"shape {shape}"
             require_memory(4 * count, what, "use smaller sizes", more=False)
-        self.data_storage.resize(shape)
+        if self.turn:
+            self.turn.run(self.data_storage.resize, shape)
+        else:
+            self.data_storage.resize(shape)
 
     def _legacy_size(self, axis: int) -> int:
         if len(self.shape) > 4:
@@ -122,13 +151,9 @@ class ReshapedBlob(Blob):
         self._shape = shape
         self.find_tensor = lambda: owner.tensor.reshape(shape)
 
-    @property
-    def data(self) -> Array:
-        return self._owner.data.reshape(self._shape)
-
-    @property
-    def diff(self) -> Array:
-        return self._owner.diff.reshape(self._shape)
+    def _view(self, storage: Storage) -> Array:
+        owner = self._owner
+        return (owner.data if storage is self.data_storage else owner.diff).reshape(self._shape)
 
     @property
     def shape(self) -> tuple[int, ...]:

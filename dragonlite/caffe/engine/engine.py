@@ -7,6 +7,7 @@ from collections.abc import Container, Sequence, Set
 
 from dragonlite.backends.base import Backend
 from dragonlite.base.recent import Recent
+from dragonlite.base.turns import WatchedTurn
 from dragonlite.caffe.engine import debug
 from dragonlite.caffe.engine.assembly import Assembly
 from dragonlite.caffe.engine.graph_layer import GraphLayer
@@ -18,6 +19,7 @@ from dragonlite.caffe.engine.mode import current_backend
 from dragonlite.caffe.engine.observers import Observers
 from dragonlite.core.revisions import revisions
 from dragonlite.core.storage import Storage
+from dragonlite.graph.workspace import Workspace
 from dragonlite.nn.model import Model
 from dragonlite.runtime.executable import Alarm
 from dragonlite.runtime.operations import HostCall, Operation
@@ -29,18 +31,26 @@ from dragonlite.runtime.segment_graph import Way
 # Schedules kept for different ranges of layers. A script may well stop at each layer in turn.
 _KEPT_SCHEDULES = 512
 
+REPLICA_FIX = "give each thread its own net.replica(), or one may get another's input or result"
+
 
 class Engine:
     """`owner` is the net as a model, whose hooks wrap each pass."""
 
-    def __init__(self, net: Assembly, owner: Model):
+    def __init__(self, net: Assembly, owner: Model, workspace: Workspace):
         self._net, self._owner = net, weakref.proxy(owner)
         self.name, self.layers, self.parameters = net.name, net.layers, net.parameters
         #: The weights that a backward pass gives a gradient.
         self.reached = net.reached
+        #: The tops of the Input and data layers, in order.
+        self.feeds = net.feeds
+        #: Whoever runs or reshapes the net does so through this.
+        self.turn = WatchedTurn("net", REPLICA_FIX)
         self.observers, self.losses = Observers(net.layers), Losses(net.layers)
         self.whole = range(len(net.layers))
         self._state = net.state()
+        #: A backward pass clears it, so that `<blob>_grad` means the blob's diff again.
+        self._latest_gradients = workspace.latest_gradients
         self._revision = -1
         self._start_afresh()
 
@@ -104,6 +114,7 @@ class Engine:
     def backward(self, layers: range) -> None:
         """Go back through the layers with these numbers, from the last to the first."""
         self._habits.note_backward()
+        self._latest_gradients.clear()
         self._backward(layers, current_backend(), set())
         self._habits.after_pass()
 
@@ -117,6 +128,7 @@ class Engine:
         self._follow_settings()
         habits, backend = self._habits, backend or current_backend()
         habits.before_forward(0)
+        self._latest_gradients.clear()
         schedule, keep = self._schedule(self.whole), habits.watched
         stages, owners = schedule.stages, () if accumulate else schedule.sole_writers
         if not accumulate:

@@ -12,6 +12,7 @@ from dragonlite.caffe.engine.blob import Blob, ReshapedBlob
 from dragonlite.caffe.engine.context import Declarations, LayerContext
 from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.caffe.engine.registry import LayerType
+from dragonlite.caffe.engine.tables import ParameterBlobs
 from dragonlite.caffe.formats.definition import LayerSpec
 from dragonlite.errors import blaming
 from dragonlite.graph.deferred import call_for_several
@@ -75,6 +76,11 @@ class NetLayer(Operation):
         return [parameter.blob for parameter in self.parameters]
 
     @property
+    def is_source(self) -> bool:
+        """Whether its tops come from outside the graph, as an Input or a data layer's do."""
+        return isinstance(self, HostCall) and not self.bottoms
+
+    @property
     def mode(self) -> Mode:
         return Mode(caffe_pb2.Phase.Name(self.phase), self.frozen_statistics, self.precision)
 
@@ -96,10 +102,11 @@ class NetLayer(Operation):
         """Finish `public`, which the caller must keep. It owns this object, not the other way."""
         public = self.public
         public._site, self._public = self, weakref.ref(public)
-        public.blobs[:] = [
+        blobs = (
             blob if blob.shape == shape else ReshapedBlob(blob, shape)
             for blob, shape in zip(self.blobs, self.owned.shapes, strict=True)
-        ]
+        )
+        public.blobs = ParameterBlobs(blobs, self.parameters)
         return public
 
     def context(self) -> LayerContext:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dragonlite.base.attributes import read_only
 from dragonlite.base.files import StrPath
 from dragonlite.caffe.data import MemorySource
 from dragonlite.caffe.engine.assembly import Assembly
@@ -20,8 +21,11 @@ from dragonlite.caffe.engine.engine import Engine
 from dragonlite.caffe.engine.layer import SourceLayer
 from dragonlite.caffe.engine.mode import chosen_device
 from dragonlite.caffe.engine.parallel import NCCL
+from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.caffe.engine.prediction import predict
+from dragonlite.caffe.engine.python_layer import Layer
 from dragonlite.caffe.engine.scripted import ScriptedNet
+from dragonlite.caffe.engine.tables import Table
 from dragonlite.caffe.engine.transfer import (
     load_embedded_weights,
     load_weights,
@@ -41,56 +45,62 @@ from dragonlite.errors import (
     UnknownNameError,
     blaming,
     did_you_mean,
+    warn,
 )
-from dragonlite.graph.scopes import Device, Mode
+from dragonlite.graph.scopes import Device, Mode, chosen_precision, recorded_mode_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import OwnedWorkspace, Workspace
 from dragonlite.nn.model import Model, Prediction
 from dragonlite.proto import caffe_pb2
 from dragonlite.runtime.gpu_arrays import is_on_gpu, write_blob
 
-_V = TypeVar("_V")
 _Outputs = str | Sequence[str | Blob] | None
 
 
-class _Ordered(OrderedDict[str, _V]):
-    """With Python 2's spellings, which are in most pycaffe scripts."""
+_EDIT_THE_FILE = "change the prototxt, and make another net"
 
-    def iteritems(self) -> Iterator[tuple[str, _V]]:
-        return iter(self.items())
 
-    def iterkeys(self) -> Iterator[str]:
-        return iter(self)
+class _Unstated(int):
+    """A default that can be told from the same number when a caller gives that."""
 
-    def itervalues(self) -> Iterator[_V]:
-        return iter(self.values())
 
-    def has_key(self, key: str) -> bool:
-        return key in self
+_LEVEL = _Unstated(0)
 
 
 class Net(Model):
     """A net from a prototxt. Its tensors join `workspace` if one is given.
 
-    The older `Net(file, weights, phase)` works too.
+    The older `Net(file, weights, phase)` works too, and so does a phase of "TRAIN" or "TEST".
 
     `net(*feeds, outputs=None, **blobs)` is the net as part of a scripted graph. `feeds` stand for
     the tops of its Input and data layers, in order, and `blobs` for any blobs by name. It gives
     the tensors of the blobs that `outputs` names, or else of the net's outputs.
     """
 
+    layers: list[Layer] = read_only(_EDIT_THE_FILE)
+    layer_dict: Table[Layer] = read_only(_EDIT_THE_FILE)
+    blobs: Table[Blob] = read_only("write to net.blobs[name].data")
+    params: Table[BlobVec] = read_only("call net.share_with(other), or net.copy_from(file)")
+    blob_loss_weights: Table[float] = read_only("write a loss's weight to net.blobs[name].diff")
+    bottom_names: Table[list[str]] = read_only(_EDIT_THE_FILE)
+    top_names: Table[list[str]] = read_only(_EDIT_THE_FILE)
+
     def __init__(
         self,
         network_file: StrPath,
         phase: int | StrPath | None = None,
-        level: int = 0,
+        level: int = _LEVEL,
         stages: Sequence[str] | None = None,
         weights: StrPath | None = None,
         *,
         workspace: Workspace | None = None,
     ):
+        phase = _phase_number(phase)
         if isinstance(phase, str | os.PathLike):
-            weights, phase, level = phase, level, 0
+            if level is _LEVEL:
+                warn("the net was given no phase, so it runs as TEST", "add caffe.TEST or TRAIN")
+            weights, phase, level = phase, caffe_pb2.TEST if level is _LEVEL else level, 0
+            phase = _phase_number(phase)
         if phase not in (caffe_pb2.TRAIN, caffe_pb2.TEST):
             raise NetError(
                 f"the phase is {phase!r}", fix="write Net(file, caffe.TEST, weights=...)"
@@ -101,29 +111,61 @@ class Net(Model):
         if weights is not None:
             self.copy_from(weights)
 
-    def _set_up(self, definition: NetDefinition, workspace: Workspace | None = None) -> None:
-        #: Where `<layer>/param:<i>` and `<layer>/param:<i>_grad` resolve.
+    def _set_up(
+        self,
+        definition: NetDefinition,
+        workspace: Workspace | None = None,
+        shared: Sequence[Parameter] = (),
+    ) -> None:
+        #: Where the names of blobs and `<layer>/param:<i>` resolve, also with `_grad` after them.
         self.workspace = workspace or OwnedWorkspace(definition.name)
-        self._assembly = net = Assembly(definition, self.workspace)
-        load_embedded_weights(net.layers)
-        self._engine = Engine(net, self)
+        self._assembly = net = Assembly(definition, self.workspace, shared=shared)
+        if not shared:
+            load_embedded_weights(net.layers)
+        self._engine = Engine(net, self, self.workspace)
+        self._turn, self._maker = self._engine.turn, threading.get_ident()
+        self._precision = chosen_precision()
         mode = Mode(caffe_pb2.Phase.Name(definition.phase))
         self._scripted = ScriptedNet(net, self.workspace, mode)
         self._engine.observers.debug_info = definition.debug_info
         self.layers = list(net.models)
         self._layer_names = [layer.name for layer in net.layers]
-        self.layer_dict = _Ordered(zip(self._layer_names, self.layers, strict=True))
-        self.blobs = _Ordered((name, self._scripted.handle(x)) for name, x in net.blobs.items())
-        self.params = _Ordered((x.name, x.public.blobs) for x in net.layers if x.blobs)
-        self.blob_loss_weights = _Ordered((name, net.loss_weights[name]) for name in net.blobs)
+        self.layer_dict = Table(
+            "layer_dict", ((x.name, x.public) for x in net.layers), _EDIT_THE_FILE
+        )
+        handles = ((name, self._scripted.handle(x, self._turn)) for name, x in net.blobs.items())
+        self.blobs = Table("blobs", handles, "write net.blobs[{}].data[...] = array")
+        self.params = Table("params", ((x.name, x.public.blobs) for x in net.layers if x.blobs), "")
+        weights = ((name, net.loss_weights[name]) for name in net.blobs)
+        fix = "a loss's weight is its diff: write net.blobs[{}].diff[...] = weight"
+        self.blob_loss_weights = Table("blob_loss_weights", weights, fix)
         self.inputs = [blob.name for blob in net.inputs]
         self.outputs = [blob.name for blob in net.outputs]
-        self.bottom_names = _Ordered((x.name, list(x.spec.proto.bottom)) for x in net.layers)
-        self.top_names = _Ordered((x.name, list(x.spec.proto.top)) for x in net.layers)
+        bottoms = ((x.name, list(x.spec.proto.bottom)) for x in net.layers)
+        self.bottom_names = Table("bottom_names", bottoms, _EDIT_THE_FILE)
+        tops = ((x.name, list(x.spec.proto.top)) for x in net.layers)
+        self.top_names = Table("top_names", tops, _EDIT_THE_FILE)
         # Published scripts use pycaffe's private members too.
         self._blob_names, self._blobs = list(net.blobs), BlobVec(self.blobs.values())
         self._blob_loss_weights = list(self.blob_loss_weights.values())
         self._inputs, self._outputs = self._numbers(self.inputs), self._numbers(self.outputs)
+
+    def replica(self) -> Self:
+        """The same net for another thread: blobs of its own, and this net's weights and code.
+
+        Its inputs start with the shapes that they have here. Hooks and callbacks are not copied.
+        """
+        twin = type(self).__new__(type(self))
+        with recorded_mode_scope(Mode(precision=self._precision)):
+            twin._set_up(self._assembly.definition, shared=self._engine.parameters)
+        added = {name: x for name, x in vars(self).items() if not hasattr(Model, name)}
+        vars(twin).update(added | vars(twin))  # such as a Classifier's transformer
+        resized = [name for name in twin.inputs if twin.blobs[name].shape != self.blobs[name].shape]
+        for name in resized:
+            twin.blobs[name].reshape(*self.blobs[name].shape)
+        if resized:
+            twin.reshape()
+        return twin
 
     def _build(self, *feeds: Any, outputs: _Outputs = None, **blobs: Any) -> Any:
         places, own = self._scripted.feeds, self._assembly.blobs
@@ -170,11 +212,11 @@ class Net(Model):
 
     def _forward(self, start: int, end: int) -> float:
         """Run the layers with these numbers, both included, and return their loss."""
-        self._engine.forward(layers := self._numbered(start, end))
+        self._turn.run(self._engine.forward, layers := self._numbered(start, end))
         return self._engine.loss(layers)
 
     def _backward(self, start: int, end: int) -> None:
-        self._engine.backward(self._numbered(end, start))
+        self._turn.run(self._engine.backward, self._numbered(end, start))
 
     def _numbered(self, first: int, last: int) -> range:
         if not all(0 <= number < len(self.layers) for number in (first, last)):
@@ -191,14 +233,19 @@ class Net(Model):
     ) -> dict[str, Array]:
         """Run the layers from `start` to `end`, both included, on the inputs given by name.
 
-        Returns the live data of the net's outputs (or of `end`'s tops) and of `blobs`.
+        Returns the live data of the net's outputs (or of `end`'s tops) and of `blobs`. Any
+        thread but the one that made the net gets copies, which no other can overwrite.
         """
         first, last = self._position(start, 0), self._position(end, len(self.layers) - 1)
         names = [*(self.outputs if end is None else self.top_names[end]), *(blobs or ())]
         wanted = [self._blob(name) for name in names]
-        self._feed(inputs, self.inputs, "inputs", lambda blob: blob.data_storage)
-        self._engine.forward(range(first, last + 1), [blob.data_storage for blob in wanted])
-        return {blob.name: blob.data for blob in wanted}
+
+        def run() -> dict[str, Array]:
+            self._feed(inputs, self.inputs, "inputs", lambda blob: blob.data_storage)
+            self._engine.forward(range(first, last + 1), [blob.data_storage for blob in wanted])
+            return self._for_caller({blob.name: blob.data for blob in wanted})
+
+        return self._turn.run(run)
 
     def backward(
         self,
@@ -214,17 +261,28 @@ class Net(Model):
         first, last = self._position(start, len(self.layers) - 1), self._position(end, 0)
         names = [*(self.inputs if end is None else self.bottom_names[end]), *(diffs or ())]
         wanted = [self._blob(name) for name in names]
-        self._feed(outputs, self.outputs, "outputs", lambda blob: blob.diff_storage)
-        self._engine.backward(range(last, first + 1))
-        return {blob.name: blob.diff for blob in wanted}
+
+        def run() -> dict[str, Array]:
+            self._feed(outputs, self.outputs, "outputs", lambda blob: blob.diff_storage)
+            self._engine.backward(range(last, first + 1))
+            return self._for_caller({blob.name: blob.diff for blob in wanted})
+
+        return self._turn.run(run)
+
+    def _for_caller(self, live: dict[str, Array]) -> dict[str, Array]:
+        if threading.get_ident() == self._maker and not self._turn.shared:
+            return live
+        return {name: array.copy() for name, array in live.items()}
 
     def forward_all(
         self, blobs: Sequence[str] | None = None, **inputs: ArrayLike
     ) -> dict[str, Array]:
         """`forward` over any number of samples. The results are copies."""
-        return over_batches(
-            lambda batch: [self.forward(blobs, None, None, **batch)], inputs, self._batch_size()
-        )[0]
+
+        def run(batch: dict[str, Array]) -> list[dict[str, Array]]:
+            return [self.forward(blobs, None, None, **batch)]
+
+        return self._turn.run(over_batches, run, inputs, self._batch_size())[0]
 
     def forward_backward_all(
         self,
@@ -242,32 +300,37 @@ class Net(Model):
                 self.backward(diffs, None, None, **seeds),
             ]
 
-        values, gradients = over_batches(run, arrays, self._batch_size())
+        values, gradients = self._turn.run(over_batches, run, arrays, self._batch_size())
         return values, gradients
 
     def reshape(self) -> None:
         """Shape every blob for the inputs as they are now. A forward pass does this anyway."""
-        self._engine.reshape()
+        self._turn.run(self._engine.reshape)
 
     def clear_param_diffs(self) -> None:
-        self._engine.clear_parameter_diffs()
+        self._turn.run(self._engine.clear_parameter_diffs)
 
     def copy_from(self, weights_file: StrPath) -> None:
         """Load the weights of the layers that have the same names in a caffemodel or HDF5 file."""
-        load_weights(self._engine.layers, weights_file)
+        with self._turn.lock:
+            load_weights(self._engine.layers, weights_file)
 
     def load_hdf5(self, weights_file: StrPath) -> None:
-        load_weights(self._engine.layers, weights_file)
+        with self._turn.lock:
+            load_weights(self._engine.layers, weights_file)
 
     def share_with(self, other: Net) -> None:
         """Use `other`'s very weights in the layers that have the same names."""
-        share_weights(self._engine.layers, other._engine.layers)
+        with self._turn.lock:
+            share_weights(self._engine.layers, other._engine.layers)
 
     def save(self, weights_file: StrPath) -> None:
-        save_caffemodel(self._engine.layers, self._engine.name, weights_file)
+        with self._turn.lock:
+            save_caffemodel(self._engine.layers, self._engine.name, weights_file)
 
     def save_hdf5(self, weights_file: StrPath) -> None:
-        save_hdf5(self._engine.layers, weights_file)
+        with self._turn.lock:
+            save_hdf5(self._engine.layers, weights_file)
 
     def set_input_arrays(self, data: Array, labels: Array) -> None:
         """Give the MemoryData layer its samples. It keeps the arrays themselves."""
@@ -280,7 +343,7 @@ class Net(Model):
         )
 
     def before_forward(self, callback: Callable[[int], Any]) -> None:
-        """Call `callback` with each layer's number. A net with callbacks runs in layer mode."""
+        """Call `callback` with each layer's number. A net with callbacks fuses no layers."""
         self._engine.observers.callbacks["before_forward"].append(callback)
 
     def after_forward(self, callback: Callable[[int], Any]) -> None:
@@ -296,7 +359,7 @@ class Net(Model):
     def __reduce__(self) -> NoReturn:
         raise NetError(
             "a net cannot be pickled or copied",
-            fix="make another from the prototxt, and use share_with, or save and copy_from",
+            fix="net.replica() shares its weights; for a copy of them, use save and copy_from",
         )
 
     def _repr_svg_(self) -> str:
@@ -350,6 +413,12 @@ class Net(Model):
                     fix=f"call net.blobs[{name!r}].reshape(*array.shape) first, or use forward_all",
                 )
             storage.write(np.broadcast_to(array, storage.shape))
+
+
+def _phase_number(phase: Any) -> Any:
+    """Dragon names the phase. Anything else, such as the path of the weights, stays as it is."""
+    named = isinstance(phase, str) and phase.upper() in ("TRAIN", "TEST")
+    return caffe_pb2.Phase.Value(phase.upper()) if named and not os.path.isfile(phase) else phase
 
 
 def net_from(definition: NetDefinition) -> Net:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Protocol
 
 from dragonlite.caffe.engine.mode import current_backend
@@ -37,15 +38,15 @@ def solver_rank() -> int:
 
 
 def set_solver_count(count: int) -> None:
-    if not isinstance(count, int) or count < 1:
+    if not isinstance(count, Integral) or count < 1:
         raise ArgumentError(f"the solver count is {count!r}", fix="make it 1 or more")
-    _stated.count = count
+    _stated.count = int(count)
 
 
 def set_solver_rank(rank: int) -> None:
-    if not isinstance(rank, int) or rank < 0:
+    if not isinstance(rank, Integral) or rank < 0:
         raise ArgumentError(f"the solver rank is {rank!r}", fix="number the ranks from 0")
-    _stated.rank = rank
+    _stated.rank = int(rank)
 
 
 def set_multiprocess(multiprocess: bool) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from dragonlite.caffe.engine.blob import Blob
@@ -49,7 +49,9 @@ def param_spec(spec: LayerSpec, index: int) -> Message:
 class ParameterTable:
     """In the order of their first use, which is that of a solver's history."""
 
-    def __init__(self, workspace: Workspace):
+    def __init__(self, workspace: Workspace, shared: Sequence[Parameter] = ()):
+        """The parameters take the storages of `shared`, those of a net with the same layers."""
+        self._given = shared
         # Weak, since a blob's tensor in the workspace leads back here, by way of its layer.
         self._workspace: Workspace = weakref.proxy(workspace)
         self.all: list[Parameter] = []
@@ -66,7 +68,7 @@ class ParameterTable:
         """The parameter that a layer asks for. `values` is not called if it is a shared one."""
         blob = Blob()
         blob.reshape(*shape)
-        if param_spec(spec, index).name not in self._shared:
+        if not self._given and param_spec(spec, index).name not in self._shared:
             blob.data_storage.write(values())
         return self.adopt(spec, index, blob, differentiable)
 
@@ -92,6 +94,8 @@ class ParameterTable:
 
     def _new(self, name: str, blob: Blob, differentiable: bool) -> Parameter:
         blob.name = name
+        if self._given:
+            blob.data_storage = self._given[len(self.all)].blob.data_storage
         with self._workspace.as_default():
             tensor = Tensor(name, blob.shape)
             gradient = Tensor(f"{name}_grad" if differentiable else None, blob.shape)

@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self
 from dragonlite.caffe.engine.blob import Blob, BlobVec
 from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.caffe.engine.registry import LayerType
+from dragonlite.caffe.engine.tables import ParameterBlobs
 from dragonlite.core.memory import Array
 from dragonlite.errors import NetError
 from dragonlite.graph.tensor import Tensor
@@ -55,17 +56,29 @@ class Layer(LayerMethods, Model):
     """
 
     type: str
-    blobs: BlobVec
     #: The prototxt's `python_param.param_str`. Older scripts know it as `param_str_`.
     param_str: str
     param_str_: str
     phase: int
     _site: Site | None = None
+    __blobs: BlobVec
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         layer = super().__new__(cls)  # subclasses seldom call our __init__
-        layer.blobs = BlobVec()
+        layer.__blobs = BlobVec()
         return layer
+
+    @property
+    def blobs(self) -> BlobVec:
+        """Its parameters."""
+        return self.__blobs
+
+    @blobs.setter
+    def blobs(self, blobs: BlobVec) -> None:
+        if isinstance(self.__blobs, ParameterBlobs):
+            self.__blobs[:] = blobs
+        else:
+            self.__blobs = blobs
 
     def __init__(self, layer_parameter: object = None):
         """Caffe passes the `LayerParameter`."""

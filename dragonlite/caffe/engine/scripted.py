@@ -7,9 +7,10 @@ import functools
 import weakref
 from collections.abc import Iterable, Mapping
 
+from dragonlite.base.lazy import cached_property
+from dragonlite.base.turns import WatchedTurn
 from dragonlite.caffe.engine.assembly import Assembly
 from dragonlite.caffe.engine.blob import Blob
-from dragonlite.caffe.engine.graph_layer import GraphLayer
 from dragonlite.caffe.engine.mode import chosen_device
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.errors import NetError
@@ -24,21 +25,21 @@ from dragonlite.runtime.signature import Signatures, symbolic_shape
 class ScriptedNet:
     def __init__(self, net: Assembly, workspace: Workspace, mode: Mode):
         self._net, self._workspace, self._mode = net, workspace, mode
-        sources = [x for x in net.layers if not x.bottoms and not isinstance(x, GraphLayer)]
-        #: The tops of the Input and data layers, in order.
-        self.feeds = [top for layer in sources for top in layer.tops]
-        self._layers = [layer for layer in net.layers if layer not in sources]
+        self.feeds = net.feeds
+        self._layers = [layer for layer in net.layers if not layer.is_source]
         self._blobs = list(net.blobs.values())
         for blob in self._blobs:
             blob.find_tensor = functools.partial(_tensor_of, weakref.ref(self), blob.name)
+            workspace._offer(blob.name, blob.find_tensor)
+            workspace._offer(f"{blob.name}_grad", functools.partial(_diff_of, blob))
 
-    def handle(self, blob: Blob) -> Blob:
+    def handle(self, blob: Blob, turn: WatchedTurn) -> Blob:
         """The blob for users to hold. Unlike the layers' own, it keeps the net's graph alive."""
         handle = copy.copy(blob)
-        handle.find_tensor = functools.partial(self._tensor, blob.name)
+        handle.find_tensor, handle.turn = functools.partial(self._tensor, blob.name), turn
         return handle
 
-    @functools.cached_property
+    @cached_property
     def _leaves(self) -> dict[Blob, Tensor]:
         patterns = Signatures().patterns([blob.shape for blob in self.feeds])
         return {
@@ -46,7 +47,7 @@ class ScriptedNet:
             for blob, p in zip(self.feeds, patterns, strict=True)
         }
 
-    @functools.cached_property
+    @cached_property
     def _computed(self) -> dict[Blob, Tensor]:
         with mode_scope(self._mode):
             tensors = self.connect({}, self._blobs)
@@ -81,6 +82,13 @@ class ScriptedNet:
             tops = tensors_in(layer.public(*bottoms))
             tensors.update({b: x for b, x in zip(layer.tops, tops, strict=True) if b not in final})
         return tensors
+
+
+def _diff_of(blob: Blob) -> Tensor:
+    """A tensor with no fixed shape, whose value is the blob's diff."""
+    diff = Tensor.node(None, (), None)
+    diff.name, diff.storage = f"{blob.name}_grad", blob.diff_storage
+    return diff
 
 
 def _tensor_of(net: weakref.ref[ScriptedNet], name: str) -> Tensor:

@@ -2,53 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from dragonlite.caffe.engine.engine import Engine
 from dragonlite.caffe.engine.losses import total_loss
-from dragonlite.caffe.engine.net import engine_of
 from dragonlite.caffe.solving import non_finite
+from dragonlite.caffe.solving.display import Display
+from dragonlite.caffe.solving.rates import LearningRates
+from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.errors import Error
 from dragonlite.graph.tensor import Tensor
+from dragonlite.nn.updaters import Updater
 from dragonlite.runtime.executable import Alarm
 from dragonlite.runtime.operations import HostCall
 from dragonlite.runtime.step import Work
 
-if TYPE_CHECKING:
-    from dragonlite.caffe.solving.solver import Solver
+
+class SolverParts(NamedTuple):
+    """What a solver's iterations work with."""
+
+    engine: Engine
+    settings: SolverSettings
+    updater: Updater
+    rates: LearningRates
+    display: Display
+    #: Each is a pair of `on_start` and `on_gradients_ready`.
+    callbacks: list[tuple[Callable[[], object], Callable[[], object]]]
+
+
+def is_due(interval: int, iteration: int) -> bool:
+    return interval > 0 and iteration % interval == 0
 
 
 class Update(Work):
     """Only the update, from the diffs as they are."""
 
-    def __init__(self, solver: Solver):
-        self._solver, self._updater = solver, solver._updater
-        self._number, self._rate_drops = solver.iter, solver._schedule.current_step
+    def __init__(self, parts: SolverParts):
+        self._parts, self._engine = parts, parts.engine
+        self._number, self._rate_drops = parts.updater.iteration, parts.rates.current_step
 
     def before_update(self, loss: float | None) -> None:
-        self._updater.base_lr = self._solver.lr
+        self._parts.updater.base_lr = self._parts.rates.rate(self._number)
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
-        return self._updater.pairs
+        return self._parts.updater.pairs
+
+    def gradient_error(self, gradients: Sequence[Tensor]) -> Error:
+        return non_finite.gradient_error(self._engine, gradients, self._number)
 
     def undone(self) -> None:
-        self._solver._schedule.current_step = self._rate_drops
+        self._parts.rates.current_step = self._rate_drops
 
 
 class Iteration(Update):
     """`iter_size` passes and the update, with the callbacks and the display in Caffe's order."""
 
-    def __init__(self, solver: Solver):
-        super().__init__(solver)
-        self._engine = engine = engine_of(solver.net)
-        self._displays = solver._due(solver.param.display)
-        engine.observers.debug_info = self._displays and solver.param.debug_info
-        self.passes, self.state = solver.param.iter_size, engine.state
+    def __init__(self, parts: SolverParts):
+        super().__init__(parts)
+        param = parts.settings.proto
+        self._displays = is_due(param.display, self._number)
+        self._engine.observers.debug_info = self._displays and param.debug_info
+        self.passes, self.state = param.iter_size, self._engine.state
 
     def can_run_ahead(self) -> bool:
-        looks = self._displays or self._solver._callbacks
+        looks = self._displays or self._parts.callbacks
         return not looks and self._engine.trains_in_one_program()
 
     def batch(self) -> list[Storage]:
@@ -57,7 +77,7 @@ class Iteration(Update):
         ]
 
     def run(self, number: int, alarms: list[Alarm] | None) -> list[Storage]:
-        engine, callbacks = self._engine, self._solver._callbacks
+        engine, callbacks = self._engine, self._parts.callbacks
         if callbacks and not number:  # they see the diffs cleared, and may add to them
             engine.clear_parameter_diffs()
             for on_start, _ in callbacks:
@@ -69,17 +89,17 @@ class Iteration(Update):
         return total_loss(costs)
 
     def loss_error(self, costs: Sequence[Array]) -> Error:
-        origin = self._solver._settings.source.child("base_lr").origin()
+        origin = self._parts.settings.source.child("base_lr").origin()
         return non_finite.loss_error(self._engine, total_loss(costs), self._number, origin)
 
     def before_update(self, loss: float | None) -> None:
         super().before_update(loss)
         if loss is not None:
             if self._displays:
-                self._solver._display(loss, self._updater.base_lr)
-            for _, on_gradients_ready in self._solver._callbacks:
+                self._parts.display.show(self._number, loss, self._parts.updater.base_lr)
+            for _, on_gradients_ready in self._parts.callbacks:
                 on_gradients_ready()
 
     def done(self, loss: float) -> None:
-        self._solver._losses.append(loss)
-        self._solver.progress.stepped(self._number + 1, loss)
+        self._parts.display.losses.append(loss)
+        self._parts.display.progress.stepped(self._number + 1, loss)

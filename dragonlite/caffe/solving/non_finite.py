@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 import numpy as np
 
 from dragonlite.caffe.engine.engine import Engine
@@ -9,6 +11,7 @@ from dragonlite.caffe.engine.graph_layer import GraphLayer
 from dragonlite.caffe.engine.layer import NetLayer
 from dragonlite.core.storage import Checkpoint, Storage
 from dragonlite.errors import NonFiniteError, Origin
+from dragonlite.graph.tensor import Tensor
 
 _DIVERGED = "lower base_lr, or set clip_gradients"
 
@@ -55,8 +58,19 @@ def _rerun(net: Engine, layer: NetLayer) -> tuple[str, str] | None:
     return problem, f"check the range of its inputs; if they grow without bound, {_DIVERGED}"
 
 
+def gradient_error(net: Engine, gradients: Container[Tensor], iteration: int) -> NonFiniteError:
+    """Blames the last layer with one of these gradients, since the backward pass met it first."""
+    blamed = (x for x in net.layers[::-1] if any(p.gradient in gradients for p in x.parameters))
+    return NonFiniteError(
+        f"a gradient has a NaN or an infinity at iteration {iteration}, so the weights were not "
+        "updated",
+        origin=next((layer.spec.origin for layer in blamed), None),
+        fix="look in the layers after it for a root, a log or a division at 0; or lower base_lr",
+    )
+
+
 def require_finite_weights(net: Engine, iteration: int) -> None:
-    """A bad gradient spoils the weights one iteration before the loss shows it."""
+    """A step can overflow the weights, one iteration before the loss shows it."""
     for layer in net.layers:
         for index, x in enumerate(layer.parameters):
             if x.tensor in net.reached and not _is_finite(x.blob.data_storage):

@@ -10,7 +10,9 @@ from dragonlite.errors import did_you_mean
 _POLICIES = ("fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid")
 
 
-class Schedule:
+class LearningRates:
+    """The rate at each iteration."""
+
     def __init__(self, settings: SolverSettings):
         self._settings = settings
         #: How many times the rate has dropped. Snapshots keep it.

@@ -19,6 +19,13 @@ _RULES: dict[str, tuple[type[updaters.Updater], tuple[str, ...]]] = {
 }
 
 
+def follow_settings(updater: updaters.Updater, settings: SolverSettings, rule: str) -> None:
+    """Give `updater` the numbers that `settings` has now."""
+    fresh = updater_for(settings, rule)
+    for name in updaters.setting_names(type(fresh)):
+        setattr(updater, name, getattr(fresh, name))
+
+
 def updater_for(settings: SolverSettings, rule: str) -> updaters.Updater:
     p = settings.proto
     if rule not in _RULES:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import warnings
 from pathlib import Path
@@ -14,6 +15,10 @@ from dragonlite.errors import NetError, blaming
 from dragonlite.proto import Message, caffe_pb2
 
 _TRAIN_FIELDS = ("net", "net_param", "train_net", "train_net_param")
+_READ_ONCE = (
+    *(*_TRAIN_FIELDS, "test_net", "test_net_param", "train_state", "test_state"),
+    *("type", "solver_type", "random_seed", "weights"),
+)
 
 
 class SolverSettings:
@@ -21,6 +26,27 @@ class SolverSettings:
         self.path = os.fspath(path)
         self.proto, self.source = read_prototxt(path, caffe_pb2.SolverParameter)
         upgrade_solver(self.proto, self.source)
+        self._check()
+        self._taken: Message = None
+
+    def has_changed(self) -> bool:
+        """Whether `proto` has changed since `note_taken`. It raises for a change made too late."""
+        if self._taken == self.proto:
+            return False
+        for name in _READ_ONCE if self._taken else ():
+            self.require(
+                getattr(self._taken, name) == getattr(self.proto, name),
+                name,
+                f"{name} cannot change once the solver is made",
+                "set it back; change the prototxt, and make another solver",
+            )
+        self._check()
+        return True
+
+    def note_taken(self) -> None:
+        self._taken = copy.deepcopy(self.proto)
+
+    def _check(self) -> None:
         for name in ("iter_size", "average_loss"):
             self.require(
                 getattr(self.proto, name) >= 1, name, f"{name} is below 1", "make it 1 or more"

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import numbers
 import os
-import time
 import warnings
-from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from dragonlite.base.attributes import read_only
 from dragonlite.base.files import StrPath
 from dragonlite.caffe.engine.mode import current_backend
 from dragonlite.caffe.engine.net import Net, engine_of, net_from
@@ -19,18 +20,19 @@ from dragonlite.caffe.formats.weights import SolverState
 from dragonlite.caffe.solving import non_finite, snapshots, testing
 from dragonlite.caffe.solving.best import Best
 from dragonlite.caffe.solving.continuity import Continuity
-from dragonlite.caffe.solving.iteration import Iteration, Update
+from dragonlite.caffe.solving.display import Display
+from dragonlite.caffe.solving.iteration import Iteration, SolverParts, Update, is_due
 from dragonlite.caffe.solving.progress import Progress, Silence
-from dragonlite.caffe.solving.rates import Schedule
-from dragonlite.caffe.solving.rules import updater_for
+from dragonlite.caffe.solving.rates import LearningRates
+from dragonlite.caffe.solving.rules import follow_settings, updater_for
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.core.storage import Storage
-from dragonlite.errors import ArgumentError, FileError, NetError
+from dragonlite.errors import ArgumentError, Error, FileError, NetError, warn
 from dragonlite.graph.seeds import set_random_seed
-from dragonlite.proto import Message
+from dragonlite.proto import Message, caffe_pb2
 from dragonlite.runtime.mpi import world
 from dragonlite.runtime.ranks import ALONE, Ranks
-from dragonlite.runtime.step import Step
+from dragonlite.runtime.step import Step, Work
 
 # Rising in strength. "suspend" stops with a snapshot, whatever snapshot_after_train says.
 REQUESTS = (None, "snapshot", "stop", "suspend")
@@ -46,17 +48,20 @@ class Solver:
     #: A subclass's rule, which overrides the prototxt's `type`.
     _rule: str | None = None
 
+    net: Net = read_only("call solver.net.copy_from(file), or solver.net.share_with(other)")
+    test_nets: list[Net] = read_only("name the test nets in the solver's prototxt")
+    param: Message = read_only("change its fields, as in solver.param.base_lr = 0.01")
+
     def __init__(self, solver_file: StrPath | SolverSettings, *, parallel: bool = False):
         ranks = world() if parallel else ALONE
         self._settings = settings = (
             solver_file if isinstance(solver_file, SolverSettings) else SolverSettings(solver_file)
         )
         self.param = p = settings.proto
-        self.progress = Progress()
         #: Set by a signal handler or a callback: "snapshot", "stop" or "suspend", after this
         #: iteration.
         self.request: str | None = None
-        self._schedule = Schedule(settings)
+        self._rates = LearningRates(settings)
         self._updater = updater_for(settings, self._rule or settings.type)
         if p.snapshot and not ranks.rank:
             snapshots.check_writable(settings)
@@ -70,20 +75,44 @@ class Solver:
 
         for net in self.test_nets:
             engine_of(net).observers.debug_info = p.debug_info
+            with suppress(NetError):  # as in Caffe, a misfit fails only the first test
+                net.share_with(self.net)
         self._updater.always_counted = engine_of(self.net).reached
         for x in engine_of(self.net).parameters:
             if x.differentiable:
                 self._updater.append((x.tensor, x.gradient), x.lr_mult, x.decay_mult)
         self._stepper = Step(self._updater, leave_steps=True)
-        self._callbacks: list[tuple[Callable[[], Any], Callable[[], Any]]] = []
-        self._losses: deque[float] = deque()
-        self._last_display = time.perf_counter(), 0
+        self._turn = engine_of(self.net).turn
+        self._display = Display(p, self.net)
+        self._parts = SolverParts(
+            engine_of(self.net), settings, self._updater, self._rates, self._display, []
+        )
         self._continuity = Continuity(self.net, self.test_nets)
         self._keep_last: int | None = None
         self._best: Best | None = None
         #: The last iteration whose snapshot could not be written.
         self._unsaved: int | None = None
+        #: The last iteration that a snapshot holds, or at which `solve` began.
+        self._saved = 0
         self._join(ranks)
+        settings.note_taken()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        fields = caffe_pb2.SolverParameter.DESCRIPTOR.fields_by_name
+        if name in fields and name != "net" and type(self) in _CLASSES:
+            warn(
+                f"solver.{name} is no setting, so that changes nothing", f"set solver.param.{name}"
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def progress(self) -> Progress:
+        """What is told of the iterations and the tests."""
+        return self._display.progress
+
+    @progress.setter
+    def progress(self, progress: Progress) -> None:
+        self._display.progress = progress
 
     @property
     def iter(self) -> int:
@@ -102,7 +131,7 @@ class Solver:
     @property
     def lr(self) -> float:
         """The learning rate at this iteration."""
-        return self._schedule.rate(self.iter)
+        return self._rates.rate(self.iter)
 
     def keep(
         self, last: int | None = None, best: str | None = None, patience: int | None = None
@@ -113,7 +142,7 @@ class Solver:
         stops once that many tests in a row have not bettered it.
         """
         for name, count in (("the number of snapshots to keep", last), ("patience", patience)):
-            if count is not None and (not isinstance(count, int) or count < 1):
+            if count is not None and (not isinstance(count, numbers.Integral) or count < 1):
                 raise ArgumentError(f"{name} is {count!r}", fix="make it 1 or more")
         if patience and not best:
             raise ArgumentError("patience has no output to follow", fix="name one to keep the best")
@@ -128,10 +157,9 @@ class Solver:
     def _step(self, iters: int, tolerant: bool) -> None:
         """If `tolerant`, a snapshot that cannot be written is only warned of."""
         p = self.param
-        self._schedule.check()
+        self._rates.check()
         self._synchronize()
-        self._losses = deque(self._continuity.take_losses(), maxlen=p.average_loss)
-        self._last_display = time.perf_counter(), self.iter
+        self._display.start(self.iter, self._continuity.take_losses())
         try:
             for _ in range(iters):
                 if self._due(p.test_interval) and (self.iter > 0 or p.test_initialization):
@@ -139,7 +167,7 @@ class Solver:
                     self._test_all(tolerant)
                 if self._agreed_request() in _STOPS:
                     break
-                self._stepper.run(current_backend(), Iteration(self))
+                self._turn.run(self._take, Iteration)
                 asked = self._agreed_request() == "snapshot"
                 if asked and self.request == "snapshot":
                     self.request = None
@@ -149,10 +177,16 @@ class Solver:
         finally:
             self._stepper.settle()
 
+    def _take(self, work: Callable[[SolverParts], Work]) -> None:
+        if self._settings.has_changed():
+            follow_settings(self._updater, self._settings, self._rule or self._settings.type)
+            self._settings.note_taken()
+        self._stepper.run(current_backend(), work(self._parts))
+
     def solve(self, resume_file: StrPath | None = None) -> None:
-        """Train up to `max_iter`, then snapshot and test."""
+        """Train up to `max_iter`, then snapshot and test. An error first saves what was done."""
         p = self.param
-        self._schedule.check()
+        self._rates.check()
         if p.snapshot_after_train and not self.ranks.rank:
             snapshots.check_writable(self._settings)
         self.progress.note(f"Solving {engine_of(self.net).name}")
@@ -161,7 +195,12 @@ class Solver:
             self.progress.note(f"Restoring previous solver status from {resume_file}")
             self.restore(resume_file)
         self._synchronize()
-        self._step(p.max_iter - self.iter, tolerant=True)
+        self._saved = self.iter
+        try:
+            self._step(p.max_iter - self.iter, tolerant=True)
+        except Exception:
+            self._rescue()
+            raise
         request = self._agreed_request()
         if self._due(p.snapshot):  # it has been written, unless the disk was full
             wanted = any(self.ranks.gather(b"?" * (self._unsaved == self.iter)))
@@ -175,15 +214,26 @@ class Solver:
             return
         if self._due(p.display):
             loss = testing.forward(self.net)
-            self.progress.note(f"Iteration {self.iter}, loss = {self._smoothed_loss(loss):g}")
-            self._losses.append(loss)
+            smoothed = self._display.smoothed_loss(loss)
+            self.progress.note(f"Iteration {self.iter}, loss = {smoothed:g}")
+            self._display.losses.append(loss)
         if self._due(p.test_interval):
             self._test_all(tolerant=False)
         self.progress.note("Optimization Done.")
 
+    def _rescue(self) -> None:
+        """Snapshot the last whole iteration. Older ones all stay, since this may have diverged."""
+        p = self.param
+        if self.iter == self._saved or not (p.snapshot_after_train or p.snapshot):
+            return
+        try:
+            self._save(self._run_state(together=False), prune=False)
+        except Error as error:
+            warn(f"the last iterations could not be saved: {error.message}", error.fix or "")
+
     def apply_update(self) -> None:
         """Update the weights from their diffs, which then hold the step that was taken."""
-        self._stepper.run(current_backend(), Update(self))
+        self._turn.run(self._take, Update)
 
     def add_callback(
         self,
@@ -192,14 +242,15 @@ class Solver:
     ) -> None:
         """An `NCCL` alone is taken too, as in pycaffe. It has already joined its solver."""
         if not isinstance(on_start, NCCL):
-            self._callbacks.append((on_start, on_gradients_ready or (lambda: None)))
+            self._parts.callbacks.append((on_start, on_gradients_ready or (lambda: None)))
 
     def share_weights(self, net: Net) -> None:
         net.share_with(self.net)
 
     def snapshot(self) -> None:
         """Only rank 0 writes, and the others need not call this."""
-        self._save(self._continuity.run_state(self.iter, self._losses, together=False))
+        with self._turn.lock:  # another thread may be in the middle of a step
+            self._save(self._run_state(together=False))
 
     def restore(self, state_file: StrPath) -> None:
         self._load(snapshots.read(state_file))
@@ -217,24 +268,28 @@ class Solver:
     def _load(self, snapshot: snapshots.Snapshot) -> None:
         snapshots.load(snapshot, self.net, self._history())
         self.iter = snapshot.state.iteration
-        self._schedule.current_step = snapshot.state.current_step
+        self._rates.current_step = snapshot.state.current_step
         self._continuity.restore(snapshot.run)
 
-    def _save(self, run: Message, best: bool = False) -> None:
+    def _run_state(self, together: bool) -> Message:
+        return self._continuity.run_state(self.iter, self._display.losses, together)
+
+    def _save(self, run: Message, best: bool = False, prune: bool = True) -> None:
         if self.ranks.rank:
             return
         non_finite.require_finite_weights(engine_of(self.net), self.iter)
         snapshots.check_writable(self._settings)
         history = [storage.read() for storage in self._history()]
-        state = SolverState(self.iter, "", history, self._schedule.current_step)
+        state = SolverState(self.iter, "", history, self._rates.current_step)
         label = "best" if best else f"iter_{self.iter}"
         snapshots.save(self._settings, label, self.net, state, run, self.progress.note)
-        if self._keep_last and not best:
+        self._saved = self._saved if best else self.iter
+        if self._keep_last and prune and not best:
             snapshots.prune(self._settings, self.iter, self._keep_last)
 
     def _save_together(self, tolerant: bool, best: bool = False) -> None:
         try:
-            self._save(self._continuity.run_state(self.iter, self._losses, together=True), best)
+            self._save(self._run_state(together=True), best)
         except (FileError, NetError) as error:
             if not tolerant:
                 raise
@@ -242,7 +297,7 @@ class Solver:
             warnings.warn(f"training goes on without a snapshot: {error}", stacklevel=2)
 
     def _join(self, ranks: Ranks) -> None:
-        self._updater.ranks = self._continuity.ranks = ranks
+        self._updater.ranks = self._continuity.ranks = self._display.ranks = ranks
         self._synchronized = ranks.size == 1
         if ranks.rank:
             self.progress = Silence()
@@ -251,11 +306,11 @@ class Solver:
         """Before the first step, every rank takes what rank 0 has built, loaded or restored."""
         if self.ranks.size > 1 and (again or not self._synchronized):
             self._synchronized = True
-            counts = Storage.of(np.array([self.iter, self._schedule.current_step]))
+            counts = Storage.of(np.array([self.iter, self._rates.current_step]))
             nets = [self.net, *self.test_nets]
             weights = [x.blob.data_storage for net in nets for x in engine_of(net).parameters]
             self.ranks.broadcast([counts, *dict.fromkeys(weights), *self._history()])
-            self.iter, self._schedule.current_step = counts.read().tolist()
+            self.iter, self._rates.current_step = counts.read().tolist()
             self._continuity.share_out()
 
     def _agreed_request(self) -> str | None:
@@ -275,26 +330,12 @@ class Solver:
         return [storage for slot in zip(*arrays, strict=True) for storage in slot]
 
     def _due(self, interval: int) -> bool:
-        return interval > 0 and self.iter % interval == 0
-
-    def _smoothed_loss(self, latest: float) -> float:
-        losses = [*self._losses, latest][-self.param.average_loss :]
-        total = np.array([sum(losses) / len(losses)])
-        self.ranks.add_up(total)
-        return float(total[0]) / self.ranks.size
-
-    def _display(self, loss: float, rate: float) -> None:
-        (then, done), now = self._last_display, time.perf_counter()
-        speed = (self.iter - done) / (now - then or 1)
-        timing = f"{speed:g} iter/s, {now - then:g}s/{self.param.display} iters"
-        self._last_display = now, self.iter
-        outputs = testing.outputs_of(self.net)
-        self.progress.displayed(self.iter, timing, self._smoothed_loss(loss), outputs, rate)
+        return is_due(interval, self.iter)
 
     def _test_all(self, tolerant: bool) -> None:
         if not self.test_nets:
             return
-        self._continuity.before_tests(self.iter, self._losses)
+        self._continuity.before_tests(self.iter, self._display.losses)
         # Each rank has kept running statistics of its own. Rank 0's are those of a snapshot.
         parameters = engine_of(self.net).parameters
         self.ranks.broadcast([x.blob.data_storage for x in parameters if not x.differentiable])
@@ -350,6 +391,11 @@ class AdamSolver(SGDSolver):
 
 _CLASSES: list[type[Solver]] = [SGDSolver, *SGDSolver.__subclasses__()]
 _SOLVERS = {solver._rule: solver for solver in _CLASSES}
+
+
+def parts_of(solver: Solver) -> SolverParts:
+    """It is no public attribute, since scripts give solvers attributes of their own."""
+    return solver._parts
 
 
 def get_solver(solver_file: StrPath, *, parallel: bool = False) -> Solver:

@@ -37,7 +37,7 @@ def _is_forgetful(layer: NetLayer) -> bool:
 
 def forward(net: Net) -> float:
     engine = engine_of(net)
-    engine.forward(engine.whole)
+    engine.turn.run(engine.forward, engine.whole)
     return engine.loss(engine.whole)
 
 

@@ -13,6 +13,7 @@ from dragonlite.core.dtypes import (
     ANY_KIND,
     BOOL,
     FLOAT32,
+    FLOAT64,
     FLOATS,
     INT64,
     INTEGERS,
@@ -23,10 +24,10 @@ from dragonlite.core.dtypes import (
 )
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Shape, Size
-from dragonlite.errors import DTypeError
+from dragonlite.errors import DTypeError, warn
 from dragonlite.graph.deferred import deferrable
 from dragonlite.graph.op import Gradients, Op, PassThrough, Spec, is_tensor
-from dragonlite.graph.primitives.views import Full, at_most_one
+from dragonlite.graph.primitives.views import Full, ViewOp, at_most_one
 from dragonlite.graph.requirements import require_same_shape
 
 if TYPE_CHECKING:
@@ -129,7 +130,10 @@ def common_dtype(values: Sequence[Tensor | float | Size], floating: bool) -> DTy
     """
     dtypes = [x.dtype for x in values if is_tensor(x)]
     if floats := [dtype for dtype in dtypes if is_float(dtype)]:
-        return np.result_type(*floats)
+        dtype = np.result_type(*floats)
+        if dtype != FLOAT32 and FLOAT32 in floats:
+            _warn_of_widening(values)
+        return dtype
     if floating or any(isinstance(x, float) for x in values):
         return FLOAT32
     dtype = np.result_type(BOOL, *dtypes)
@@ -139,6 +143,20 @@ def common_dtype(values: Sequence[Tensor | float | Size], floating: bool) -> DTy
     limits = np.iinfo(dtype)
     fit = all(limits.min <= x <= limits.max for x in counts if isinstance(x, int))
     return dtype if fit else INT64
+
+
+def _warn_of_widening(values: Sequence[Tensor | float | Size]) -> None:
+    """NumPy makes float64 by default, so a float64 array in a float32 graph is seldom meant."""
+    wide = [x for x in values if is_tensor(x) and x.dtype == FLOAT64]
+    for x in wide:
+        while isinstance(x.op, ViewOp):
+            x = x.inputs[0]
+        if x.op or not x.storage:
+            return
+    warn(
+        "a float64 array makes this float32 graph float64 from here on, which is much slower",
+        "convert it with astype('float32'); to widen on purpose, use astype('float64')",
+    )
 
 
 class Identity(Elementwise, PassThrough, saved_as="identity"):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
+from dragonlite.base.lazy import cached_property
 from dragonlite.core.dtypes import is_float
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Sizes

@@ -105,10 +105,10 @@ class _Writer:
         return numbers
 
     def _leaf(self, x: Tensor, node: Message, storage: Storage | None) -> None:
-        node.name = valid_utf8(x.name)
+        node.name = valid_utf8(x.stated_name)
         self._spec(x.shape, x.dtype.name, node.spec)
         if storage is not None:
-            node.tensor = self.tensor(storage, x.name)
+            node.tensor = self.tensor(storage, x.stated_name)
             if is_stream(storage):
                 node.role = _NodeDef.RANDOM_STREAM
             elif x.is_variable:

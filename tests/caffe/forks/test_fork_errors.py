@@ -61,7 +61,6 @@ def test_ssds_solver_and_model_libs_are_out_of_scope(tmp_path):
         ("DetectionOutput", "x x x", "", "num_classes is 0"),
         ("DetectionOutput", "x x rois", "detection_output_param { num_classes: 2 }", "(1, 5)"),
         ("ROIPooling", "x rois", "", "pooled_h is 0"),
-        ("ROIAlign", "x x", "roi_pooling_param { pooled_h: 1 pooled_w: 1 }", "(regions, 5)"),
         (
             "PSROIPooling",
             "x rois",

@@ -241,7 +241,7 @@ def test_spoilt_weights_never_replace_a_good_snapshot():
     solver = solver_for(f"{SGD} snapshot: 1")
     solver.keep(last=1)
     solver.step(1)
-    solver.add_callback(lambda: None, lambda: solver.net.params["y"][1].diff.fill(np.nan))
+    solver.add_callback(lambda: None, lambda: solver.net.params["y"][1].data.fill(np.nan))
     with pytest.raises(NonFiniteError, match=r"'y'.*parameter 1 .* no snapshot was written"):
         solver.step(1)
     assert files() == pairs("iter_1")

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 from dragonlite.backends.cpu.codegen import cache
 from dragonlite.backends.cpu.codegen.printer import KERNEL_NAME
 from dragonlite.base.progress import tracked
+from dragonlite.base.turns import Turn, around_fork
+
+# LLVM works without Python's lock, so a fork waits for it. In the child, the turn is a new one.
+_turn = Turn()
+around_fork(before=lambda: _turn.lock.acquire(), after_in_parent=lambda: _turn.lock.release())
 
 
 def compile_object(text: str, machine: Any) -> bytes:
@@ -49,7 +53,6 @@ class Jit:
         # Workers may still be spinning in this code while the interpreter exits.
         self._engine.close = lambda: None
         self._loaded: set[str] = set()
-        self._lock = threading.Lock()
 
     def _new_machine(self) -> Any:
         target = self._llvm.Target.from_default_triple()
@@ -58,7 +61,7 @@ class Jit:
     def load(self, texts: Sequence[str], suffixes: Sequence[str] = ("",)) -> list[int]:
         """For each module, the address of the function KERNEL_NAME + suffix for each suffix."""
         keys = [hashlib.sha256((self._identity + text).encode()).hexdigest()[:40] for text in texts]
-        with self._lock:
+        with _turn.lock:
             for key, text in tracked(zip(keys, texts, strict=True), "Compiling", len(keys)):
                 if key in self._loaded:
                     continue
@@ -78,4 +81,5 @@ class Jit:
 
 @functools.cache
 def jit() -> Jit:
-    return Jit()
+    with _turn.lock:
+        return Jit()

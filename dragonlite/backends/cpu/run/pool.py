@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import sys
 import threading
+import weakref
 from importlib import resources
 
 import numpy as np
 
 from dragonlite.backends.cpu.codegen.jit import jit
-from dragonlite.core.memory import aligned_zeros
+from dragonlite.base.turns import around_fork
+from dragonlite.core.memory import Memory, aligned_zeros
 
 # Idle turns before a worker sleeps: about a millisecond, which bridges the Python between steps.
 _PATIENCE = 40_000
@@ -65,17 +66,25 @@ def _yield_function() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+@functools.cache
+def _entry_points() -> list[int]:
+    return jit().load([native_source(jit().triple)], (".run", ".serve"))
+
+
 class Pool:
+    """Runs one program at a time, whose caller holds `turn`. So all share one arena."""
+
     def __init__(self, threads: int):
         pointer, number = ctypes.c_void_p, ctypes.c_int64
-        run, serve = jit().load([native_source(jit().triple)], (".run", ".serve"))
+        run, serve = _entry_points()
         self._run = ctypes.CFUNCTYPE(None, pointer, pointer, number, pointer, number)(run)
         self._serve = ctypes.CFUNCTYPE(None, pointer, number, number)(serve)
         self._state = aligned_zeros(8 * (_HEADER_WORDS + threads * _SHARE_WORDS)).view(np.int64)
         self._state[_THREADS_WORD] = threads
         self._state[_YIELD_WORD] = _yield_function()
         self._address = self._state.ctypes.data
-        self._turn = threading.RLock()  # reentrant for the reason that a bound program's is
+        self.turn = threading.RLock()
+        self._arena = Memory(0)
         self._alarms = [threading.Lock() for _ in range(1, threads)]
         for number_in_pool, alarm in enumerate(self._alarms, start=1):
             alarm.acquire()
@@ -86,19 +95,43 @@ class Pool:
         while alarm.acquire():
             self._serve(self._address, number, _PATIENCE)
 
+    def arena(self, nbytes: int, program: object) -> Memory:
+        """Memory for temporaries. It is given back when the `program` that made it grow dies."""
+        arena = self._arena
+        if nbytes > arena.nbytes:
+            self._arena = arena = Memory(0)
+            arena = Memory(nbytes)
+            arena.host(True)  # if there is no room for it, smaller programs must still run
+            self._arena = arena
+            weakref.finalize(program, _give_back, weakref.ref(self), nbytes).atexit = False
+        return arena
+
+    def give_back_arena(self, nbytes: int) -> None:
+        """Drop the arena if it has this size. A program that is running holds it to the end."""
+        if self._arena.nbytes == nbytes:
+            self._arena = Memory(0)
+
     def run(self, launches: int, count: int, scratch: int, scratch_stride: int) -> None:
-        """Run the table of launches at this address. Callers in other threads wait their turn."""
-        with self._turn:
-            for alarm in self._alarms:
-                if alarm.locked():
-                    alarm.release()
-            self._run(self._address, launches, count, scratch, scratch_stride)
+        """Run the table of launches at this address."""
+        for alarm in self._alarms:
+            if alarm.locked():
+                alarm.release()
+        self._run(self._address, launches, count, scratch, scratch_stride)
 
 
-@functools.cache
+def _give_back(reference: weakref.ref[Pool], nbytes: int) -> None:
+    if alive := reference():
+        alive.give_back_arena(nbytes)
+
+
+_pools: dict[int, Pool] = {}
+#: Each caller's pool with no workers. So callers that use one thread each run side by side.
+_own = threading.local()
+
+
 def pool(threads: int) -> Pool:
-    return Pool(threads)
+    pools: dict[int, Pool] = _pools if threads > 1 else vars(_own).setdefault("pools", {})
+    return pools.get(threads) or pools.setdefault(threads, Pool(threads))
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool.cache_clear)  # a child has none of the threads
+around_fork(after_in_child=_pools.clear)  # a child has none of the workers

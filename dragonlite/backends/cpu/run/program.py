@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -10,7 +9,8 @@ import numpy as np
 from dragonlite.backends.cpu.codegen.jit import jit
 from dragonlite.backends.cpu.codegen.printer import print_kernel
 from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.run.pool import pool
+from dragonlite.backends.cpu.run.pool import Pool, pool
+from dragonlite.base.turns import Turn
 from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.plan import Plan
 from dragonlite.core.memory import Array, Memory, Unchanging
@@ -26,24 +26,7 @@ _LAUNCH_WORDS = 3  # %Launch in pool.ll
 _NOTHING, _TABLE = -1, -2
 
 
-class _Arena(threading.local):
-    """Temporaries never outlive a run, so all the programs of a thread share one block."""
-
-    def __init__(self) -> None:
-        self.memory = Memory(0)
-
-    def address(self, nbytes: int) -> int:
-        if nbytes > self.memory.nbytes:
-            self.memory, larger = Memory(0), Memory(nbytes)
-            larger.host(True)  # if there is no room for it, smaller programs must still run
-            self.memory = larger
-        return self.memory.host_address(True)
-
-
-_arena = _Arena()
-
-
-class _Stage:
+class _Stretch:
     """The table's words for launches that repeat together: a loop's body, or plain code once.
 
     A launch has a *head* (the kernel's address, where its arguments are, and its number of tasks)
@@ -106,7 +89,7 @@ class CpuProgram:
         #: Each distinct formula, with its number.
         self.formulas: dict[Dim, int] = {}
         self.stages = [
-            _Stage(loop.count if loop else 1, [launches[x] for x in run], functions, self._number)
+            _Stretch(loop.count if loop else 1, [launches[x] for x in run], functions, self._number)
             for loop, run in stages(plan.groups)
         ]
 
@@ -148,24 +131,25 @@ class BoundProgram:
         self._scratch_stride = max(map(sizes, program.scratch_needs), default=0)
         #: The bases that the table was last filled for.
         self._filled: tuple[list[int], list[int], int] | None = None
-        # Reentrant, so that a thread which is interrupted as it leaves the lock can run again.
-        self._turn = threading.RLock()
+        self._turn = Turn()
 
     def __call__(
         self, inputs: Sequence[Memory], outputs: Sequence[Memory], taken: Unchanging
     ) -> None:
-        arena = _arena.address(self._arena_bytes + self._threads * self._scratch_stride)
         addresses = [memory.host_address(False) for memory in inputs]
         addresses += [memory.host_address(True) for memory in outputs]
-        bases = addresses, taken.host_addresses, arena
-        with self._turn:
+        workers = pool(self._threads)
+        with self._turn.lock, workers.turn:
+            held = workers.arena(self._arena_bytes + self._threads * self._scratch_stride, self)
+            arena = held.host_address(True)
+            bases = addresses, taken.host_addresses, arena
             if bases != self._filled:
                 self._filled = None  # in case of Ctrl-C
                 moved = np.array([*addresses, *taken.host_addresses, arena, 0])
                 np.add(self._offsets, moved[self._bases], out=self._table)
                 self._filled = bases
-            self._launch(0, self._count, arena)
+            self._launch(workers, 0, self._count, arena)
 
-    def _launch(self, first: int, count: int, arena: int) -> None:
+    def _launch(self, workers: Pool, first: int, count: int, arena: int) -> None:
         table = self._table_address + first * _LAUNCH_WORDS * _WORD
-        pool(self._threads).run(table, count, arena + self._arena_bytes, self._scratch_stride)
+        workers.run(table, count, arena + self._arena_bytes, self._scratch_stride)

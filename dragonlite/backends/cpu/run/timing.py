@@ -7,6 +7,7 @@ from time import perf_counter
 
 from dragonlite.backends.base import Backend
 from dragonlite.backends.cpu.backend import CpuBackend
+from dragonlite.backends.cpu.run.pool import Pool
 from dragonlite.backends.cpu.run.program import BoundProgram, CpuProgram
 from dragonlite.compiler.fusion import Group, in_running_order
 from dragonlite.compiler.plan import Plan
@@ -67,8 +68,8 @@ class _TimedRun(BoundProgram):
         self._seconds = seconds
         self._launched = in_running_order(program.plan.groups, sizes)
 
-    def _launch(self, first: int, count: int, arena: int) -> None:
+    def _launch(self, workers: Pool, first: int, count: int, arena: int) -> None:
         for number, group in enumerate(self._launched[first : first + count], first):
             start = perf_counter()
-            super()._launch(number, 1, arena)
+            super()._launch(workers, number, 1, arena)
             self._seconds[group] = self._seconds.get(group, 0) + perf_counter() - start

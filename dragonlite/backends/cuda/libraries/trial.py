@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from dragonlite.backends.cuda.gpu import Gpu
 from dragonlite.backends.cuda.libraries.loading import LibraryError
 from dragonlite.backends.cuda.libraries.plain import Plain
 from dragonlite.backends.cuda.libraries.problems import Convolution, Problem, Routine
+from dragonlite.base.lazy import cached_property
 from dragonlite.core.dtypes import INT64
 from dragonlite.core.memory import Array
 

@@ -1,0 +1,95 @@
+"""A net's dicts and lists of blobs, in which an assignment takes effect or raises."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from dragonlite.caffe.engine.blob import Blob, BlobVec
+from dragonlite.caffe.engine.parameters import Parameter
+from dragonlite.errors import ReadOnlyError, ShapeError
+
+_V = TypeVar("_V")
+
+
+class Ordered(OrderedDict[str, _V]):
+    """With Python 2's spellings, which are in most pycaffe scripts."""
+
+    def iteritems(self) -> Iterator[tuple[str, _V]]:
+        return iter(self.items())
+
+    def iterkeys(self) -> Iterator[str]:
+        return iter(self)
+
+    def itervalues(self) -> Iterator[_V]:
+        return iter(self.values())
+
+    def has_key(self, key: str) -> bool:
+        return key in self
+
+
+class Table(Ordered[_V]):
+    """What a net shows of itself. An entry cannot be replaced; `fix` says what to do instead."""
+
+    def __init__(self, name: str, entries: Iterable[tuple[str, _V]], fix: str):
+        super().__init__()
+        for key, value in entries:
+            super().__setitem__(key, value)
+        self._name, self._fix = name, fix
+
+    def __setitem__(self, key: str, value: _V) -> None:
+        if key not in self:
+            super().__setitem__(key, value)
+        elif isinstance(held := self[key], ParameterBlobs):
+            held[:] = value
+        elif value is not held:
+            message = f"net.{self._name}[{key!r}] cannot be assigned"
+            raise ReadOnlyError(message, fix=self._fix.format(repr(key)))
+
+    def copy(self) -> Any:
+        return Ordered(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is an ordinary dict."""
+        return Ordered, (list(self.items()),)
+
+    def __or__(self, other: Any) -> Any:
+        return Ordered(self) | other
+
+
+class ParameterBlobs(BlobVec):
+    """A layer's blobs. Assigning another blob to one makes the layer share that blob's data."""
+
+    def __init__(self, blobs: Iterable[Blob], parameters: Sequence[Parameter]):
+        super().__init__(blobs)
+        self._parameters = parameters
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        several = isinstance(index, slice)
+        parameters = self._parameters[index] if several else [self._parameters[index]]
+        blobs = list(value) if several and isinstance(value, Iterable) else [value]
+        if len(blobs) != len(parameters) or not all(type(blob) is Blob for blob in blobs):
+            raise ReadOnlyError(
+                "a parameter can be replaced only by one Blob",
+                fix="to give it values, write net.params[name][i].data[...] = array",
+            )
+        for parameter, blob in zip(parameters, blobs, strict=True):
+            if blob.shape != parameter.blob.shape:
+                raise ShapeError(
+                    f"{parameter.blob.name} has shape {parameter.blob.shape}, not {blob.shape}",
+                    fix="copy the values, with data[...] = blob.data.reshape(...)",
+                )
+        for parameter, blob in zip(parameters, blobs, strict=True):
+            parameter.share(blob.data_storage)
+
+    def _refuse(self, *arguments: Any) -> Any:
+        raise ReadOnlyError(
+            "a layer that is in a net cannot gain or lose a parameter",
+            fix="change the prototxt; a Python layer adds its blobs in setup()",
+        )
+
+    append = extend = insert = pop = remove = clear = __delitem__ = __iadd__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlobVec, (list(self),)
