@@ -15,6 +15,8 @@ from dragonlite.core.memory import Array
 
 # Constants up to this many elements are shared by value.
 _SMALL = 16
+# A loop with a fixed count up to this is written out, since OpenCV has no Loop.
+_MOST_UNROLLED = 128
 
 
 @dataclass(eq=False)
@@ -25,6 +27,9 @@ class OnnxValue:
     dtype: DType
     #: The contents of a constant.
     array: Array | None = None
+
+
+_Step = Callable[..., tuple[list[OnnxValue], list[OnnxValue]]]
 
 
 @dataclass(eq=False)
@@ -129,13 +134,15 @@ class GraphBuilder:
         self,
         count: OnnxValue,
         states: Sequence[OnnxValue],
-        step: Callable[..., tuple[list[OnnxValue], list[OnnxValue]]],
+        step: _Step,
     ) -> list[OnnxValue]:
         """Add a Loop of `count` iterations, and return its stacked outputs.
 
         `step(iteration, *states)` builds the body, and gives the next states and the values to
         stack.
         """
+        if count.array is not None and 0 < count.array.item() <= _MOST_UNROLLED:
+            return self._unrolled(count.array.item(), states, step)
         turn, going = OnnxValue("turn", INT64), OnnxValue("going", BOOL)
         carried = [OnnxValue("state", x.dtype) for x in states]
         outer, label, self.known = self.body, self.label, self.known.new_child()
@@ -148,3 +155,10 @@ class GraphBuilder:
         inputs = [self.add("Squeeze", count), self.constant(True, BOOL), *states]
         results = self.several("Loop", inputs, [x.dtype for x in body.outputs[1:]], body=body)
         return results[len(states) :]
+
+    def _unrolled(self, count: int, states: Sequence[OnnxValue], step: _Step) -> list[OnnxValue]:
+        rows = []
+        for turn in range(count):
+            states, stacked = step(self.constant(turn), *states)
+            rows.append([self.add("Unsqueeze", x, [0]) for x in stacked])
+        return [self.add("Concat", *column, axis=0) for column in zip(*rows, strict=True)]

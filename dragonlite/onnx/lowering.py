@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from dragonlite.compiler.rewrite import Rule, rewrite
+from dragonlite.core.sizes import product
 from dragonlite.graph.op import Composite, Op, PassThrough
-from dragonlite.graph.primitives.views import Reshape
+from dragonlite.graph.primitives.elementwise import Divide
+from dragonlite.graph.primitives.reduce import Sum
+from dragonlite.graph.primitives.views import Full, Reshape
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.detectors import HOST_LAYERS
+from dragonlite.onnx.rules.arrays import Mean
 from dragonlite.onnx.writer import rule_for
 
 
@@ -26,7 +30,18 @@ def _one_reshape(op: Reshape, x: Tensor) -> Tensor | None:
     return op(x.inputs[0]) if isinstance(x.op, Reshape) else None
 
 
+def _as_mean(op: Divide, total: Tensor, count: Tensor) -> Tensor | None:
+    summed = total.inputs[0] if isinstance(total.op, Reshape) else total
+    if not (isinstance(summed.op, Sum) and isinstance(count.op, Full)):
+        return None
+    (x,), axes = summed.inputs, summed.op.axes
+    if not axes or count.op.value != product(x.shape[axis] for axis in axes):
+        return None
+    return Mean(axes)(x).reshape(total.shape)
+
+
 _RULES = (
+    Rule(Divide, _as_mean),
     HOST_LAYERS,
     Rule(Composite, _expanded),
     Rule(Reshape, _one_reshape),

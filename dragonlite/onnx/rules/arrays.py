@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
+import numpy as np
+
 from dragonlite.core.dtypes import BOOL, INT64
+from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Shape, Size, replaced
-from dragonlite.graph.op import Op
+from dragonlite.graph.op import Op, Spec
 from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.gather import Gather, ScatterAdd
 from dragonlite.graph.primitives.matmul import MatrixProduct
@@ -26,6 +31,19 @@ from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.rules.elementwise import wide
 from dragonlite.onnx.writer import Writer, Written, rule
 from dragonlite.ops.activation import LogSoftmax, Softmax
+
+
+@dataclass(frozen=True)
+class Mean(Op):
+    """A sum over its count of terms. As one node, it needs no arithmetic on shapes."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, x: Tensor) -> Spec:
+        return Sum(self.axes).infer(x)
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(x.mean(self.axes, keepdims=True))
 
 
 @rule(Full)
@@ -96,12 +114,26 @@ def _concat(w: Writer, op: Concat, y: Tensor, *parts: Tensor) -> OnnxValue:
     return w.add("Concat", *(w[x] for x in parts), axis=op.axis)
 
 
+def _reduced(w: Writer, kind: str, x: OnnxValue, axes: tuple[int, ...]) -> OnnxValue:
+    """Two axes at a time, from the last: OpenCV's result for three is wrong."""
+    for stop in range(len(axes), 0, -2):
+        x = w.add(kind, x, list(axes[max(stop - 2, 0) : stop]))
+    return x
+
+
 @rule(Sum, Max)
 def _reduce(w: Writer, op: Reduce, y: Tensor, x: Tensor) -> OnnxValue:
     if not op.axes:
         return w[x]
     kind = f"Reduce{type(op).__name__}"
-    return w.cast(w.add(kind, w.cast(w[x], wide(x.dtype)), list(op.axes)), y.dtype)
+    return w.cast(_reduced(w, kind, w.cast(w[x], wide(x.dtype)), op.axes), y.dtype)
+
+
+@rule(Mean)
+def _mean(w: Writer, op: Mean, y: Tensor, x: Tensor) -> OnnxValue:
+    if x.ndim == 4 and op.axes == (2, 3):
+        return w.add("GlobalAveragePool", w[x])
+    return _reduced(w, "ReduceMean", w[x], op.axes)
 
 
 @rule(Softmax, LogSoftmax)
@@ -115,7 +147,10 @@ def _matmul(w: Writer, op: Op, y: Tensor, *factors: Tensor) -> OnnxValue:
 
 
 def _clamped(w: Writer, index: Tensor, size: Dim) -> OnnxValue:
-    return w.add("Clip", w[index], 0, w.sizes.scalar(size - 1))
+    if (known := w[index].array) is not None and isinstance(size, int):
+        return w.constant(known.clip(0, size - 1), index.dtype)
+    # Not Clip, whose integer limits OpenCV misreads.
+    return w.add("Min", w.add("Max", w[index], 0), w.sizes.scalar(size - 1))
 
 
 def _spread(w: Writer, places: OnnxValue, index: Tensor, shape: Shape) -> OnnxValue:
@@ -123,11 +158,15 @@ def _spread(w: Writer, places: OnnxValue, index: Tensor, shape: Shape) -> OnnxVa
     return w.add("Expand", places, w.sizes.vector(dims)) if set(dims) != {1} else places
 
 
+def _flat(w: Writer, x: OnnxValue) -> OnnxValue:
+    return w.add("Reshape", x, [-1]) if x.array is None else w.constant(x.array.ravel(), x.dtype)
+
+
 @rule(Gather)
 def _gather(w: Writer, op: Gather, y: Tensor, x: Tensor, index: Tensor) -> OnnxValue:
     places = _clamped(w, index, x.shape[op.axis])
     if set(replaced(index.shape, op.axis, 1)) == {1}:
-        return w.add("Gather", w[x], w.add("Reshape", places, [-1]), axis=op.axis)
+        return w.add("Gather", w[x], _flat(w, places), axis=op.axis)
     return w.add("GatherElements", w[x], _spread(w, places, index, y.shape), axis=op.axis)
 
 

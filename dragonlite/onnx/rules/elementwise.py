@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from dragonlite.core.dtypes import BOOL, INT32, INT64, DType, is_float
+from dragonlite.core.dtypes import BOOL, INT32, INT64, INTEGERS, DType, is_float, kind_of
 from dragonlite.graph.op import Op
 from dragonlite.graph.primitives import activation, arithmetic
 from dragonlite.graph.primitives import elementwise as basic
@@ -120,7 +120,10 @@ def _where(w: Writer, op: Op, y: Tensor, condition: Tensor, *choices: Tensor) ->
 
 @rule(basic.Cast, basic.Identity)
 def _cast(w: Writer, op: Op, y: Tensor, x: Tensor) -> OnnxValue:
-    return w.cast(w.written[x].value, y.dtype)
+    value = w.written[x].value
+    if is_float(x.dtype) and kind_of(y.dtype) in INTEGERS:  # OpenCV's Cast keeps the fraction
+        value = w.add("Mul", w.add("Sign", value), w.add("Floor", w.add("Abs", value)))
+    return w.cast(value, y.dtype)
 
 
 @rule(RandomUniform)

@@ -25,10 +25,11 @@ def _scan(w: Writer, op: Scan, y: Tensor, *inputs: Tensor) -> dict[int, OnnxValu
 
     def step(turn: OnnxValue, *states: OnnxValue) -> _Step:
         time = w.add("Sub", w.sizes.scalar(count - 1), turn) if op.reverse else turn
+        outside = dict(w.written)
         values = given | dict(zip(op.states, states, strict=True))
         values |= {x: w.add("Gather", given[x], time, axis=0) for x in op.steps}
         w.written.update({leaves[cut]: Written(value) for cut, value in values.items()})
-        found = w.write(roots)
+        found, w.written = w.write(roots), outside
         return found[: len(states)], found[len(states) :]
 
     stacks = w.loop(w.sizes.size(count), [given[x] for x in op.states], step)

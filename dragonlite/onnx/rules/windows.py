@@ -118,9 +118,8 @@ def _max_pool_grad(w: Writer, op: MaxPoolGrad, y: Tensor, dy: Tensor, index: Ten
 @rule(AvgPool)
 def _avg_pool(w: Writer, op: AvgPool, y: Tensor, x: Tensor) -> OnnxValue:
     settings, pad, more, images = _sliding(op.window), op.window.pad, _overhang(op), w[x]
-    if not any(more):
-        return w.add("AveragePool", images, pads=pad * 2, count_include_pad=1, **settings)
-    if any(pad):  # Caffe counts this padding, but not the overhang
+    # Caffe counts the padding, but not the overhang. OpenCV ignores `count_include_pad`.
+    if any(pad):
         images = w.add("Pad", images, [0, 0, *pad] * 2)
     return w.add("AveragePool", images, pads=(0,) * len(more) + more, **settings)
 
