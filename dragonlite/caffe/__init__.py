@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from dragonlite.caffe.compat.alias import install
     from dragonlite.caffe.compat.glog import init_log, log
     from dragonlite.caffe.detector import Detector
-    from dragonlite.caffe.engine.blob import Blob, BlobVec
+    from dragonlite.caffe.engine.blob import Blob
     from dragonlite.caffe.engine.mode import set_device, set_mode_cpu, set_mode_gpu
     from dragonlite.caffe.engine.net import Net
     from dragonlite.caffe.engine.parallel import (
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     )
     from dragonlite.caffe.engine.python_layer import Layer
     from dragonlite.caffe.engine.registry import layer_type_list
+    from dragonlite.caffe.engine.tables import BlobVec
     from dragonlite.caffe.engine.timer import Timer
     from dragonlite.caffe.net_spec import NetSpec, params, to_proto
     from dragonlite.caffe.solving.solver import (
@@ -106,7 +107,8 @@ _SUBMODULES = (
 _MEMBERS = {
     "_caffe": "set_random_seed",
     "compat.alias": "install",
-    "engine.blob": "Blob BlobVec",
+    "engine.blob": "Blob",
+    "engine.tables": "BlobVec",
     "classifier": "Classifier",
     "detector": "Detector",
     "compat.glog": "init_log log",

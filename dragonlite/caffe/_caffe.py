@@ -2,7 +2,7 @@
 
 from dragonlite.caffe import __version__
 from dragonlite.caffe.compat.glog import init_log, log
-from dragonlite.caffe.engine.blob import Blob, BlobVec
+from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.mode import set_device, set_mode_cpu, set_mode_gpu
 from dragonlite.caffe.engine.net import Net
 from dragonlite.caffe.engine.parallel import (
@@ -16,6 +16,7 @@ from dragonlite.caffe.engine.parallel import (
 )
 from dragonlite.caffe.engine.python_layer import Layer
 from dragonlite.caffe.engine.registry import layer_type_list
+from dragonlite.caffe.engine.tables import BlobVec
 from dragonlite.caffe.engine.timer import Timer
 from dragonlite.caffe.solving.solver import (
     AdaDeltaSolver,

@@ -135,13 +135,6 @@ class Blob:
         return f"Blob({self.name!r}, shape={self.shape})"
 
 
-class BlobVec(list[Blob]):
-    def add_blob(self, *dims: int) -> None:
-        """Append a blob of zeros."""
-        self.append(Blob())
-        self[-1].reshape(*dims)
-
-
 class ReshapedBlob(Blob):
     """Another blob's elements in another shape, as `share_mode: PERMISSIVE` gives a layer."""
 

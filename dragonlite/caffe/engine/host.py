@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from dragonlite.caffe.engine import python_layer
-from dragonlite.caffe.engine.blob import Blob, BlobVec
+from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.layer import HostLayer
+from dragonlite.caffe.engine.tables import BlobVec
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
 from dragonlite.errors import Error

@@ -12,7 +12,7 @@ from dragonlite.caffe.engine.blob import Blob, ReshapedBlob
 from dragonlite.caffe.engine.context import Declarations, LayerContext
 from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.caffe.engine.registry import LayerType
-from dragonlite.caffe.engine.tables import ParameterBlobs
+from dragonlite.caffe.engine.tables import BlobVec
 from dragonlite.caffe.formats.definition import LayerSpec
 from dragonlite.errors import blaming
 from dragonlite.graph.deferred import call_for_several
@@ -106,7 +106,7 @@ class NetLayer(Operation):
             blob if blob.shape == shape else ReshapedBlob(blob, shape)
             for blob, shape in zip(self.blobs, self.owned.shapes, strict=True)
         )
-        public.blobs = ParameterBlobs(blobs, self.parameters)
+        public.blobs = BlobVec(blobs, self.parameters)
         return public
 
     def context(self) -> LayerContext:

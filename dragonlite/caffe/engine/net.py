@@ -16,7 +16,7 @@ from dragonlite.base.files import StrPath
 from dragonlite.caffe.data import MemorySource
 from dragonlite.caffe.engine.assembly import Assembly
 from dragonlite.caffe.engine.batching import over_batches
-from dragonlite.caffe.engine.blob import Blob, BlobVec
+from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.engine import Engine
 from dragonlite.caffe.engine.layer import SourceLayer
 from dragonlite.caffe.engine.mode import chosen_device
@@ -25,7 +25,7 @@ from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.caffe.engine.prediction import predict
 from dragonlite.caffe.engine.python_layer import Layer
 from dragonlite.caffe.engine.scripted import ScriptedNet
-from dragonlite.caffe.engine.tables import Table
+from dragonlite.caffe.engine.tables import BlobVec, Table
 from dragonlite.caffe.engine.transfer import (
     load_embedded_weights,
     load_weights,

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
-from dragonlite.caffe.engine.blob import Blob, BlobVec
+from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.caffe.engine.registry import LayerType
-from dragonlite.caffe.engine.tables import ParameterBlobs
+from dragonlite.caffe.engine.tables import BlobVec
 from dragonlite.core.memory import Array
 from dragonlite.errors import NetError
 from dragonlite.graph.tensor import Tensor
@@ -75,7 +75,7 @@ class Layer(LayerMethods, Model):
 
     @blobs.setter
     def blobs(self, blobs: BlobVec) -> None:
-        if isinstance(self.__blobs, ParameterBlobs):
+        if self.__blobs.parameters is not None:
             self.__blobs[:] = blobs
         else:
             self.__blobs = blobs

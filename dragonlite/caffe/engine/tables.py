@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from dragonlite.caffe.engine.blob import Blob, BlobVec
+from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.errors import ReadOnlyError, ShapeError
 
@@ -41,7 +41,7 @@ class Table(Ordered[_V]):
     def __setitem__(self, key: str, value: _V) -> None:
         if key not in self:
             super().__setitem__(key, value)
-        elif isinstance(held := self[key], ParameterBlobs):
+        elif isinstance(held := self[key], BlobVec):
             held[:] = value
         elif value is not held:
             message = f"net.{self._name}[{key!r}] cannot be assigned"
@@ -58,16 +58,36 @@ class Table(Ordered[_V]):
         return Ordered(self) | other
 
 
-class ParameterBlobs(BlobVec):
-    """A layer's blobs. Assigning another blob to one makes the layer share that blob's data."""
+def _unless_parameters(method: Callable[..., Any]) -> Callable[..., Any]:
+    def change_length(self: BlobVec, *arguments: Any) -> Any:
+        if self.parameters is not None:
+            raise ReadOnlyError(
+                "a layer that is in a net cannot gain or lose a parameter",
+                fix="change the prototxt; a Python layer adds its blobs in setup()",
+            )
+        return method(self, *arguments)
 
-    def __init__(self, blobs: Iterable[Blob], parameters: Sequence[Parameter]):
+    return change_length
+
+
+class BlobVec(list[Blob]):
+    """A list of blobs. If they are a layer's `parameters`, one that is assigned is shared."""
+
+    def __init__(self, blobs: Iterable[Blob] = (), parameters: Sequence[Parameter] | None = None):
         super().__init__(blobs)
-        self._parameters = parameters
+        self.parameters = parameters
+
+    def add_blob(self, *dims: int) -> None:
+        """Append a blob of zeros."""
+        self.append(Blob())
+        self[-1].reshape(*dims)
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        if self.parameters is None:
+            super().__setitem__(index, value)
+            return
         several = isinstance(index, slice)
-        parameters = self._parameters[index] if several else [self._parameters[index]]
+        parameters = self.parameters[index] if several else [self.parameters[index]]
         blobs = list(value) if several and isinstance(value, Iterable) else [value]
         if len(blobs) != len(parameters) or not all(type(blob) is Blob for blob in blobs):
             raise ReadOnlyError(
@@ -83,13 +103,14 @@ class ParameterBlobs(BlobVec):
         for parameter, blob in zip(parameters, blobs, strict=True):
             parameter.share(blob.data_storage)
 
-    def _refuse(self, *arguments: Any) -> Any:
-        raise ReadOnlyError(
-            "a layer that is in a net cannot gain or lose a parameter",
-            fix="change the prototxt; a Python layer adds its blobs in setup()",
-        )
-
-    append = extend = insert = pop = remove = clear = __delitem__ = __iadd__ = _refuse
+    append = _unless_parameters(list.append)
+    extend = _unless_parameters(list.extend)
+    insert = _unless_parameters(list.insert)
+    pop = _unless_parameters(list.pop)
+    remove = _unless_parameters(list.remove)
+    clear = _unless_parameters(list.clear)
+    __delitem__ = _unless_parameters(list.__delitem__)
+    __iadd__ = _unless_parameters(list.__iadd__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BlobVec, (list(self),)

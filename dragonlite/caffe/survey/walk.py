@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dragonlite.caffe.engine.blob import Blob, BlobVec
+from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.context import Declarations, LayerContext
 from dragonlite.caffe.engine.parameters import ParameterTable
 from dragonlite.caffe.engine.python_layer import LayerMethods
 from dragonlite.caffe.engine.registry import declared_type, find_type, type_of
+from dragonlite.caffe.engine.tables import BlobVec
 from dragonlite.caffe.formats.definition import LayerSpec
 from dragonlite.caffe.survey.absent import assumed_shapes
 from dragonlite.core.dtypes import FLOAT32, UINT32
