@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -59,6 +60,7 @@ class Table(Ordered[_V]):
 
 
 def _unless_parameters(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
     def change_length(self: BlobVec, *arguments: Any) -> Any:
         if self.parameters is not None:
             raise ReadOnlyError(
@@ -73,8 +75,10 @@ def _unless_parameters(method: Callable[..., Any]) -> Callable[..., Any]:
 class BlobVec(list[Blob]):
     """A list of blobs. If they are a layer's `parameters`, one that is assigned is shared."""
 
-    def __init__(self, blobs: Iterable[Blob] = (), parameters: Sequence[Parameter] | None = None):
-        super().__init__(blobs)
+    def __init__(
+        self, iterable: Iterable[Blob] = (), /, parameters: Sequence[Parameter] | None = None
+    ):
+        super().__init__(iterable)
         self.parameters = parameters
 
     def add_blob(self, *dims: int) -> None:
