@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from workloads import Workload
 
 from dragonlite.backends.cpu.backend import CpuBackend
-from dragonlite.backends.cpu.codegen.jit import jit
+from dragonlite.backends.cpu.codegen.llvm import compile_for_host
 
 CHAINS, TURNS, RUNS = 12, 20_000_000, 5
 
@@ -39,7 +39,8 @@ def _fma_loop(lanes: int) -> str:
 
 def peak_flops() -> float:
     machine = CpuBackend().machine
-    loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(*jit().load([_fma_loop(machine.lanes)]))
+    code, (functions,) = compile_for_host([_fma_loop(machine.lanes)])
+    loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address + functions["KERNEL"])
     zeros = [ctypes.create_string_buffer(64) for _ in range(machine.threads)]
     times = []
     with ThreadPoolExecutor(machine.threads) as threads:

@@ -5,7 +5,6 @@ Each is an `Error` and also the built-in exception that pycaffe or NumPy raises 
 
 from __future__ import annotations
 
-import difflib
 import os
 import sys
 import warnings
@@ -139,12 +138,26 @@ class FallbackWarning(UserWarning):
     """Something other than what was asked for will run."""
 
 
-def warn(problem: str, fix: str) -> None:
+_warnings_given = 0
+
+
+def warnings_given() -> int:
+    """How many have come from here. Work that warns is not cached, so that it warns each time."""
+    return _warnings_given
+
+
+def caution(text: str) -> None:
     """Warn at the user's own line. Python shows a warning once for each line that causes it."""
+    global _warnings_given
+    _warnings_given += 1
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(f"{problem}\n  fix: {fix}", stacklevel=level)
+    warnings.warn(text, stacklevel=level)
+
+
+def warn(problem: str, fix: str) -> None:
+    caution(f"{problem}\n  fix: {fix}")
 
 
 def fall_back(problem: str, instead: str, fix: str) -> None:
@@ -178,6 +191,8 @@ def printable(name: str) -> str:
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str | None:
     """A remedy naming the closest of `choices`, if one is close."""
+    import difflib
+
     by_folded = {choice.casefold(): choice for choice in choices}
     close = difflib.get_close_matches(name.casefold(), by_folded, n=1)
     return f"did you mean {by_folded[close[0]]!r}?" if close else None

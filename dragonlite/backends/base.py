@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from dragonlite.compiler.plan import Plan
-from dragonlite.compiler.task import Ports, Task
 from dragonlite.core.dtypes import DType
 from dragonlite.core.memory import Array, Memory, Unchanging
+from dragonlite.core.ports import Ports
 from dragonlite.core.sizes import Sizes
 from dragonlite.core.storage import Storage
+
+if TYPE_CHECKING:
+    from dragonlite.compiler.plan import Plan
+    from dragonlite.compiler.task import Task
 
 #: Called with the memory of the inputs; of the outputs and what `Ports` keep; and what they take.
 Run: TypeAlias = Callable[[Sequence[Memory], Sequence[Memory], Unchanging], None]
@@ -25,7 +28,7 @@ class Program(Protocol):
 
     @property
     def plan(self) -> Plan | None:
-        """What it was compiled from, unless it was not compiled."""
+        """What it was compiled from, unless it was not compiled or has been through the cache."""
 
     def bind(self, sizes: Sizes) -> Run:
         """Fix the sizes. This compiles nothing."""
@@ -38,6 +41,8 @@ class Backend(ABC):
     name: str
     #: How many times an `Executable` has run on it.
     runs = 0
+    #: All that its programs depend on besides their task. None if they cannot be stored.
+    identity: str | None = None
 
     @abstractmethod
     def compile(self, task: Task) -> Sequence[Program]:

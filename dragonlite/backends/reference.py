@@ -8,8 +8,9 @@ import numpy as np
 
 from dragonlite.backends.base import Backend, Run
 from dragonlite.base.interrupts import to_the_end
-from dragonlite.compiler.task import Ports, Task
+from dragonlite.compiler.task import Task
 from dragonlite.core.memory import Array, Memory, Unchanging
+from dragonlite.core.ports import Ports
 from dragonlite.core.sizes import Sizes
 from dragonlite.graph.multiple import MultipleResults
 from dragonlite.graph.tensor import Tensor

@@ -1,1 +1,6 @@
-"""Plumbing that knows nothing of graphs: files, limits, lazy imports and progress."""
+"""Files, limits, locks and the cache: plumbing that knows nothing of tensors."""
+
+import time
+
+#: No module of the package was read much before this moment, in nanoseconds since the epoch.
+IMPORTED_AT = time.time_ns()

@@ -31,9 +31,10 @@ def _folders(root: Path, controller: str) -> Iterator[Path]:
             yield from (mount / x for x in (PurePosixPath(group), *PurePosixPath(group).parents))
 
 
-def text_of(path: Path) -> str:
-    """A system file's text, or "" if it cannot be read."""
+def text_of(path: Path, most: int = -1) -> str:
+    """The `most` first characters of a system file, or "" if it cannot be read."""
     try:
-        return path.read_text(errors="replace")
+        with open(path, errors="replace") as file:
+            return file.read(most)
     except OSError:
         return ""

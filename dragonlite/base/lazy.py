@@ -27,6 +27,12 @@ class cached_property(Generic[_T]):
         return value
 
 
+def resolved(name: str) -> Any:
+    """Import something that is given as "module:member"."""
+    module, _, member = name.partition(":")
+    return getattr(importlib.import_module(module), member)
+
+
 def import_on_use(package: str, modules: Iterable[str], members: Mapping[str, str]) -> None:
     """Make `package` import its submodules and members when they are first asked for.
 

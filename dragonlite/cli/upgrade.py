@@ -10,10 +10,9 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from dragonlite.base.files import atomic_write, decode_text, is_text, read_bytes
-from dragonlite.caffe.formats.hdf5_files import is_hdf5
 from dragonlite.caffe.formats.prototxt import Source, parse_prototxt
 from dragonlite.caffe.formats.upgrade import upgrade_net, upgrade_solver
-from dragonlite.caffe.formats.weights import read_caffemodel
+from dragonlite.caffe.formats.weights import is_hdf5, read_caffemodel
 from dragonlite.cli import messages
 from dragonlite.errors import FormatError
 from dragonlite.proto import Message, caffe_pb2

@@ -6,12 +6,14 @@ That work becomes *preparations*: small plans that run again only when their inp
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+import os
+from collections.abc import Sequence
 
 from dragonlite.compiler.fusion import Group, is_computed
 from dragonlite.compiler.layout import Layout
 from dragonlite.compiler.lowered import Copy, Loop
 from dragonlite.core.sizes import Size
+from dragonlite.graph.fingerprint import fingerprint
 from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.elementwise import Elementwise
@@ -84,7 +86,7 @@ def worth_preparing(
     return list(chosen)
 
 
-def recipe(results: Sequence[Tensor], layout: Layout) -> tuple[Hashable, list[Tensor]]:
+def recipe(results: Sequence[Tensor], layout: Layout) -> tuple[str, list[Tensor]]:
     """How `results` are made and laid out, and the leaves that they are made from.
 
     Equal recipes give the same bytes from the same leaves, whichever plan they come from.
@@ -99,7 +101,9 @@ def recipe(results: Sequence[Tensor], layout: Layout) -> tuple[Hashable, list[Te
         (x.op, x.shape, x.dtype, layout[x].strides, *[numbers[part] for part in x.inputs])
         for x in numbers
     ]
-    return (*steps, *[numbers[y] for y in results]), [x for x in numbers if x.op is None]
+    # An operator of the user's own gets a recipe that equals no other.
+    how = fingerprint((steps, [numbers[y] for y in results])) or os.urandom(16).hex()
+    return how, [x for x in numbers if x.op is None]
 
 
 def independent_sets(groups: Sequence[Group], layout: Layout) -> list[list[Group]]:

@@ -6,10 +6,10 @@ import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
-from dragonlite.base.lazy import cached_property
 from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.layout import Layout
-from dragonlite.core.memory import ALIGNMENT
+from dragonlite.core.memory import aligned
+from dragonlite.core.packing import Packing
 from dragonlite.core.sizes import Dim, Sizes, example
 from dragonlite.graph.tensor import Tensor
 
@@ -18,30 +18,15 @@ def nbytes(node: Tensor) -> Dim:
     return node.size * node.dtype.itemsize
 
 
-def _aligned(count: int) -> int:
-    return count + -count % ALIGNMENT
-
-
 @dataclass(frozen=True)
 class Arena:
-    """An order from the bottom up, which keeps live tensors apart at every size."""
+    """The temporaries of a plan, and where they lie."""
 
     tensors: list[Tensor]
-    #: For each tensor, the numbers of earlier ones that it must lie above.
-    supports: list[list[int]]
-
-    @cached_property
-    def needs(self) -> list[Dim]:
-        return [nbytes(x) for x in self.tensors]
+    packing: Packing
 
     def offsets(self, sizes: Sizes) -> list[int]:
-        """Where each tensor starts, and last, where the arena ends."""
-        starts: list[int] = []
-        ends: list[int] = []
-        for need, supports in zip(self.needs, self.supports, strict=True):
-            starts.append(max([ends[number] for number in supports], default=0))
-            ends.append(starts[-1] + _aligned(sizes(need)))
-        return [*starts, max(ends, default=0)]
+        return self.packing.offsets(sizes)
 
 
 @dataclass(eq=False)
@@ -104,11 +89,11 @@ def plan_arena(groups: Sequence[Group], layout: Layout, external: Container[Tens
     for number, bases in enumerate(written):
         for base in bases:
             if base not in external and base not in blocks:
-                blocks[base] = heap.take(_aligned(max(example(nbytes(base)), 1)))
+                blocks[base] = heap.take(aligned(max(example(nbytes(base)), 1)))
         for base in touched[number]:
             if base in blocks and last_use[base] == number:
                 heap.release(blocks[base])
     placed = dict(sorted(blocks.items(), key=lambda item: item[1].start))
     numbers = {block: number for number, block in enumerate(placed.values())}
     supports = [[numbers[x] for x in block.supports if x in numbers] for block in numbers]
-    return Arena(list(placed), supports)
+    return Arena(list(placed), Packing(list(map(nbytes, placed)), supports))

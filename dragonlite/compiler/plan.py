@@ -15,7 +15,8 @@ from dragonlite.compiler.memory import Arena, nbytes, plan_arena
 from dragonlite.compiler.recompute import recompute_cheap_values
 from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.compiler.simplify import EXPANSIONS, SIMPLIFICATIONS
-from dragonlite.compiler.task import Ports, Task
+from dragonlite.compiler.task import Task
+from dragonlite.core.ports import Ports
 from dragonlite.graph.op import Composite
 from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.scopes import origin_scope

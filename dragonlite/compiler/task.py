@@ -1,11 +1,10 @@
-"""What a back end is asked to compile, and how the programs that it gives are to be called."""
+"""What a back end is asked to compile."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dragonlite.core.sizes import Dim
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 
@@ -36,22 +35,3 @@ class Task:
             found.append([node for node in ancestors(part.outputs, known) if node not in known])
             known.update(found[-1])
         return found
-
-
-@dataclass(frozen=True)
-class Ports:
-    """What a program reads and writes besides the inputs and outputs of its part of a task.
-
-    A task compiles to any number of preparations, and then one program for each part.
-
-    | Program | `takes` from | `keeps` |
-    | a preparation | the task's constants | prepared weights |
-    | the first part | the constants, then all prepared weights | what it saves for the second |
-    | the second part | the first's inputs, its outputs, then what it saved | nothing |
-    """
-
-    takes: Sequence[int] = ()
-    #: The size in bytes of each further output.
-    keeps: Sequence[Dim] = ()
-    #: Only for a preparation. Equal recipes keep the same bytes, given the same constants.
-    recipe: Hashable = None

@@ -6,8 +6,7 @@ and not NumPy, whose `dtype.kind` is "V" for the types that it does not define, 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,8 +25,11 @@ FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT32, BOOL = map(
 )
 
 
-@dataclass(frozen=True)
-class Traits:
+#: What a check of indices gives if all are good. Otherwise it gives the worst.
+NO_FAULT = float("-inf")
+
+
+class Traits(NamedTuple):
     """What the compiler and the kernels need to know about one dtype."""
 
     kind: Kind

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from dragonlite.base.lazy import cached_property
@@ -36,6 +37,10 @@ class Allocator(Protocol):
         """A buffer of zeros."""
 
 
+def aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
+
+
 def aligned_zeros(nbytes: int) -> Array:
     require_memory(nbytes, "an array", "use a smaller batch or smaller images")
     with blaming(None):
@@ -62,13 +67,15 @@ class Memory:
         "_host_fresh",
         "_loan",
         "known_version",
+        "loaded_version",
         "nbytes",
     )
 
-    def __init__(self, nbytes: int):
+    def __init__(self, nbytes: int, host: Array | None = None):
+        """`host` is aligned bytes to take over, in whole cache lines and at least one."""
         self.nbytes = nbytes
-        self._host: Array | None = None
-        self._address = 0
+        self._host = host
+        self._address = 0 if host is None else host.ctypes.data
         self._host_fresh = True
         self._allocator: Allocator | None = None
         self._buffer: Buffer | None = None
@@ -76,6 +83,8 @@ class Memory:
         self._loan: weakref.ref[Array] | None = None
         #: `version`, where that takes no work to find; otherwise None.
         self.known_version: int | None = None
+        #: The version that was read from a file, and so may well be another process's too.
+        self.loaded_version: int | None = None
         #: While it is lent: the hash of the bytes when they were last read, and their version.
         self._digest: tuple[int, int] | None = None
 
@@ -93,8 +102,6 @@ class Memory:
         if not self.lent:
             self.known_version = version = next(_versions)
             return version
-        import xxhash
-
         digest = xxhash.xxh3_64_intdigest(self.host(write=False).data)
         if self._digest is None or self._digest[0] != digest:
             self._digest = digest, next(_versions)
@@ -111,7 +118,7 @@ class Memory:
 
     def host(self, write: bool) -> Array:
         if self._host is None:
-            block = aligned_zeros(max(self.nbytes, ALIGNMENT))
+            block = aligned_zeros(aligned(max(self.nbytes, 1)))
             self._host, self._address = block, block.ctypes.data
         if not self._host_fresh:
             assert self._buffer is not None

@@ -82,6 +82,11 @@ class Storage:
         if not done:
             np.copyto(target, array, casting="unsafe")
 
+    def load(self, array: Array) -> None:
+        """`write`, for values from a file, which other processes may well read too."""
+        self.write(array)
+        self.memory.loaded_version = None if self.memory.lent else self.memory.version
+
     def zero(self) -> None:
         self.for_overwriting().zero()
 

@@ -13,13 +13,13 @@ from dragonlite.backends.base import Backend
 from dragonlite.base.recent import Recent
 from dragonlite.caffe.engine.assembly import Assembly
 from dragonlite.caffe.engine.layer import InputLayer, NetLayer
+from dragonlite.caffe.engine.naming import Naming
 from dragonlite.caffe.engine.registry import LayerType
 from dragonlite.caffe.engine.transfer import load_embedded_weights
 from dragonlite.caffe.formats.definition import LayerSpec, NetDefinition
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.errors import NetError
-from dragonlite.graph.workspace import OwnedWorkspace
 from dragonlite.runtime.operations import Operation
 from dragonlite.runtime.schedule import Scheduler, Stage, leading_to, operations_in
 from dragonlite.runtime.segment import Segment
@@ -56,7 +56,7 @@ class BuiltNet:
     """A layer's place counts neither the inputs nor the automatic Splits."""
 
     def __init__(self, definition: NetDefinition, types: Callable[[LayerSpec], LayerType]):
-        self._net = net = Assembly(definition, OwnedWorkspace(definition.name), types)
+        self._net = net = Assembly(definition, Naming(definition.name), types)
         load_embedded_weights(net.layers)
         self.inputs = {blob.name: blob.data_storage for blob in net.inputs}
         self.layers = [x for x in net.layers if not (x.spec.automatic or isinstance(x, InputLayer))]

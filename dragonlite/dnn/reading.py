@@ -9,10 +9,9 @@ import numpy as np
 
 from dragonlite.base.files import StrPath, decode_text, is_text, read_bytes, reject_impostor
 from dragonlite.caffe.formats.definition import define
-from dragonlite.caffe.formats.hdf5_files import is_hdf5
 from dragonlite.caffe.formats.hdf5_weights import read_hdf5_weights
 from dragonlite.caffe.formats.prototxt import MAX_PROTOTXT_BYTES
-from dragonlite.caffe.formats.weights import read_caffemodel
+from dragonlite.caffe.formats.weights import is_hdf5, read_caffemodel
 from dragonlite.core.memory import Array
 from dragonlite.dnn import opencv
 from dragonlite.dnn.net import Net

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 
 import numpy as np
 
-from dragonlite.core.dtypes import INT64, is_float
+from dragonlite.core.dtypes import INT64, NO_FAULT, is_float
 from dragonlite.core.memory import Array
-from dragonlite.core.sizes import Dim, Sizes
-from dragonlite.errors import BadIndexError, DTypeError, Error, Origin
+from dragonlite.core.sizes import Dim
+from dragonlite.errors import DTypeError, Error
 from dragonlite.graph.deferred import deferrable
 from dragonlite.graph.op import Gradients, PassThrough, is_tensor
 from dragonlite.graph.primitives.elementwise import Compare, Elementwise, Identity, Where
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 _P = ParamSpec("_P")
 
-NO_FAULT = float("-inf")
 # An annotation that is made only of numbers and sequences of them.
 _NUMBERS = re.compile(r"(int|float|bool|Ints|Dim|Axes|Shape|None|Sequence|tuple|[][|,. ])+")
 
@@ -37,7 +36,7 @@ class CheckedIndices(Elementwise, PassThrough, saved_as="checked_indices"):
     """The identity on indices from the user's data, which marks them for a range check.
 
     Kernels clamp indices and never report them. Instead, whatever runs the graph computes `fault`
-    as one more output, and raises `error` if that is not `NO_FAULT`.
+    as one more output, and raises an error if that is not `NO_FAULT`.
     """
 
     #: Good indices are below this, or are `ignored`.
@@ -70,21 +69,6 @@ class CheckedIndices(Elementwise, PassThrough, saved_as="checked_indices"):
         value, where = indices.astype("float32"), Where()
         bad = where(value > NO_FAULT, value, float("inf"))
         return where(self.good(indices), NO_FAULT, bad).max()
-
-    def error(self, index: float, sizes: Sizes, origin: Origin | None) -> BadIndexError:
-        """The error to raise when `fault` came out as `index`."""
-        count = sizes(self.count)
-        article = "an" if self.noun[0] in "aeiou" else "a"
-        found = (
-            f"{article} {self.noun} is not a finite number"
-            if index == float("inf")
-            else f"{self.noun} {index:.8g} is out of range"
-        )
-        return BadIndexError(
-            f"{found}: there are {count} {self.counted}, numbered 0 to {count - 1}",
-            origin=origin,
-            fix=self.fix,
-        )
 
 
 def with_requirements(function: Callable[_P, Tensor]) -> Callable[_P, Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -18,4 +19,6 @@ class Defaults:
 
 def get_default_workspace() -> Workspace:
     """The workspace of this thread's innermost `as_default` block, or else the shared one."""
+    if not hasattr(Defaults, "outermost"):
+        importlib.import_module("dragonlite.graph.workspace")
     return Defaults.entered.get() or Defaults.outermost

@@ -6,14 +6,18 @@ NumPy's global generator is never touched.
 from __future__ import annotations
 
 import operator
+import os
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 import numpy as np
 
+from dragonlite.base.turns import Turn
 from dragonlite.core.storage import Storage
+from dragonlite.graph.scopes import setting
 
 
 class _State:
@@ -22,8 +26,8 @@ class _State:
         self.reset(None)
 
     def reset(self, seed: int | None) -> None:
-        self.entropy = np.random.SeedSequence(seed).entropy
-        self.generator = np.random.default_rng(self.entropy)
+        self.entropy = int.from_bytes(os.urandom(16)) if seed is None else seed
+        self.draws = 0
         self.stream_count = 0
 
     def start(self, stream: Storage) -> None:
@@ -31,7 +35,7 @@ class _State:
         stream.write(sequence.generate_state(2, np.uint32))
 
 
-_state = _State()
+_state, _turn = _State(), Turn()
 _parent: ContextVar[np.random.Generator | None] = ContextVar("parent", default=None)
 
 
@@ -42,20 +46,37 @@ def set_random_seed(seed: int) -> None:
         _state.start(stream)
 
 
+class Reserved(NamedTuple):
+    """The seeds of some generators, set aside for draws that come later, or never."""
+
+    entropy: int
+    first: int
+
+    def parent(self) -> np.random.Generator:
+        return np.random.Generator(np.random.PCG64(self.entropy).advance(self.first))
+
+    def redeemed(self) -> AbstractContextManager[object]:
+        """In the block, `new_generator` gives what it would have when these were reserved."""
+        return setting(_parent, self.parent())
+
+
+def reserve(generators: int) -> Reserved:
+    with _turn.lock:
+        _state.draws += generators
+        return Reserved(_state.entropy, _state.draws - generators)
+
+
 def new_generator() -> np.random.Generator:
     """An independent generator for host-side draws."""
-    return np.random.default_rng((_parent.get() or _state.generator).integers(2**63))
+    return np.random.default_rng((_parent.get() or reserve(1).parent()).integers(2**63))
 
 
 @contextmanager
 def drawing_from(stream: Storage) -> Iterator[None]:
     """Make the block's host-side draws depend on `stream` alone, and then advance it."""
     state = stream.read().copy()
-    token = _parent.set(np.random.default_rng(state))
-    try:
+    with setting(_parent, np.random.default_rng(state)):
         yield
-    finally:
-        _parent.reset(token)
     stream.write(state + np.array([0, 1], np.uint32))
 
 

@@ -58,6 +58,8 @@ class Variable:
     gradient_of: tuple[Tensor, Tensor] | None = None
     #: For a result of `grad`: a tensor that differentiates afresh, if the cost's graph changes.
     deferred_form: Tensor | None = None
+    #: What must live for as long as it does, to fill in a value that a pass has dropped.
+    owner: object = None
 
 
 # Most nodes have no variable of their own. They read this one, which is never written.
@@ -92,6 +94,7 @@ class VariableNode(Node):
     remake: Callable[[Mode], Tensor | None] | None = _forwarded("remake")
     gradient_of: tuple[Tensor, Tensor] | None = _forwarded("gradient_of")
     deferred_form: Tensor | None = _forwarded("deferred_form")
+    owner: object = _forwarded("owner")
 
     requires_grad = NoSuchSetting("to freeze a variable, set lr_mult = 0")
     decay_mult = NoSuchSetting("give decay_mult to the updater's append")

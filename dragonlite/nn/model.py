@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dragonlite.core.dtypes import is_float
 from dragonlite.core.memory import Array
 from dragonlite.core.revisions import revisions
-from dragonlite.errors import GraphError, warn
-from dragonlite.graph.calls import Call
-from dragonlite.graph.deferred import tensors_in
-from dragonlite.graph.scopes import Device, Mode, current_device, mode_scope, setting
-from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.walk import leaves
-from dragonlite.graph.workspace import is_state
-from dragonlite.nn.hooked import Attachment, built_with_hooks
-from dragonlite.ops.scan import probing_scans
+from dragonlite.errors import GraphError
+from dragonlite.graph.scopes import Device, current_device
 
-#: Whether a model's `build` is running.
-_building = ContextVar("building a model", default=False)
+# A net that only runs builds no graph, so that is imported where it is used.
+if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
+    from dragonlite.nn.hooked import Attachment
 
 
 class Prediction(NamedTuple):
@@ -63,8 +54,9 @@ class Model:
         raise GraphError(f"{type(self).__name__} has no build method", fix="define build(self, x)")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        inputs = tuple(Tensor.of(x) if isinstance(x, np.ndarray) else x for x in inputs)
-        return Call(lambda: self._built(inputs, options), self._call_settings).results()
+        from dragonlite.nn.calling import called
+
+        return called(self, inputs, options)
 
     def children(self) -> dict[str, Model]:
         """The models directly inside this one, by name."""
@@ -90,6 +82,8 @@ class Model:
         return current_device()
 
     def _predict(self, inputs: Sequence[Tensor], labels: Tensor) -> Prediction:
+        from dragonlite.graph.deferred import tensors_in
+
         outputs = tensors_in(self(*inputs))
         if not outputs:
             message = f"{type(self).__name__} gave no tensor"
@@ -97,18 +91,18 @@ class Model:
         return Prediction(outputs[0])
 
     def _build(self, *inputs: Any, **options: Any) -> Any:
-        outermost = not _building.get()
-        with setting(_building, True):
-            outputs = self.build(*inputs, **options)
-        if outermost:
-            _warn_of_strays(self, tensors_in([inputs, options]), tensors_in(outputs))
-        return outputs
+        from dragonlite.nn.calling import users_build
+
+        return users_build(self, inputs, options)
 
     def _children(self) -> dict[str, Model]:
         return {name: x for name, x in _attributes(self) if isinstance(x, Model)}
 
     def _own_state(self) -> dict[str, Tensor]:
         """By the name that it has in this model, such as "weight"."""
+        from dragonlite.graph.tensor import Tensor
+        from dragonlite.graph.workspace import is_state
+
         tensors = ((name, x) for name, x in _attributes(self) if isinstance(x, Tensor))
         return {name: x for name, x in tensors if is_state(x) or x.filler}
 
@@ -137,32 +131,6 @@ class Model:
         # A backward hook differentiates the call as a whole, so any change inside it counts.
         whole = any(hook.moment == "backward" for hook in self._hooks)
         return revisions.latest if whole else self._graph_settings()
-
-    def _built(self, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        scans: list[Tensor] = []
-        probing = contextlib.nullcontext() if self._probes is None else probing_scans(scans)
-        with mode_scope(Mode(frozen_statistics=self._frozen_statistics)), probing:
-            if self._hooks:
-                outputs = built_with_hooks(self._hooks, self._build, inputs, options)
-            else:
-                outputs = self._build(*inputs, **options)
-        if self._probes is not None:
-            self._probes += scans or tensors_in(outputs)[:1]
-        return outputs
-
-
-def _warn_of_strays(model: Model, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    """A variable that the model reads and does not hold would never be trained or saved."""
-    own = set(paths_of(model).values())
-    for x in leaves(outputs, set(inputs)):
-        if x.is_variable and is_learning(x, Training()) and x not in own:
-            return warn(
-                f"{type(model).__name__} uses {x.label}, which is not among its parameters, so "
-                "it is not trained or saved with them",
-                "make each layer and variable in __init__, and keep it in an attribute, a list "
-                "or a dict; if this one is to stay as it is, set its trainable to False",
-            )
-    return None
 
 
 def _attributes(model: Model) -> Iterator[tuple[str, object]]:
@@ -238,6 +206,8 @@ def callables_of(model: Model) -> list[object]:
 
 def unfilled_of(model: Model) -> list[str]:
     """The paths of the variables in public attributes that have no value, and so are no state."""
+    from dragonlite.graph.tensor import Tensor
+
     return [
         path + name
         for path, part in descendants(model)

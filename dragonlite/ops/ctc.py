@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dragonlite.core.dtypes import INT64
-from dragonlite.core.sizes import Dim, Sizes, smaller
-from dragonlite.errors import BadIndexError, Origin, ShapeError
+from dragonlite.core.sizes import Dim, smaller
+from dragonlite.errors import ShapeError
 from dragonlite.graph.checks import CheckedIndices, graph_function
 from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.gather import Gather
@@ -34,11 +34,6 @@ class CheckedLabels(CheckedIndices, saved_as="checked_labels"):
     def good(self, indices: Tensor) -> Tensor:
         assert self.ignored is not None
         return (indices > -1) & (indices < self.count) & not_equal(indices, self.ignored)
-
-    def error(self, index: float, sizes: Sizes, origin: Origin | None) -> BadIndexError:
-        if index != self.ignored:
-            return super().error(index, sizes, origin)
-        return BadIndexError(f"label {self.ignored} is the blank", origin=origin, fix=self.fix)
 
 
 def _lengths(given: Tensor, batch: Dim, most: Dim, name: str) -> Tensor:

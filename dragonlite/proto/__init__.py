@@ -7,7 +7,7 @@ whole process shares. A private pool works with any protobuf, and beside another
 from __future__ import annotations
 
 import sys
-from importlib import resources
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -21,7 +21,7 @@ Message: TypeAlias = Any
 
 
 def _load_pool() -> descriptor_pool.DescriptorPool:
-    serialized = resources.files(__name__).joinpath("schemas.binpb").read_bytes()
+    serialized = Path(__file__).with_name("schemas.binpb").read_bytes()
     pool = descriptor_pool.DescriptorPool()
     for schema in descriptor_pb2.FileDescriptorSet.FromString(serialized).file:
         pool.AddSerializedFile(schema.SerializeToString())

@@ -35,7 +35,9 @@ class Subgraph(GraphOperation):
         self.inputs = {storage: x.stated_name for storage, x in inputs.items()}
         self.outputs = list(results.outputs)
 
-    def trace(self, values: Mapping[Storage, Tensor], state: Mapping[Tensor, Tensor]) -> Trace:
+    def trace(
+        self, values: Mapping[Storage, Tensor], state: Mapping[Tensor, Tensor], settings: None
+    ) -> Trace:
         return self._results
 
 

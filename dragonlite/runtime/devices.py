@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import pkgutil
 from numbers import Integral
 from typing import Any
 
 from dragonlite.backends.base import Accelerator, Backend
 from dragonlite.backends.cpu.run.threads import MOST_THREADS, choose_thread_count, thread_count
+from dragonlite.base.lazy import resolved
 from dragonlite.errors import ArgumentError, DeviceError, fall_back
 from dragonlite.graph.scopes import Device
 
@@ -23,7 +23,7 @@ _BACKENDS = {
 
 def from_backend(name: str) -> Any:
     """Import something from `dragonlite.backends`, given as "module:member"."""
-    return pkgutil.resolve_name(f"dragonlite.backends.{name}")
+    return resolved(f"dragonlite.backends.{name}")
 
 
 @functools.cache

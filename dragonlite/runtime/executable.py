@@ -2,54 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from dragonlite.backends.base import Backend, Program, Run
+from dragonlite.backends.base import Backend, Run
+from dragonlite.base import cache
 from dragonlite.base.collector import collector_paused
+from dragonlite.base.lazy import cached_property
 from dragonlite.base.recent import Recent
-from dragonlite.compiler.task import Task
+from dragonlite.core.dtypes import NO_FAULT
 from dragonlite.core.memory import Unchanging
 from dragonlite.core.sizes import Sizes
 from dragonlite.core.storage import Constants, Storage
 from dragonlite.errors import BadIndexError, LimitError
-from dragonlite.graph.checks import NO_FAULT, CheckedIndices
-from dragonlite.graph.requirements import Binder, Requirement
-from dragonlite.graph.scopes import origin_scope
-from dragonlite.graph.tensor import Tensor
+from dragonlite.runtime.image import Image
 from dragonlite.runtime.prepared import PreparedWeights
+
+if TYPE_CHECKING:
+    from dragonlite.runtime.job import Job
 
 # Bindings kept for each executable. One takes a few kilobytes, and a millisecond to make again.
 _KEPT_BINDINGS = 128
 
 Shapes = tuple[tuple[int, ...], ...]
 NO_CONSTANTS = Constants()
-
-
-@dataclass(frozen=True)
-class Part:
-    """Computes `outputs`, and gives each input that is a key of `updates` its new value.
-
-    An update that is `in_place` overwrites its input's memory. Any other goes to a second buffer,
-    which leaves a snapshot of the old value intact at no cost.
-    """
-
-    inputs: Sequence[Tensor]
-    outputs: Sequence[Tensor]
-    updates: Mapping[Tensor, Tensor] = field(default_factory=dict)
-    in_place: Collection[Tensor] = ()
-
-    def joined(self, other: Part) -> Part:
-        return Part(
-            [*self.inputs, *other.inputs],
-            [*self.outputs, *other.outputs],
-            {**self.updates, **other.updates},
-            {*self.in_place, *other.in_place},
-        )
 
 
 class Alarm(NamedTuple):
@@ -70,7 +49,8 @@ class _Bound(NamedTuple):
 
 class Binding(NamedTuple):
     sizes: Sizes
-    programs: dict[tuple[Backend, int], _Bound]
+    #: By the number of the part.
+    programs: dict[int, _Bound]
 
 
 class Saved(NamedTuple):
@@ -84,87 +64,49 @@ class Saved(NamedTuple):
     intermediates: list[Storage]
 
 
-class _PartTask:
-    """A `Part` as a `Task`, whose outputs are the part's, its updates, and then its alarms."""
-
-    def __init__(self, part: Part, nodes: Sequence[Tensor]):
-        positions = {x: position for position, x in enumerate(part.inputs)}
-        #: The position of each input that is updated, and whether that is in place.
-        self.updated = [
-            (positions[x], x in part.in_place and x.shape == new.shape)
-            for x, new in part.updates.items()
-        ]
-        outputs = [*part.outputs, *part.updates.values()]
-        self.checks = [(x.op, x.origin) for x in nodes if isinstance(x.op, CheckedIndices)]
-        self.alarms = [Storage((), np.float32) for _ in self.checks]
-        for node in nodes:
-            if isinstance(node.op, CheckedIndices):
-                with origin_scope(node.origin):
-                    outputs.append(node.op.fault(node.inputs[0]))
-        overwritten = enumerate(self.updated, len(part.outputs))
-        self.task = Task(part.inputs, outputs, {y: x for y, (x, same) in overwritten if same})
-
-
 class Executable:
-    """A `Part`, and perhaps a second one for `resume` to run later.
+    """Runs a `Job`: its first part when called, and its second, if it has one, on `resume`.
 
-    What depends only on the `constants` is prepared once, and kept until one of them changes.
-    After an exception the results and the updated inputs hold anything; a `Checkpoint` undoes that.
+    The job is made only if the cache lacks its image. `key` stands for the job there; without one,
+    its fingerprint does. What depends only on the constants is prepared once, and kept until one of
+    them changes. After an exception the results and the updated inputs hold anything; a
+    `Checkpoint` undoes that.
     """
 
-    def __init__(
-        self,
-        first: Part,
-        second: Part | None = None,
-        constants: Sequence[Tensor] = (),
-        requirements: Iterable[Requirement] = (),
-    ):
-        def bare(part: Part) -> Task:
-            return Task(part.inputs, [*part.outputs, *part.updates.values()])
+    def __init__(self, make_job: Callable[[], Job], key: str | None = None):
+        self._make_job, self._key = make_job, key
+        self._loaded: dict[Backend, _Loaded] = {}
+        self._last: tuple[Backend, Shapes, Shapes, _Loaded, Binding] | None = None
 
-        then = bare(second) if second else None
-        nodes = replace(bare(first), constants=constants, then=then).nodes()
-        self._stages = list(map(_PartTask, filter(None, (first, second)), nodes))
-        then = self._stages[1].task if second else None
-        self._task = replace(self._stages[0].task, constants=constants, then=then)
-        inputs = [*first.inputs, *constants]
-        self._names = [x.label for x in inputs]
-        stated = (r for part in nodes for node in part for r in node.requirements)
-        self._binder = Binder([x.shape for x in inputs], [*requirements, *stated])
-        self._compiled: dict[Backend, tuple[Sequence[Program], PreparedWeights]] = {}
-        self._bindings: Recent[Shapes, Binding] = Recent(_KEPT_BINDINGS)
-        self._last: tuple[Shapes, Shapes, Binding] | None = None
+    @cached_property
+    def job(self) -> Job:
+        return self._make_job()
 
-    def programs(self, backend: Backend) -> Sequence[Program]:
-        """The preparations, and then the program of each part. The first call compiles them."""
-        if backend not in self._compiled:
+    def _load(self, backend: Backend, shapes: Shapes) -> _Loaded:
+        def compiled() -> Image:
+            self.sizes_for(shapes)  # inputs that do not fit raise now, and not after a long wait
+            return self.job.compile(backend)
+
+        if backend not in self._loaded:
             with collector_paused():
-                programs = backend.compile(self._task)
-            *preparations, first = programs[: len(programs) - len(self._stages) + 1]
-            weights = PreparedWeights(backend, preparations, first.ports.takes)
-            self._compiled[backend] = programs, weights
-        return self._compiled[backend][0]
+                name = backend.identity and (self._key or self.job.fingerprint())
+                key = cache.key_of("image", backend.identity, name) if name else None
+                image = cache.recalled(key, compiled)
+            self._loaded[backend] = _Loaded(backend, image)
+        return self._loaded[backend]
 
     def release_prepared_weights(self) -> None:
-        for _, weights in self._compiled.values():
-            weights.release()
+        for loaded in self._loaded.values():
+            loaded.weights.release()
+
+    def sizes_for(self, shapes: Shapes) -> Sizes:
+        """The values of the job's own symbols, for inputs and constants of these shapes."""
+        interface = self.job.interface
+        return interface.binder.bind(shapes, interface.names)
 
     @property
     def last_sizes(self) -> Sizes | None:
-        return self._last[2].sizes if self._last else None
-
-    def bind(self, shapes: Shapes) -> Binding:
-        """Raises `ShapeError` if the graph cannot take inputs and constants of these shapes."""
-        return self._bindings.find(
-            shapes, lambda: Binding(self._binder.bind(shapes, self._names), {})
-        )
-
-    def _bound(self, backend: Backend, binding: Binding, part: int) -> _Bound:
-        program, sizes = self.programs(backend)[part - len(self._stages)], binding.sizes
-        shapes = [sizes.shape(y.shape) for y in self._stages[part].task.outputs]
-        shapes += [(sizes(nbytes),) for nbytes in program.ports.keeps]
-        bound = binding.programs[backend, part] = _Bound(program.bind(sizes), shapes)
-        return bound
+        return self.sizes_for(self._last[1] + self._last[2]) if self._last else None
 
     def __call__(
         self,
@@ -181,54 +123,87 @@ class Executable:
         What is saved for a second part goes into `recycled`, an earlier run's intermediates.
         """
         shapes, last = tuple([source.shape for source in sources]), self._last
-        if not last or last[0] != shapes or last[1] is not constants.shapes:
-            last = self._last = shapes, constants.shapes, self.bind(shapes + constants.shapes)
-        binding, stage = last[2], self._stages[0]
-        bound = binding.programs.get((backend, 0)) or self._bound(backend, binding, 0)
-        programs, weights = self._compiled[backend]
-        if self._task.then is None:
-            self._run(backend, stage, bound, sources, results, (), weights(constants))
-            if stage.checks:
-                _report(stage, binding.sizes, alarms)
+        if not last or last[0] is not backend or last[1] != shapes or last[2] != constants.shapes:
+            loaded = self._load(backend, shapes + constants.shapes)
+            binding = loaded.bind(shapes + constants.shapes)
+            last = self._last = backend, shapes, constants.shapes, loaded, binding
+        loaded, binding = last[3], last[4]
+        stage, prepared = loaded.stages[0], loaded.weights(constants)
+        if len(loaded.stages) == 1:
+            stage.run(binding, sources, results, (), prepared)
+            if stage.alarms:
+                stage.report(binding.sizes, alarms)
             return None
 
-        kept = list(recycled[: len(programs[0].ports.keeps)])
-        kept += [Storage((0,), np.uint8) for _ in programs[0].ports.keeps[len(kept) :]]
-        takes = programs[1].ports.takes
+        keeps, takes = stage.program.ports.keeps, loaded.stages[1].program.ports.takes
+        kept = list(recycled[: len(keeps)])
+        kept += [Storage((0,), np.uint8) for _ in keeps[len(kept) :]]
         taken = [sources[number].snapshot() for number in takes if number < len(sources)]
-        targets = self._run(backend, stage, bound, sources, results, kept, weights(constants))
-        _report(stage, binding.sizes, alarms)
+        targets = stage.run(binding, sources, results, kept, prepared)
+        stage.report(binding.sizes, alarms)
         for number in takes[len(taken) :]:
-            own = number - len(sources) >= len(stage.task.outputs)
+            own = number - len(sources) >= len(stage.part.outputs)
             target = targets[number - len(sources)]
             taken.append(target if own else target.snapshot())
         return Saved(backend, binding, taken, kept)
 
     def resume(self, saved: Saved, sources: Sequence[Storage], results: Sequence[Storage]) -> None:
         """Run the second part, any number of times. It gives `sources` the shapes that it needs."""
-        backend, binding, stage = saved.backend, saved.binding, self._stages[1]
-        for source, x in zip(sources, stage.task.inputs, strict=True):
-            source.resize(binding.sizes.shape(x.shape))
-        bound = binding.programs.get((backend, 1)) or self._bound(backend, binding, 1)
+        binding, stage = saved.binding, self._loaded[saved.backend].stages[1]
+        for source, shape in zip(sources, stage.part.inputs, strict=True):
+            source.resize(binding.sizes.shape(shape))
         taken = Unchanging([storage.memory for storage in saved.taken])
-        self._run(backend, stage, bound, sources, results, (), taken)
-        _report(stage, binding.sizes, None)
+        stage.run(binding, sources, results, (), taken)
+        stage.report(binding.sizes, None)
 
-    @staticmethod
-    def _run(
-        backend: Backend,
-        stage: _PartTask,
-        bound: _Bound,
+
+class _Loaded:
+    """An image, with what one executable needs of its own to run it."""
+
+    def __init__(self, backend: Backend, image: Image):
+        self._interface = image.interface
+        count = len(image.interface.parts)
+        self.stages = [_Stage(backend, image, number) for number in range(count)]
+        takes = self.stages[0].program.ports.takes
+        self.weights = PreparedWeights(backend, image.programs[:-count], takes)
+        self._bindings: Recent[Shapes, Binding] = Recent(_KEPT_BINDINGS)
+
+    def bind(self, shapes: Shapes) -> Binding:
+        """Raises `ShapeError` if the graph cannot take inputs and constants of these shapes."""
+        binder, names, _ = self._interface
+        return self._bindings.find(shapes, lambda: Binding(binder.bind(shapes, names), {}))
+
+
+class _Stage:
+    """Runs one part of an image."""
+
+    def __init__(self, backend: Backend, image: Image, number: int):
+        parts = image.interface.parts
+        self._backend, self._number = backend, number
+        self.part, self.program = parts[number], image.programs[number - len(parts)]
+        self.alarms = [Storage((), np.float32) for _ in self.part.checks]
+
+    def _bind(self, binding: Binding) -> _Bound:
+        sizes = binding.sizes
+        shapes = [sizes.shape(shape) for shape in self.part.outputs]
+        shapes += [(sizes(nbytes),) for nbytes in self.program.ports.keeps]
+        bound = binding.programs[self._number] = _Bound(self.program.bind(sizes), shapes)
+        return bound
+
+    def run(
+        self,
+        binding: Binding,
         sources: Sequence[Storage],
         results: Sequence[Storage],
         kept: Sequence[Storage],
         taken: Unchanging,
     ) -> list[Storage]:
         """Returns all the storages that were written, in the program's order."""
+        bound = binding.programs.get(self._number) or self._bind(binding)
         reads = [source.for_reading() for source in sources]
         targets = list(results)
         old_values = []  # held until the run ends, so that their memory is not handed out again
-        for position, in_place in stage.updated:
+        for position, in_place in self.part.updated:
             source = sources[position]
             if in_place:
                 source.for_updating()
@@ -236,7 +211,7 @@ class Executable:
                 old_values.append(source.snapshot())
                 reads[position] = old_values[-1].memory
             targets.append(source)
-        targets += stage.alarms
+        targets += self.alarms
         targets += kept
         if not targets:  # as for a Split, or a Dropout that is not training
             return targets
@@ -255,13 +230,12 @@ class Executable:
                 f"inputs of shapes {first} need too much memory: {reason}",
                 fix="use a smaller batch or smaller images",
             ) from None
-        backend.runs += 1
+        self._backend.runs += 1
         return targets
 
-
-def _report(stage: _PartTask, sizes: Sizes, alarms: list[Alarm] | None) -> None:
-    for (check, origin), storage in zip(stage.checks, stage.alarms, strict=True):
-        if alarms is not None:
-            alarms.append(Alarm(storage, partial(check.error, sizes=sizes, origin=origin)))
-        elif (index := float(storage.read())) != NO_FAULT:
-            raise check.error(index, sizes, origin)
+    def report(self, sizes: Sizes, alarms: list[Alarm] | None) -> None:
+        for check, storage in zip(self.part.checks, self.alarms, strict=True):
+            if alarms is not None:
+                alarms.append(Alarm(storage, partial(check.error, sizes=sizes)))
+            elif (index := float(storage.read())) != NO_FAULT:
+                raise check.error(index, sizes)

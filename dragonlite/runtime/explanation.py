@@ -9,20 +9,21 @@ from dragonlite.report.graphs import place_of
 from dragonlite.report.plans import plan_lines
 from dragonlite.runtime.cutting import HostNode
 from dragonlite.runtime.executable import Executable
+from dragonlite.runtime.outline import Way
 from dragonlite.runtime.schedule import Stage, operations_in
 from dragonlite.runtime.segment import NOTHING, Segment
-from dragonlite.runtime.segment_graph import Way
 
 
 def forward_executable(stage: Stage) -> Executable:
     """That of a function's segment, whose graph is the same for all shapes."""
     assert isinstance(stage, Segment)
-    graph = stage.graph(tuple(storage.shape for storage in stage.inputs))
-    return graph.variant(Way.FORWARD, NOTHING, accumulates=True).executable
+    outline = stage.outline(tuple(storage.shape for storage in stage.inputs))
+    return outline.variant(Way.FORWARD, NOTHING, accumulates=True).executable
 
 
 def kernel_lines(executable: Executable, backend: Backend) -> list[str]:
-    if plans := [program.plan for program in executable.programs(backend) if program.plan]:
+    programs = backend.compile(executable.job.task)  # an image has no plans in it
+    if plans := [program.plan for program in programs if program.plan]:
         return plan_lines(plans, executable.last_sizes)
     return ["The reference runs each operator in NumPy, with no plan."]
 

@@ -14,14 +14,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dragonlite.backends.base import Accelerator
-from dragonlite.core.dtypes import BOOL
+from dragonlite.core.dtypes import BOOL, NO_FAULT
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Checkpoint, Storage
 from dragonlite.errors import BadIndexError
-from dragonlite.graph.checks import NO_FAULT
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import where
-from dragonlite.runtime.executable import Alarm, Executable, Part
+from dragonlite.runtime.executable import Alarm, Executable
+from dragonlite.runtime.job import Job, Part
 from dragonlite.runtime.update import any_size_of
 
 
@@ -115,4 +115,4 @@ def _check(*groups: Sequence[Storage]) -> Executable:
     updates |= {x: where(earlier, x, others[x]) for x in evidence}
     updates[earlier] = failed
     inputs = [earlier, *costs, *alarms, *(x for pair in others.items() for x in pair)]
-    return Executable(Part(inputs, [], updates, updates))
+    return Job(Part(inputs, [], updates, updates)).executable()

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from dragonlite.core.sizes import Shape
 from dragonlite.core.storage import Storage
-from dragonlite.graph.requirements import Requirement
-from dragonlite.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from dragonlite.graph.requirements import Requirement
+    from dragonlite.graph.tensor import Tensor
 
 _NONE: MappingProxyType[Storage, Tensor] = MappingProxyType({})
+
+
+class Holder(Protocol):
+    """A variable. It stands for whichever storage it has at the time."""
+
+    @property
+    def storage(self) -> Storage | None: ...
+
+
+class Held(NamedTuple):
+    """A variable that keeps one storage for good."""
+
+    storage: Storage
 
 
 class Operation:
@@ -25,6 +40,16 @@ class Operation:
     seeds: Sequence[Storage] = ()
     #: The gradients of its parameters that its backward pass adds to.
     parameter_gradients: Sequence[Storage] = ()
+
+
+def inputs_of(operations: Iterable[Operation]) -> dict[Storage, str]:
+    """What they read before they have written it, with its name."""
+    inputs: dict[Storage, str] = {}
+    written: set[Storage] = set()
+    for operation in operations:
+        inputs |= {x: name for x, name in operation.inputs.items() if x not in written}
+        written.update(operation.outputs)
+    return inputs
 
 
 class HostCall(Operation):
@@ -63,7 +88,11 @@ class Trace:
     #: Variables whose shapes follow the inputs', by their storages.
     carried: Mapping[Storage, Tensor] = _NONE
 
-    # The rest is for an operation that needs a backward pass.
+    #: What stands for each of its variables outside the graph, unless the leaf itself does.
+    holders: Mapping[Tensor, Holder] = MappingProxyType({})
+
+    #: The rest is only for an operation that does.
+    needs_backward = False
 
     #: The nodes of its forward pass.
     nodes: Sequence[Tensor] = ()
@@ -81,6 +110,22 @@ class GraphOperation(Operation):
     #: The tensor that stands for an input, if it is built already. Others get one for their shape.
     declared: Mapping[Storage, Tensor] = _NONE
 
-    def trace(self, values: Mapping[Storage, Tensor], state: Mapping[Tensor, Tensor]) -> Trace:
+    #: The shapes that its inputs had as it was set up.
+    usual_shapes: Mapping[Storage, tuple[int, ...]] = MappingProxyType({})
+    #: Names all that it does, in any process, but for its `settings`. None if nothing can.
+    key: str | None = None
+
+    @property
+    def settings(self) -> Any:
+        """A snapshot of what its traces depend on that may change, as data with a full `repr`."""
+
+    @property
+    def members(self) -> Sequence[object]:
+        """If it has a key: the storages and the variables that its traces may refer to."""
+        return ()
+
+    def trace(
+        self, values: Mapping[Storage, Tensor], state: Mapping[Tensor, Tensor], settings: Any
+    ) -> Trace:
         """`values` has the inputs, and `state` what earlier operations have made of variables."""
         raise NotImplementedError

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from weakref import WeakValueDictionary
 
+import numpy as np
+import xxhash
+
 from dragonlite.backends.base import Backend, Program, Run
+from dragonlite.base import cache, cache_files
+from dragonlite.base.limits import LARGE_BYTES
 from dragonlite.base.turns import Turn
-from dragonlite.core.memory import Memory, Unchanging
+from dragonlite.core.memory import Memory, Unchanging, aligned
 from dragonlite.core.sizes import Sizes
 from dragonlite.core.storage import Constants
 
@@ -57,16 +62,51 @@ class PreparedWeights:
         return _shared.get(key) or _shared.setdefault(key, _Prepared(program))
 
     def _refresh(self, constants: Constants) -> None:
-        made = {}
+        stale: dict[_Prepared, tuple[int, list[int | None]]] = {}
         for number, (program, entry) in enumerate(zip(self._preparations, self._held, strict=True)):
             versions = [constants.versions[source] for source in program.ports.takes]
             if entry.versions != versions:
-                entry.versions, made[entry] = None, versions
-                if number not in self._runs:
-                    self._runs[number] = program.bind(_NO_SIZES)
-                sources = [constants.memories[source] for source in program.ports.takes]
-                self._runs[number]((), entry.memories, Unchanging(sources))
-        if made:
+                entry.versions, stale[entry] = None, (number, versions)
+        if not stale:
+            return
+        key = self._key([self._preparations[number] for number, _ in stale.values()], constants)
+        if key and (content := cache_files.load(key)) is not None:
+            _take_from(content, stale)
+        else:
+            for entry, (number, _) in stale.items():
+                self._run(number, entry, constants)
             self._backend.synchronize()  # work that only waits in a queue is lost on Ctrl-C
-        for entry, versions in made.items():
+            if key:
+                cache_files.save(key, [x.host(False).data for y in stale for x in y.memories])
+        for entry, (_, versions) in stale.items():
             entry.versions = versions
+
+    def _run(self, number: int, entry: _Prepared, constants: Constants) -> None:
+        program = self._preparations[number]
+        if number not in self._runs:
+            self._runs[number] = program.bind(_NO_SIZES)
+        sources = [constants.memories[source] for source in program.ports.takes]
+        self._runs[number]((), entry.memories, Unchanging(sources))
+
+    def _key(self, programs: Sequence[Program], constants: Constants) -> str | None:
+        """Their results' key in the cache, if those are large and come from a file's weights."""
+        ports = [program.ports for program in programs]
+        numbers = [number for each in ports for number in each.takes]
+        sources = [constants.memories[number] for number in numbers]
+        if (
+            self._backend.identity is None
+            or [x.loaded_version for x in sources] != [constants.versions[n] for n in numbers]
+            or sum(_NO_SIZES(nbytes) for each in ports for nbytes in each.keeps) < 2 * LARGE_BYTES
+        ):
+            return None
+        contents = [xxhash.xxh3_128_digest(x.host(write=False)[: x.nbytes].data) for x in sources]
+        return cache.key_of("prepared", self._backend.identity, [x.recipe for x in ports], contents)
+
+
+def _take_from(content: memoryview, entries: Iterable[_Prepared]) -> None:
+    """Give the entries' memories their bytes, which lie in `content` one after the other."""
+    rest = np.frombuffer(content, np.uint8)
+    for entry in entries:
+        for number, old in enumerate(entry.memories):
+            room = aligned(max(old.nbytes, 1))
+            entry.memories[number], rest = Memory(old.nbytes, rest[:room]), rest[room:]

@@ -3,36 +3,23 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from dragonlite.backends.base import Backend
-from dragonlite.base.lazy import cached_property
 from dragonlite.core.storage import Storage
-from dragonlite.graph.requirements import Requirement
-from dragonlite.graph.tensor import Tensor
-from dragonlite.runtime.executable import Executable, Part
+from dragonlite.runtime.executable import Executable
 
 
 class Replay:
-    """One program for all the `values` that a graph may drop, compiled at the first look.
+    """One program for all the `storages` that a graph may drop, compiled at the first look.
 
     Storages hold its promises, so it refers to them weakly, and to no layer: a net then has no
     cycle, and a blob that outlives its net can still be read.
     """
 
-    def __init__(
-        self,
-        inputs: Sequence[Tensor],
-        values: Mapping[Storage, Tensor],
-        requirements: Iterable[Requirement],
-    ):
-        self._part, self._requirements = Part(inputs, list(values.values())), requirements
-        self._storages = [(weakref.ref(storage), storage.dtype) for storage in values]
-
-    @cached_property
-    def _executable(self) -> Executable:
-        return Executable(self._part, requirements=self._requirements)
+    def __init__(self, executable: Executable, storages: Sequence[Storage]):
+        self._executable = executable
+        self._storages = [(weakref.ref(storage), storage.dtype) for storage in storages]
 
     def fulfil(self, promise: Promise) -> None:
         """Write the storages that still wait for `promise`. The other values go to scratch."""
@@ -54,14 +41,14 @@ class Replay:
                 storage.resize(shape)
 
 
-@dataclass(eq=False, slots=True)
 class Promise:
     """What is `pending` on each storage that one pass dropped, until a later pass writes it."""
 
-    replay: Replay
-    backend: Backend
-    #: Joined together, the replay's inputs as the pass read them.
-    snapshots: Sequence[Sequence[Storage]]
+    __slots__ = ("backend", "replay", "snapshots")
+
+    def __init__(self, replay: Replay, backend: Backend, snapshots: Sequence[Sequence[Storage]]):
+        """Joined together, `snapshots` are the replay's inputs as the pass read them."""
+        self.replay, self.backend, self.snapshots = replay, backend, snapshots
 
     def __call__(self) -> None:
         self.replay.fulfil(self)

@@ -6,15 +6,12 @@ from collections.abc import Callable, Container, Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from dragonlite.backends.base import Backend
-from dragonlite.base.collector import collector_paused
-from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.storage import Checkpoint, Storage
-from dragonlite.graph.tensor import Tensor
 from dragonlite.runtime.executable import Alarm, Saved, Shapes
-from dragonlite.runtime.operations import GraphOperation
+from dragonlite.runtime.operations import GraphOperation, Holder, inputs_of
+from dragonlite.runtime.outline import Effects, Outline, Sketch, Variant, Way
 from dragonlite.runtime.replay import Promise
-from dragonlite.runtime.segment_graph import Effects, SegmentGraph, Variant, Way
-from dragonlite.runtime.signature import Pattern, Signatures, symbolic_shape
+from dragonlite.runtime.signature import Pattern, Signatures, typical_shape
 
 NOTHING: frozenset[Storage] = frozenset()
 
@@ -33,40 +30,34 @@ class Segment:
         self.needs_backward = replays and any(x.needs_backward for x in operations)
         self.parameter_gradients = [x for each in operations for x in each.parameter_gradients]
         #: What it reads before it has written it, with their names.
-        self.inputs: dict[Storage, str] = {}
-        written: set[Storage] = set()
-        for operation in operations:
-            self.inputs |= {x: name for x, name in operation.inputs.items() if x not in written}
-            written.update(operation.outputs)
-        self._declared = {s: x for operation in operations for s, x in operation.declared.items()}
+        self.inputs = inputs_of(operations)
         self._signatures = Signatures()
-        self._graphs: dict[tuple[Pattern, ...], SegmentGraph] = {}
-        self._last: tuple[Shapes, SegmentGraph] | None = None
+        self._outlines: dict[tuple[Pattern, ...], Outline] = {}
+        self._last: tuple[Shapes, Outline] | None = None
 
-    def graph(self, shapes: Shapes) -> SegmentGraph:
-        """The graph for inputs of these shapes, which serves all batch and image sizes."""
+    def outline(self, shapes: Shapes) -> Outline:
+        """That of the graph for inputs of these shapes, which serves all batch and image sizes."""
         if self._last is None or self._last[0] != shapes:
-            free = {
-                x: s for x, s in zip(self.inputs, shapes, strict=True) if x not in self._declared
-            }
+            operations = self.operations
+            declared = {storage for operation in operations for storage in operation.declared}
+            free = {x: s for x, s in zip(self.inputs, shapes, strict=True) if x not in declared}
             patterns = self._signatures.patterns(list(free.values()))
-            if patterns not in self._graphs:
-                leaves = dict(self._declared)
-                for (storage, shape), pattern in zip(free.items(), patterns, strict=True):
-                    name = self.inputs[storage]
-                    leaves[storage] = Tensor.leaf(symbolic_shape(name, pattern, shape), FLOAT32)
-                    leaves[storage].description = f"blob {name!r}"
-                inputs = {storage: leaves[storage] for storage in self.inputs}
-                with collector_paused():
-                    self._graphs[patterns] = SegmentGraph(self.operations, inputs, self._needed)
-            self._last = shapes, self._graphs[patterns]
+            if patterns not in self._outlines:
+                usual = {x: s for each in operations[::-1] for x, s in each.usual_shapes.items()}
+                examples = [typical_shape(shape, usual.get(x)) for x, shape in free.items()]
+                settings = [operation.settings for operation in operations]
+                sketch = Sketch(operations, settings, patterns, examples, self._needed)
+                self._outlines[patterns] = Outline(sketch, self.inputs)
+            self._last = shapes, self._outlines[patterns]
         return self._last[1]
 
     def reshape(self) -> None:
         """Shape the outputs for the inputs as they are now."""
         shapes = _shapes_of(self.inputs)
-        graph = self.graph(shapes)
-        _resize(pair for pair in graph.shapes(shapes, False) if pair[0] in graph.values)
+        outline = self.outline(shapes)
+        _resize(
+            pair for pair in outline.shapes(shapes, False) if pair[0] in outline.forward.outputs
+        )
 
     def run(
         self,
@@ -85,17 +76,17 @@ class Segment:
         if not self.needs_backward:
             way = Way.FORWARD
         shapes = _shapes_of(self.inputs)
-        graph = self.graph(shapes)
-        variant = graph.variant(way, keep, accumulate or way is Way.FORWARD)
+        outline = self.outline(shapes)
+        variant = outline.variant(way, keep, accumulate or way is Way.FORWARD)
         reads, results, dropped = variant.first
         promises = bool(dropped) and self._replays
-        if promises or graph.carried:
-            _resize(graph.shapes(shapes, False))
+        if promises or outline.forward.carried:
+            _resize(outline.shapes(shapes, False))
         if way is Way.FUSED:
-            _resize(graph.shapes(shapes, True))
-        sources = graph.sources()
-        constants = graph.constants(sources, way)
-        varying = sources[: graph.first_constant] if way is Way.FORWARD else sources
+            _resize(outline.shapes(shapes, True))
+        sources = outline.sources()
+        constants = outline.constants(sources, way)
+        varying = sources[: outline.forward.first_constant] if way is Way.FORWARD else sources
 
         # What a lone operation saves is all that it can need, so its inputs may be overwritten.
         goes_back = self.needs_backward and not (self._needed is None and way is Way.SPLIT)
@@ -106,14 +97,14 @@ class Segment:
             _withdraw_promises(variant.first)
             snapshots = [[storage.snapshot() for storage in varying], unchanged]
         if promises and way is Way.FUSED:
-            seeds = [storage.snapshot() for storage in graph.seeds]
-            promise = Promise(graph.fused_replay, backend, [*snapshots, seeds])
+            seeds = [storage.snapshot() for storage in outline.backward.seeds]
+            promise = Promise(outline.fused_replay, backend, [*snapshots, seeds])
         elif promises:
-            promise = Promise(graph.replay, backend, snapshots)
+            promise = Promise(outline.replay, backend, snapshots)
         for storage in dropped if promise else ():
             storage.pending = promise
 
-        before = Checkpoint([x.storage for x in graph.updates if x.storage])
+        before = Checkpoint([x.storage for x in outline.forward.updated if x.storage])
         try:
             given = varying + _storages(reads) if reads else varying
             saved = variant.executable(backend, given, results, constants, alarms, recycled)
@@ -124,9 +115,9 @@ class Segment:
             return None
         written = None
         if goes_back and way is not Way.FUSED:
-            written = {x: x.snapshot() for x in graph.visible if not x.pending}
+            written = {x: x.snapshot() for x in outline.forward.visible if not x.pending}
         return Pass(
-            self, graph, backend, shapes, variant, saved, sources, snapshots, written, promise
+            self, outline, backend, shapes, variant, saved, sources, snapshots, written, promise
         )
 
     def rerun(
@@ -141,18 +132,20 @@ class Segment:
         It reads `values` in place of their keys where it has them, and adds its outputs to them.
         """
         shapes = _shapes_of(values.get(storage, storage) for storage in self.inputs)
-        graph = self.graph(shapes)
-        variant, sources = graph.variant(Way.SPLIT, keep, accumulate), graph.sources()
-        graph.release_prepared_weights()
-        changed = {*graph.values, *(x.storage for x in graph.updates)}
+        outline = self.outline(shapes)
+        variant, sources = outline.variant(Way.SPLIT, keep, accumulate), outline.sources()
+        outline.release_prepared_weights()
+        changed = {*outline.forward.outputs, *(x.storage for x in outline.forward.updated)}
         values |= {x: Storage.of(values.get(x, x).read()) for x in sources if x in changed}
         values |= {x: Storage((), x.dtype) for x in variant.first.results}
         _resize(
-            (values[x], shape) for x, shape in graph.shapes(shapes, False) if x in graph.carried
+            (values[x], shape)
+            for x, shape in outline.shapes(shapes, False)
+            if x in outline.forward.carried
         )
         given, results = ([values.get(x, x) for x in xs] for xs in (sources, variant.first.results))
         saved = variant.executable(backend, given, results, alarms=[])
-        return Pass(self, graph, backend, shapes, variant, saved, sources, [], None, None)
+        return Pass(self, outline, backend, shapes, variant, saved, sources, [], None, None)
 
 
 @dataclass(eq=False, slots=True)
@@ -160,7 +153,7 @@ class Pass:
     """One forward run of a segment, and all that a backward pass needs of it."""
 
     segment: Segment
-    graph: SegmentGraph
+    outline: Outline
     backend: Backend
     shapes: Shapes
     variant: Variant
@@ -188,11 +181,11 @@ class Pass:
         """
         if self.written is None or not self.fits:
             return None
-        known, rereads = self._as_read() | self.written, self.graph.rereads
+        known, rereads = self._as_read() | self.written, self.outline.rereads
         read = {storage for storages in rereads.values() for storage in storages}
         if any(x not in known and x.pending is not self.promise for x in read):
             return None
-        weights = (x.storage for x in self.graph.variables if x not in self.graph.updates)
+        weights = (x.storage for x in self.outline.forward.weights)
         if not all(x in known and x.holds(known[x]) for x in weights if x):
             return set(rereads)
         edited = {x for x in read if x in known and not x.holds(known[x])}
@@ -205,16 +198,16 @@ class Pass:
 
     def backward(self, keep: Set[Storage] = NOTHING, accumulate: bool = True) -> None:
         """Go back from the seeds. If the forward pass saved too little, it runs again first."""
-        graph = self.graph
+        outline = self.outline
         if self.saved is None or self.variant.accumulates != accumulate:
             again = self.segment.rerun(self.backend, self._as_read(), keep, accumulate)
             self.variant, self.saved = again.variant, again.saved
         effects = self.variant.second
         assert self.saved and effects
-        _resize(graph.shapes(self.shapes, True))
+        _resize(outline.shapes(self.shapes, True))
         if effects.dropped:
-            seeds = [storage.snapshot() for storage in graph.seeds]
-            promise = Promise(graph.gradient_replay, self.backend, [*self.snapshots, seeds])
+            seeds = [storage.snapshot() for storage in outline.backward.seeds]
+            promise = Promise(outline.gradient_replay, self.backend, [*self.snapshots, seeds])
             for storage in effects.dropped:
                 storage.pending = promise
         self.variant.executable.resume(self.saved, _storages(effects.reads), effects.results)
@@ -230,8 +223,8 @@ def _resize(shapes: Iterable[tuple[Storage, tuple[int, ...]]]) -> None:
             storage.resize(shape)
 
 
-def _storages(places: Iterable[Storage | Tensor]) -> list[Storage]:
-    return [x if isinstance(x, Storage) else x._held() for x in places]
+def _storages(places: Iterable[Storage | Holder]) -> list[Storage]:
+    return [storage for x in places if (storage := x if isinstance(x, Storage) else x.storage)]
 
 
 def _withdraw_promises(effects: Effects) -> None:

@@ -31,6 +31,21 @@ class Signatures:
         return tuple(patterns)
 
 
+def typical_shape(shape: tuple[int, ...], usual: tuple[int, ...] | None) -> tuple[int, ...]:
+    """The shape to choose kernels for. Photos of many sizes share one, and so their compiled code.
+
+    A size stays if it is small, round or the `usual` one. Others rise to 48, 64, 96, 128, 192...
+    """
+
+    def typical(axis: int, size: int) -> int:
+        if size <= 32 or size % 32 == 0 or (usual and usual[axis : axis + 1] == (size,)):
+            return size
+        power = 1 << size.bit_length()
+        return power * 3 // 4 if size <= power * 3 // 4 else power
+
+    return tuple([typical(axis, size) for axis, size in enumerate(shape)])
+
+
 def symbolic_shape(name: str, pattern: Pattern, shape: tuple[int, ...]) -> Shape:
     return tuple(
         symbol(f"{name}.shape[{axis}]", max(shape[axis], 1)) if dim is None else dim

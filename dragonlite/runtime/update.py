@@ -14,7 +14,7 @@ from dragonlite.errors import ShapeError
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
 from dragonlite.ops.arithmetic import where
-from dragonlite.runtime.executable import Executable, Part
+from dragonlite.runtime.job import Job, Part
 from dragonlite.runtime.ranks import Ranks
 
 
@@ -110,7 +110,7 @@ class UpdatePlan:
         updates |= {word: stop, count: count + 1}
         inputs = leaves([*old, *gradients, *updates.values()])
         self._sources = [x.storage for x in inputs if x.storage]
-        self.executable = Executable(Part(inputs, [], updates, updates.keys() - old))
+        self.executable = Job(Part(inputs, [], updates, updates.keys() - old)).executable()
 
     def serves(self, rule: UpdateRule, pairs: Sequence[tuple[Tensor, Tensor]]) -> bool:
         """False once a setting has changed, or nets have swapped storages to share weights."""

@@ -5,19 +5,17 @@ import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
-import llvmlite.binding as llvm
 import pytest
+import xxhash
 
-from dragonlite.backends.cpu.codegen import cache
-from dragonlite.backends.cpu.codegen.jit import Jit
+from dragonlite.backends.cpu.codegen.llvm import compile_object, host
 from dragonlite.backends.cpu.codegen.printer import KERNEL_NAME
+from dragonlite.base import cache_files as cache
 from dragonlite.errors import ArgumentError
 
-VERSION_1 = (
-    b"DragonLite cache\1\0\0\0"
-    + bytes.fromhex("71ae22842f6fa64b75eebdf78aeaa48cafc8bee30c965c152dab09cc472e9b1c")
-    + b"code"
-)
+VERSION_2 = (b"DragonLite cache\2\0\0\0" + xxhash.xxh3_128_digest(b"key\0code")).ljust(
+    64, b"\0"
+) + b"code"
 
 
 @pytest.fixture(autouse=True)
@@ -26,31 +24,31 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache" / f"cpu-{os.geteuid()}"
 
 
-def test_a_stored_entry_of_version_1(folder):
-    cache.save("key", b"code")
-    assert (folder / "key.entry").read_bytes() == VERSION_1
+def test_a_stored_entry_of_version_2(folder):
+    cache.save("key", [b"code"])
+    assert (folder / "key.entry").read_bytes() == VERSION_2
     assert cache.load("key") == b"code"
 
 
 def test_any_damage_or_another_version_is_a_miss(folder):
-    cache.save("key", b"code")
-    for at in range(len(VERSION_1)):
+    cache.save("key", [b"code"])
+    for at in range(len(VERSION_2)):
         for bad in (
-            VERSION_1[:at],
-            VERSION_1[:at] + bytes([VERSION_1[at] ^ 3]) + VERSION_1[at + 1 :],
+            VERSION_2[:at],
+            VERSION_2[:at] + bytes([VERSION_2[at] ^ 3]) + VERSION_2[at + 1 :],
         ):
             (folder / "key.entry").write_bytes(bad)
             assert cache.load("key") is None
-    (folder / "other.entry").write_bytes(VERSION_1)
+    (folder / "other.entry").write_bytes(VERSION_2)
     assert cache.load("other") is None
 
 
 @pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
 def test_an_entry_that_is_no_file_is_a_miss(folder, make):
-    cache.save("other", b"")
+    cache.save("other", [b""])
     make(folder / "key.entry")
     assert cache.load("key") is None
-    cache.save("key", b"code")
+    cache.save("key", [b"code"])
     assert sorted(os.listdir(folder)) == ["key.entry", "other.entry"]
 
 
@@ -61,8 +59,9 @@ def test_writers_and_trimmers_at_once_never_show_half_an_entry(monkeypatch):
     def work(content):
         seen = set()
         for turn in range(40):
-            cache.save(f"key{turn % 12}", content)
-            seen.add(cache.load(f"key{turn % 12}"))
+            cache.save(f"key{turn % 12}", [content])
+            found = cache.load(f"key{turn % 12}")
+            seen.add(found and bytes(found))
         return seen
 
     with ThreadPoolExecutor(4) as pool:
@@ -70,23 +69,19 @@ def test_writers_and_trimmers_at_once_never_show_half_an_entry(monkeypatch):
     assert set() < seen - {None} <= set(contents)
 
 
-@pytest.mark.parametrize("difference", ["name", "features"])
-def test_another_processor_has_entries_of_its_own(folder, monkeypatch, difference):
+@pytest.mark.parametrize("difference", ["cpu", "features"])
+def test_another_processor_has_entries_of_its_own(folder, difference):
     text = f"define void @{KERNEL_NAME}() {{ ret void }}"
     for _ in range(2):
-        Jit().load([text])
+        compile_object(text, host())
     assert len(os.listdir(folder)) == 1
-    if difference == "name":
-        monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "")
-    else:
-        monkeypatch.setattr(llvm, "get_host_cpu_features", llvm.FeatureMap)
-    Jit().load([text])
+    compile_object(text, host()._replace(**{difference: ""}))
     assert len(os.listdir(folder)) == 2
 
 
 @pytest.mark.parametrize("call", ["open", "replace"])
 def test_a_disk_that_takes_no_writes_still_serves(folder, monkeypatch, call):
-    cache.save("key", b"code")
+    cache.save("key", [b"code"])
     real = os.open
 
     def refuse(*arguments, **options):  # permissions would not stop root
@@ -96,19 +91,19 @@ def test_a_disk_that_takes_no_writes_still_serves(folder, monkeypatch, call):
 
     monkeypatch.setattr(os, call, refuse)
     monkeypatch.setattr(os, "utime", refuse)
-    cache.save("other", b"code")
+    cache.save("other", [b"code"])
     assert cache.load("key") == b"code"
     assert os.listdir(folder) == ["key.entry"]
 
 
 def test_the_least_recently_used_go_first(folder, monkeypatch):
     monkeypatch.setenv("DRAGONLITE_CACHE_LIMIT", "64K")
-    cache.save("used", b"code")
+    cache.save("used", [b"code"])
     for name in ("killed.unfinished", "notes.txt"):
         (folder / name).write_bytes(b"?")
         os.utime(folder / name, (0, 0))
     for number in range(1, 40):
-        cache.save(str(number), bytes(8000))
+        cache.save(str(number), [bytes(8000)])
         os.utime(folder / f"{number}.entry", (number, number))
         os.utime(folder / "used.entry", (0, 0))
         assert cache.load("used") == b"code"
@@ -119,9 +114,9 @@ def test_the_least_recently_used_go_first(folder, monkeypatch):
 
 
 def test_a_limit_of_0_turns_it_off(folder, monkeypatch):
-    cache.save("key", b"code")
+    cache.save("key", [b"code"])
     monkeypatch.setenv("DRAGONLITE_CACHE_LIMIT", "0")
-    cache.save("other", b"code")
+    cache.save("other", [b"code"])
     assert cache.load("key") is None
     assert os.listdir(folder) == ["key.entry"]
     monkeypatch.setenv("DRAGONLITE_CACHE_LIMIT", "plenty")
@@ -132,7 +127,7 @@ def test_a_limit_of_0_turns_it_off(folder, monkeypatch):
 def test_it_is_private_whatever_the_umask(folder):
     before = os.umask(0)
     try:
-        cache.save("key", b"code")
+        cache.save("key", [b"code"])
     finally:
         os.umask(before)
     modes = [stat.S_IMODE(x.stat().st_mode) for x in (folder.parent, folder, folder / "key.entry")]
@@ -141,7 +136,7 @@ def test_it_is_private_whatever_the_umask(folder):
 
 @pytest.mark.parametrize("fault", ["mode", "owner"])
 def test_a_folder_that_others_can_write_is_not_used(folder, monkeypatch, fault):
-    cache.save("key", b"code")
+    cache.save("key", [b"code"])
     if fault == "mode":
         folder.chmod(0o777)
     else:
@@ -150,11 +145,11 @@ def test_a_folder_that_others_can_write_is_not_used(folder, monkeypatch, fault):
         monkeypatch.setattr(os, "geteuid", lambda: stranger)
     with pytest.warns(UserWarning, match="other users can write to the kernel cache"):
         assert cache.load("key") is None
-        cache.save("other", b"code")
+        cache.save("other", [b"code"])
     assert os.listdir(folder) == ["key.entry"]
 
 
 def test_an_entry_that_others_can_write_is_a_miss(folder):
-    cache.save("key", b"code")
+    cache.save("key", [b"code"])
     (folder / "key.entry").chmod(0o666)
     assert cache.load("key") is None

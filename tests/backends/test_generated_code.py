@@ -1,13 +1,12 @@
 """The CPU's kernels stay inside their buffers, repeat their bits, and build for other machines."""
 
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 import dragonlite as dg
 from dragonlite import ops
 from dragonlite.backends.cpu.backend import CpuBackend
-from dragonlite.backends.cpu.codegen.jit import compile_object
+from dragonlite.backends.cpu.codegen.llvm import CodeTarget, compile_object
 from dragonlite.backends.cpu.codegen.printer import print_kernel
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.run.pool import native_source
@@ -61,17 +60,13 @@ def test_heavy_kernels_have_tasks_for_32_threads(channels, side, kernel):
     ],
 )
 def test_kernels_cross_compile(triple, cpu, features):
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    try:
-        target = llvm.Target.from_triple(triple).create_target_machine(cpu, opt=2, jit=True)
-    except RuntimeError:
-        pytest.skip(f"this llvmlite cannot target {triple}")
-    machine = Machine.with_features(features, 4)
+    target = CodeTarget(triple, cpu)
+    machine = Machine.with_features(features.get, 4)
     plan = plan_of(*training_step(), CpuBackend(machine))
     texts = {print_kernel(tracing.trace(plan, group, machine.processor)) for group in plan.groups}
-    for text in (*texts, native_source(triple)):
+    for text in texts:
         assert b"KERNEL" in compile_object(text, target)
+    assert b"serve" in compile_object(native_source(triple), target)
 
 
 @pytest.mark.parametrize("stray", ["output", "temporary", "scratch"])

@@ -8,7 +8,7 @@ import pytest
 
 import dragonlite as dg
 import dragonlite.caffe as caffe
-from dragonlite.backends.cpu.codegen.jit import Jit
+from dragonlite.backends.cpu.codegen import llvm
 from dragonlite.train import MetricLogger
 from tests.support.nets import SGD, dense, inputs, layer, make_net, make_solver, weights
 
@@ -23,13 +23,13 @@ def classifier(name):
 
 
 def test_generated_code_does_not_depend_on_names(tmp_path, monkeypatch):
-    sources, load = [], Jit.load
+    sources, compile_object = [], llvm.compile_object
 
-    def recording(jit, texts, *more):
-        sources.extend(texts)
-        return load(jit, texts, *more)
+    def recording(text, target):
+        sources.append(text)
+        return compile_object(text, target)
 
-    monkeypatch.setattr(Jit, "load", recording)
+    monkeypatch.setattr(llvm, "compile_object", recording)
     results = []
     for name in (ODD, "plain"):
         solver = make_solver(tmp_path, classifier(name))

@@ -6,7 +6,7 @@ import pytest
 import dragonlite as dg
 from dragonlite import ops
 from dragonlite.backends.cpu.backend import CpuBackend
-from dragonlite.backends.cpu.run.program import load_plans
+from dragonlite.backends.cpu.codegen.compiling import programs_of
 from dragonlite.compiler import simplify
 from dragonlite.compiler.constants import constant_leaf
 from dragonlite.compiler.plan import make_plans
@@ -44,10 +44,10 @@ SHORTENED = {
 class WithRules(CpuBackend):
     def __init__(self, rules):
         super().__init__()
-        self.rules = rules
+        self.rules, self.identity = rules, None
 
     def compile(self, task):
-        return load_plans(make_plans(task, self, self.rules), self.machine)
+        return programs_of(make_plans(task, self, self.rules), self.machine)
 
 
 def test_every_simplification_has_a_case():

@@ -7,7 +7,7 @@ import pytest
 
 import dragonlite as dg
 from dragonlite import ops
-from dragonlite.backends.cpu.codegen.jit import jit
+from dragonlite.backends.cpu.codegen.llvm import host
 from dragonlite.backends.cpu.codegen.printer import LLVM_TYPES, LlvmType
 from dragonlite.backends.cuda.printer import c_type
 from dragonlite.core.dtypes import FLOAT32, TRAITS, Traits
@@ -23,7 +23,7 @@ def half_in_the_table(monkeypatch):
 
 @pytest.fixture
 def half(half_in_the_table, monkeypatch):
-    if platform.machine() == "x86_64" and not jit().features.get("f16c"):
+    if platform.machine() == "x86_64" and not host().has("f16c"):
         pytest.skip("this processor cannot convert float16")
     monkeypatch.setitem(LLVM_TYPES, HALF, LlvmType("half", "f16", 16))
 

@@ -12,7 +12,7 @@ from dragonlite.core.sizes import symbol
 from dragonlite.core.storage import Constants, Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
-from dragonlite.runtime.executable import Executable, Part
+from dragonlite.runtime.job import Job, Part
 from tests.support.guards import GuardedBackend
 
 REFERENCE = ReferenceBackend()
@@ -55,12 +55,12 @@ class Graph:
         self._updated = [list(inputs).index(x) for x in updates]
         self._outputs = list(outputs)
         part = Part(list(inputs), outputs, updates, updates if in_place else ())
-        self.executable = Executable(part, constants=self._held)
+        self.executable = Job(part, constants=self._held).executable()
 
     def __call__(self, backend, *arrays):
         sources = [Storage.of(np.asarray(a)) for a in arrays]
         constants = Constants().current([x.storage for x in self._held])
-        sizes = self.executable.bind(tuple(s.shape for s in sources) + constants.shapes).sizes
+        sizes = self.executable.sizes_for(tuple(s.shape for s in sources) + constants.shapes)
         # Fresh memory is zero, which would hide an element that no kernel writes.
         results = [
             Storage.of(np.full(sizes.shape(y.shape), 77).astype(y.dtype)) for y in self._outputs

@@ -4,9 +4,9 @@ The pattern is a NaN, and fills the temporaries too, so a stray read spoils the 
 """
 
 from dataclasses import replace
-from functools import partial
 
 from dragonlite.backends.cpu.backend import CpuBackend
+from dragonlite.backends.cpu.codegen.compiling import programs_of
 from dragonlite.backends.cpu.run import program
 from dragonlite.backends.cpu.run.pool import pool
 from dragonlite.compiler.fusion import in_running_order
@@ -33,10 +33,10 @@ class _Fenced(Memory):
         return all((zone == PATTERN).all() for zone in zones)
 
 
-class _SpacedArena(Arena):
-    @property
-    def needs(self):
-        return [nbytes(x) + ZONE for x in self.tensors]
+def _spaced(arena):
+    return Arena(
+        arena.tensors, arena.packing._replace(needs=[x + ZONE for x in arena.packing.needs])
+    )
 
 
 class _GuardedRun(program.BoundProgram):
@@ -77,13 +77,16 @@ class _GuardedRun(program.BoundProgram):
             assert all((zone == PATTERN).all() for zone in zones), "a write beyond a temporary"
 
 
+class _GuardedProgram(program.CpuProgram):
+    def bind(self, sizes):
+        return _GuardedRun(self, sizes)
+
+
 class GuardedBackend(CpuBackend):
+    def __init__(self, machine=None):
+        super().__init__(machine)
+        self.identity = None
+
     def compile(self, task):
-        plans = [
-            replace(plan, arena=_SpacedArena(plan.arena.tensors, plan.arena.supports))
-            for plan in make_plans(task, self)
-        ]
-        programs = program.load_plans(plans, self.machine)
-        for each in programs:
-            each.bind = partial(_GuardedRun, each)
-        return programs
+        plans = [replace(plan, arena=_spaced(plan.arena)) for plan in make_plans(task, self)]
+        return [_GuardedProgram(*each) for each in programs_of(plans, self.machine)]

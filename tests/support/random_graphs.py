@@ -9,7 +9,7 @@ from dragonlite.core.sizes import example, product, replaced, symbol
 from dragonlite.core.storage import Storage
 from dragonlite.graph.primitives.views import Pad, narrow
 from dragonlite.ops.array import arange, full
-from dragonlite.runtime.executable import Executable, Part
+from dragonlite.runtime.job import Job, Part
 from tests.support.graphs import REFERENCE, Graph, assert_close, leaf, normal
 
 _MAX_ELEMENTS = 20_000
@@ -49,7 +49,7 @@ class RandomGraph:
         early = self._random.choice(self._pool)
         late = leaf(*self.outputs[0].shape)
         outputs = [self.outputs[0] * late, *self.outputs[1:]]
-        split = Executable(Part(self.inputs, [early]), Part([late], outputs))
+        split = Job(Part(self.inputs, [early]), Part([late], outputs)).executable()
         whole = Graph([*self.inputs, late], [early, *outputs])
         for values in sizes:
             known = dict(zip(self.symbols, values, strict=True))
@@ -59,7 +59,7 @@ class RandomGraph:
             found = [results[0].read().copy()]
             for storage in (*sources, results[0]):  # the second part must not see this
                 storage.write(np.full(storage.shape, np.nan))
-            arrays.append(normal(rng, *saved.binding.sizes.shape(late.shape)))
+            arrays.append(normal(rng, *split.last_sizes.shape(late.shape)))
             split.resume(saved, [Storage.of(arrays[-1])], results[1:])
             found += [storage.read() for storage in results[1:]]
             for actual, expected in zip(found, whole(REFERENCE, *arrays), strict=True):

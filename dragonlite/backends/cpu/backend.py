@@ -1,46 +1,45 @@
-"""The CPU back end: which kernel computes what."""
+"""The CPU back end. It imports the compiler only when it has something to compile."""
 
 from __future__ import annotations
 
-from functools import partial
+from typing import TYPE_CHECKING
 
 from dragonlite.backends.base import Backend
-from dragonlite.backends.cpu.codegen.jit import jit
-from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.run.program import CpuProgram, load_plans
+from dragonlite.backends.cpu.run.code import processor_identity
 from dragonlite.backends.cpu.run.threads import thread_count
-from dragonlite.backends.cpu.tuned import conv, depthwise, matmul, outer_products, winograd_choice
-from dragonlite.compiler.plan import make_plans
-from dragonlite.compiler.rewrite import Rule
-from dragonlite.compiler.task import Task
-from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad
-from dragonlite.graph.primitives.matmul import MatMul, MatrixProduct
-from dragonlite.kernels.lowering import shared_lowerings
+from dragonlite.base.lazy import cached_property
 
-# The first that applies wins. What none takes (such as float64) runs on the shared kernels.
-_TILED = (
-    (MatMul, outer_products.lower_matmul),
-    (MatrixProduct, matmul.lower),
-    (Conv, winograd_choice.lower_forward),
-    (Conv, depthwise.lower_forward),
-    (Conv, conv.lower_forward),
-    (ConvDataGrad, winograd_choice.lower_data_grad),
-    (ConvDataGrad, depthwise.lower_data_grad),
-    (ConvDataGrad, conv.lower_data_grad),
-    (ConvFilterGrad, winograd_choice.lower_filter_grad),
-    (ConvFilterGrad, depthwise.lower_filter_grad),
-    (ConvFilterGrad, outer_products.lower_filter_grad),
-    (ConvFilterGrad, conv.lower_filter_grad),
-)
+if TYPE_CHECKING:
+    from dragonlite.backends.cpu.machine import Machine
+    from dragonlite.backends.cpu.run.program import CpuProgram
+    from dragonlite.compiler.rewrite import Rule
+    from dragonlite.compiler.task import Task
 
 
 class CpuBackend(Backend):
     name = "cpu"
 
     def __init__(self, machine: Machine | None = None):
-        self.machine = machine or Machine.with_features(jit().features, thread_count())
-        self.lowerings = [Rule(kind, partial(lower, self.machine)) for kind, lower in _TILED]
-        self.lowerings += shared_lowerings(self.machine.processor)
+        """With a `machine`, kernels are tiled for that and not for this one, and none is stored."""
+        self._stated, self._threads = machine, thread_count()
+        if machine is None:
+            self.identity = f"{processor_identity()} {self._threads}"
+
+    @cached_property
+    def machine(self) -> Machine:
+        from dragonlite.backends.cpu.codegen.llvm import host
+        from dragonlite.backends.cpu.machine import Machine
+
+        return self._stated or Machine.with_features(host().has, self._threads)
+
+    @cached_property
+    def lowerings(self) -> list[Rule]:
+        from dragonlite.backends.cpu.codegen.compiling import lowerings_for
+
+        return lowerings_for(self.machine)
 
     def compile(self, task: Task) -> list[CpuProgram]:
-        return load_plans(make_plans(task, self), self.machine)
+        from dragonlite.backends.cpu.codegen.compiling import programs_of
+        from dragonlite.compiler.plan import make_plans
+
+        return programs_of(make_plans(task, self), self.machine)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from dragonlite.kernels.language import Processor
@@ -16,12 +16,12 @@ class Machine:
     threads: int
 
     @classmethod
-    def with_features(cls, features: Mapping[str, bool], threads: int) -> Machine:
-        if features.get("avx512f"):
+    def with_features(cls, has: Callable[[str], bool], threads: int) -> Machine:
+        if has("avx512f"):
             return cls(16, 32, threads)
-        if features.get("avx"):
+        if has("avx"):
             return cls(8, 16, threads)
-        return cls(4, 16 if features.get("sse2") else 32, threads)
+        return cls(4, 16 if has("sse2") else 32, threads)
 
     @property
     def processor(self) -> Processor:

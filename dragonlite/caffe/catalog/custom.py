@@ -79,6 +79,7 @@ def register_layer(
             loss=loss,
             constants=constants,
             stand_in=None,
+            built_in=False,
         )
         register_type(name, own)
         _registered.add(name)

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from dragonlite.base.files import missing_file, read_lines
 from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.data.source import Batch, closed_error, require_settings
-from dragonlite.caffe.formats.hdf5_files import is_hdf5, read_floats, reading_hdf5
+from dragonlite.caffe.formats.hdf5_files import read_floats, reading_hdf5
+from dragonlite.caffe.formats.weights import is_hdf5
 from dragonlite.errors import FormatError, NetError, ShapeError, did_you_mean
 from dragonlite.proto import Message
 

@@ -2,47 +2,60 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from dragonlite.base import cache
+from dragonlite.base.lazy import resolved
 from dragonlite.caffe.engine import python_layer
 from dragonlite.caffe.engine.backward_needs import mark_backward_needs
 from dragonlite.caffe.engine.blob import Blob
-from dragonlite.caffe.engine.context import Declarations
+from dragonlite.caffe.engine.declarations import Declarations, SetUp
 from dragonlite.caffe.engine.graph_layer import GraphLayer
-from dragonlite.caffe.engine.host import ObjectLayer
-from dragonlite.caffe.engine.layer import InputLayer, NetLayer, SourceLayer
-from dragonlite.caffe.engine.operator_layer import OperatorLayer
+from dragonlite.caffe.engine.layer import InputLayer, NetLayer
+from dragonlite.caffe.engine.naming import Naming
 from dragonlite.caffe.engine.parameters import Parameter, ParameterTable
-from dragonlite.caffe.engine.registry import LayerType, type_of
+from dragonlite.caffe.engine.registry import LayerType, by_name, is_users_type, type_of
 from dragonlite.caffe.formats.definition import LayerSpec, NetDefinition
 from dragonlite.caffe.formats.splits import with_splits
 from dragonlite.core.storage import Storage
 from dragonlite.errors import blaming
-from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.workspace import Workspace
+from dragonlite.graph.scopes import chosen_precision
+from dragonlite.runtime.operations import Holder
 
 _UNNAMED_LOSS = "(automatic)"  # as Caffe shows it
 
-_CLASSES: dict[str, type[NetLayer]] = {
-    "graph": GraphLayer,
-    "input": InputLayer,
-    "source": SourceLayer,
-    "operator": OperatorLayer,
-    "host": ObjectLayer,
+#: The class for each kind of layer type. Most nets need, and so import, only the first two.
+_CLASSES = {
+    "graph": "graph_layer:GraphLayer",
+    "input": "layer:InputLayer",
+    "source": "layer:SourceLayer",
+    "operator": "operator_layer:OperatorLayer",
+    "host": "host:ObjectLayer",
 }
+
+
+@functools.cache
+def _class_for(kind: str) -> type[NetLayer]:
+    found: type[NetLayer] = resolved(f"{__package__}.{_CLASSES[kind]}")
+    return found
 
 
 class Assembly:
     def __init__(
         self,
         definition: NetDefinition,
-        workspace: Workspace,
+        naming: Naming,
         types: Callable[[LayerSpec], LayerType] = type_of,
         shared: Sequence[Parameter] = (),
     ):
-        """`shared` are the parameters of a net from the same definition, to use in place of new."""
+        """`shared` are the parameters of a net from the same definition, to use in place of new.
+
+        Most parameters have no values until they are loaded, or `fill` is called.
+        """
+        self.naming, self._types = naming, types
         self.definition, self.name = definition, definition.name
         self.layers: list[NetLayer] = []
         #: The user's side of each layer.
@@ -50,12 +63,20 @@ class Assembly:
         self.blobs: dict[str, Blob] = {}
         self.loss_weights: dict[str, float] = {}
         self.looks: set[Storage] = set()
-        self._table = ParameterTable(workspace, shared)
+        self._table = ParameterTable(naming, shared)
         self._writers: dict[Blob, tuple[NetLayer, int]] = {}
         self._unused: set[str] = set()
+        self._key = None
+        if definition.key and types is type_of:
+            self._key = cache.key_of("set-up", definition.key, chosen_precision())
+        known: dict[int, SetUp] = (self._key and cache.recall(self._key)) or {}
+        #: By the layers' numbers.
+        self._set_ups = dict(known)
         for spec in with_splits(definition):
             with blaming(spec.origin):
-                self.layers.append(self._add(spec, types(spec), definition.phase))
+                self.layers.append(self._add(spec))
+        if self._key and any(x is not known.get(number) for number, x in self._set_ups.items()):
+            cache.keep(self._key, self._set_ups)
         self.parameters = self._table.all
         self.inputs = [
             top for layer in self.layers if isinstance(layer, InputLayer) for top in layer.tops
@@ -64,7 +85,7 @@ class Assembly:
         self.feeds = [top for layer in self.layers if layer.is_source for top in layer.tops]
         self.outputs = [self.blobs[name] for name in sorted(self._unused)]
         #: The parameters that a backward pass gives a gradient.
-        self.reached: set[Tensor] = set()
+        self.reached: set[Parameter] = set()
         self.force_backward = definition.force_backward
         #: Replaced whenever `follow_settings` finds a change.
         self.settings: list[object] = []
@@ -72,7 +93,7 @@ class Assembly:
 
     def follow_settings(self) -> None:
         """Take up any change to an `lr_mult`, a hook or a BatchNorm mode."""
-        assigned = (parameter.tensor.lr_mult for parameter in self.parameters)
+        assigned = (parameter.assigned_lr_mult for parameter in self.parameters)
         settings: list[object] = [lr_mult is None or (bool(lr_mult),) for lr_mult in assigned]
         settings += [layer.public._graph_settings() for layer in self.layers]
         if settings == self.settings:
@@ -84,17 +105,26 @@ class Assembly:
             needs = zip(layer.parameters, layer.parameter_needs, strict=True)
             trained = [parameter for parameter, need in needs if need and layer.needs_backward]
             layer.parameter_gradients = [parameter.blob.diff_storage for parameter in trained]
-            self.reached.update(parameter.tensor for parameter in trained)
+            self.reached.update(trained)
         self.settings = settings
 
-    def state(self) -> list[Tensor]:
-        """The variables that a pass may change, whatever the settings are."""
-        statistics = [x.tensor for x in self.parameters if not x.differentiable]
-        return list(dict.fromkeys(statistics + [x for layer in self.layers for x in layer.state]))
+    def fill(self) -> None:
+        """Give the parameters that have not been loaded their first values."""
+        for parameter in self.parameters:
+            parameter.fill()
 
-    def _add(self, spec: LayerSpec, kind: LayerType, phase: int) -> NetLayer:
+    def state(self) -> list[Holder]:
+        """The variables that a pass may change, whatever the settings are."""
+        statistics: list[Holder] = [x for x in self.parameters if not x.differentiable]
+        return list(dict.fromkeys(statistics + [x for y in self.layers for x in y.owned.state]))
+
+    def _add(self, spec: LayerSpec) -> NetLayer:
         proto = spec.proto
         bottoms = [self.blobs[name] for name in proto.bottom]
+        record = self._set_ups.get(len(self.layers))
+        if record and (is_users_type(proto.type) or record.bottoms != [x.shape for x in bottoms]):
+            record = None
+        kind = record.kind if record else self._types(spec)
         self._unused.difference_update(proto.bottom)
         tops = [self._top(spec, index) for index in range(len(proto.top))]
         if kind.loss and not tops:
@@ -105,8 +135,9 @@ class Assembly:
             for top in tops:
                 top.data_storage = bottoms[0].data_storage
 
-        layer = _CLASSES[kind.kind](spec, kind, phase, Declarations(self._table), bottoms, tops)
-        layer.set_up()
+        owned = Declarations(self._table)
+        layer = _class_for(kind.kind)(spec, kind, self.definition.phase, owned, bottoms, tops)
+        self._set_up(layer, record)
         self.models.append(layer.publish())
         if len(proto.param) > len(layer.parameters):
             message = (
@@ -120,6 +151,24 @@ class Assembly:
                 earlier.overwritten[number] = True
             self._writers[top] = layer, index
         return layer
+
+    def _set_up(self, layer: NetLayer, record: SetUp | None) -> None:
+        number, kind, shapes = len(self.layers), layer.kind, [x.shape for x in layer.bottoms]
+        if record:
+            layer.owned.repeat(layer.spec, record.declared)
+            for top, shape in zip(layer.tops, record.tops, strict=True):
+                top.reshape(*shape)
+        else:
+            layer.set_up()
+            if self._key and kind.built_in and kind.kind in ("graph", "input"):
+                tops = [top.shape for top in layer.tops]
+                record = SetUp(shapes, by_name(layer.type), tops, layer.owned.record())
+                self._set_ups[number] = record
+        if isinstance(layer, GraphLayer):
+            layer.usual_shapes = {
+                x.data_storage: y for x, y in zip(layer.bottoms, shapes, strict=True)
+            }
+            layer.key = f"{self._key} {number} {shapes}" if record else None
 
     def _top(self, spec: LayerSpec, index: int) -> Blob:
         name = spec.proto.top[index]

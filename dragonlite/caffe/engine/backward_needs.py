@@ -21,7 +21,7 @@ def mark_backward_needs(layers: Sequence[NetLayer], force: bool) -> None:
 
 def _is_trained(layer: NetLayer, index: int) -> bool:
     parameter = layer.parameters[index]
-    assigned = parameter.tensor.lr_mult
+    assigned = parameter.assigned_lr_mult
     lr_mult = param_spec(layer.spec, index).lr_mult if assigned is None else assigned
     return parameter.differentiable and lr_mult != 0
 

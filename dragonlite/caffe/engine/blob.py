@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,7 +16,9 @@ from dragonlite.core.arrays import as_array
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, NetError, ShapeError
-from dragonlite.graph.tensor import Tensor
+
+if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
 
 _MAX_AXES = 32
 _MAX_COUNT = 2**40  # a larger blob is a typo, on any machine

@@ -3,36 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from dragonlite.caffe.engine.fillers import filled
-from dragonlite.caffe.engine.parameters import Parameter, ParameterTable
+from dragonlite.caffe.engine.declarations import Declarations
+from dragonlite.caffe.engine.fillers import Start
 from dragonlite.caffe.formats.definition import LayerSpec
-from dragonlite.core.dtypes import FLOAT32, UINT32
+from dragonlite.core.arrays import as_array
+from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, constant_shape
 from dragonlite.core.storage import Storage
-from dragonlite.errors import NetError, Origin, ShapeError
+from dragonlite.errors import NetError, Origin
 from dragonlite.graph.requirements import require_same_shape
 from dragonlite.graph.seeds import new_stream
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.random import advanced
 from dragonlite.proto import Message, caffe_pb2
-
-
-@dataclass
-class Declarations:
-    """A layer's parameters and state. Its first build declares them; later ones reuse them."""
-
-    table: ParameterTable
-    parameters: list[Parameter] = field(default_factory=list)
-    shapes: list[tuple[int, ...]] = field(default_factory=list)
-    stream: Tensor | None = None
-    constant: Tensor | None = None
-    carried: list[Storage] = field(default_factory=list)
 
 
 class LayerContext:
@@ -48,7 +35,9 @@ class LayerContext:
         owned: Declarations,
         state: Mapping[Tensor, Tensor],
         frozen_statistics: bool | None = None,
+        fills: bool = True,
     ):
+        """Unless it `fills`, new parameters get their values once the whole net is built."""
         self.proto = spec.proto
         #: The layer's own block, if its type was registered with a schema.
         self.params: Message = None
@@ -60,7 +49,7 @@ class LayerContext:
         #: The leaves from `carried`. Whoever runs the graph sizes their storages first.
         self.carried_leaves: list[Tensor] = []
         self._frozen_statistics = frozen_statistics
-        self._spec = spec
+        self._spec, self._fills = spec, fills
         self._owned = owned
         self._state = state
         self._leaves: dict[Tensor, Tensor] = {}
@@ -82,13 +71,12 @@ class LayerContext:
         owned, index = self._owned, self._declared
         self._declared += 1
         if index == len(owned.parameters):
-            dims = constant_shape(tuple(shape))
-
-            def values() -> Array:
-                return _spread(value, dims) if filler is None else filled(filler, dims)
-
-            owned.parameters.append(owned.table.declare(self._spec, index, dims, values, gradient))
-            owned.shapes.append(dims)
+            dims, start = constant_shape(tuple(shape)), Start(filler, value)
+            owned.add(self._spec, dims, start, gradient)
+            if self._fills:
+                owned.parameters[index].fill()
+            elif owned.parameters[index].unfilled:
+                start.check(dims)
         require_same_shape(
             tuple(shape),
             owned.shapes[index],
@@ -128,17 +116,20 @@ class LayerContext:
 
     def random_stream(self) -> Tensor:
         """The state for this pass's random draw."""
-        stream = self._owned.stream
-        if stream is None:
-            stream = self._owned.stream = Tensor.leaf((2,), UINT32, new_stream())
+        self._owned.stream = self._owned.stream or new_stream()
+        stream = self._leaf_for(self._owned.stream)
         self.updates[stream] = advanced(stream)
         return stream
 
     def constant(self, values: Callable[[], Array]) -> Tensor:
         """The layer's fixed array, which is in no weights file. `values` is called only once."""
         if self._owned.constant is None:
-            self._owned.constant = Tensor.of(values())
-        return self._owned.constant
+            self._owned.constant = Storage.of(as_array(values(), None, "a constant"))
+        return self._leaf_for(self._owned.constant)
+
+    def _leaf_for(self, storage: Storage) -> Tensor:
+        leaf = Tensor.leaf(storage.shape, storage.dtype, storage)
+        return self._owned.leaves.setdefault(storage, leaf)
 
     def origin(self, field: str) -> Origin | None:
         """Where `field`, a path such as "pooling_param.pad", stands in the prototxt."""
@@ -146,10 +137,3 @@ class LayerContext:
 
     def error(self, message: str, field: str = "", fix: str | None = None) -> NetError:
         return self._spec.error(message, field, fix=fix)
-
-
-def _spread(value: ArrayLike, shape: tuple[int, ...]) -> Array:
-    try:
-        return np.broadcast_to(value, shape)
-    except ValueError:
-        raise ShapeError(f"a value of shape {np.shape(value)} cannot fill shape {shape}") from None

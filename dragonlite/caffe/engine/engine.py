@@ -8,25 +8,22 @@ from collections.abc import Container, Sequence, Set
 from dragonlite.backends.base import Backend
 from dragonlite.base.recent import Recent
 from dragonlite.base.turns import WatchedTurn
-from dragonlite.caffe.engine import debug
 from dragonlite.caffe.engine.assembly import Assembly
 from dragonlite.caffe.engine.graph_layer import GraphLayer
 from dragonlite.caffe.engine.habits import Habits
-from dragonlite.caffe.engine.hooked import around_backward, around_forward
 from dragonlite.caffe.engine.layer import NetLayer
 from dragonlite.caffe.engine.losses import Losses, total_loss
 from dragonlite.caffe.engine.mode import current_backend
-from dragonlite.caffe.engine.observers import Observers
+from dragonlite.caffe.engine.observers import Observers, around_net
 from dragonlite.core.revisions import revisions
 from dragonlite.core.storage import Storage
-from dragonlite.graph.workspace import Workspace
 from dragonlite.nn.model import Model
 from dragonlite.runtime.executable import Alarm
 from dragonlite.runtime.operations import HostCall, Operation
+from dragonlite.runtime.outline import Way
 from dragonlite.runtime.passes import Passes
 from dragonlite.runtime.schedule import Schedule, Scheduler, Stage, operations_in
 from dragonlite.runtime.segment import Segment
-from dragonlite.runtime.segment_graph import Way
 
 # Schedules kept for different ranges of layers. A script may well stop at each layer in turn.
 _KEPT_SCHEDULES = 512
@@ -37,10 +34,10 @@ REPLICA_FIX = "give each thread its own net.replica(), or one may get another's 
 class Engine:
     """`owner` is the net as a model, whose hooks wrap each pass."""
 
-    def __init__(self, net: Assembly, owner: Model, workspace: Workspace):
+    def __init__(self, net: Assembly, owner: Model):
         self._net, self._owner = net, weakref.proxy(owner)
         self.name, self.layers, self.parameters = net.name, net.layers, net.parameters
-        #: The weights that a backward pass gives a gradient.
+        #: The parameters that a backward pass gives a gradient.
         self.reached = net.reached
         #: The tops of the Input and data layers, in order.
         self.feeds = net.feeds
@@ -49,8 +46,6 @@ class Engine:
         self.observers, self.losses = Observers(net.layers), Losses(net.layers)
         self.whole = range(len(net.layers))
         self._state = net.state()
-        #: A backward pass clears it, so that `<blob>_grad` means the blob's diff again.
-        self._latest_gradients = workspace.latest_gradients
         self._revision = -1
         self._start_afresh()
 
@@ -114,7 +109,7 @@ class Engine:
     def backward(self, layers: range) -> None:
         """Go back through the layers with these numbers, from the last to the first."""
         self._habits.note_backward()
-        self._latest_gradients.clear()
+        self._net.naming.forget_gradients()
         self._backward(layers, current_backend(), set())
         self._habits.after_pass()
 
@@ -128,7 +123,7 @@ class Engine:
         self._follow_settings()
         habits, backend = self._habits, backend or current_backend()
         habits.before_forward(0)
-        self._latest_gradients.clear()
+        self._net.naming.forget_gradients()
         schedule, keep = self._schedule(self.whole), habits.watched
         stages, owners = schedule.stages, () if accumulate else schedule.sole_writers
         if not accumulate:
@@ -189,7 +184,7 @@ class Engine:
             for stage in stages:  # a context manager costs a small net several per cent
                 run(stage, backend, way, keep, stage not in overwriting)
             return
-        with around_forward(self._owner._hooks, self._net.inputs, self._net.outputs):
+        with around_net("forward", self._owner._hooks, self._net.inputs, self._net.outputs):
             for stage in stages:
                 first, *others = operations_in(stage)
                 if others:
@@ -207,7 +202,7 @@ class Engine:
     ) -> None:
         layers, observers = self.layers[numbers.start : numbers.stop], self.observers
         fusable, keep = () if observers.everywhere else set(layers), self._habits.watched
-        with around_backward(self._owner._hooks, self._net.inputs, self._net.outputs):
+        with around_net("backward", self._owner._hooks, self._net.inputs, self._net.outputs):
             for layer in reversed(layers):
                 if not fusable or layer in observers.hooks:
                     with observers.around_backward(layer):
@@ -216,7 +211,7 @@ class Engine:
                 elif layer.needs_backward and layer not in done:
                     done.update(self._passes.backward(layer, backend, fusable, keep, overwriting))
             if observers.debug_info and numbers == self.whole:
-                debug.log_norms(self.parameters)
+                observers.log_norms(self.parameters)
 
 
 def _has_gradients(stage: Stage) -> bool:

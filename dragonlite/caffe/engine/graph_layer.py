@@ -1,36 +1,62 @@
-"""A layer that is made of operators, and so is compiled."""
+"""A layer that is made of operators, and so is compiled. Its graph is imported on first use."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from dragonlite.caffe.engine.layer import NetLayer
-from dragonlite.caffe.engine.layer_graph import LayerGraph
-from dragonlite.core.dtypes import FLOAT32, is_float
-from dragonlite.core.sizes import constant_shape
 from dragonlite.core.storage import Storage
-from dragonlite.graph.scopes import Mode, current_mode
-from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.scopes import Mode
 from dragonlite.runtime.operations import GraphOperation
+
+if TYPE_CHECKING:
+    from dragonlite.caffe.engine.layer_graph import LayerGraph
+    from dragonlite.graph.tensor import Tensor
+
+
+class LayerSettings(NamedTuple):
+    """What a layer's graph depends on, that can change while its net lives."""
+
+    mode: Mode
+    needs_backward: bool
+    bottom_needs: tuple[bool, ...]
+    parameter_needs: tuple[bool, ...]
+    hooked: bool
 
 
 class GraphLayer(NetLayer, GraphOperation):
     def set_up(self) -> None:
-        shapes = self.kind.first_shapes([blob.shape for blob in self.bottoms])
-        graph = LayerGraph(self, [Tensor.leaf(shape, FLOAT32) for shape in shapes], {})
-        for top, tensor in zip(self.tops, graph.tops, strict=True):
-            if top in self.bottoms and tensor.shape != top.shape:
-                message = f"it cannot work in place: it turns shape {top.shape} into {tensor.shape}"
-                raise self.spec.error(message, "top", fix="give the top a name of its own")
-            top.reshape(*constant_shape(tensor.shape))
-        self.state = list(graph.updates)
+        from dragonlite.caffe.engine.layer_graph import first_build
 
-    def trace(self, values: Mapping[Storage, Tensor], state: Mapping[Tensor, Tensor]) -> LayerGraph:
-        return LayerGraph(self, [values[bottom.data_storage] for bottom in self.bottoms], state)
+        first_build(self)
+
+    @property
+    def settings(self) -> LayerSettings:
+        needs = tuple(self.bottom_needs), tuple(self.parameter_needs)
+        return LayerSettings(self.mode, self.needs_backward, *needs, bool(self.public._hooks))
+
+    @property
+    def members(self) -> list[object]:
+        owned, blobs = self.owned, [*self.bottoms, *self.tops]
+        return [
+            *[blob.data_storage for blob in blobs],
+            *[blob.diff_storage for blob in (*blobs, *self.blobs)],
+            *owned.parameters,
+            *filter(None, (owned.stream, owned.constant, *owned.carried)),
+        ]
+
+    def trace(
+        self,
+        values: Mapping[Storage, Tensor],
+        state: Mapping[Tensor, Tensor],
+        settings: LayerSettings,
+    ) -> LayerGraph:
+        from dragonlite.caffe.engine.layer_graph import LayerGraph
+
+        return LayerGraph(self, [values[x.data_storage] for x in self.bottoms], state, settings)
 
     def _scripted(self, *bottoms: Tensor) -> list[Tensor]:
-        inputs = [x if is_float(x.dtype) else x.astype(FLOAT32) for x in bottoms]
-        pinned = self.spec.proto.HasField("phase")
-        mode = Mode(self.mode.phase if pinned else None, precision=self.precision)
-        mode = mode.over(current_mode())
-        return LayerGraph(self, inputs, {}, mode.over(Mode(self.mode.phase))).scripted_tops()
+        from dragonlite.caffe.engine.layer_graph import scripted_tops
+
+        return scripted_tops(self, bottoms)

@@ -5,21 +5,24 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from dragonlite.caffe.data import BatchSource
 from dragonlite.caffe.engine import python_layer
 from dragonlite.caffe.engine.blob import Blob, ReshapedBlob
-from dragonlite.caffe.engine.context import Declarations, LayerContext
+from dragonlite.caffe.engine.declarations import Declarations
 from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.caffe.engine.registry import LayerType
 from dragonlite.caffe.engine.tables import BlobVec
 from dragonlite.caffe.formats.definition import LayerSpec
 from dragonlite.errors import blaming
-from dragonlite.graph.deferred import call_for_several
 from dragonlite.graph.scopes import Mode, chosen_precision
-from dragonlite.graph.tensor import Tensor
 from dragonlite.proto import caffe_pb2
 from dragonlite.runtime.operations import HostCall, Operation
+
+if TYPE_CHECKING:
+    from dragonlite.caffe.data import BatchSource
+    from dragonlite.caffe.engine.context import LayerContext
+    from dragonlite.graph.tensor import Tensor
 
 
 class NetLayer(Operation):
@@ -51,8 +54,6 @@ class NetLayer(Operation):
         self.inputs = {bottom.data_storage: bottom.name for bottom in bottoms}
         self.outputs = [] if kind.aliases_bottom else [top.data_storage for top in tops]
         self.seeds = [top.diff_storage for top in tops]
-        #: The variables that its forward pass changes.
-        self.state: list[Tensor] = []
         self.loss_weights = [0.0] * len(tops)
         # Set once the whole net is known.
         self.needs_backward = False
@@ -91,6 +92,9 @@ class NetLayer(Operation):
 
     def apply(self, bottoms: list[Tensor]) -> list[Tensor]:
         """The tops, as part of a scripted graph."""
+        from dragonlite.graph.deferred import call_for_several
+        from dragonlite.graph.tensor import Tensor
+
         if len(bottoms) != len(self.bottoms) or not all(isinstance(x, Tensor) for x in bottoms):
             raise self.spec.error(f"it must be called on {len(self.bottoms)} tensors")
         return call_for_several(len(self.tops), self._scripted, *bottoms)
@@ -110,6 +114,8 @@ class NetLayer(Operation):
         return public
 
     def context(self) -> LayerContext:
+        from dragonlite.caffe.engine.context import LayerContext
+
         return LayerContext(self.spec, self.phase, self.owned, {})
 
     def set_up(self) -> None:

@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from dragonlite.caffe.engine.context import LayerContext
-from dragonlite.caffe.engine.layer import NetLayer
-from dragonlite.core.sizes import Shape
+from dragonlite.caffe.engine.graph_layer import GraphLayer, LayerSettings
+from dragonlite.core.dtypes import FLOAT32, is_float
+from dragonlite.core.sizes import Shape, constant_shape
 from dragonlite.core.storage import Storage
 from dragonlite.errors import blaming
 from dragonlite.graph.gradient import backpropagate
 from dragonlite.graph.primitives.elementwise import Identity
 from dragonlite.graph.requirements import collect_requirements
-from dragonlite.graph.scopes import Mode, origin_scope, recorded_mode_scope
+from dragonlite.graph.scopes import Mode, current_mode, origin_scope, recorded_mode_scope
 from dragonlite.graph.state import with_update
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors, substitute
 from dragonlite.ops.array import full
 from dragonlite.proto import caffe_pb2
-from dragonlite.runtime.operations import Gradients, Trace
+from dragonlite.runtime.operations import Gradients, Held, Holder, Trace
 
 
 class LayerGraph(Trace):
@@ -26,15 +27,22 @@ class LayerGraph(Trace):
 
     def __init__(
         self,
-        layer: NetLayer,
+        layer: GraphLayer,
         inputs: Sequence[Tensor],
         state: Mapping[Tensor, Tensor],
-        mode: Mode | None = None,
+        settings: LayerSettings,
     ):
-        self.layer = layer
-        mode, origin = mode or layer.mode, layer.spec.origin
+        self.layer, self._settings, self.needs_backward = layer, settings, settings.needs_backward
+        mode, origin = settings.mode, layer.spec.origin
         phase = caffe_pb2.Phase.Value(mode.phase)
-        context = LayerContext(layer.spec, phase, layer.owned, state, mode.frozen_statistics)
+        context = LayerContext(
+            layer.spec,
+            phase,
+            layer.owned,
+            state,
+            mode.frozen_statistics,
+            fills=not layer.kind.built_in,
+        )
         with (
             origin_scope(origin),
             blaming(origin),
@@ -51,10 +59,16 @@ class LayerGraph(Trace):
             [*self.tops, *self.updates.values()], {*self.bottoms, *state.values()}
         )
         self.requirements = stated + [r for node in self.nodes for r in node.requirements]
+        holders: dict[Tensor, Holder] = {x.tensor: x for x in layer.parameters}
+        others = (x for x in (*layer.owned.leaves.values(), *self.nodes) if x.op is None)
+        self.holders = holders | {
+            x: Held(x.storage) for x in others if x.storage and x not in holders
+        }
+
         written = [i for i in range(len(layer.tops)) if not self._passes_on(i)]
         self.outputs = {layer.tops[i].data_storage: self.tops[i] for i in written}
         # A hook may replace a top, and a later layer may overwrite it.
-        intact = [i for i in written if not (layer.overwritten[i] or layer.public._hooks)]
+        intact = [i for i in written if not (layer.overwritten[i] or settings.hooked)]
         self.visible = {self.tops[i]: layer.tops[i].data_storage for i in intact} | {
             x: bottom.data_storage
             for x, bottom in zip(self.bottoms, layer.bottoms, strict=True)
@@ -83,8 +97,8 @@ class LayerGraph(Trace):
 
     def gradients(self, seed: Callable[[Storage, Shape], Tensor]) -> Gradients:
         layer = self.layer
-        bottoms = [index for index, need in enumerate(layer.bottom_needs) if need]
-        needs = zip(layer.parameters, layer.parameter_needs, strict=True)
+        bottoms = [index for index, need in enumerate(self._settings.bottom_needs) if need]
+        needs = zip(layer.parameters, self._settings.parameter_needs, strict=True)
         parameters = list(dict.fromkeys(parameter for parameter, need in needs if need))
         wrt = [self.bottoms[index] for index in bottoms] + [p.tensor for p in parameters]
         with origin_scope(layer.spec.origin), blaming(layer.spec.origin):
@@ -98,3 +112,23 @@ class LayerGraph(Trace):
             {layer.bottoms[index].diff_storage: next(gradients) for index in bottoms},
             {parameter.blob.diff_storage: next(gradients) for parameter in parameters},
         )
+
+
+def first_build(layer: GraphLayer) -> None:
+    """Build the layer on its bottoms' present shapes, to declare its state and shape its tops."""
+    shapes = layer.kind.first_shapes([blob.shape for blob in layer.bottoms])
+    graph = LayerGraph(layer, [Tensor.leaf(shape, FLOAT32) for shape in shapes], {}, layer.settings)
+    for top, tensor in zip(layer.tops, graph.tops, strict=True):
+        if top in layer.bottoms and tensor.shape != top.shape:
+            message = f"it cannot work in place: it turns shape {top.shape} into {tensor.shape}"
+            raise layer.spec.error(message, "top", fix="give the top a name of its own")
+        top.reshape(*constant_shape(tensor.shape))
+    layer.owned.updated = [x for x in layer.parameters if x.tensor in graph.updates]
+
+
+def scripted_tops(layer: GraphLayer, bottoms: Sequence[Tensor]) -> list[Tensor]:
+    inputs = [x if is_float(x.dtype) else x.astype(FLOAT32) for x in bottoms]
+    own, pinned = layer.mode.phase, layer.spec.proto.HasField("phase")
+    mode = Mode(own if pinned else None, precision=layer.precision).over(current_mode())
+    settings = layer.settings._replace(mode=mode.over(Mode(own)))
+    return LayerGraph(layer, inputs, {}, settings).scripted_tops()

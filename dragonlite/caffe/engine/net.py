@@ -6,24 +6,23 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dragonlite.base.attributes import read_only
 from dragonlite.base.files import StrPath
-from dragonlite.caffe.data import MemorySource
+from dragonlite.base.lazy import cached_property
 from dragonlite.caffe.engine.assembly import Assembly
-from dragonlite.caffe.engine.batching import over_batches
 from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.engine import Engine
 from dragonlite.caffe.engine.layer import SourceLayer
 from dragonlite.caffe.engine.mode import chosen_device
-from dragonlite.caffe.engine.parallel import NCCL
+from dragonlite.caffe.engine.naming import Naming
 from dragonlite.caffe.engine.parameters import Parameter
-from dragonlite.caffe.engine.prediction import predict
 from dragonlite.caffe.engine.python_layer import Layer
+from dragonlite.caffe.engine.reading import read_definition
 from dragonlite.caffe.engine.scripted import ScriptedNet
 from dragonlite.caffe.engine.tables import BlobVec, Table
 from dragonlite.caffe.engine.transfer import (
@@ -33,8 +32,7 @@ from dragonlite.caffe.engine.transfer import (
     save_hdf5,
     share_weights,
 )
-from dragonlite.caffe.formats.definition import NetDefinition, define
-from dragonlite.caffe.formats.prototxt import read_prototxt
+from dragonlite.caffe.formats.definition import NetDefinition
 from dragonlite.core.arrays import as_array
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
@@ -48,11 +46,14 @@ from dragonlite.errors import (
     warn,
 )
 from dragonlite.graph.scopes import Device, Mode, chosen_precision, recorded_mode_scope
-from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.workspace import OwnedWorkspace, Workspace
 from dragonlite.nn.model import Model, Prediction
 from dragonlite.proto import caffe_pb2
 from dragonlite.runtime.gpu_arrays import is_on_gpu, write_blob
+
+if TYPE_CHECKING:
+    from dragonlite.caffe.engine.parallel import NCCL
+    from dragonlite.graph.tensor import Tensor
+    from dragonlite.graph.workspace import Workspace
 
 _Outputs = str | Sequence[str | Blob] | None
 
@@ -105,11 +106,16 @@ class Net(Model):
             raise NetError(
                 f"the phase is {phase!r}", fix="write Net(file, caffe.TEST, weights=...)"
             )
-        message, source = read_prototxt(network_file, caffe_pb2.NetParameter)
-        message.state.MergeFrom(caffe_pb2.NetState(phase=phase, level=level, stage=stages or ()))
-        self._set_up(define(message, source, message.state), workspace)
+        state = caffe_pb2.NetState(phase=phase, level=level, stage=stages or ())
+        self._set_up(read_definition(network_file, caffe_pb2.NetState(), state), workspace)
         if weights is not None:
             self.copy_from(weights)
+        self._assembly.fill()
+
+    @cached_property
+    def workspace(self) -> Workspace:
+        """Where the names of blobs and `<layer>/param:<i>` resolve, also with `_grad` added."""
+        return self._assembly.naming.workspace
 
     def _set_up(
         self,
@@ -117,16 +123,16 @@ class Net(Model):
         workspace: Workspace | None = None,
         shared: Sequence[Parameter] = (),
     ) -> None:
-        #: Where the names of blobs and `<layer>/param:<i>` resolve, also with `_grad` after them.
-        self.workspace = workspace or OwnedWorkspace(definition.name)
-        self._assembly = net = Assembly(definition, self.workspace, shared=shared)
+        self._assembly = net = Assembly(
+            definition, Naming(definition.name, workspace), shared=shared
+        )
         if not shared:
             load_embedded_weights(net.layers)
-        self._engine = Engine(net, self, self.workspace)
+        self._engine = Engine(net, self)
         self._turn, self._maker = self._engine.turn, threading.get_ident()
         self._precision = chosen_precision()
         mode = Mode(caffe_pb2.Phase.Name(definition.phase))
-        self._scripted = ScriptedNet(net, self.workspace, mode)
+        self._scripted = ScriptedNet(net, mode)
         self._engine.observers.debug_info = definition.debug_info
         self.layers = list(net.models)
         self._layer_names = [layer.name for layer in net.layers]
@@ -158,7 +164,7 @@ class Net(Model):
         twin = type(self).__new__(type(self))
         with recorded_mode_scope(Mode(precision=self._precision)):
             twin._set_up(self._assembly.definition, shared=self._engine.parameters)
-        added = {name: x for name, x in vars(self).items() if not hasattr(Model, name)}
+        added = {name: x for name, x in vars(self).items() if not hasattr(Net, name)}
         vars(twin).update(added | vars(twin))  # such as a Classifier's transformer
         resized = [name for name in twin.inputs if twin.blobs[name].shape != self.blobs[name].shape]
         for name in resized:
@@ -168,6 +174,8 @@ class Net(Model):
         return twin
 
     def _build(self, *feeds: Any, outputs: _Outputs = None, **blobs: Any) -> Any:
+        from dragonlite.graph.tensor import Tensor
+
         places, own = self._scripted.feeds, self._assembly.blobs
         given = dict(zip(places, feeds, strict=False))
         given |= {own[self._blob(name).name]: x for name, x in blobs.items()}
@@ -183,6 +191,8 @@ class Net(Model):
         return tensors[wanted[0]] if single else [tensors[blob] for blob in wanted]
 
     def _predict(self, inputs: Sequence[Tensor], labels: Tensor) -> Prediction:
+        from dragonlite.caffe.engine.prediction import predict
+
         call = functools.partial(Model.__call__, self)  # a subclass may have its own __call__
         return predict(self._assembly, call, self._scripted.feeds, inputs, labels)
 
@@ -278,6 +288,7 @@ class Net(Model):
         self, blobs: Sequence[str] | None = None, **inputs: ArrayLike
     ) -> dict[str, Array]:
         """`forward` over any number of samples. The results are copies."""
+        from dragonlite.caffe.engine.batching import over_batches
 
         def run(batch: dict[str, Array]) -> list[dict[str, Array]]:
             return [self.forward(blobs, None, None, **batch)]
@@ -291,6 +302,7 @@ class Net(Model):
         **arrays: ArrayLike,
     ) -> tuple[dict[str, Array], dict[str, Array]]:
         """`forward` and `backward` over any number of inputs and output diffs."""
+        from dragonlite.caffe.engine.batching import over_batches
 
         def run(batch: dict[str, Array]) -> list[dict[str, Array]]:
             inputs = {name: batch[name] for name in self.inputs if name in batch}
@@ -334,6 +346,8 @@ class Net(Model):
 
     def set_input_arrays(self, data: Array, labels: Array) -> None:
         """Give the MemoryData layer its samples. It keeps the arrays themselves."""
+        from dragonlite.caffe.data import MemorySource
+
         for layer in self._engine.layers:
             if isinstance(layer, SourceLayer) and isinstance(layer.source, MemorySource):
                 with blaming(layer.spec.origin):
@@ -353,6 +367,8 @@ class Net(Model):
         self._engine.observers.callbacks["before_backward"].append(callback)
 
     def after_backward(self, callback: Callable[[int], Any] | NCCL) -> None:
+        from dragonlite.caffe.engine.parallel import NCCL
+
         if not isinstance(callback, NCCL):  # gradients are averaged once, just before the update
             self._engine.observers.callbacks["after_backward"].append(callback)
 
@@ -424,6 +440,7 @@ def _phase_number(phase: Any) -> Any:
 def net_from(definition: NetDefinition) -> Net:
     net = Net.__new__(Net)
     net._set_up(definition)
+    net._assembly.fill()
     return net
 
 

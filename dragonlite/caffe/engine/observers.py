@@ -3,14 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
 
-from dragonlite.caffe.engine import debug
-from dragonlite.caffe.engine.hooked import LayerHooks
+from dragonlite.base.lazy import resolved
+from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.layer import NetLayer
+from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.runtime.operations import Operation
 
+if TYPE_CHECKING:
+    from dragonlite.caffe.engine.hooked import LayerHooks
+    from dragonlite.nn.hooked import Hooks
+
 MOMENTS = ("before_forward", "after_forward", "before_backward", "after_backward")
+
+
+def _seldom(name: str) -> Any:
+    """Something from this package that most processes never need, as "module:member"."""
+    return resolved(f"{__package__}.{name}")
+
+
+def around_net(
+    direction: str, hooks: Hooks, inputs: Sequence[Blob], outputs: Sequence[Blob]
+) -> AbstractContextManager[None]:
+    """Fires the hooks of the net itself, round a "forward" or a "backward" pass."""
+    return _seldom(f"hooked:around_{direction}")(hooks, inputs, outputs) if hooks else nullcontext()
 
 
 class Observers:
@@ -24,7 +42,7 @@ class Observers:
         self.hooks: dict[Operation, LayerHooks] = {}
 
     def take_up_hooks(self) -> None:
-        self.hooks = {x: LayerHooks(x) for x in self._layers if x.public._hooks}
+        self.hooks = {x: _seldom("hooked:LayerHooks")(x) for x in self._layers if x.public._hooks}
 
     @property
     def everywhere(self) -> bool:
@@ -45,7 +63,7 @@ class Observers:
         with hooks.around_forward() if hooks else nullcontext():
             yield
         if self.debug_info:
-            debug.log_forward(self._layers[number])
+            _seldom("debug:log_forward")(self._layers[number])
         self._call("after_forward", number)
 
     @contextmanager
@@ -56,8 +74,11 @@ class Observers:
         with hooks.around_backward() if hooks and layer.needs_backward else nullcontext():
             yield
         if self.debug_info and layer.needs_backward:
-            debug.log_backward(self._layers[number])
+            _seldom("debug:log_backward")(self._layers[number])
         self._call("after_backward", number)
+
+    def log_norms(self, parameters: Sequence[Parameter]) -> None:
+        _seldom("debug:log_norms")(parameters)
 
     def _call(self, moment: str, number: int) -> None:
         for callback in self.callbacks[moment]:

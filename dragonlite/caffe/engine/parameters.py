@@ -5,32 +5,89 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from dragonlite.caffe.engine.blob import Blob
+from dragonlite.caffe.engine.fillers import Start
+from dragonlite.caffe.engine.naming import Naming
 from dragonlite.caffe.formats.definition import LayerSpec
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
-from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.workspace import Workspace
+from dragonlite.errors import Origin, blaming
 from dragonlite.proto import Message, caffe_pb2
 
+if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
+    from dragonlite.graph.workspace import Workspace
 
-@dataclass(eq=False)
+
+class _Tensors:
+    """A parameter's tensor and its gradient's. Most nets that only run never need them."""
+
+    def __init__(self, blob: Blob, differentiable: bool, naming: Naming):
+        self.data, self._diff = blob.data_storage, blob.diff_storage
+        self._name, self._shape, self._differentiable = blob.name, blob.shape, differentiable
+        self.made: tuple[Tensor, Tensor] | None = None
+        # Weak, since a blob's tensor in the workspace leads back here, by way of its layer.
+        self._naming = weakref.ref(naming)
+        naming.declare(self._declare)
+
+    def _declare(self, workspace: Workspace) -> None:
+        from dragonlite.graph.tensor import Tensor
+
+        with workspace.as_default():
+            tensor = Tensor(self._name, self._shape)
+            gradient = Tensor(f"{self._name}_grad" if self._differentiable else None, self._shape)
+        tensor.storage, gradient.storage = self.data, self._diff
+        tensor.trainable, self.made = self._differentiable, (tensor, gradient)
+
+    def both(self) -> tuple[Tensor, Tensor]:
+        if self.made is None:
+            naming = self._naming()
+            workspace = (naming or Naming()).workspace
+            if naming is None:  # the blob has outlived its net
+                self._declare(workspace)
+        assert self.made
+        return self.made
+
+    def tensor(self) -> Tensor:
+        return self.both()[0]
+
+
 class Parameter:
     """One set of weights, however many layers share it."""
 
-    blob: Blob
-    tensor: Tensor
-    gradient: Tensor
-    #: False for state that a layer keeps up itself, such as running statistics.
-    differentiable: bool
-    #: The multipliers that a `param` block has stated.
-    stated: dict[str, float] = field(default_factory=dict)
+    def __init__(self, blob: Blob, differentiable: bool, naming: Naming):
+        self.blob = blob
+        #: False for state that a layer keeps up itself, such as running statistics.
+        self.differentiable = differentiable
+        #: The multipliers that a `param` block has stated.
+        self.stated: dict[str, float] = {}
+        #: Until it has values: what gives its first, and where it was declared.
+        self.unfilled: tuple[Callable[[], Array], Origin] | None = None
+        self._tensors = _Tensors(blob, differentiable, naming)
+        blob.find_tensor = self._tensors.tensor
+
+    @property
+    def storage(self) -> Storage:
+        return self.blob.data_storage
+
+    @property
+    def tensor(self) -> Tensor:
+        return self._tensors.tensor()
+
+    @property
+    def gradient(self) -> Tensor:
+        return self._tensors.both()[1]
+
+    @property
+    def assigned_lr_mult(self) -> float | None:
+        """What a script has set as `tensor.lr_mult`, which overrides the prototxt."""
+        return self.tensor.lr_mult if self._tensors.made else None
 
     @property
     def lr_mult(self) -> float:
-        """As the prototxt has it. `tensor.lr_mult`, if set, overrides it."""
+        """As the prototxt has it."""
         return self.stated.get("lr_mult", 1.0) if self.differentiable else 0.0
 
     @property
@@ -38,7 +95,16 @@ class Parameter:
         return self.stated.get("decay_mult", 1.0)
 
     def share(self, storage: Storage) -> None:
-        self.blob.data_storage = self.tensor.storage = storage
+        self.blob.data_storage = self._tensors.data = storage
+        if self._tensors.made:
+            self.tensor.storage = storage
+
+    def fill(self) -> None:
+        """Give it its first values, unless it has others by now."""
+        if self.unfilled:
+            (values, origin), self.unfilled = self.unfilled, None
+            with blaming(origin):
+                self.storage.write(values())
 
 
 def param_spec(spec: LayerSpec, index: int) -> Message:
@@ -49,11 +115,9 @@ def param_spec(spec: LayerSpec, index: int) -> Message:
 class ParameterTable:
     """In the order of their first use, which is that of a solver's history."""
 
-    def __init__(self, workspace: Workspace, shared: Sequence[Parameter] = ()):
+    def __init__(self, naming: Naming, shared: Sequence[Parameter] = ()):
         """The parameters take the storages of `shared`, those of a net with the same layers."""
-        self._given = shared
-        # Weak, since a blob's tensor in the workspace leads back here, by way of its layer.
-        self._workspace: Workspace = weakref.proxy(workspace)
+        self._given, self._naming = shared, weakref.ref(naming)
         self.all: list[Parameter] = []
         self._shared: dict[str, Parameter] = {}
 
@@ -62,15 +126,16 @@ class ParameterTable:
         spec: LayerSpec,
         index: int,
         shape: tuple[int, ...],
-        values: Callable[[], Array],
+        start: Start,
         differentiable: bool,
     ) -> Parameter:
-        """The parameter that a layer asks for. `values` is not called if it is a shared one."""
+        """The parameter that a layer asks for. A new one waits for a call of its `fill`."""
         blob = Blob()
         blob.reshape(*shape)
-        if not self._given and param_spec(spec, index).name not in self._shared:
-            blob.data_storage.write(values())
-        return self.adopt(spec, index, blob, differentiable)
+        parameter = self.adopt(spec, index, blob, differentiable)
+        if parameter.blob is blob and not self._given:
+            parameter.unfilled = start.deferred(shape), spec.origin
+        return parameter
 
     def adopt(
         self, spec: LayerSpec, index: int, blob: Blob, differentiable: bool = True
@@ -96,12 +161,9 @@ class ParameterTable:
         blob.name = name
         if self._given:
             blob.data_storage = self._given[len(self.all)].blob.data_storage
-        with self._workspace.as_default():
-            tensor = Tensor(name, blob.shape)
-            gradient = Tensor(f"{name}_grad" if differentiable else None, blob.shape)
-        tensor.storage, gradient.storage = blob.data_storage, blob.diff_storage
-        tensor.trainable, blob.find_tensor = differentiable, lambda: tensor
-        self.all.append(Parameter(blob, tensor, gradient, differentiable))
+        naming = self._naming()
+        assert naming
+        self.all.append(Parameter(blob, differentiable, naming))
         return self.all[-1]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.parameters import Parameter
@@ -11,8 +11,10 @@ from dragonlite.caffe.engine.registry import LayerType
 from dragonlite.caffe.engine.tables import BlobVec
 from dragonlite.core.memory import Array
 from dragonlite.errors import NetError
-from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model, Training
+
+if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
 
 
 class Site(Protocol):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from dragonlite.caffe.formats.definition import LayerSpec
-from dragonlite.caffe.formats.prototxt.complaints import foreign_layer
-from dragonlite.caffe.formats.prototxt.foreign import OWN_LAYER
 from dragonlite.errors import did_you_mean
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -59,6 +58,8 @@ class LayerType:
     synthetic: bool = False
     #: Building the layer imports a module that the prototxt names.
     user_code: bool = False
+    #: It is ours, and what it builds depends on nothing but the layer's own block and bottoms.
+    built_in: bool = False
     #: For a layer that reads files, the block that has its `source` and `batch_size`.
     source_block: str = ""
     #: Gives the shapes that size the tops until the first pass, from the bottoms' declared ones.
@@ -69,6 +70,8 @@ class LayerType:
 
 
 _TYPES: dict[str, LayerType] = {}
+#: Ours, even where a user has replaced one.
+_BUILT_IN: dict[str, LayerType] = {}
 
 
 def register_type(name: str, layer_type: LayerType) -> None:
@@ -81,7 +84,10 @@ def layer(
     """Register the decorated function as a type's `build`. `traits` are fields of `LayerType`."""
 
     def register(build: _F) -> _F:
-        register_type(name, LayerType(kind, build, bottoms, tops, **traits))
+        ours = build.__module__.startswith("dragonlite.")
+        register_type(name, LayerType(kind, build, bottoms, tops, built_in=ours, **traits))
+        if ours:
+            _BUILT_IN[name] = _TYPES[name]
         return build
 
     return register
@@ -92,6 +98,24 @@ def _known_types() -> dict[str, LayerType]:
     for package in ("catalog", "forks"):
         importlib.import_module(f"dragonlite.caffe.{package}")
     return _TYPES
+
+
+def has_users_types() -> bool:
+    return not all(kind.built_in for kind in _TYPES.values())
+
+
+def is_users_type(name: str) -> bool:
+    return name in _TYPES and not _TYPES[name].built_in
+
+
+def by_name(name: str) -> LayerType:
+    """A built-in type as data: its traits, and a `build` that imports the real one when called."""
+    return replace(_BUILT_IN[name], build=functools.partial(_build, name), first_shapes=list)
+
+
+def _build(name: str, *arguments: Any) -> Any:
+    _known_types()
+    return _BUILT_IN[name].build(*arguments)
 
 
 def layer_type_list() -> list[str]:
@@ -113,6 +137,9 @@ def declared_type(spec: LayerSpec) -> LayerType:
     proto = spec.proto
     found = find_type(proto.type)
     if found is None:
+        from dragonlite.caffe.formats.prototxt.complaints import foreign_layer
+        from dragonlite.caffe.formats.prototxt.foreign import OWN_LAYER
+
         if foreign := foreign_layer(proto.type):
             raise spec.error(foreign.problem, "type", fix=foreign.fix)
         guess = did_you_mean(proto.type, _TYPES) or "layer_type_list() gives the known types."

@@ -6,6 +6,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from dragonlite.base.lazy import cached_property
 from dragonlite.base.turns import WatchedTurn
@@ -14,24 +15,28 @@ from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.mode import chosen_device
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.errors import NetError
-from dragonlite.graph.deferred import tensors_in
 from dragonlite.graph.scopes import Mode, mode_scope
-from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.workspace import Workspace
-from dragonlite.ops import stop_gradient
+from dragonlite.runtime.operations import GraphOperation
 from dragonlite.runtime.signature import Signatures, symbolic_shape
+
+if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
+    from dragonlite.graph.workspace import Workspace
 
 
 class ScriptedNet:
-    def __init__(self, net: Assembly, workspace: Workspace, mode: Mode):
-        self._net, self._workspace, self._mode = net, workspace, mode
+    """Every net has one, so it imports the graph only when a tensor is asked for."""
+
+    def __init__(self, net: Assembly, mode: Mode):
+        self._net, self._mode = net, mode
         self.feeds = net.feeds
         self._layers = [layer for layer in net.layers if not layer.is_source]
         self._blobs = list(net.blobs.values())
         for blob in self._blobs:
             blob.find_tensor = functools.partial(_tensor_of, weakref.ref(self), blob.name)
-            workspace._offer(blob.name, blob.find_tensor)
-            workspace._offer(f"{blob.name}_grad", functools.partial(_diff_of, blob))
+        #: The layers that fill in a blob which a pass has dropped.
+        self._compiled = [layer for layer in net.layers if isinstance(layer, GraphOperation)]
+        net.naming.declare(functools.partial(_offer, self._blobs, self._compiled))
 
     def handle(self, blob: Blob, turn: WatchedTurn) -> Blob:
         """The blob for users to hold. Unlike the layers' own, it keeps the net's graph alive."""
@@ -41,6 +46,8 @@ class ScriptedNet:
 
     @cached_property
     def _leaves(self) -> dict[Blob, Tensor]:
+        from dragonlite.graph.tensor import Tensor
+
         patterns = Signatures().patterns([blob.shape for blob in self.feeds])
         return {
             blob: self._bound(Tensor.leaf(symbolic_shape(blob.name, p, blob.shape), FLOAT32), blob)
@@ -54,8 +61,9 @@ class ScriptedNet:
         return {b: self._bound(tensors[b], b) for b in self._blobs if b not in self._leaves}
 
     def _bound(self, x: Tensor, blob: Blob) -> Tensor:
-        x.storage, x.workspace, x.device = blob.data_storage, self._workspace, chosen_device()
-        x.name = self._workspace.add(x, blob.name)
+        workspace = self._net.naming.workspace
+        x.storage, x.workspace, x.device = blob.data_storage, workspace, chosen_device()
+        x.name, x.owner = workspace.add(x, blob.name), self._compiled
         return x
 
     def _tensor(self, name: str) -> Tensor:
@@ -67,6 +75,9 @@ class ScriptedNet:
 
         A feed is given as it is before any in-place layer, and another blob as it is after all.
         """
+        from dragonlite.graph.deferred import tensors_in
+        from dragonlite.ops import stop_gradient
+
         final = {blob: x for blob, x in given.items() if blob not in self.feeds}
         needed, layers = set(wanted) - final.keys(), []
         for layer in reversed(self._layers):
@@ -84,10 +95,19 @@ class ScriptedNet:
         return tensors
 
 
-def _diff_of(blob: Blob) -> Tensor:
+def _offer(blobs: Iterable[Blob], owner: object, workspace: Workspace) -> None:
+    for blob in blobs:
+        assert blob.find_tensor
+        workspace._offer(blob.name, blob.find_tensor)
+        workspace._offer(f"{blob.name}_grad", functools.partial(_diff_of, blob, owner))
+
+
+def _diff_of(blob: Blob, owner: object) -> Tensor:
     """A tensor with no fixed shape, whose value is the blob's diff."""
+    from dragonlite.graph.tensor import Tensor
+
     diff = Tensor.node(None, (), None)
-    diff.name, diff.storage = f"{blob.name}_grad", blob.diff_storage
+    diff.name, diff.storage, diff.owner = f"{blob.name}_grad", blob.diff_storage, owner
     return diff
 
 

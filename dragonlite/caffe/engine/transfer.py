@@ -10,10 +10,8 @@ from collections.abc import Sequence
 from dragonlite.base.files import StrPath
 from dragonlite.caffe.engine.layer import NetLayer
 from dragonlite.caffe.engine.parameters import Parameter
-from dragonlite.caffe.formats.hdf5_files import is_hdf5
-from dragonlite.caffe.formats.hdf5_weights import read_hdf5_weights, write_hdf5_weights
 from dragonlite.caffe.formats.stored_blob import StoredBlob, decode_blob
-from dragonlite.caffe.formats.weights import read_caffemodel, write_caffemodel
+from dragonlite.caffe.formats.weights import is_hdf5, read_caffemodel, write_caffemodel
 from dragonlite.caffe.formats.wire import WireError
 from dragonlite.errors import NetError
 
@@ -63,7 +61,8 @@ def _misfit(layer: NetLayer, blobs: _Blobs, needed: set[int]) -> str | None:
 def _assign(layer: NetLayer, blobs: _Blobs) -> None:
     for index, values in blobs.items():
         blob = layer.blobs[index]
-        blob.data_storage.write(values.data.reshape(blob.shape))
+        blob.data_storage.load(values.data.reshape(blob.shape))
+        layer.parameters[index].unfilled = None
         if values.diff is not None:
             blob.diff_storage.write(values.diff.reshape(blob.shape))
 
@@ -89,6 +88,8 @@ def load_weights(layers: Sequence[NetLayer], path: StrPath) -> None:
     """Stored layers that the net lacks are skipped. On a mismatch, nothing is changed."""
     targets, source = _by_name(layers), os.fspath(path)
     if is_hdf5(source):
+        from dragonlite.caffe.formats.hdf5_weights import read_hdf5_weights
+
         stored, needed = list(read_hdf5_weights(source).items()), _owned(layers)
     else:
         stored = [(entry.name, dict(enumerate(entry.blobs))) for entry in read_caffemodel(source)]
@@ -141,6 +142,8 @@ def save_caffemodel(
 
 def save_hdf5(layers: Sequence[NetLayer], path: StrPath, diffs: bool = False) -> None:
     """As in Caffe, a shared parameter is stored under its first layer only."""
+    from dragonlite.caffe.formats.hdf5_weights import write_hdf5_weights
+
     named = _by_name(layers)
     stored = {}
     for layer, owned in _owned(layers).items():

@@ -7,7 +7,6 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from dragonlite.caffe.formats.prototxt import Source
-from dragonlite.caffe.formats.upgrade import upgrade_net
 from dragonlite.errors import NetError, Origin
 from dragonlite.proto import Message
 
@@ -49,9 +48,13 @@ class NetDefinition:
     #: The layers that the state left out. They explain a missing bottom.
     excluded: list[LayerSpec]
     debug_info: bool = False
+    #: Names all of the above, in any process. None unless it is a file's net as that stands.
+    key: str | None = None
 
 
 def define(net: Message, source: Source, state: Message) -> NetDefinition:
+    from dragonlite.caffe.formats.upgrade import upgrade_net
+
     named_only = bool(net.input) and not (net.input_shape or net.input_dim)
     net, source = upgrade_net(net, source)
     specs = [LayerSpec(layer, source.child("layer", i)) for i, layer in enumerate(net.layer)]

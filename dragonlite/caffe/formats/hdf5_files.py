@@ -21,18 +21,9 @@ from dragonlite.base.limits import require_memory
 from dragonlite.base.staged_file import StagedFile
 from dragonlite.errors import Error, FileError, FormatError
 
-_SIGNATURE = b"\x89HDF"
 _FORMAT = "earliest"  # the one that Caffe's older HDF5 libraries read
 # It raises all of these for bad bytes.
 _H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, MemoryError)
-
-
-def is_hdf5(path: StrPath) -> bool:
-    """Whether a file starts with HDF5's signature. False if it cannot be read."""
-    try:
-        return os.path.isfile(path) and _start_of(os.fspath(path)).startswith(_SIGNATURE)
-    except FileError:
-        return False
 
 
 def _start_of(path: str) -> bytes:

@@ -28,6 +28,7 @@ __all__ = [
     "SolverState",
     "StoredBlob",
     "blob_to_array",
+    "is_hdf5",
     "read_blob_file",
     "read_caffemodel",
     "read_solverstate",
@@ -35,6 +36,8 @@ __all__ = [
     "write_caffemodel",
     "write_solverstate",
 ]
+
+_HDF5_SIGNATURE = b"\x89HDF"
 
 _CAFFEMODEL, _SOLVER_STATE, _BLOB_FILE = "caffemodel", "solver state", "blob file"
 _USES = {
@@ -71,6 +74,17 @@ class SolverState:
     current_step: int = 0
     #: An encoded RunState of resume.proto, which Caffe's own files lack.
     run_state: bytes = b""
+
+
+def is_hdf5(path: StrPath) -> bool:
+    """Whether a file starts with HDF5's signature. False if it cannot be read."""
+    if not os.path.isfile(path):  # what is read from a pipe is gone
+        return False
+    try:
+        with open(path, "rb") as file:
+            return file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE
+    except OSError:
+        return False
 
 
 def read_caffemodel(path: StrPath, buffer: bytes | None = None) -> list[LayerWeights]:
@@ -228,7 +242,7 @@ def _kind_of(content: memoryview) -> str | None:
 
 
 def _unreadable(name: str, kind: str, content: bytes, error: WireError) -> FormatError:
-    if content.startswith(b"\x89HDF"):
+    if content.startswith(_HDF5_SIGNATURE):
         return FormatError(
             f"{name!r} is an HDF5 file, not a binary {kind}",
             fix="HDF5 weights go to Net.copy_from, and an HDF5 solver state to Solver.restore",

@@ -73,7 +73,7 @@ def require_finite_weights(net: Engine, iteration: int) -> None:
     """A step can overflow the weights, one iteration before the loss shows it."""
     for layer in net.layers:
         for index, x in enumerate(layer.parameters):
-            if x.tensor in net.reached and not _is_finite(x.blob.data_storage):
+            if x in net.reached and not _is_finite(x.blob.data_storage):
                 raise NonFiniteError(
                     f"parameter {index} has a NaN or an infinity at iteration {iteration}, "
                     "so no snapshot was written",

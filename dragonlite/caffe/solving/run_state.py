@@ -49,7 +49,7 @@ def parse(content: bytes) -> Message:
 
 
 def stream_of(layer: NetLayer) -> Storage | None:
-    return None if layer.owned.stream is None else layer.owned.stream.storage
+    return layer.owned.stream
 
 
 def _stateful(nets: Nets) -> Iterator[tuple[int, NetLayer, Ranks]]:

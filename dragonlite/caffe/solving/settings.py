@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 from dragonlite.base.files import StrPath
+from dragonlite.caffe.engine.reading import read_definition
 from dragonlite.caffe.formats.definition import NetDefinition, define
 from dragonlite.caffe.formats.prototxt import read_prototxt
 from dragonlite.caffe.formats.upgrade import upgrade_solver
@@ -116,10 +117,10 @@ class SolverSettings:
     ) -> NetDefinition:
         value = getattr(self.proto, field) if index is None else getattr(self.proto, field)[index]
         source = self.source.child(field, index or 0)
+        state = caffe_pb2.NetState(phase=phase)
         if isinstance(value, str):
             with blaming(source.origin()):
-                value, source = read_prototxt(value, caffe_pb2.NetParameter)
-        state = caffe_pb2.NetState(phase=phase)
+                return read_definition(value, state, overrides)
         state.MergeFrom(value.state)
         state.MergeFrom(overrides)
         return define(value, source, state)

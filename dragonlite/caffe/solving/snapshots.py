@@ -15,9 +15,13 @@ from dragonlite.base.files import StrPath, missing_file
 from dragonlite.base.temporary import temporary_name
 from dragonlite.caffe.engine.net import Net, engine_of
 from dragonlite.caffe.engine.transfer import save_caffemodel, save_hdf5
-from dragonlite.caffe.formats.hdf5_files import is_hdf5
 from dragonlite.caffe.formats.hdf5_weights import read_hdf5_state, write_hdf5_state
-from dragonlite.caffe.formats.weights import SolverState, read_solverstate, write_solverstate
+from dragonlite.caffe.formats.weights import (
+    SolverState,
+    is_hdf5,
+    read_solverstate,
+    write_solverstate,
+)
 from dragonlite.caffe.solving import run_state
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.core.storage import Storage

@@ -13,6 +13,7 @@ import numpy as np
 
 from dragonlite.base.attributes import read_only
 from dragonlite.base.files import StrPath
+from dragonlite.caffe.engine.engine import Engine
 from dragonlite.caffe.engine.mode import current_backend
 from dragonlite.caffe.engine.net import Net, engine_of, net_from
 from dragonlite.caffe.engine.parallel import NCCL
@@ -37,6 +38,16 @@ from dragonlite.runtime.step import Step, Work
 # Rising in strength. "suspend" stops with a snapshot, whatever snapshot_after_train says.
 REQUESTS = (None, "snapshot", "stop", "suspend")
 _STOPS = ("stop", "suspend")
+
+
+class _Reached:
+    """The weights that a net's backward pass gives a gradient, as its settings stand."""
+
+    def __init__(self, engine: Engine):
+        self._reached, self._parameters = engine.reached, {x.tensor: x for x in engine.parameters}
+
+    def __contains__(self, weight: Any) -> bool:
+        return self._parameters.get(weight) in self._reached
 
 
 class Solver:
@@ -77,7 +88,7 @@ class Solver:
             engine_of(net).observers.debug_info = p.debug_info
             with suppress(NetError):  # as in Caffe, a misfit fails only the first test
                 net.share_with(self.net)
-        self._updater.always_counted = engine_of(self.net).reached
+        self._updater.always_counted = _Reached(engine_of(self.net))
         for x in engine_of(self.net).parameters:
             if x.differentiable:
                 self._updater.append((x.tensor, x.gradient), x.lr_mult, x.decay_mult)

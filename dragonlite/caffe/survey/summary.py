@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from dragonlite.caffe.formats.hdf5_files import is_hdf5
 from dragonlite.caffe.formats.hdf5_weights import read_hdf5_weights
 from dragonlite.caffe.formats.stored_blob import StoredBlob
-from dragonlite.caffe.formats.weights import read_caffemodel
+from dragonlite.caffe.formats.weights import is_hdf5, read_caffemodel
 from dragonlite.caffe.survey.walk import Facts
 from dragonlite.report.table import scaled, shape_text, table
 

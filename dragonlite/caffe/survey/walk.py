@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dragonlite.caffe.engine.blob import Blob
-from dragonlite.caffe.engine.context import Declarations, LayerContext
+from dragonlite.caffe.engine.context import LayerContext
+from dragonlite.caffe.engine.declarations import Declarations
+from dragonlite.caffe.engine.naming import Naming
 from dragonlite.caffe.engine.parameters import ParameterTable
 from dragonlite.caffe.engine.python_layer import LayerMethods
 from dragonlite.caffe.engine.registry import declared_type, find_type, type_of
@@ -25,7 +27,6 @@ from dragonlite.graph.scopes import Mode, mode_scope, origin_scope
 from dragonlite.graph.seeds import drawing_from
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
-from dragonlite.graph.workspace import Workspace
 from dragonlite.proto import Message, caffe_pb2
 
 Shape = tuple[int, ...]
@@ -55,7 +56,7 @@ class _DryContext(LayerContext):
     """A context whose weights are only shapes, and which draws none of the user's numbers."""
 
     def __init__(self, facts: Facts, phase: int):
-        super().__init__(facts.spec, phase, Declarations(ParameterTable(Workspace())), {})
+        super().__init__(facts.spec, phase, Declarations(ParameterTable(Naming())), {})
         self._facts = facts
 
     def add_blob(

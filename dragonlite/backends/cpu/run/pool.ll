@@ -90,7 +90,7 @@ define internal void @call(ptr %launch, i64 %task, ptr %scratch) nounwind {
 }
 
 ; A worker. It returns, to sleep in Python, after %patience idle turns between runs.
-define void @KERNEL.serve(ptr %state, i64 %me, i64 %patience) nounwind {
+define void @serve(ptr %state, i64 %me, i64 %patience) nounwind {
 entry:
   %mode = call i64 @flush_denormals()
   %running.at = getelementptr %State, ptr %state, i64 0, i32 6
@@ -153,7 +153,7 @@ leave:
 }
 
 ; Runs %count launches, one after the other.
-define void @KERNEL.run(ptr %state, ptr %launches, i64 %count, ptr %scratch, i64 %stride) nounwind {
+define void @run(ptr %state, ptr %launches, i64 %count, ptr %scratch, i64 %stride) nounwind {
 entry:
   %mode = call i64 @flush_denormals()
   %scratch.at = getelementptr %State, ptr %state, i64 0, i32 3

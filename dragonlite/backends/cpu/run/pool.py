@@ -7,11 +7,12 @@ import functools
 import sys
 import threading
 import weakref
-from importlib import resources
+from pathlib import Path
 
 import numpy as np
 
-from dragonlite.backends.cpu.codegen.jit import jit
+from dragonlite.backends.cpu.run.code import Code, processor_identity, system_function
+from dragonlite.base import cache
 from dragonlite.base.turns import around_fork
 from dragonlite.core.memory import Memory, aligned_zeros
 
@@ -19,6 +20,8 @@ from dragonlite.core.memory import Memory, aligned_zeros
 _PATIENCE = 40_000
 # The layout of %State in pool.ll, in 64-bit words.
 _HEADER_WORDS, _SHARE_WORDS, _THREADS_WORD, _YIELD_WORD = 32, 16, 19, 21
+
+_YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
 # Denormal numbers, which decaying momentum is full of, are very slow on many x86 processors.
 _X86 = """
@@ -54,21 +57,19 @@ define internal void @restore_mode(i64 %mode) nounwind { ret void }
 
 
 def native_source(triple: str) -> str:
-    text = resources.files(__package__).joinpath("pool.ll").read_text()
+    text = Path(__file__).with_name("pool.ll").read_text()
     return text + (_X86 if triple.startswith("x86_64") else _PORTABLE)
 
 
-def _yield_function() -> int:
-    if sys.platform == "win32":
-        function = ctypes.windll.kernel32.SwitchToThread
-    else:
-        function = ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+def _compiled() -> tuple[Code, list[dict[str, int]]]:
+    from dragonlite.backends.cpu.codegen.llvm import compile_for_host, host
+
+    return compile_for_host([native_source(host().triple)])
 
 
 @functools.cache
-def _entry_points() -> list[int]:
-    return jit().load([native_source(jit().triple)], (".run", ".serve"))
+def _native() -> tuple[Code, list[dict[str, int]]]:
+    return cache.recalled(cache.key_of("pool", processor_identity()), _compiled)
 
 
 class Pool:
@@ -76,12 +77,13 @@ class Pool:
 
     def __init__(self, threads: int):
         pointer, number = ctypes.c_void_p, ctypes.c_int64
-        run, serve = _entry_points()
+        self._code, (functions,) = _native()
+        run, serve = (self._code.address + functions[name] for name in ("run", "serve"))
         self._run = ctypes.CFUNCTYPE(None, pointer, pointer, number, pointer, number)(run)
         self._serve = ctypes.CFUNCTYPE(None, pointer, number, number)(serve)
         self._state = aligned_zeros(8 * (_HEADER_WORDS + threads * _SHARE_WORDS)).view(np.int64)
         self._state[_THREADS_WORD] = threads
-        self._state[_YIELD_WORD] = _yield_function()
+        self._state[_YIELD_WORD] = system_function(_YIELD)
         self._address = self._state.ctypes.data
         self.turn = threading.RLock()
         self._arena = Memory(0)

@@ -11,7 +11,8 @@ from dragonlite.backends.cpu.run.pool import Pool
 from dragonlite.backends.cpu.run.program import BoundProgram, CpuProgram
 from dragonlite.compiler.fusion import Group, in_running_order
 from dragonlite.compiler.plan import Plan
-from dragonlite.compiler.task import Ports, Task
+from dragonlite.compiler.task import Task
+from dragonlite.core.ports import Ports
 from dragonlite.core.sizes import Sizes
 from dragonlite.graph.tensor import Tensor
 
@@ -51,7 +52,7 @@ class TimingBackend(Backend):
 class _TimedProgram:
     nodes: list[Tensor]
     program: CpuProgram
-    plan: Plan
+    plan: Plan | None
     ports: Ports
     timings: list[Timings]
 
@@ -66,6 +67,7 @@ class _TimedRun(BoundProgram):
     def __init__(self, program: CpuProgram, sizes: Sizes, seconds: dict[Group, float]):
         super().__init__(program, sizes)
         self._seconds = seconds
+        assert program.plan
         self._launched = in_running_order(program.plan.groups, sizes)
 
     def _launch(self, workers: Pool, first: int, count: int, arena: int) -> None:

@@ -10,20 +10,25 @@ import os
 
 from dragonlite.base.files import StrPath, decode_text, is_text, read_bytes
 from dragonlite.base.limits import LARGE_BYTES
-from dragonlite.caffe.formats.prototxt.parser import Parser
 from dragonlite.caffe.formats.prototxt.source import Source
 from dragonlite.errors import FormatError
 from dragonlite.proto import Message
 
-__all__ = ["MAX_PROTOTXT_BYTES", "Source", "parse_prototxt", "read_prototxt"]
+__all__ = ["MAX_PROTOTXT_BYTES", "Source", "parse_prototxt", "prototxt_bytes", "read_prototxt"]
 
 MAX_PROTOTXT_BYTES = 256 << 20  # a net of a thousand layers takes a thousandth of this
 
 
-def read_prototxt(path: StrPath, message_type: type[Message]) -> tuple[Message, Source]:
-    """The `message_type` in a text file, and where each of its fields stands."""
+def prototxt_bytes(path: StrPath) -> bytes:
+    return read_bytes(path, "prototxt", MAX_PROTOTXT_BYTES)
+
+
+def read_prototxt(
+    path: StrPath, message_type: type[Message], content: bytes | None = None
+) -> tuple[Message, Source]:
+    """The `message_type` in a text file, or in its `content`, and where each field stands."""
     name = os.fspath(path)
-    content = read_bytes(name, "prototxt", MAX_PROTOTXT_BYTES)
+    content = prototxt_bytes(name) if content is None else content
     try:
         if len(content) < LARGE_BYTES or is_text(content):
             return parse_prototxt(decode_text(content), message_type, name)
@@ -40,5 +45,7 @@ def parse_prototxt(
     text: str, message_type: type[Message], file_name: str = "<string>"
 ) -> tuple[Message, Source]:
     """The `message_type` in `text`, and where each of its fields stands."""
+    from dragonlite.caffe.formats.prototxt.parser import Parser
+
     message = message_type()
     return message, Parser(text, file_name).parse(message)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-import warnings
 
 from dragonlite.caffe.formats.prototxt import Source
 from dragonlite.caffe.formats.upgrade import v0, v1
 from dragonlite.caffe.formats.upgrade.located import Located
-from dragonlite.errors import NetError
+from dragonlite.errors import NetError, caution
 from dragonlite.proto import Message, caffe_pb2
 
 _INPUT_FIELDS = ("input", "input_shape", "input_dim")
@@ -61,7 +60,7 @@ def _input_layers(net: Located) -> list[Located]:
             raise error
         del shapes[count:]
         error.message += f"; as in Caffe, the shapes are {', '.join(map(str, shapes))}"
-        warnings.warn(str(error), stacklevel=1)
+        caution(str(error))
     proto = caffe_pb2.LayerParameter(name="input", type="Input")
     layer = Located(proto, Source(where.file, where.line))
     layer.take("top", net, "input")

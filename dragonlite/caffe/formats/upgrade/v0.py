@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
-
 from dragonlite.caffe.formats.upgrade.located import Located
-from dragonlite.errors import NetError, Origin, did_you_mean
+from dragonlite.errors import NetError, Origin, caution, did_you_mean
 from dragonlite.proto import caffe_pb2
 
 # Each type's V1 name, which is its own in capitals but for these.
@@ -115,5 +113,5 @@ def _spread_fields(layer: Located) -> None:
         elif field in _SETTINGS.get(kind, ()):
             layer.take(f"{v1_type.lower()}_param.{name}", old, field)
         else:
-            warnings.warn(f"{_origin(old, field)}: this type has no use for {field}", stacklevel=2)
+            caution(f"{_origin(old, field)}: this type has no use for {field}")
     layer.clear("layer")

@@ -1,81 +1,92 @@
-"""Compiled objects on disk. The cache is only ever a saving: any fault in it means recompiling."""
+"""The cache's folder. It is only ever a saving: any fault in it means doing the work again."""
 
 from __future__ import annotations
 
-import hashlib
+import mmap
 import os
 import stat
 import sys
-import tempfile
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
-from dragonlite.base.limits import size_setting
+import xxhash
 
-VERSION = 1
+from dragonlite.base.limits import LARGE_BYTES, size_setting
+
+VERSION = 2
+
+# An entry is this header, a checksum of its key and its content, zeros, and then the content.
 _HEADER = b"DragonLite cache" + VERSION.to_bytes(4, "little")
-_DIGEST_BYTES = hashlib.sha256().digest_size
+_CONTENT_START = 64  # so that mapped content is aligned as any other memory is
 _ENTRY, _UNFINISHED = ".entry", ".unfinished"
-_DEFAULT_LIMIT = 512 << 20
+_DEFAULT_LIMIT = 1 << 30
 _BLOCK_BYTES = 4096  # the least that a file takes on most disks
 # Listing the folder is slow, so it is trimmed this often while one limit's worth is written.
 _TRIMS_A_LIMIT = 16
 
 #: For each folder, what this process may still write before it trims again.
-_allowances: dict[Path, int] = {}
+_allowances: dict[str, int] = {}
 
 
-def load(key: str) -> bytes | None:
-    path = _folder() / f"{key}{_ENTRY}"
+def load(key: str) -> memoryview | None:
+    """A large entry is mapped, so that processes share it. A write to it stays in this process."""
+    folder = _folder()
+    path = os.path.join(folder, f"{key}{_ENTRY}")
     try:
-        if not (_limit() and _is_private(path.parent)):
+        if not (_limit() and _is_private(folder)):
             return None
         with open(path, "rb", opener=_without_waiting) as file:
             # The open file is what counts: the folder may have been swapped since its check.
             status = os.fstat(file.fileno())
             if not (stat.S_ISREG(status.st_mode) and _is_own(status)) or status.st_size > _limit():
                 return None
-            start, content = file.read(len(_HEADER) + _DIGEST_BYTES), file.read()
-    except OSError:
+            if status.st_size < LARGE_BYTES:
+                entry = memoryview(file.read())
+            else:
+                entry = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+    except (OSError, ValueError):  # ValueError: it was emptied meanwhile
         return None
-    if start != _start(key, content):  # LLVM aborts the process on a damaged object
+    content = entry[_CONTENT_START:]
+    if entry[:_CONTENT_START] != _start(key, [content]):
         return None
     with suppress(OSError):
         os.utime(path)  # so that trimming keeps what is in use
     return content
 
 
-def save(key: str, code: bytes) -> None:
+def save(key: str, pieces: Sequence[bytes | memoryview]) -> None:
+    """Store the bytes of `pieces`, unless they would push most other entries out."""
     folder, limit = _folder(), _limit()
-    entry = _start(key, code) + code
-    if _on_disk(len(entry)) > limit:
+    taken = _on_disk(_CONTENT_START + sum(map(len, pieces)))
+    if taken > limit // 2:
         return
     with suppress(OSError):
-        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-        folder.mkdir(0o700, exist_ok=True)
+        os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+        os.makedirs(folder, 0o700, exist_ok=True)
         if not _is_private(folder):
             return
-        descriptor, temporary = tempfile.mkstemp(_UNFINISHED, dir=folder)
+        temporary = os.path.join(folder, os.urandom(12).hex() + _UNFINISHED)
         try:
-            with open(descriptor, "wb") as file:
-                file.write(entry)
-            os.replace(temporary, folder / f"{key}{_ENTRY}")
+            with open(temporary, "xb", opener=_for_owner_alone) as file:
+                file.writelines([_start(key, pieces), *pieces])
+            os.replace(temporary, os.path.join(folder, f"{key}{_ENTRY}"))
         finally:
-            Path(temporary).unlink(missing_ok=True)
-        _allowances[folder] = _allowances.get(folder, 0) - _on_disk(len(entry))
+            with suppress(FileNotFoundError):
+                os.remove(temporary)
+        _allowances[folder] = _allowances.get(folder, 0) - taken
         if _allowances[folder] < 0:
             _allowances[folder] = limit // _TRIMS_A_LIMIT
             _trim(folder, limit - limit // _TRIMS_A_LIMIT)
 
 
-def _folder() -> Path:
+def _folder() -> str:
     folder = os.environ.get("DRAGONLITE_CACHE_DIR")
     if not folder:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         folder = os.path.join(home, "dragonlite")
     # Users who are given one cache folder each get their own part of it.
-    return Path(folder, "cpu" if sys.platform == "win32" else f"cpu-{os.geteuid()}")
+    return os.path.join(folder, "cpu" if sys.platform == "win32" else f"cpu-{os.geteuid()}")
 
 
 def _limit() -> int:
@@ -83,8 +94,15 @@ def _limit() -> int:
     return _DEFAULT_LIMIT if chosen is None else chosen
 
 
-def _start(key: str, content: bytes) -> bytes:
-    return _HEADER + hashlib.sha256(key.encode() + b"\0" + content).digest()
+def _start(key: str, pieces: Sequence[bytes | memoryview]) -> bytes:
+    checksum = xxhash.xxh3_128(key.encode() + b"\0")
+    for piece in pieces:
+        checksum.update(piece)
+    return (_HEADER + checksum.digest()).ljust(_CONTENT_START, b"\0")
+
+
+def _for_owner_alone(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def _without_waiting(path: str, flags: int) -> int:
@@ -99,11 +117,11 @@ def _is_own(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def _is_private(folder: Path) -> bool:
-    if private := _is_own(folder.stat()):
+def _is_private(folder: str) -> bool:
+    if private := _is_own(os.stat(folder)):
         return private
     warnings.warn(
-        f"other users can write to the kernel cache {str(folder)!r}, so it is not used; "
+        f"other users can write to the kernel cache {folder!r}, so it is not used; "
         "delete it, or set DRAGONLITE_CACHE_DIR to a folder of your own",
         stacklevel=1,
     )
@@ -114,16 +132,16 @@ def _on_disk(nbytes: int) -> int:
     return -(-nbytes // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
-def _trim(folder: Path, room: int) -> None:
+def _trim(folder: str, room: int) -> None:
     """Keep the most recently used files that fit. What killed writers left ages out with them."""
     files = []
     for name in os.listdir(folder):
         if name.endswith((_ENTRY, _UNFINISHED)):
             with suppress(OSError):  # another process is trimming too
-                status = os.stat(folder / name)
+                status = os.stat(os.path.join(folder, name))
                 files.append((status.st_mtime_ns, status.st_size, name))
     for _, size, name in sorted(files, reverse=True):
         room -= _on_disk(size)
         if room < 0:
             with suppress(OSError):
-                os.remove(folder / name)
+                os.remove(os.path.join(folder, name))

@@ -1,0 +1,112 @@
+"""From a task to the CPU's programs: which kernel computes what, and the table that calls them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from dragonlite.backends.cpu.codegen.llvm import compile_for_host
+from dragonlite.backends.cpu.codegen.printer import KERNEL_NAME, print_kernel
+from dragonlite.backends.cpu.machine import Machine
+from dragonlite.backends.cpu.run.program import (
+    CODE,
+    NOTHING,
+    TABLE,
+    WORD,
+    CpuProgram,
+    Stretch,
+    Table,
+)
+from dragonlite.backends.cpu.tuned import conv, depthwise, matmul, outer_products, winograd_choice
+from dragonlite.compiler.fusion import Group, stages
+from dragonlite.compiler.plan import Plan
+from dragonlite.compiler.rewrite import Rule
+from dragonlite.core.sizes import Dim
+from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad
+from dragonlite.graph.primitives.matmul import MatMul, MatrixProduct
+from dragonlite.kernels.language import Address, Kernel
+from dragonlite.kernels.lowering import shared_lowerings
+from dragonlite.kernels.sharing import Launch, launches_of
+from dragonlite.kernels.trace import trace
+
+# The first that applies wins. What none takes (such as float64) runs on the shared kernels.
+_TILED = (
+    (MatMul, outer_products.lower_matmul),
+    (MatrixProduct, matmul.lower),
+    (Conv, winograd_choice.lower_forward),
+    (Conv, depthwise.lower_forward),
+    (Conv, conv.lower_forward),
+    (ConvDataGrad, winograd_choice.lower_data_grad),
+    (ConvDataGrad, depthwise.lower_data_grad),
+    (ConvDataGrad, conv.lower_data_grad),
+    (ConvFilterGrad, winograd_choice.lower_filter_grad),
+    (ConvFilterGrad, depthwise.lower_filter_grad),
+    (ConvFilterGrad, outer_products.lower_filter_grad),
+    (ConvFilterGrad, conv.lower_filter_grad),
+)
+
+
+def lowerings_for(machine: Machine) -> list[Rule]:
+    tiled = [Rule(kind, partial(lower, machine)) for kind, lower in _TILED]
+    return tiled + shared_lowerings(machine.processor)
+
+
+def traced(plans: Sequence[Plan], machine: Machine) -> tuple[dict[Group, Launch], list[Kernel]]:
+    """The launches of all the plans together, since they share many kernels; and those kernels."""
+    launches = launches_of(plans, lambda plan, group: trace(plan, group, machine.processor))
+    return launches, list(dict.fromkeys(launch.kernel for launch in launches.values()))
+
+
+def programs_of(plans: Sequence[Plan], machine: Machine) -> list[CpuProgram]:
+    launches, kernels = traced(plans, machine)
+    texts = dict(zip(kernels, map(print_kernel, kernels), strict=True))
+    distinct = list(dict.fromkeys(texts.values()))
+    code, functions = compile_for_host(distinct)
+    starts = {text: found[KERNEL_NAME] for text, found in zip(distinct, functions, strict=True)}
+    places = {kernel: starts[text] for kernel, text in texts.items()}
+    return [
+        CpuProgram(table_of(plan, launches, places), code, plan.ports, machine.threads, plan)
+        for plan in plans
+    ]
+
+
+def table_of(plan: Plan, launches: Mapping[Group, Launch], places: Mapping[Kernel, int]) -> Table:
+    """`places` says where each kernel is, relative to the code."""
+    formulas: dict[Dim, int] = {}
+
+    def number(formula: Dim) -> int:
+        return formulas.setdefault(formula, len(formulas))
+
+    stretches = [
+        _stretch(loop.count if loop else 1, [launches[x] for x in run], places, number)
+        for loop, run in stages(plan.groups)
+    ]
+    scratch = list(dict.fromkeys(launches[group].kernel.scratch_bytes for group in plan.groups))
+    return Table(list(formulas), stretches, len(plan.given), plan.arena.packing, scratch)
+
+
+def _stretch(
+    repeats: Dim,
+    launches: Sequence[Launch],
+    places: Mapping[Kernel, int],
+    number: Callable[[Dim], int],
+) -> Stretch:
+    heads: list[tuple[Dim, Dim, int]] = []
+    arguments: list[tuple[Dim, Dim, int]] = []
+    width = WORD * sum(len(launch.arguments) for launch in launches)
+    for kernel, passed in launches:
+        start = WORD * len(arguments)
+        heads += [(places[kernel], 0, CODE), (start, width, TABLE), (kernel.tasks, 0, NOTHING)]
+        arguments += [
+            (item.offset, item.per_step, item.buffer)
+            if isinstance(item, Address)
+            else (item, 0, NOTHING)
+            for item in passed
+        ]
+    rows = (
+        np.array([(number(a), number(b), c) for a, b, c in words], np.int32).reshape(-1, 3).T
+        for words in (heads, arguments)
+    )
+    return Stretch(repeats, *rows)

@@ -1,0 +1,63 @@
+"""A compiled graph as data. It has no tensor in it, so the cache can give it to another process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dragonlite.backends.base import Program
+from dragonlite.core.sizes import Dim, Shape, Sizes
+from dragonlite.errors import BadIndexError, Origin
+from dragonlite.graph.requirements import Binder
+
+
+class IndexCheck(NamedTuple):
+    """What to say when an index in the user's data is not below `limit`."""
+
+    limit: Dim
+    #: An index that is reported though it is in range, as CTC's blank is.
+    blank: int | None
+    #: The words of the error: what an index is called, what it counts, and the remedy.
+    noun: str
+    counted: str
+    fix: str
+    origin: Origin | None
+
+    def error(self, index: float, sizes: Sizes) -> BadIndexError:
+        if index == self.blank:
+            message = f"{self.noun} {self.blank} is the blank"
+            return BadIndexError(message, origin=self.origin, fix=self.fix)
+        count = sizes(self.limit)
+        article = "an" if self.noun[0] in "aeiou" else "a"
+        found = (
+            f"{article} {self.noun} is not a finite number"
+            if index == float("inf")
+            else f"{self.noun} {index:.8g} is out of range"
+        )
+        return BadIndexError(
+            f"{found}: there are {count} {self.counted}, numbered 0 to {count - 1}",
+            origin=self.origin,
+            fix=self.fix,
+        )
+
+
+class PartInterface(NamedTuple):
+    inputs: list[Shape]
+    #: Of its outputs, its updates, and then the worst index for each of its `checks`.
+    outputs: list[Shape]
+    #: The position of each input that is updated, and whether that is in place.
+    updated: list[tuple[int, bool]]
+    checks: list[IndexCheck]
+
+
+class Interface(NamedTuple):
+    #: For the first part's inputs and then the constants, whose `names` are for errors.
+    binder: Binder
+    names: list[str]
+    parts: list[PartInterface]
+
+
+class Image(NamedTuple):
+    interface: Interface
+    #: The preparations, and then the program of each part.
+    programs: Sequence[Program]

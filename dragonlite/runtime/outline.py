@@ -1,0 +1,265 @@
+"""What running a segment must know of its graph, which is built only if the cache cannot say."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import io
+import pickle
+import weakref
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from dragonlite.base import cache
+from dragonlite.base.collector import collector_paused
+from dragonlite.base.lazy import cached_property
+from dragonlite.base.recent import Recent
+from dragonlite.core.sizes import Shape
+from dragonlite.core.storage import Constants, Storage
+from dragonlite.graph.requirements import Binder
+from dragonlite.runtime.executable import NO_CONSTANTS, Executable, Shapes
+from dragonlite.runtime.operations import GraphOperation, Holder
+from dragonlite.runtime.replay import Replay
+from dragonlite.runtime.signature import Pattern
+
+if TYPE_CHECKING:
+    from dragonlite.runtime.job import Job
+    from dragonlite.runtime.segment_graph import SegmentGraph
+
+_T = TypeVar("_T")
+
+# Variants kept for different sets of watched blobs, and tables of shapes for different inputs.
+_KEPT_VARIANTS, _KEPT_SHAPES = 12, 128
+
+
+class Way(enum.Enum):
+    """Which passes a variant runs."""
+
+    FORWARD = "forward alone, on prepared weights"
+    SPLIT = "forward, and backward later from what that saved"
+    FUSED = "forward and backward in one program"
+
+    __hash__ = object.__hash__  # an enum's own runs Python code, in every pass
+
+
+class Sketch(NamedTuple):
+    """All that a segment's graph is built from."""
+
+    operations: Sequence[GraphOperation]
+    #: Those of each operation, as they were when the sketch was made.
+    settings: Sequence[Any]
+    #: For each input that no operation declares, the sizes that are fixed, and likely ones.
+    patterns: Sequence[Pattern]
+    examples: Sequence[tuple[int, ...]]
+    #: What every variant fills; None stands for everything.
+    needed: Container[Storage] | None
+
+
+class ShapeTable(NamedTuple):
+    """The shapes of some storages, as formulas of the shapes of the inputs."""
+
+    binder: Binder
+    input_names: list[str]
+    shapes: dict[Storage, Shape]
+
+    def evaluate(self, inputs: Shapes) -> list[tuple[Storage, tuple[int, ...]]]:
+        sizes = self.binder.bind(inputs, self.input_names)
+        return [(storage, sizes.shape(shape)) for storage, shape in self.shapes.items()]
+
+
+class ForwardFacts(NamedTuple):
+    outputs: dict[Storage, None]
+    #: What it reads besides the inputs. Those from `first_constant` on seldom change.
+    variables: list[Holder]
+    first_constant: int
+    #: The variables that a pass changes, and the others.
+    updated: list[Holder]
+    weights: list[Holder]
+    #: The storages of the variables whose shapes follow the inputs'.
+    carried: list[Storage]
+    #: The outputs that a backward pass would read from their storages.
+    visible: list[Storage]
+    #: Of the outputs and of what is carried.
+    shapes: ShapeTable
+
+
+class BackwardFacts(NamedTuple):
+    #: The inputs' gradients that it gives, and the gradients that it starts from.
+    outputs: list[Storage]
+    seeds: list[Storage]
+    shapes: ShapeTable
+
+
+class Effects(NamedTuple):
+    """What one run of a variant does to storages."""
+
+    #: Its sources after the graph's own: seeds, what a lone operation rereads, parameters' sums.
+    reads: Sequence[Storage | Holder]
+    results: list[Storage]
+    dropped: list[Storage]
+
+
+class Variant(NamedTuple):
+    executable: Executable
+    accumulates: bool
+    first: Effects
+    #: Of the backward pass, where that is split off.
+    second: Effects | None
+
+
+def _graph_of(sketch: Sketch) -> SegmentGraph:
+    from dragonlite.runtime.segment_graph import SegmentGraph
+
+    with collector_paused():
+        return SegmentGraph(sketch)
+
+
+class Outline:
+    """The facts and the variants of one graph.
+
+    If every operation has a `key`, they are kept in the cache. There, each storage, variable and
+    operation goes by its place in the list of the operations' `members`, so they serve any net.
+    """
+
+    def __init__(self, sketch: Sketch, inputs: Iterable[Storage]):
+        self._sketch, self._inputs = sketch, list(inputs)
+        self._graph = functools.cache(functools.partial(_graph_of, sketch))
+        self._key, self._members = None, []
+        if all(x.key for x in sketch.operations):
+            self._members = list(dict.fromkeys(x for y in sketch.operations for x in y.members))
+            needed = sketch.needed is None or [x in sketch.needed for x in self._members]
+            keys = [operation.key for operation in sketch.operations]
+            self._key = cache.key_of(
+                keys, sketch.settings, sketch.patterns, sketch.examples, needed
+            )
+        self.forward = self._recall("forward", lambda graph: graph.forward_facts())
+        self._optional = self._droppable(self.forward.outputs, set(self._inputs))
+        self._constants = NO_CONSTANTS
+        self._variants: Recent[tuple[object, ...], Variant] = Recent(_KEPT_VARIANTS)
+        self._shapes: Recent[tuple[Shapes, bool], list[tuple[Storage, tuple[int, ...]]]]
+        self._shapes = Recent(_KEPT_SHAPES)
+
+    def _named(self, *name: object) -> str | None:
+        return self._key and cache.key_of(self._key, *name)
+
+    def _recall(self, name: object, ask: Callable[[SegmentGraph], _T]) -> _T:
+        if self._key is None:
+            return ask(self._graph())
+        members = [*self._members, *self._sketch.operations]
+        content = cache.recalled(self._named(name), lambda: _dumped(ask(self._graph()), members))
+        found: _T = _Unpickler(content, members).load()
+        return found
+
+    @cached_property
+    def backward(self) -> BackwardFacts:
+        return self._recall("backward", lambda graph: graph.backward_facts())
+
+    @cached_property
+    def rereads(self) -> Mapping[GraphOperation, list[Storage]]:
+        """For each operation, the storages whose edits its backward pass would see."""
+        return self._recall("rereads", lambda graph: graph.rereads())
+
+    def sources(self) -> list[Storage]:
+        """Looked up for each pass, since nets can swap their weights' storages."""
+        return [*self._inputs, *[x.storage for x in self.forward.variables if x.storage]]
+
+    def constants(self, sources: Sequence[Storage], way: Way) -> Constants:
+        """The constants among `sources`, of which only a pass that goes forward alone has any."""
+        if way is Way.FORWARD:
+            self._constants = self._constants.current(sources[self.forward.first_constant :])
+        else:
+            self.release_prepared_weights()
+        return self._constants
+
+    def release_prepared_weights(self) -> None:
+        """Training begins, which will outdate them."""
+        if self._constants is not NO_CONSTANTS:
+            self._constants = NO_CONSTANTS
+            for variant in self._variants.values():
+                variant.executable.release_prepared_weights()
+
+    def shapes(self, inputs: Shapes, gradients: bool) -> list[tuple[Storage, tuple[int, ...]]]:
+        """The shape of each output and carried variable, or else of each gradient."""
+        table = self.backward.shapes if gradients else self.forward.shapes
+        return self._shapes.find((inputs, gradients), table.evaluate, inputs)
+
+    def _droppable(self, values: Iterable[Storage], read: Container[Storage]) -> frozenset[Storage]:
+        if (needed := self._sketch.needed) is None:
+            return frozenset()
+        return frozenset(x for x in values if x not in read and x not in needed)
+
+    @cached_property
+    def _optional_with_gradients(self) -> frozenset[Storage]:
+        return self._optional | self._droppable(self.backward.outputs, set(self.backward.seeds))
+
+    def variant(self, way: Way, keep: Set[Storage], accumulates: bool) -> Variant:
+        """The one that also fills `keep`, and adds to the parameters' gradients or sets them."""
+        optional = self._optional if way is Way.FORWARD else self._optional_with_gradients
+        key = way, optional.intersection(keep), accumulates
+        return self._variants.find(key, self._new_variant, way, optional, keep, accumulates)
+
+    def _new_variant(
+        self, way: Way, optional: Set[Storage], keep: Set[Storage], accumulates: bool
+    ) -> Variant:
+        dropped, graph = optional - keep, self._graph
+        name = way.name, [x in dropped for x in self._members], accumulates
+        effects = self._recall(name, lambda graph: graph.variant(way, dropped, accumulates)[1:])
+        executable = Executable(
+            lambda: graph().variant(way, dropped, accumulates)[0], self._named("job", name)
+        )
+        return Variant(executable, accumulates, *effects)
+
+    @cached_property
+    def replay(self) -> Replay:
+        """For what a forward pass drops."""
+        return self._replay(self.forward.outputs, gradients=False)
+
+    @cached_property
+    def gradient_replay(self) -> Replay:
+        return self._replay(self.backward.outputs, gradients=True)
+
+    @cached_property
+    def fused_replay(self) -> Replay:
+        return self._replay([*self.forward.outputs, *self.backward.outputs], gradients=True)
+
+    def _replay(self, outputs: Iterable[Storage], gradients: bool) -> Replay:
+        optional = self._optional_with_gradients if gradients else self._optional
+        dropped = [storage for storage in outputs if storage in optional]
+        if self._key is None:
+            return Replay(self._graph().replay(dropped, gradients).executable(), dropped)
+
+        # A replay may hold no operation and no storage. Whoever can look at these keeps them.
+        operations, storages = (
+            list(map(weakref.ref, x)) for x in (self._sketch.operations, dropped)
+        )
+        sketch = self._sketch._replace(operations=(), needed=None)
+
+        def job() -> Job:
+            graph = _graph_of(sketch._replace(operations=_alive(operations)))
+            return graph.replay(_alive(storages), gradients)
+
+        return Replay(Executable(job, self._named("replay", len(dropped), gradients)), dropped)
+
+
+def _alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
+    return [reference() for reference in references]
+
+
+def _dumped(value: object, members: Sequence[object]) -> bytes:
+    numbers = {id(member): number for number, member in enumerate(members)}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, thing: object) -> int | None:
+            return numbers.get(id(thing))
+
+    Pickler(file := io.BytesIO(), protocol=5).dump(value)
+    return file.getvalue()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, content: bytes, members: Sequence[object]):
+        super().__init__(io.BytesIO(content))
+        self._members = members
+
+    def persistent_load(self, number: int) -> object:
+        return self._members[number]
