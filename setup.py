@@ -1,10 +1,11 @@
-"""Adds `python setup.py build_protos`; everything else about the package is in pyproject.toml.
+"""Adds `python setup.py build_protos`, and bytecode for editable installs, to pyproject.toml.
 
 The command's output is committed, so building or installing the package never needs protoc.
 """
 
 from __future__ import annotations
 
+import compileall
 import importlib.util
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from setuptools import Command, setup
+from setuptools.command.build_py import build_py
 from setuptools.errors import ExecError
 
 if TYPE_CHECKING:
@@ -67,4 +69,12 @@ class BuildProtos(Command):
             )
 
 
-setup(cmdclass={"build_protos": BuildProtos})
+class BuildPy(build_py):
+    def run(self) -> None:
+        """pip compiles no bytecode for an editable install, and many containers never write it."""
+        super().run()
+        if self.editable_mode:
+            compileall.compile_dir(ROOT / "dragonlite", quiet=2)
+
+
+setup(cmdclass={"build_protos": BuildProtos, "build_py": BuildPy})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from dragonlite.core.dtypes import DType
 from dragonlite.core.memory import Array, Memory, Unchanging
@@ -18,6 +18,25 @@ if TYPE_CHECKING:
 
 #: Called with the memory of the inputs; of the outputs and what `Ports` keep; and what they take.
 Run: TypeAlias = Callable[[Sequence[Memory], Sequence[Memory], Unchanging], None]
+
+
+class Call(NamedTuple):
+    """A `Run` with its arguments."""
+
+    run: Run
+    inputs: Sequence[Memory]
+    outputs: Sequence[Memory]
+    taken: Unchanging
+
+
+class Transfer(NamedTuple):
+    """A copy of bytes. With each repeat, either side may move on by so many bytes."""
+
+    source: Memory
+    target: Memory
+    nbytes: int
+    source_step: int = 0
+    target_step: int = 0
 
 
 class Program(Protocol):
@@ -43,10 +62,16 @@ class Backend(ABC):
     runs = 0
     #: All that its programs depend on besides their task. None if they cannot be stored.
     identity: str | None = None
+    #: Whether it has `repeat`.
+    repeats = False
 
     @abstractmethod
     def compile(self, task: Task) -> Sequence[Program]:
         """The preparations, and then a program for each part of the task."""
+
+    def repeat(self, items: Sequence[Call | Transfer], times: int) -> None:
+        """Do all of `items` in turn, so many times, in one native call."""
+        raise NotImplementedError
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the work that it has been given. On the host, that has ended already."""

@@ -31,15 +31,15 @@ _allowances: dict[str, int] = {}
 
 def load(key: str) -> memoryview | None:
     """A large entry is mapped, so that processes share it. A write to it stays in this process."""
-    folder = _folder()
+    folder, limit = _folder(), _limit()
     path = os.path.join(folder, f"{key}{_ENTRY}")
     try:
-        if not (_limit() and _is_private(folder)):
+        if not (limit and _is_private(folder)):
             return None
         with open(path, "rb", opener=_without_waiting) as file:
             # The open file is what counts: the folder may have been swapped since its check.
             status = os.fstat(file.fileno())
-            if not (stat.S_ISREG(status.st_mode) and _is_own(status)) or status.st_size > _limit():
+            if not (stat.S_ISREG(status.st_mode) and _is_own(status)) or status.st_size > limit:
                 return None
             if status.st_size < LARGE_BYTES:
                 entry = memoryview(file.read())

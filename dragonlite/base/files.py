@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import codecs
 import itertools
-import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import BufferedReader
 from typing import BinaryIO, TypeAlias
 
 from dragonlite.base.limits import require_memory, size_text
-from dragonlite.base.temporary import temporary_name
 from dragonlite.errors import (
     Error,
     FileError,
@@ -84,6 +83,10 @@ def _similar_file(path: str) -> str | None:
 
 
 def read_bytes(path: StrPath, kind: str, limit: int | None = None) -> bytes:
+    return bytes(read_whole(path, kind, limit))
+
+
+def read_whole(path: StrPath, kind: str, limit: int | None = None) -> memoryview:
     """The whole of a file that should be a `kind`: neither empty nor a failed download."""
     name = os.fspath(path)
     try:
@@ -96,21 +99,24 @@ def read_bytes(path: StrPath, kind: str, limit: int | None = None) -> bytes:
     except OSError as error:
         fix = "name a file inside it" if os.path.isdir(name) else "check the file's permissions"
         raise FileError(f"cannot read the {kind} {name!r}: {error.strerror}", fix=fix) from None
-    reject_impostor(content, name, kind)
+    reject_impostor(bytes(content[:512]), name, kind)
     return content
 
 
-def _read_within(file: BinaryIO, what: str, limit: int | None) -> bytes:
+def _read_within(file: BufferedReader, what: str, limit: int | None) -> memoryview:
     fix = "check that it is the right file, and the order of the arguments"
     size, chunks = os.fstat(file.fileno()).st_size, []
     if size and (limit is None or size <= limit):
         require_memory(2 * size, what, fix)  # its bytes, and what they are decoded to
-        return file.read()
+        import numpy as np
+
+        block = np.empty(size, np.uint8).data  # in huge pages, which fill twice as fast
+        return block[: file.readinto(block)]
     limit = limit or _MAX_STREAM_BYTES
     while size <= limit:  # a pipe or a device states no size, and may never end
         chunks.append(file.read(1 << 20))
         if not chunks[-1]:
-            return b"".join(chunks)
+            return memoryview(b"".join(chunks))
         size += len(chunks[-1])
         require_memory(2 * size, what, fix)
     raise LimitError(f"{what} is larger than the limit of {size_text(limit)}", fix=fix)
@@ -132,6 +138,8 @@ def decode_text(content: bytes) -> str:
     It is UTF-8, UTF-16 or UTF-32. No code page is guessed: in an 8-bit file, bytes that are not
     UTF-8 become surrogate escapes, so that paths and layers' names keep their bytes, as in Caffe.
     """
+    import json
+
     encoding = json.detect_encoding(content)
     text = content.decode(encoding, "surrogateescape" if "utf-8" in encoding else "replace")
     # Windows' `copy` ends what it joins with Ctrl-Z.
@@ -193,6 +201,8 @@ def _sync_folder(folder: str) -> None:
 @contextmanager
 def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
     """A binary file that replaces `path` once the block ends well and it is on the disk."""
+    from dragonlite.base.temporary import temporary_name
+
     target = os.path.realpath(path)
     try:
         if os.path.exists(path) and not os.path.isfile(path):

@@ -7,7 +7,7 @@ from typing import Any
 from dragonlite.base.extras import import_extra
 from dragonlite.base.files import StrPath
 from dragonlite.caffe.engine.net import Net, engine_of
-from dragonlite.caffe.formats.definition import LayerSpec
+from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.caffe.formats.prototxt import Source
 from dragonlite.caffe.formats.upgrade import upgrade_net
 from dragonlite.caffe.survey.built import survey_built

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import operator
 import weakref
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dragonlite.base.limits import LARGE_BYTES
-from dragonlite.core.memory import Array, Memory
+from dragonlite.core.memory import Array, Memory, aligned, aligned_zeros
 
 
 def _is_one_zero(array: Array) -> bool:
@@ -82,11 +83,6 @@ class Storage:
         if not done:
             np.copyto(target, array, casting="unsafe")
 
-    def load(self, array: Array) -> None:
-        """`write`, for values from a file, which other processes may well read too."""
-        self.write(array)
-        self.memory.loaded_version = None if self.memory.lent else self.memory.version
-
     def zero(self) -> None:
         self.for_overwriting().zero()
 
@@ -99,7 +95,7 @@ class Storage:
 
     def view(self) -> Array:
         """A writable array that shows every later change, and whose changes take effect."""
-        return self._shaped(self.for_updating().lend())
+        return np.ndarray(self.shape, self.dtype, self.for_updating().lend())
 
     def for_reading(self) -> Memory:
         if self.pending is not None:
@@ -107,27 +103,30 @@ class Storage:
         return self.memory
 
     def for_updating(self) -> Memory:
-        memory = self.for_reading()
-        if snapshot := self._release_snapshot():
+        if self.pending is not None:
+            self.pending()
+        if self._snapshot is not None and (snapshot := self._release_snapshot()):
             snapshot.memory = self._copy_for(snapshot)
-        return memory
+        return self.memory
 
     def for_overwriting(self) -> Memory:
         self.pending = None
-        if snapshot := self._release_snapshot():
+        if self._snapshot is not None and (snapshot := self._release_snapshot()):
             self.memory = self._spare_memory(self.memory.nbytes)
             self._spare = snapshot.memory, weakref.ref(snapshot)
         return self.memory
 
     def snapshot(self) -> Storage:
         """A read-only storage that keeps the present value for as long as it is held."""
-        memory = self.for_reading()
-        snapshot = self._snapshot() if self._snapshot else None
+        if self.pending is not None:
+            self.pending()
+        memory, snapshot = self.memory, self._snapshot() if self._snapshot else None
         if snapshot is None or snapshot.shape != self.shape:
-            self.for_updating()
+            if snapshot is not None:
+                self.for_updating()
             snapshot = Storage(self.shape, self.dtype, memory)
             if memory.lent:
-                snapshot.memory = self._copy_for(snapshot)
+                self._snapshot, snapshot.memory = None, self._copy_for(snapshot)
             else:
                 self._snapshot = weakref.ref(snapshot)
         return snapshot
@@ -168,9 +167,24 @@ class Storage:
     def _copy_for(self, snapshot: Storage) -> Memory:
         count = snapshot.nbytes
         copy = self._spare_memory(self.memory.nbytes)
-        copy.host(write=True)[:count] = self.memory.host(write=False)[:count]
+        ctypes.memmove(copy.host_address(True), self.memory.host_address(False), count)
         self._spare = copy, weakref.ref(snapshot)
         return copy
+
+
+def load_all(values: Sequence[tuple[Storage, Array]]) -> None:
+    """Write values from a file, which other processes may well read too.
+
+    New memory is one block: the system hands that out in huge pages, and so much faster.
+    """
+    fresh = {x: aligned(max(x.nbytes, 1)) for x, _ in values if x.memory.untouched}
+    block = aligned_zeros(sum(fresh.values()))
+    for storage, room in fresh.items():
+        storage.memory, block = Memory(storage.nbytes, block[:room]), block[room:]
+        storage._snapshot = None
+    for storage, array in values:
+        storage.write(array)
+        storage.memory.loaded_version = None if storage.memory.lent else storage.memory.version
 
 
 class Checkpoint:

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from dragonlite.base.files import StrPath, atomic_write
 from dragonlite.caffe.engine.registry import LayerType
-from dragonlite.caffe.formats.definition import LayerSpec, NetDefinition
+from dragonlite.caffe.formats.definition import NetDefinition
+from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
 from dragonlite.dnn import custom

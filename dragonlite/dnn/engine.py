@@ -16,7 +16,8 @@ from dragonlite.caffe.engine.layer import InputLayer, NetLayer
 from dragonlite.caffe.engine.naming import Naming
 from dragonlite.caffe.engine.registry import LayerType
 from dragonlite.caffe.engine.transfer import load_embedded_weights
-from dragonlite.caffe.formats.definition import LayerSpec, NetDefinition
+from dragonlite.caffe.formats.definition import NetDefinition
+from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.errors import NetError

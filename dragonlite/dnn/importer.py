@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import Count, LayerType, find_type, require_counts, type_of
-from dragonlite.caffe.formats.definition import LayerSpec
+from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.dnn.settings import Extras
 from dragonlite.proto import Message
 
@@ -108,7 +108,7 @@ def opencv_type(spec: LayerSpec, imported: Imported) -> LayerType:
     _drop_training_settings(proto)
     for path in reading.blocks:
         _gather(proto, path, extras)
-    kind = replace(kind, **reading.traits)
+    kind = kind._replace(**reading.traits)
     require_counts(spec, kind)
 
     def build(ctx: LayerContext, *bottoms: Any) -> Any:
@@ -123,7 +123,7 @@ def opencv_type(spec: LayerSpec, imported: Imported) -> LayerType:
             )
         return found
 
-    return replace(kind, build=build)
+    return kind._replace(build=build)
 
 
 def _drop_training_settings(proto: Message) -> None:

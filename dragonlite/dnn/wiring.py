@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 
-from dragonlite.caffe.formats.definition import LayerSpec, NetDefinition
+from dragonlite.caffe.formats.definition import NetDefinition
+from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.caffe.formats.splits import with_splits
 from dragonlite.errors import NetError, UnknownNameError
 from dragonlite.proto import caffe_pb2
@@ -81,4 +81,4 @@ class Wiring:
             proto.ClearField("input_param")
             for name in proto.top:
                 proto.input_param.shape.add(dim=shapes.get(name, self.declared[name] or (0,)))
-        return dataclasses.replace(self._definition, layers=layers)
+        return self._definition._replace(layers=layers)

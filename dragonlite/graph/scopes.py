@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from dragonlite.errors import PACKAGE, ArgumentError, DeviceError, GraphError, Origin
 
@@ -19,12 +20,11 @@ _DEVICE_KINDS = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu", "reference": "refere
 PRECISIONS = ("exact", "float32", "tf32")
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(NamedTuple):
     """Where a graph runs: "cpu", "gpu" or "reference", and for a GPU its number."""
 
     kind: str
-    index: int = 0
+    index: int = 0  # type: ignore[assignment]
 
     @classmethod
     def named(cls, kind: str, index: int = 0) -> Device:
@@ -36,13 +36,17 @@ class Device:
     @classmethod
     def default(cls) -> Device:
         """The CPU, unless DRAGONLITE_DEVICE names another, such as `gpu:1`."""
-        text = os.environ.get("DRAGONLITE_DEVICE") or "cpu"
-        kind, _, index = text.partition(":")
-        if kind.lower() not in _DEVICE_KINDS or not (index or "0").isdecimal():
-            raise DeviceError(
-                f"DRAGONLITE_DEVICE is {text!r}", fix="set it to cpu, gpu, gpu:N or reference"
-            )
-        return cls.named(kind, int(index or 0))
+        return _default_device(os.environ.get("DRAGONLITE_DEVICE") or "cpu")
+
+
+@functools.cache
+def _default_device(text: str) -> Device:
+    kind, _, index = text.partition(":")
+    if kind.lower() not in _DEVICE_KINDS or not (index or "0").isdecimal():
+        raise DeviceError(
+            f"DRAGONLITE_DEVICE is {text!r}", fix="set it to cpu, gpu, gpu:N or reference"
+        )
+    return Device.named(kind, int(index or 0))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Never, TypedDict, Unpack
 import numpy as np
 
 from dragonlite.base.attributes import CheckedSettings
+from dragonlite.core.memory import Array
 from dragonlite.core.revisions import revisions
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, FormatError, GraphError
@@ -61,6 +62,8 @@ class Updater(CheckedSettings):
     slots: ClassVar[int] = 1
     #: Whether the decay shrinks the weights directly, and is kept from the rule.
     decoupled: ClassVar[bool] = False
+    #: Whether the rule's own numbers depend on the iteration.
+    _ages: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -148,9 +151,25 @@ class Updater(CheckedSettings):
             self._history[weight] = [Storage(value.shape, value.dtype) for _ in range(self.slots)]
         return self._history[weight]
 
-    def prepare(self) -> None:
+    def _shared_numbers(self, iteration: int) -> list[float]:
         limit = np.inf if self.clip_gradient is None else self.clip_gradient
-        numbers = [limit, self.scale_gradient, *self._settings()]
+        return [limit, self.scale_gradient, *self._settings(iteration)]
+
+    def _numbers_ahead(self, rates: Sequence[float]) -> tuple[Storage, Array]:
+        """Where `prepare` stores its numbers, and what it would for the steps with these rates."""
+        self._stored = []
+        lr_mults, decays = np.array(
+            [(x, entry.decay_mult) for entry, x in self._entries()], float
+        ).T
+        own = np.empty((len(rates), len(lr_mults), 2))
+        own[..., 0], own[..., 1] = np.outer(rates, lr_mults), self.weight_decay * decays
+        steps = range(self.iteration, self.iteration + (len(rates) if self._ages else 1))
+        shared = np.array([self._shared_numbers(step) for step in steps], float)
+        shared = np.broadcast_to(shared, (len(rates), shared.shape[1]))
+        return self._numbers, np.hstack([shared, own.reshape(len(rates), -1)])
+
+    def prepare(self) -> None:
+        numbers = self._shared_numbers(self.iteration)
         for entry, lr_mult in self._entries():
             numbers += [self.base_lr * lr_mult, self.weight_decay * entry.decay_mult]
         if numbers != self._stored:
@@ -159,7 +178,7 @@ class Updater(CheckedSettings):
             self._stored = numbers
 
     def steps(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Steps:
-        count = 2 + len(self._settings())
+        count = 2 + len(self._settings(self.iteration))
         total = count + 2 * len(weights)
         dtype = np.result_type(*(w.dtype for w in weights))
         if (self._numbers.shape, self._numbers.dtype) != ((total,), dtype):  # graphs share them
@@ -200,8 +219,8 @@ class Updater(CheckedSettings):
         ]
         return SavedRule(kind, settings, self.iteration, weights)
 
-    def _settings(self) -> list[float]:
-        """The rule's own numbers for the coming step."""
+    def _settings(self, iteration: int) -> list[float]:
+        """The rule's own numbers for the step after so many."""
         raise NotImplementedError
 
     def _rule(
@@ -218,7 +237,7 @@ class SGD(Updater):
         super().__init__(base_lr, **options)
         self.momentum = momentum
 
-    def _settings(self) -> list[float]:
+    def _settings(self, iteration: int) -> list[float]:
         return [self.momentum]
 
     def _rule(
@@ -246,7 +265,7 @@ class AdaGrad(Updater):
         super().__init__(base_lr, **options)
         self.eps = eps
 
-    def _settings(self) -> list[float]:
+    def _settings(self, iteration: int) -> list[float]:
         return [self.eps]
 
     def _rule(
@@ -270,7 +289,7 @@ class RMSProp(Updater):
         self.decay = decay
         self.eps = eps
 
-    def _settings(self) -> list[float]:
+    def _settings(self, iteration: int) -> list[float]:
         return [self.decay, 1 - self.decay, self.eps]
 
     def _rule(
@@ -308,6 +327,7 @@ class Adam(Updater):
     """w -= rate * sqrt(1 - beta2**t) / (1 - beta1**t) * m / (sqrt(v) + eps), as in Caffe."""
 
     slots = 2
+    _ages = True
 
     def __init__(
         self,
@@ -322,8 +342,8 @@ class Adam(Updater):
         self.beta2 = beta2
         self.eps = eps
 
-    def _settings(self) -> list[float]:
-        beta1, beta2, t = self.beta1, self.beta2, self.iteration + 1
+    def _settings(self, iteration: int) -> list[float]:
+        beta1, beta2, t = self.beta1, self.beta2, iteration + 1
         if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
             raise GraphError(
                 f"Adam's betas are {beta1} and {beta2}", fix="keep both from 0 to below 1"

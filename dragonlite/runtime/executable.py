@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from dragonlite.backends.base import Backend, Run
+from dragonlite.backends.base import Backend, Call, Run, Transfer
 from dragonlite.base import cache
 from dragonlite.base.collector import collector_paused
 from dragonlite.base.lazy import cached_property
@@ -29,6 +31,7 @@ _KEPT_BINDINGS = 128
 
 Shapes = tuple[tuple[int, ...], ...]
 NO_CONSTANTS = Constants()
+_SHAPE = operator.attrgetter("shape")
 
 
 class Alarm(NamedTuple):
@@ -37,6 +40,19 @@ class Alarm(NamedTuple):
     #: Holds the worst bad index of a run, or NO_FAULT.
     storage: Storage
     error: Callable[[float], BadIndexError]
+
+
+class Ran(NamedTuple):
+    """One run of a program, as a `journal` has it."""
+
+    call: Call
+    #: For each update that went to a second buffer, the copy that would make it the input again.
+    handovers: list[Transfer]
+    alarms: list[Storage]
+
+
+#: While it holds a list, every run is added to that.
+journal: ContextVar[list[Ran] | None] = ContextVar("journal", default=None)
 
 
 class _Bound(NamedTuple):
@@ -122,7 +138,7 @@ class Executable:
         A bad index raises, unless there is a list of `alarms` for the caller to look at later.
         What is saved for a second part goes into `recycled`, an earlier run's intermediates.
         """
-        shapes, last = tuple([source.shape for source in sources]), self._last
+        shapes, last = tuple(map(_SHAPE, sources)), self._last
         if not last or last[0] is not backend or last[1] != shapes or last[2] != constants.shapes:
             loaded = self._load(backend, shapes + constants.shapes)
             binding = loaded.bind(shapes + constants.shapes)
@@ -200,7 +216,7 @@ class _Stage:
     ) -> list[Storage]:
         """Returns all the storages that were written, in the program's order."""
         bound = binding.programs.get(self._number) or self._bind(binding)
-        reads = [source.for_reading() for source in sources]
+        reads = list(map(Storage.for_reading, sources))
         targets = list(results)
         old_values = []  # held until the run ends, so that their memory is not handed out again
         for position, in_place in self.part.updated:
@@ -216,10 +232,11 @@ class _Stage:
         if not targets:  # as for a Split, or a Dropout that is not training
             return targets
         try:
-            for target, shape in zip(targets, bound.shapes, strict=True):
-                if target.shape != shape:
+            if list(map(_SHAPE, targets)) != bound.shapes:
+                for target, shape in zip(targets, bound.shapes, strict=True):
                     target.resize(shape)
-            bound.run(reads, [target.for_overwriting() for target in targets], taken)
+            writes = list(map(Storage.for_overwriting, targets))
+            bound.run(reads, writes, taken)
         except MemoryError as error:
             for result in (*results, *kept):  # so that a smaller size finds room
                 if not result.memory.lent:
@@ -231,6 +248,10 @@ class _Stage:
                 fix="use a smaller batch or smaller images",
             ) from None
         self._backend.runs += 1
+        if (entries := journal.get()) is not None:
+            moved = (position for position, in_place in self.part.updated if not in_place)
+            handovers = [Transfer(sources[x].memory, reads[x], sources[x].nbytes) for x in moved]
+            entries.append(Ran(Call(bound.run, reads, writes, taken), handovers, self.alarms))
         return targets
 
     def report(self, sizes: Sizes, alarms: list[Alarm] | None) -> None:

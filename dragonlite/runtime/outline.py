@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import io
+import operator
 import pickle
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from dragonlite.runtime.segment_graph import SegmentGraph
 
 _T = TypeVar("_T")
+_STORAGE = operator.attrgetter("storage")
 
 # Variants kept for different sets of watched blobs, and tables of shapes for different inputs.
 _KEPT_VARIANTS, _KEPT_SHAPES = 12, 128
@@ -161,7 +163,7 @@ class Outline:
 
     def sources(self) -> list[Storage]:
         """Looked up for each pass, since nets can swap their weights' storages."""
-        return [*self._inputs, *[x.storage for x in self.forward.variables if x.storage]]
+        return [*self._inputs, *map(_STORAGE, self.forward.variables)]
 
     def constants(self, sources: Sequence[Storage], way: Way) -> Constants:
         """The constants among `sources`, of which only a pass that goes forward alone has any."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence, Set
-from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from dragonlite.base.lazy import cached_property
@@ -19,9 +18,9 @@ def operations_in(stage: Stage) -> Sequence[Operation]:
     return stage.operations if isinstance(stage, Segment) else [stage]
 
 
-@dataclass
 class Schedule:
-    stages: list[Stage]
+    def __init__(self, stages: list[Stage]):
+        self.stages = stages
 
     @cached_property
     def sole_writers(self) -> set[Segment]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Container, Iterable, Sequence, Set
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from dragonlite.backends.base import Backend
 from dragonlite.core.storage import Checkpoint, Storage
@@ -14,6 +15,16 @@ from dragonlite.runtime.replay import Promise
 from dragonlite.runtime.signature import Pattern, Signatures, typical_shape
 
 NOTHING: frozenset[Storage] = frozenset()
+
+_SHAPE, _SNAPSHOT = operator.attrgetter("shape"), Storage.snapshot
+
+
+class _Choice(NamedTuple):
+    outline: Outline
+    variant: Variant
+    #: The storages that must have these shapes before the run, though it may not write them.
+    sized: list[Storage]
+    shapes: list[tuple[int, ...]]
 
 
 class Segment:
@@ -34,6 +45,8 @@ class Segment:
         self._signatures = Signatures()
         self._outlines: dict[tuple[Pattern, ...], Outline] = {}
         self._last: tuple[Shapes, Outline] | None = None
+        #: What the last run was asked for, and what served that.
+        self._choice: tuple[object, Any] = None, None
 
     def outline(self, shapes: Shapes) -> Outline:
         """That of the graph for inputs of these shapes, which serves all batch and image sizes."""
@@ -59,6 +72,16 @@ class Segment:
             pair for pair in outline.shapes(shapes, False) if pair[0] in outline.forward.outputs
         )
 
+    def _choose(self, shapes: Shapes, way: Way, keep: Set[Storage], accumulate: bool) -> _Choice:
+        outline = self.outline(shapes)
+        variant = outline.variant(way, keep, accumulate or way is Way.FORWARD)
+        sized = []
+        if (variant.first.dropped and self._replays) or outline.forward.carried:
+            sized += outline.shapes(shapes, False)
+        if way is Way.FUSED:
+            sized += outline.shapes(shapes, True)
+        return _Choice(outline, variant, [x for x, _ in sized], [shape for _, shape in sized])
+
     def run(
         self,
         backend: Backend,
@@ -75,15 +98,14 @@ class Segment:
         """
         if not self.needs_backward:
             way = Way.FORWARD
-        shapes = _shapes_of(self.inputs)
-        outline = self.outline(shapes)
-        variant = outline.variant(way, keep, accumulate or way is Way.FORWARD)
+        shapes = tuple(map(_SHAPE, self.inputs))
+        if (asked := (shapes, way, keep, accumulate)) != self._choice[0]:
+            self._choice = asked, self._choose(*asked)
+        outline, variant, sized, sizes = self._choice[1]
+        if list(map(_SHAPE, sized)) != sizes:
+            _resize(zip(sized, sizes, strict=True))
         reads, results, dropped = variant.first
         promises = bool(dropped) and self._replays
-        if promises or outline.forward.carried:
-            _resize(outline.shapes(shapes, False))
-        if way is Way.FUSED:
-            _resize(outline.shapes(shapes, True))
         sources = outline.sources()
         constants = outline.constants(sources, way)
         varying = sources[: outline.forward.first_constant] if way is Way.FORWARD else sources
@@ -95,7 +117,7 @@ class Segment:
         if promises or goes_back:
             unchanged = constants.snapshots()
             _withdraw_promises(variant.first)
-            snapshots = [[storage.snapshot() for storage in varying], unchanged]
+            snapshots = [list(map(_SNAPSHOT, varying)), unchanged]
         if promises and way is Way.FUSED:
             seeds = [storage.snapshot() for storage in outline.backward.seeds]
             promise = Promise(outline.fused_replay, backend, [*snapshots, seeds])
@@ -104,12 +126,14 @@ class Segment:
         for storage in dropped if promise else ():
             storage.pending = promise
 
-        before = Checkpoint([x.storage for x in outline.forward.updated if x.storage])
+        updated = outline.forward.updated
+        before = Checkpoint([x.storage for x in updated if x.storage]) if updated else None
         try:
             given = varying + _storages(reads) if reads else varying
             saved = variant.executable(backend, given, results, constants, alarms, recycled)
         except BaseException:
-            before.restore()
+            if before:
+                before.restore()
             raise
         if not self.needs_backward:
             return None
@@ -148,22 +172,28 @@ class Segment:
         return Pass(self, outline, backend, shapes, variant, saved, sources, [], None, None)
 
 
-@dataclass(eq=False, slots=True)
 class Pass:
     """One forward run of a segment, and all that a backward pass needs of it."""
 
-    segment: Segment
-    outline: Outline
-    backend: Backend
-    shapes: Shapes
-    variant: Variant
-    saved: Saved | None
-    sources: list[Storage]
-    #: Joined together, the sources as they were read.
-    snapshots: list[Sequence[Storage]]
-    #: Snapshots of the outputs that a backward pass would read; None if none were taken.
-    written: dict[Storage, Storage] | None
-    promise: Promise | None
+    def __init__(
+        self,
+        segment: Segment,
+        outline: Outline,
+        backend: Backend,
+        shapes: Shapes,
+        variant: Variant,
+        saved: Saved | None,
+        sources: list[Storage],
+        snapshots: list[Sequence[Storage]],
+        written: dict[Storage, Storage] | None,
+        promise: Promise | None,
+    ):
+        self.segment, self.outline, self.backend, self.shapes = segment, outline, backend, shapes
+        self.variant, self.saved, self.sources, self.promise = variant, saved, sources, promise
+        #: Joined together, the sources as they were read.
+        self.snapshots = snapshots
+        #: Snapshots of the outputs that a backward pass would read; None if none were taken.
+        self.written = written
 
     def _as_read(self) -> dict[Storage, Storage]:
         return dict(zip(self.sources, (x for some in self.snapshots for x in some), strict=True))
@@ -214,7 +244,7 @@ class Pass:
 
 
 def _shapes_of(storages: Iterable[Storage]) -> Shapes:
-    return tuple([storage.shape for storage in storages])
+    return tuple(map(_SHAPE, storages))
 
 
 def _resize(shapes: Iterable[tuple[Storage, tuple[int, ...]]]) -> None:

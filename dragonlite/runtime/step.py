@@ -11,10 +11,12 @@ from __future__ import annotations
 
 import copy
 import math
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,13 +26,25 @@ from dragonlite.base.interrupts import to_the_end
 from dragonlite.core.dtypes import INT64
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Checkpoint, Storage
+from dragonlite.graph.scopes import setting
 from dragonlite.graph.tensor import Tensor
-from dragonlite.runtime.executable import Alarm
+from dragonlite.runtime.executable import Alarm, Ran, journal
 from dragonlite.runtime.guard import Guard, Report
+from dragonlite.runtime.repetition import Repetition
 from dragonlite.runtime.update import UpdatePlan, UpdateRule
 
 #: Steps left on a GPU while the host prepares the next. One to run, and one to follow at once.
 STEPS_AHEAD = 2
+#: Fewer steps than this do not pay for putting them into one call.
+LEAST_REPEATS = 8
+# Ctrl-C waits for such a call. A step takes far less than it did with Python, unless it is long.
+_SECONDS_A_CALL = 0.1
+
+
+class Repeated(NamedTuple):
+    steps: int
+    #: Gives the loss of the step with this number among them.
+    loss: Callable[[int], float]
 
 
 class Work:
@@ -46,6 +60,10 @@ class Work:
 
     def can_run_ahead(self) -> bool:
         """Whether no Python looks at results during the step, so that a GPU need not wait."""
+        return False
+
+    def can_repeat(self) -> bool:
+        """Whether its programs are all that it does, and the same ones would make the next step."""
         return False
 
     def batch(self) -> Sequence[Storage]:
@@ -84,6 +102,7 @@ class _Attempt:
     iteration: int
     runs: int
     checkpoint: Checkpoint
+    costs: Sequence[Storage] = ()
     #: Only on a GPU that runs ahead: one for each pass.
     reports: list[Report] = field(default_factory=list)
 
@@ -101,8 +120,44 @@ class Step:
         #: The GPU on which the last step ran ahead, if it did.
         self._gpu: Accelerator | None = None
 
-    def run(self, backend: Backend, work: Work) -> None:
-        """Take one step. On a GPU, its error may come from a later call, or from `settle`."""
+    def run_and_repeat(
+        self, backend: Backend, work: Work, most: int, ahead: Callable[[int], tuple[Storage, Array]]
+    ) -> Repeated | None:
+        """Take a step, and then, if it is a short one, up to `most` more with no Python in them.
+
+        `ahead` gives the storage of the rule's numbers, and its value at each of so many steps. A
+        step that would fail is not taken, so that the next call can raise for it.
+        """
+        rule, entries, start = self._rule, list[Ran](), time.perf_counter()
+        with setting(journal, entries):
+            costs = self.run(backend, work)
+        count = min(most, int(_SECONDS_A_CALL / (time.perf_counter() - start)))
+        distinct = len({ran.call.run for ran in entries}) == len(entries)
+        if count < LEAST_REPEATS or not (distinct and work.can_repeat()):
+            return None
+        repetition = Repetition(entries, costs, self._guard.failed)
+        before = rule.iteration, self._known_runs
+
+        def undo() -> None:
+            repetition.undo()
+            rule.iteration, self._known_runs = before
+
+        try:
+            numbers, rows = ahead(count)
+            while count and (good := repetition.run(backend, numbers, rows[:count])) < count:
+                repetition.undo()
+                count = good
+            rule.iteration, self._known_runs = before[0] + count, before[1] + count
+        except BaseException:
+            to_the_end(undo)
+            raise
+        return Repeated(count, lambda step: work.loss(repetition.costs_of(step)))
+
+    def run(self, backend: Backend, work: Work) -> Sequence[Storage]:
+        """Take one step. On a GPU, its error may come from a later call, or from `settle`.
+
+        Gives the costs of its last pass, unless a GPU runs ahead.
+        """
         gpu = backend if isinstance(backend, Accelerator) else None
         if gpu and not (self._rule.ranks.size == 1 and work.can_run_ahead()):
             gpu = None
@@ -128,13 +183,15 @@ class Step:
             self.settle(leave=STEPS_AHEAD)
         else:
             work.done(loss)
+        return attempt.costs
 
     def _checked_passes(self, attempt: _Attempt) -> float:
         """The mean loss. If a pass fails on any rank, this raises on all."""
         work, total, ranks = attempt.work, 0.0, self._rule.ranks
         try:
             for number in range(work.passes):
-                costs = [storage.read() for storage in work.run(number, None)]
+                attempt.costs = work.run(number, None)
+                costs = [storage.read() for storage in attempt.costs]
                 total += work.loss(costs)
                 if not math.isfinite(total):
                     costs = [cost.copy() for cost in costs]

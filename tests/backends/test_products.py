@@ -39,7 +39,7 @@ def check_all_passes(backend, build, inputs, shape_sets, tolerance=2e-5):
     forward, graph = Graph(inputs, [y]), Graph([*inputs, dy], outputs)
     for shapes in shape_sets:
         arrays = [normal(rng, *shape) for shape in shapes]
-        shape = forward.executable.bind(tuple(map(tuple, shapes))).sizes.shape(y.shape)
+        shape = forward.executable.sizes_for(tuple(map(tuple, shapes))).shape(y.shape)
         graph.check(backend, *arrays, normal(rng, *shape), tolerance=tolerance)
     groups = plan_of([*inputs, dy], outputs, backend).groups
     return {type(node.op).__name__ for group in groups for node in group.nodes}

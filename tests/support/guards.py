@@ -45,9 +45,9 @@ class _GuardedRun(program.BoundProgram):
     def __init__(self, owner, sizes):
         super().__init__(owner, sizes)
         plan, offsets = owner.plan, owner.plan.arena.offsets(sizes)
-        self._scratch_stride += ZONE
-        self._end = self._arena_bytes + owner.threads * self._scratch_stride
-        scratch = range(self._end - ZONE, self._arena_bytes - 1, -self._scratch_stride)
+        self.scratch_stride += ZONE
+        self._end = self.arena_bytes + owner.threads * self.scratch_stride
+        scratch = range(self._end - ZONE, self.arena_bytes - 1, -self.scratch_stride)
         starts = zip(plan.arena.tensors, offsets, strict=False)
         ends = {x: start + sizes(nbytes(x)) for x, start in starts}
         self._zones = [
@@ -85,7 +85,7 @@ class _GuardedProgram(program.CpuProgram):
 class GuardedBackend(CpuBackend):
     def __init__(self, machine=None):
         super().__init__(machine)
-        self.identity = None
+        self.identity, self.repeats = None, False
 
     def compile(self, task):
         plans = [replace(plan, arena=_spaced(plan.arena)) for plan in make_plans(task, self)]

@@ -8,11 +8,16 @@ def interrupted(action, line):
 
     Lines count from 0, in every function that this thread calls. False if it ended sooner.
     """
-    remaining = line
+    remaining, here = line, sys._getframe()
 
     def trace(frame, event, argument):
         nonlocal remaining
-        if event == "line":
+        if event == "call":  # the simulated GPU stands for native code, which no signal cuts short
+            caller = frame.f_back
+            untraced = caller is not here and caller is not None and caller.f_trace is None
+            if untraced or "simulated_gpu" in frame.f_code.co_filename:
+                return None
+        elif event == "line":
             remaining -= 1
             if remaining < 0:
                 raise KeyboardInterrupt  # which also ends the tracing

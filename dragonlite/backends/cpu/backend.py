@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from dragonlite.backends.base import Backend
+from dragonlite.backends.base import Backend, Call, Transfer
 from dragonlite.backends.cpu.run.code import processor_identity
 from dragonlite.backends.cpu.run.threads import thread_count
 from dragonlite.base.lazy import cached_property
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 class CpuBackend(Backend):
     name = "cpu"
+    repeats = True
 
     def __init__(self, machine: Machine | None = None):
         """With a `machine`, kernels are tiled for that and not for this one, and none is stored."""
@@ -43,3 +45,8 @@ class CpuBackend(Backend):
         from dragonlite.compiler.plan import make_plans
 
         return programs_of(make_plans(task, self), self.machine)
+
+    def repeat(self, items: Sequence[Call | Transfer], times: int) -> None:
+        from dragonlite.backends.cpu.run.repeating import repeat
+
+        repeat(items, times, self._stated.threads if self._stated else self._threads)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -70,8 +69,7 @@ def register_layer(
 
         # A replacement keeps the traits of the built-in type, whose part in a net it takes over.
         base = find_type(name) or LayerType("graph", checked, bottoms, tops)
-        own = dataclasses.replace(
-            base,
+        own = base._replace(
             kind="graph",
             build=checked,
             bottoms=bottoms,

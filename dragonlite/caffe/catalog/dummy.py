@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from dragonlite.caffe.engine.blob import Blob
-from dragonlite.caffe.engine.fillers import filled
+from dragonlite.caffe.engine.fillers import Start
 from dragonlite.caffe.engine.python_layer import LayerMethods
 from dragonlite.core.storage import Storage
 from dragonlite.errors import NetError
@@ -43,13 +43,13 @@ class DummyData(LayerMethods):
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         for blob, shape, filler in zip(top, self._shapes, self._fillers, strict=True):
             blob.reshape(*shape)
-            blob.data_storage.write(filled(filler, shape))
+            blob.data_storage.write(Start.of(filler).values(shape))
 
     def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         with drawing_from(self._stream):
             for blob, filler in zip(top, self._fillers, strict=True):
                 if filler.type != "constant":
-                    blob.data_storage.write(filled(filler, blob.shape))
+                    blob.data_storage.write(Start.of(filler).values(blob.shape))
 
 
 def _for_each_top(values: Sequence[_T], name: str, count: int) -> list[_T]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import os
 import warnings
@@ -12,7 +13,7 @@ from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.python_layer import Layer
 from dragonlite.caffe.engine.registry import LayerType, layer
 from dragonlite.caffe.forks.proposal import STAND_INS
-from dragonlite.caffe.formats.definition import LayerSpec
+from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.errors import did_you_mean
 
 
@@ -56,7 +57,7 @@ def python(ctx: LayerContext) -> Layer:
         message = f"module {p.module!r} has no subclass of caffe.Layer named {p.layer!r}"
         fix = did_you_mean(p.layer, dir(module)) if definition is None else None
         raise ctx.error(message, "python_param.layer", fix or "derive the class from caffe.Layer")
-    instance = definition(ctx.proto)
+    instance = definition(copy.copy(ctx.proto))  # other nets share the message
     instance.param_str = instance.param_str_ = p.param_str
     instance.phase = ctx.phase
     return instance

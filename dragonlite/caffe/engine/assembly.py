@@ -18,8 +18,8 @@ from dragonlite.caffe.engine.layer import InputLayer, NetLayer
 from dragonlite.caffe.engine.naming import Naming
 from dragonlite.caffe.engine.parameters import Parameter, ParameterTable
 from dragonlite.caffe.engine.registry import LayerType, by_name, is_users_type, type_of
-from dragonlite.caffe.formats.definition import LayerSpec, NetDefinition
-from dragonlite.caffe.formats.splits import with_splits
+from dragonlite.caffe.formats.definition import NetDefinition
+from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.core.storage import Storage
 from dragonlite.errors import blaming
 from dragonlite.graph.scopes import chosen_precision
@@ -41,6 +41,12 @@ _CLASSES = {
 def _class_for(kind: str) -> type[NetLayer]:
     found: type[NetLayer] = resolved(f"{__package__}.{_CLASSES[kind]}")
     return found
+
+
+def _with_splits(definition: NetDefinition) -> list[LayerSpec]:
+    from dragonlite.caffe.formats.splits import with_splits
+
+    return with_splits(definition)
 
 
 class Assembly:
@@ -72,7 +78,7 @@ class Assembly:
         known: dict[int, SetUp] = (self._key and cache.recall(self._key)) or {}
         #: By the layers' numbers.
         self._set_ups = dict(known)
-        for spec in with_splits(definition):
+        for spec in definition.wired or _with_splits(definition):
             with blaming(spec.origin):
                 self.layers.append(self._add(spec))
         if self._key and any(x is not known.get(number) for number, x in self._set_ups.items()):
@@ -119,18 +125,18 @@ class Assembly:
         return list(dict.fromkeys(statistics + [x for y in self.layers for x in y.owned.state]))
 
     def _add(self, spec: LayerSpec) -> NetLayer:
-        proto = spec.proto
-        bottoms = [self.blobs[name] for name in proto.bottom]
+        header = spec.header
+        bottoms = [self.blobs[name] for name in header.bottom]
         record = self._set_ups.get(len(self.layers))
-        if record and (is_users_type(proto.type) or record.bottoms != [x.shape for x in bottoms]):
+        if record and (is_users_type(header.type) or record.bottoms != [x.shape for x in bottoms]):
             record = None
         kind = record.kind if record else self._types(spec)
-        self._unused.difference_update(proto.bottom)
-        tops = [self._top(spec, index) for index in range(len(proto.top))]
+        self._unused.difference_update(header.bottom)
+        tops = [self._top(spec, index) for index in range(len(header.top))]
         if kind.loss and not tops:
             tops = [Blob(_UNNAMED_LOSS)]
             self.blobs.setdefault(_UNNAMED_LOSS, tops[0])
-        self._unused.update(proto.top)
+        self._unused.update(header.top)
         if kind.aliases_bottom:
             for top in tops:
                 top.data_storage = bottoms[0].data_storage
@@ -139,9 +145,9 @@ class Assembly:
         layer = _class_for(kind.kind)(spec, kind, self.definition.phase, owned, bottoms, tops)
         self._set_up(layer, record)
         self.models.append(layer.publish())
-        if len(proto.param) > len(layer.parameters):
+        if len(header.param) > len(layer.parameters):
             message = (
-                f"it has {len(proto.param)} param blocks, but {len(layer.parameters)} parameters"
+                f"it has {len(header.param)} param blocks, but {len(layer.parameters)} parameters"
             )
             raise spec.error(message, "param", len(layer.parameters), "remove the spare blocks")
         self._set_loss_weights(layer)
@@ -171,10 +177,10 @@ class Assembly:
             layer.key = f"{self._key} {number} {shapes}" if record else None
 
     def _top(self, spec: LayerSpec, index: int) -> Blob:
-        name = spec.proto.top[index]
+        name = spec.header.top[index]
         if name not in self.blobs:
             self.blobs[name] = Blob(name, self.looks)
-        elif spec.proto.bottom[index : index + 1] != [name]:
+        elif spec.header.bottom[index : index + 1] != [name]:
             writer = self._writers.get(self.blobs[name])
             other = f"layer {writer[0].name!r}" if writer else "this layer"
             raise spec.error(
@@ -186,7 +192,7 @@ class Assembly:
         return self.blobs[name]
 
     def _set_loss_weights(self, layer: NetLayer) -> None:
-        weights = list(layer.spec.proto.loss_weight)
+        weights = list(layer.spec.header.loss_weight)
         if weights and len(weights) != len(layer.tops):
             message = f"it has {len(weights)} loss weights for {len(layer.tops)} tops"
             raise layer.spec.error(message, "loss_weight", fix="give one for each top")

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.layer import NetLayer
-from dragonlite.caffe.engine.parameters import param_spec
 
 
 def mark_backward_needs(layers: Sequence[NetLayer], force: bool) -> None:
@@ -22,14 +21,18 @@ def mark_backward_needs(layers: Sequence[NetLayer], force: bool) -> None:
 def _is_trained(layer: NetLayer, index: int) -> bool:
     parameter = layer.parameters[index]
     assigned = parameter.assigned_lr_mult
-    lr_mult = param_spec(layer.spec, index).lr_mult if assigned is None else assigned
+    lr_mult = (
+        layer.spec.header.block(index).multipliers.get("lr_mult", 1)
+        if assigned is None
+        else assigned
+    )
     return parameter.differentiable and lr_mult != 0
 
 
 def _mark_what_depends_on_weights(layers: Sequence[NetLayer]) -> None:
     varying: set[Blob] = set()
     for layer in layers:
-        stated = list(layer.spec.proto.propagate_down)
+        stated = list(layer.spec.header.propagate_down)
         if stated and len(stated) != len(layer.bottoms):
             message = f"it has {len(stated)} propagate_down for {len(layer.bottoms)} bottoms"
             raise layer.spec.error(message, "propagate_down", fix="give one for each bottom")

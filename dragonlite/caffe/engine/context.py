@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from dragonlite.caffe.engine.declarations import Declarations
 from dragonlite.caffe.engine.fillers import Start
-from dragonlite.caffe.formats.definition import LayerSpec
+from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.core.arrays import as_array
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
@@ -71,7 +71,8 @@ class LayerContext:
         owned, index = self._owned, self._declared
         self._declared += 1
         if index == len(owned.parameters):
-            dims, start = constant_shape(tuple(shape)), Start(filler, value)
+            dims = constant_shape(tuple(shape))
+            start = Start("constant", {"value": value}) if filler is None else Start.of(filler)
             owned.add(self._spec, dims, start, gradient)
             if self._fills:
                 owned.parameters[index].fill()

@@ -9,7 +9,7 @@ import numpy as np
 
 from dragonlite.caffe.compat.glog import log
 from dragonlite.caffe.engine.layer import NetLayer
-from dragonlite.caffe.engine.parameters import Parameter, param_spec
+from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.core.storage import Storage
 from dragonlite.errors import printable
 
@@ -24,7 +24,7 @@ def log_forward(layer: NetLayer) -> None:
     for top in layer.tops:
         _line("Forward", layer, f"top blob {top.name} data", top.data_storage)
     for index, blob in enumerate(layer.blobs):
-        name = param_spec(layer.spec, index).name or index
+        name = layer.spec.header.block(index).name or index
         _line("Forward", layer, f"param blob {name} data", blob.data_storage)
 
 

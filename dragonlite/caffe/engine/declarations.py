@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from dragonlite.caffe.engine.fillers import Start
 from dragonlite.caffe.engine.parameters import Parameter, ParameterTable
 from dragonlite.caffe.engine.registry import LayerType
-from dragonlite.caffe.formats.definition import LayerSpec
+from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.graph.seeds import new_stream

@@ -11,7 +11,7 @@ from dragonlite.base.turns import WatchedTurn
 from dragonlite.caffe.engine.assembly import Assembly
 from dragonlite.caffe.engine.graph_layer import GraphLayer
 from dragonlite.caffe.engine.habits import Habits
-from dragonlite.caffe.engine.layer import NetLayer
+from dragonlite.caffe.engine.layer import InputLayer, NetLayer
 from dragonlite.caffe.engine.losses import Losses, total_loss
 from dragonlite.caffe.engine.mode import current_backend
 from dragonlite.caffe.engine.observers import Observers, around_net
@@ -68,7 +68,7 @@ class Engine:
             self._revision = revision
 
     def _schedule(self, layers: range) -> Schedule:
-        key = layers, self._habits.cuts, self.observers.everywhere
+        key = layers.start, layers.stop, self._habits.cuts, self.observers.everywhere
         return self._schedules.find(key, self._new_schedule, layers)
 
     def _new_schedule(self, layers: range) -> Schedule:
@@ -95,7 +95,8 @@ class Engine:
         self, layers: range, wanted: Sequence[Storage] = (), backend: Backend | None = None
     ) -> None:
         """Run the layers with these numbers. `wanted` is about to be looked at."""
-        self._follow_settings()
+        if self._revision != revisions.latest:
+            self._follow_settings()
         habits = self._habits
         habits.before_forward(layers.start)
         stages = self._schedule(layers).stages
@@ -103,7 +104,8 @@ class Engine:
             habits.note_reads(x for stage in stages for x in stage.inputs)
         way = Way.SPLIT if habits.saves else Way.FORWARD
         self._forward(stages, backend or current_backend(), way, habits.watched.union(wanted))
-        self.losses.restore_weights(layers)
+        if self.losses.any_in_place:
+            self.losses.restore_weights(layers)
         habits.after_pass()
 
     def backward(self, layers: range) -> None:
@@ -161,6 +163,15 @@ class Engine:
         stages = self._schedule(self.whole).stages
         return bool(self._fused_ending(stages)) and all(
             isinstance(stage, HostCall) and not _has_gradients(stage) for stage in stages[:-1]
+        )
+
+    def trains_without_python(self, gradients: Set[Storage | None]) -> bool:
+        """Whether that one program is all that gives these gradients, with no data layer."""
+        schedule = self._schedule(self.whole)
+        return (
+            all(isinstance(stage, InputLayer) for stage in schedule.stages[:-1])
+            and gradients.isdisjoint(self._diffs_to_clear(schedule))
+            and not self.losses.any_in_place
         )
 
     def forward_alone(self, layer: NetLayer) -> None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import ArrayLike
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 from dragonlite.core.memory import Array
 from dragonlite.errors import NetError, ShapeError, did_you_mean
@@ -26,53 +25,47 @@ _TYPES = {
 
 
 class Start(NamedTuple):
-    """A parameter's first values: those of a `filler`, or else `value`."""
+    """A parameter's first values, as a type of filler and its options."""
 
-    filler: Message | None
-    value: ArrayLike = 0
+    filler: str
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, filler: Message) -> Start:
+        if filler.sparse != -1 and (filler.type != "gaussian" or filler.sparse < 0):
+            raise NetError(
+                f"a {filler.type} filler cannot have sparse: {filler.sparse}",
+                fix="only a gaussian filler can be sparse, with a count of 0 or more",
+            )
+        if filler.type not in _TYPES:
+            fix = did_you_mean(filler.type, _TYPES) or f"use one of {', '.join(_TYPES)}"
+            raise NetError(f"unknown filler type {filler.type!r}", fix=fix)
+        return cls(filler.type, {name: getattr(filler, name) for name in _TYPES[filler.type]})
 
     @property
     def _generators(self) -> int:
-        if self.filler is None or self.filler.type in ("constant", "bilinear"):
+        if self.filler in ("constant", "bilinear"):
             return 0
-        return 1 if self.filler.sparse < 0 else 2
+        return 1 if self.options.get("sparse", -1) < 0 else 2
 
     def check(self, shape: tuple[int, ...]) -> None:
         """Raise what making the values would, without the work."""
-        self._values(() if self._generators else shape, Reserved(0, 0))
+        self._drawn(() if self._generators else shape, Reserved(0, 0))
 
     def deferred(self, shape: tuple[int, ...]) -> Callable[[], Array]:
         """Gives the values that would be drawn now. Weights from a file may make them needless."""
-        seeds = reserve(self._generators)
-        return lambda: self._values(shape, seeds)
+        return functools.partial(self._drawn, shape, reserve(self._generators))
 
-    def _values(self, shape: tuple[int, ...], seeds: Reserved) -> Array:
-        if self._generators:
-            with seeds.redeemed():
-                return filled(self.filler, shape)
-        if self.filler is not None:
-            return filled(self.filler, shape)
+    def _drawn(self, shape: tuple[int, ...], seeds: Reserved) -> Array:
+        with seeds.redeemed() if self._generators else nullcontext():
+            return self.values(shape)
+
+    def values(self, shape: tuple[int, ...]) -> Array:
+        from dragonlite.graph.fillers import fill
+
         try:
-            return np.broadcast_to(self.value, shape)
-        except ValueError:
-            message = f"a value of shape {np.shape(self.value)} cannot fill shape {shape}"
-            raise ShapeError(message) from None
-
-
-def filled(filler: Message, shape: tuple[int, ...]) -> Array:
-    from dragonlite.graph.fillers import fill
-
-    if filler.sparse != -1 and (filler.type != "gaussian" or filler.sparse < 0):
-        raise NetError(
-            f"a {filler.type} filler cannot have sparse: {filler.sparse}",
-            fix="only a gaussian filler can be sparse, with a count of 0 or more",
-        )
-    if filler.type not in _TYPES:
-        fix = did_you_mean(filler.type, _TYPES) or f"use one of {', '.join(_TYPES)}"
-        raise NetError(f"unknown filler type {filler.type!r}", fix=fix)
-    try:
-        return fill(filler.type, shape, **{x: getattr(filler, x) for x in _TYPES[filler.type]})
-    except ShapeError as error:
-        if isinstance(error, RuntimeError):
-            raise
-        raise NetError(error.message, fix=error.fix) from None  # Caffe's is a RuntimeError
+            return fill(self.filler, shape, **self.options)
+        except ShapeError as error:
+            if isinstance(error, RuntimeError) or self.filler == "constant":
+                raise
+            raise NetError(error.message, fix=error.fix) from None  # Caffe's is a RuntimeError

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 
 from dragonlite.core.storage import Storage
@@ -10,6 +11,7 @@ from dragonlite.runtime.operations import Operation
 # After a backward pass, so many rounds save for another. Two serve a loop that runs forward twice
 # for each backward pass, as Q-learning does.
 _SAVING_ROUNDS = 2
+_IS_LENT = operator.attrgetter("memory.lent")
 
 
 class Habits:
@@ -42,7 +44,7 @@ class Habits:
     def _begin_round(self) -> None:
         looked = self._looks | self._lent  # holding on to an array counts as looking
         self._looks.clear()
-        self._lent = {storage for storage in looked if storage.memory.lent}
+        self._lent = set(filter(_IS_LENT, looked))
         self.watched = frozenset(looked.intersection(self._looked_before or ()))
         # Filling the inputs before the first pass is no look.
         self._looked_before = set() if self._looked_before is None else looked

@@ -13,10 +13,9 @@ from dragonlite.caffe.engine.declarations import Declarations
 from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.caffe.engine.registry import LayerType
 from dragonlite.caffe.engine.tables import BlobVec
-from dragonlite.caffe.formats.definition import LayerSpec
+from dragonlite.caffe.formats.layer_spec import PHASES, LayerSpec
 from dragonlite.errors import blaming
 from dragonlite.graph.scopes import Mode, chosen_precision
-from dragonlite.proto import caffe_pb2
 from dragonlite.runtime.operations import HostCall, Operation
 
 if TYPE_CHECKING:
@@ -39,9 +38,8 @@ class NetLayer(Operation):
     ):
         self.spec = spec
         self.kind = kind
-        self.name: str = spec.proto.name
-        self.type: str = spec.proto.type
-        self.phase: int = spec.proto.phase if spec.proto.HasField("phase") else phase
+        self.name, self.type = spec.header.name, spec.header.type
+        self.phase = phase if spec.header.phase is None else spec.header.phase
         public = python_layer.Layer()
         public.type, public.phase = self.type, self.phase
         self._public: Callable[[], python_layer.Layer | None] = lambda: public
@@ -83,7 +81,7 @@ class NetLayer(Operation):
 
     @property
     def mode(self) -> Mode:
-        return Mode(caffe_pb2.Phase.Name(self.phase), self.frozen_statistics, self.precision)
+        return Mode(PHASES[self.phase], self.frozen_statistics, self.precision)
 
     @property
     def named_state(self) -> dict[str, Tensor]:

@@ -27,6 +27,7 @@ class Losses:
             for number, top, weight in found
             if top in layers[number].bottoms
         }
+        self.any_in_place = bool(self._in_place)
 
     def factors(self, layers: range) -> list[Storage]:
         """Each loss of the layers with these numbers, followed by its weight."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dragonlite.base.attributes import read_only
+from dragonlite.base.collector import collector_paused
 from dragonlite.base.files import StrPath
 from dragonlite.base.lazy import cached_property
 from dragonlite.caffe.engine.assembly import Assembly
@@ -33,6 +35,7 @@ from dragonlite.caffe.engine.transfer import (
     share_weights,
 )
 from dragonlite.caffe.formats.definition import NetDefinition
+from dragonlite.caffe.formats.layer_spec import PHASES
 from dragonlite.core.arrays import as_array
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
@@ -47,7 +50,6 @@ from dragonlite.errors import (
 )
 from dragonlite.graph.scopes import Device, Mode, chosen_precision, recorded_mode_scope
 from dragonlite.nn.model import Model, Prediction
-from dragonlite.proto import caffe_pb2
 from dragonlite.runtime.gpu_arrays import is_on_gpu, write_blob
 
 if TYPE_CHECKING:
@@ -58,6 +60,7 @@ if TYPE_CHECKING:
 _Outputs = str | Sequence[str | Blob] | None
 
 
+_DATA = operator.attrgetter("data_storage")
 _EDIT_THE_FILE = "change the prototxt, and make another net"
 
 
@@ -100,17 +103,18 @@ class Net(Model):
         if isinstance(phase, str | os.PathLike):
             if level is _LEVEL:
                 warn("the net was given no phase, so it runs as TEST", "add caffe.TEST or TRAIN")
-            weights, phase, level = phase, caffe_pb2.TEST if level is _LEVEL else level, 0
+            weights, phase, level = phase, PHASES.index("TEST") if level is _LEVEL else level, 0
             phase = _phase_number(phase)
-        if phase not in (caffe_pb2.TRAIN, caffe_pb2.TEST):
+        if phase not in range(len(PHASES)):
             raise NetError(
                 f"the phase is {phase!r}", fix="write Net(file, caffe.TEST, weights=...)"
             )
-        state = caffe_pb2.NetState(phase=phase, level=level, stage=stages or ())
-        self._set_up(read_definition(network_file, caffe_pb2.NetState(), state), workspace)
-        if weights is not None:
-            self.copy_from(weights)
-        self._assembly.fill()
+        state = {"phase": phase, "level": level, "stage": list(stages or ())}
+        with collector_paused():
+            self._set_up(read_definition(network_file, phase, state), workspace)
+            if weights is not None:
+                self.copy_from(weights)
+            self._assembly.fill()
 
     @cached_property
     def workspace(self) -> Workspace:
@@ -131,11 +135,12 @@ class Net(Model):
         self._engine = Engine(net, self)
         self._turn, self._maker = self._engine.turn, threading.get_ident()
         self._precision = chosen_precision()
-        mode = Mode(caffe_pb2.Phase.Name(definition.phase))
+        mode = Mode(PHASES[definition.phase])
         self._scripted = ScriptedNet(net, mode)
         self._engine.observers.debug_info = definition.debug_info
         self.layers = list(net.models)
         self._layer_names = [layer.name for layer in net.layers]
+        self._positions = {name: n for n, name in reversed(list(enumerate(self._layer_names)))}
         self.layer_dict = Table(
             "layer_dict", ((x.name, x.public) for x in net.layers), _EDIT_THE_FILE
         )
@@ -147,9 +152,9 @@ class Net(Model):
         self.blob_loss_weights = Table("blob_loss_weights", weights, fix)
         self.inputs = [blob.name for blob in net.inputs]
         self.outputs = [blob.name for blob in net.outputs]
-        bottoms = ((x.name, list(x.spec.proto.bottom)) for x in net.layers)
+        bottoms = ((x.name, list(x.spec.header.bottom)) for x in net.layers)
         self.bottom_names = Table("bottom_names", bottoms, _EDIT_THE_FILE)
-        tops = ((x.name, list(x.spec.proto.top)) for x in net.layers)
+        tops = ((x.name, list(x.spec.header.top)) for x in net.layers)
         self.top_names = Table("top_names", tops, _EDIT_THE_FILE)
         # Published scripts use pycaffe's private members too.
         self._blob_names, self._blobs = list(net.blobs), BlobVec(self.blobs.values())
@@ -215,10 +220,10 @@ class Net(Model):
         return [self._blob_names.index(name) for name in blob_names]
 
     def _bottom_ids(self, layer: int) -> list[int]:
-        return self._numbers(self._engine.layers[layer].spec.proto.bottom)
+        return self._numbers(self._engine.layers[layer].spec.header.bottom)
 
     def _top_ids(self, layer: int) -> list[int]:
-        return self._numbers(self._engine.layers[layer].spec.proto.top)
+        return self._numbers(self._engine.layers[layer].spec.header.top)
 
     def _forward(self, start: int, end: int) -> float:
         """Run the layers with these numbers, both included, and return their loss."""
@@ -246,16 +251,19 @@ class Net(Model):
         Returns the live data of the net's outputs (or of `end`'s tops) and of `blobs`. Any
         thread but the one that made the net gets copies, which no other can overwrite.
         """
-        first, last = self._position(start, 0), self._position(end, len(self.layers) - 1)
-        names = [*(self.outputs if end is None else self.top_names[end]), *(blobs or ())]
-        wanted = [self._blob(name) for name in names]
+        first = 0 if start is None else self._position(start)
+        stop = len(self._layer_names) if end is None else self._position(end) + 1
+        names = self.outputs if end is None else self.top_names[end]
+        wanted = list(map(self._blob, [*names, *blobs] if blobs else names))
+        return self._turn.run(self._run_forward, range(first, stop), wanted, inputs)
 
-        def run() -> dict[str, Array]:
+    def _run_forward(
+        self, layers: range, wanted: list[Blob], inputs: Mapping[str, ArrayLike]
+    ) -> dict[str, Array]:
+        if inputs:
             self._feed(inputs, self.inputs, "inputs", lambda blob: blob.data_storage)
-            self._engine.forward(range(first, last + 1), [blob.data_storage for blob in wanted])
-            return self._for_caller({blob.name: blob.data for blob in wanted})
-
-        return self._turn.run(run)
+        self._engine.forward(layers, list(map(_DATA, wanted)))
+        return self._for_caller({blob.name: blob.data for blob in wanted})
 
     def backward(
         self,
@@ -268,7 +276,8 @@ class Net(Model):
 
         Returns the live diffs of the net's inputs (or of `end`'s bottoms) and of `diffs`.
         """
-        first, last = self._position(start, len(self.layers) - 1), self._position(end, 0)
+        first = len(self._layer_names) - 1 if start is None else self._position(start)
+        last = 0 if end is None else self._position(end)
         names = [*(self.inputs if end is None else self.bottom_names[end]), *(diffs or ())]
         wanted = [self._blob(name) for name in names]
 
@@ -389,13 +398,11 @@ class Net(Model):
     def _batch_size(self) -> int:
         return next(iter(self.blobs.values())).num
 
-    def _position(self, name: str | None, default: int) -> int:
-        if name is None:
-            return default
-        if name not in self.layer_dict:
+    def _position(self, name: str) -> int:
+        if name not in self._positions:
             fix = did_you_mean(str(name), self.layer_dict) or "net.layer_dict has the names"
             raise _UnknownLayerError(f"the net has no layer named {name!r}", fix=fix)
-        return self._layer_names.index(name)
+        return self._positions[name]
 
     def _blob(self, name: str) -> Blob:
         if name not in self.blobs:
@@ -433,8 +440,8 @@ class Net(Model):
 
 def _phase_number(phase: Any) -> Any:
     """Dragon names the phase. Anything else, such as the path of the weights, stays as it is."""
-    named = isinstance(phase, str) and phase.upper() in ("TRAIN", "TEST")
-    return caffe_pb2.Phase.Value(phase.upper()) if named and not os.path.isfile(phase) else phase
+    named = isinstance(phase, str) and phase.upper() in PHASES
+    return PHASES.index(phase.upper()) if named and not os.path.isfile(phase) else phase
 
 
 def net_from(definition: NetDefinition) -> Net:

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING
 from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.fillers import Start
 from dragonlite.caffe.engine.naming import Naming
-from dragonlite.caffe.formats.definition import LayerSpec
+from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.errors import Origin, blaming
-from dragonlite.proto import Message, caffe_pb2
 
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
@@ -58,7 +57,7 @@ class Parameter:
     """One set of weights, however many layers share it."""
 
     def __init__(self, blob: Blob, differentiable: bool, naming: Naming):
-        self.blob = blob
+        self.blob, self.storage = blob, blob.data_storage
         #: False for state that a layer keeps up itself, such as running statistics.
         self.differentiable = differentiable
         #: The multipliers that a `param` block has stated.
@@ -67,10 +66,6 @@ class Parameter:
         self.unfilled: tuple[Callable[[], Array], Origin] | None = None
         self._tensors = _Tensors(blob, differentiable, naming)
         blob.find_tensor = self._tensors.tensor
-
-    @property
-    def storage(self) -> Storage:
-        return self.blob.data_storage
 
     @property
     def tensor(self) -> Tensor:
@@ -95,7 +90,7 @@ class Parameter:
         return self.stated.get("decay_mult", 1.0)
 
     def share(self, storage: Storage) -> None:
-        self.blob.data_storage = self._tensors.data = storage
+        self.storage = self.blob.data_storage = self._tensors.data = storage
         if self._tensors.made:
             self.tensor.storage = storage
 
@@ -105,11 +100,6 @@ class Parameter:
             (values, origin), self.unfilled = self.unfilled, None
             with blaming(origin):
                 self.storage.write(values())
-
-
-def param_spec(spec: LayerSpec, index: int) -> Message:
-    blocks = spec.proto.param
-    return blocks[index] if index < len(blocks) else caffe_pb2.ParamSpec()
 
 
 class ParameterTable:
@@ -141,17 +131,16 @@ class ParameterTable:
         self, spec: LayerSpec, index: int, blob: Blob, differentiable: bool = True
     ) -> Parameter:
         """Make `blob` a parameter, unless the layer shares an earlier one."""
-        block = param_spec(spec, index)
+        block = spec.header.block(index)
         parameter = self._shared.get(block.name)
         if parameter is None:
-            parameter = self._new(f"{spec.proto.name}/param:{index}", blob, differentiable)
+            parameter = self._new(f"{spec.header.name}/param:{index}", blob, differentiable)
             if block.name:
                 self._shared[block.name] = parameter
         else:
             _check_shared_shape(spec, index, blob.shape, parameter.blob.shape)
-        for name in ("lr_mult", "decay_mult"):
-            value = getattr(block, name)
-            if block.HasField(name) and parameter.stated.setdefault(name, value) != value:
+        for name, value in block.multipliers.items():
+            if parameter.stated.setdefault(name, value) != value:
                 message = f"shared parameter {block.name!r} has {name} {value:g} here"
                 fix = f"make it {parameter.stated[name]:g}, as where it is first used"
                 raise spec.error(message, "param", index, fix)
@@ -170,9 +159,9 @@ class ParameterTable:
 def _check_shared_shape(
     spec: LayerSpec, index: int, shape: tuple[int, ...], owned: tuple[int, ...]
 ) -> None:
-    block = param_spec(spec, index)
+    block = spec.header.block(index)
     same_count = math.prod(shape) == math.prod(owned)
-    if shape != owned and not (same_count and block.share_mode == block.PERMISSIVE):
+    if shape != owned and not (same_count and block.permissive):
         raise spec.error(
             f"shared parameter {block.name!r} has shape {owned}, but this layer needs {shape}",
             "param",

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
+from collections.abc import Mapping
 
 from dragonlite.base import cache
-from dragonlite.base.files import StrPath
+from dragonlite.base.files import StrPath, read_bytes
 from dragonlite.caffe.engine.registry import has_users_types
+from dragonlite.caffe.formats import MAX_PROTOTXT_BYTES
 from dragonlite.caffe.formats.definition import NetDefinition, define
-from dragonlite.caffe.formats.prototxt import prototxt_bytes, read_prototxt
-from dragonlite.proto import Message, caffe_pb2
+from dragonlite.proto import caffe_pb2
 
 
-def read_definition(path: StrPath, defaults: Message, overrides: Message) -> NetDefinition:
-    """The net in the state that the file has, between these two `NetState`s."""
-    content, states = prototxt_bytes(path), [x.SerializeToString() for x in (defaults, overrides)]
-    key = cache.key_of("definition", os.fspath(path), cache.digest(content), states)
-    # A registered type brings a block of its own, which changes how the text is parsed.
-    known = None if has_users_types() else key
+def read_definition(path: StrPath, phase: int, stated: Mapping[str, object]) -> NetDefinition:
+    """The file's own `state` overrides `phase`, and the fields of a `NetState` in `stated` both."""
+    content = read_bytes(path, "prototxt", MAX_PROTOTXT_BYTES)
+    key = cache.key_of("definition", os.fspath(path), cache.digest(content), phase, stated)
 
     def parsed() -> NetDefinition:
-        net, source = read_prototxt(path, caffe_pb2.NetParameter, content)
-        state = caffe_pb2.NetState()
-        for given in (defaults, net.state, overrides):
-            state.MergeFrom(given)
-        return dataclasses.replace(define(net, source, state), key=key)
+        from dragonlite.caffe.formats.prototxt import read_prototxt
+        from dragonlite.caffe.formats.splits import with_splits
 
-    return cache.recalled(known, parsed)
+        net, source = read_prototxt(path, caffe_pb2.NetParameter, content)
+        state = caffe_pb2.NetState(phase=phase)
+        state.MergeFrom(net.state)
+        state.MergeFrom(caffe_pb2.NetState(**stated))
+        definition = define(net, source, state)
+        return definition._replace(key=key, wired=with_splits(definition))
+
+    # A registered type brings a block of its own, which changes how the text is parsed.
+    return cache.recalled(None if has_users_types() else key, parsed)

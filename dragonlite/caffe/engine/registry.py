@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from dragonlite.caffe.formats.definition import LayerSpec
+from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.errors import did_you_mean
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -17,8 +16,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 Count = int | tuple[int, int | None]
 
 
-@dataclass(frozen=True)
-class LayerType:
+class LayerType(NamedTuple):
     """How to build the layers of one type, and the traits that the rest of the code asks about."""
 
     #: "graph": build(ctx, *bottoms) gives the tops as tensors.
@@ -110,7 +108,7 @@ def is_users_type(name: str) -> bool:
 
 def by_name(name: str) -> LayerType:
     """A built-in type as data: its traits, and a `build` that imports the real one when called."""
-    return replace(_BUILT_IN[name], build=functools.partial(_build, name), first_shapes=list)
+    return _BUILT_IN[name]._replace(build=functools.partial(_build, name), first_shapes=list)
 
 
 def _build(name: str, *arguments: Any) -> Any:

@@ -13,6 +13,7 @@ from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.caffe.formats.stored_blob import StoredBlob, decode_blob
 from dragonlite.caffe.formats.weights import is_hdf5, read_caffemodel, write_caffemodel
 from dragonlite.caffe.formats.wire import WireError
+from dragonlite.core.storage import load_all
 from dragonlite.errors import NetError
 
 #: A layer's stored parameters, by their numbers.
@@ -58,20 +59,25 @@ def _misfit(layer: NetLayer, blobs: _Blobs, needed: set[int]) -> str | None:
     return None
 
 
-def _assign(layer: NetLayer, blobs: _Blobs) -> None:
-    for index, values in blobs.items():
-        blob = layer.blobs[index]
-        blob.data_storage.load(values.data.reshape(blob.shape))
-        layer.parameters[index].unfilled = None
-        if values.diff is not None:
-            blob.diff_storage.write(values.diff.reshape(blob.shape))
+def _assign(matches: Sequence[tuple[NetLayer, _Blobs]]) -> None:
+    values = []
+    for layer, blobs in matches:
+        for index, stored in blobs.items():
+            blob = layer.parameters[index].blob
+            values.append((blob.data_storage, stored.data.reshape(blob.shape)))
+            if stored.diff is not None:
+                values.append((blob.diff_storage, stored.diff.reshape(blob.shape)))
+            layer.parameters[index].unfilled = None
+    load_all(values)
 
 
 def load_embedded_weights(layers: Sequence[NetLayer]) -> None:
     """Load the `blobs` that a prototxt gives its layers. A shared parameter keeps its owner's."""
     for layer, owned in _owned(layers).items():
         blobs = {}
-        for index, message in enumerate(layer.spec.proto.blobs):
+        for index, message in enumerate(
+            layer.spec.proto.blobs if layer.spec.header.has_blobs else ()
+        ):
             try:
                 blobs[index] = decode_blob(memoryview(message.SerializeToString()))
             except WireError as error:
@@ -81,7 +87,7 @@ def load_embedded_weights(layers: Sequence[NetLayer]) -> None:
             if problem := _misfit(layer, blobs, set(range(len(layer.blobs)))):
                 fix = "give one blobs block of the right shape for each parameter, or none"
                 raise layer.spec.error(f"{problem} in its blobs", "blobs", fix=fix)
-            _assign(layer, {index: blobs[index] for index in owned})
+            _assign([(layer, {index: blobs[index] for index in owned})])
 
 
 def load_weights(layers: Sequence[NetLayer], path: StrPath) -> None:
@@ -103,8 +109,7 @@ def load_weights(layers: Sequence[NetLayer], path: StrPath) -> None:
     for layer, blobs in matches:
         if problem := _misfit(layer, blobs, needed[layer]):
             raise _mismatch(layer, problem, source)
-    for layer, blobs in matches:
-        _assign(layer, blobs)
+    _assign(matches)
 
     waiting = [name for name, layer in targets.items() if layer.parameters]
     if waiting and weighted.isdisjoint(waiting):

@@ -4,43 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
-from dragonlite.caffe.formats.prototxt import Source
-from dragonlite.errors import NetError, Origin
+from dragonlite.caffe.formats.layer_spec import LayerSpec
+from dragonlite.errors import NetError
 from dragonlite.proto import Message
 
-
-@dataclass(frozen=True)
-class LayerSpec:
-    """A `LayerParameter`, and where its fields stand in the prototxt."""
-
-    proto: Message
-    source: Source
-    #: Whether it is a Split that the file does not have.
-    automatic: bool = False
-
-    @property
-    def origin(self) -> Origin:
-        return self.source.origin(self.proto.name, self.proto.type)
-
-    def error(
-        self, message: str, field: str = "", index: int = 0, fix: str | None = None
-    ) -> NetError:
-        """An error at the line of `field`, a path such as "pooling_param.pad".
-
-        `index` chooses among the occurrences of the path's last part.
-        """
-        *blocks, last = field.split(".")
-        source = self.source
-        for block in blocks:
-            source = source.child(block)
-        origin = source.child(last, index).origin(self.proto.name, self.proto.type)
-        return NetError(message, origin=origin, fix=fix)
+if TYPE_CHECKING:
+    from dragonlite.caffe.formats.prototxt import Source
 
 
-@dataclass(frozen=True)
-class NetDefinition:
+class NetDefinition(NamedTuple):
     name: str
     force_backward: bool
     phase: int
@@ -50,6 +24,8 @@ class NetDefinition:
     debug_info: bool = False
     #: Names all of the above, in any process. None unless it is a file's net as that stands.
     key: str | None = None
+    #: `layers` with their Splits, if they have been worked out.
+    wired: list[LayerSpec] | None = None
 
 
 def define(net: Message, source: Source, state: Message) -> NetDefinition:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from dragonlite.caffe.formats.definition import LayerSpec, NetDefinition
+from dragonlite.caffe.formats.definition import NetDefinition
+from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.errors import NetError, did_you_mean
 from dragonlite.proto import caffe_pb2
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from google.protobuf.message import DecodeError
 from numpy.typing import ArrayLike, NDArray
 
 from dragonlite.caffe.formats.wire import (
@@ -21,20 +20,17 @@ from dragonlite.caffe.formats.wire import (
 from dragonlite.errors import FormatError
 from dragonlite.proto import Message, caffe_pb2
 
-_LEGACY_SIZES = (1, 2, 3, 4)  # num, channels, height, width
-_DATA = caffe_pb2.BlobProto.DATA_FIELD_NUMBER
-_DIFF = caffe_pb2.BlobProto.DIFF_FIELD_NUMBER
-_DOUBLE_DATA = caffe_pb2.BlobProto.DOUBLE_DATA_FIELD_NUMBER
-_SHAPE = caffe_pb2.BlobProto.SHAPE_FIELD_NUMBER
+# The numbers of BlobProto's fields. They are spelt out, so that reading weights needs no protobuf.
+LEGACY_SIZES = (1, 2, 3, 4)  # num, channels, height, width
+DATA, _DIFF, SHAPE, _DOUBLE_DATA = 5, 6, 7, 8
 # NVIDIA's fork and OpenCV store values as raw bytes, with a code for their type.
-_RAW_DATA_TYPE = caffe_pb2.BlobProto.RAW_DATA_TYPE_FIELD_NUMBER
-_RAW_DATA = caffe_pb2.BlobProto.RAW_DATA_FIELD_NUMBER
-_RAW_DTYPES = {caffe_pb2.DOUBLE: "<f8", caffe_pb2.FLOAT: "<f4", caffe_pb2.FLOAT16: "<f2"}
+_RAW_DATA_TYPE, _RAW_DATA = 10, 12
+_RAW_DTYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
+_DIM = 1  # of BlobShape
 _MAX_AXES = 32  # Caffe's limit, and NumPy 1's
 
 
-@dataclass(frozen=True, eq=False)
-class StoredBlob:
+class StoredBlob(NamedTuple):
     """An array from a file. A `legacy` one was stored with num, channels, height and width."""
 
     data: NDArray[np.float32]
@@ -62,15 +58,16 @@ def decode_blob(encoded: memoryview) -> StoredBlob:
     """The array in a serialised BlobProto, which may be a view of it. Raises WireError."""
     fields: dict[int, list[Field]] = {}
     for field in read_fields(encoded):
-        if field.number in (_DATA, _DIFF, _DOUBLE_DATA) and field.wire_type != DELIMITED:
+        if field.number in (DATA, _DIFF, _DOUBLE_DATA) and field.wire_type != DELIMITED:
             return decode_blob(_packed(encoded))
         fields.setdefault(field.number, []).append(field)
 
-    legacy = any(number in fields for number in _LEGACY_SIZES)
+    legacy = any(number in fields for number in LEGACY_SIZES)
     if legacy:
-        shape = tuple(fields[n][-1].integer() if n in fields else 0 for n in _LEGACY_SIZES)
+        shape = tuple(fields[n][-1].integer() if n in fields else 0 for n in LEGACY_SIZES)
     else:
-        shape = tuple(_parse(caffe_pb2.BlobShape, _joined(fields.get(_SHAPE, []))).dim)
+        parts = read_fields(memoryview(_joined(fields.get(SHAPE, []))))
+        shape = tuple([size for part in parts if part.number == _DIM for size in part.integers()])
 
     values = _values(fields)
     if not _is_possible(shape) or math.prod(shape) != values.size:
@@ -89,16 +86,14 @@ def _is_possible(shape: tuple[int, ...]) -> bool:
 
 def _packed(encoded: memoryview) -> memoryview:
     """A blob that has a tag before every value, rewritten by protobuf as one packed array."""
-    blob = _parse(caffe_pb2.BlobProto, encoded)
+    from google.protobuf.message import DecodeError
+
+    try:
+        blob = caffe_pb2.BlobProto.FromString(bytes(encoded))
+    except DecodeError:
+        raise WireError("a BlobProto cannot be decoded") from None
     blob.DiscardUnknownFields()
     return memoryview(blob.SerializeToString())
-
-
-def _parse(message_type: type[Message], encoded: bytes | memoryview) -> Message:
-    try:
-        return message_type.FromString(bytes(encoded))
-    except DecodeError:
-        raise WireError(f"a {message_type.DESCRIPTOR.name} cannot be decoded") from None
 
 
 def _joined(fields: Sequence[Field]) -> bytes | memoryview:
@@ -110,13 +105,13 @@ def _joined(fields: Sequence[Field]) -> bytes | memoryview:
 def _values(fields: dict[int, list[Field]]) -> NDArray[np.float32]:
     if raw := _joined(fields.get(_DOUBLE_DATA, [])):
         dtype = "<f8"
-    elif _DATA not in fields and _RAW_DATA in fields and _RAW_DATA_TYPE in fields:
+    elif DATA not in fields and _RAW_DATA in fields and _RAW_DATA_TYPE in fields:
         code = fields[_RAW_DATA_TYPE][-1].integer()
         if code not in _RAW_DTYPES:
             raise WireError(f"a blob has raw data of the unknown type {code}")
         raw, dtype = fields[_RAW_DATA][-1].content(), _RAW_DTYPES[code]
     else:
-        raw, dtype = _joined(fields.get(_DATA, [])), "<f4"
+        raw, dtype = _joined(fields.get(DATA, [])), "<f4"
     if len(raw) % np.dtype(dtype).itemsize:
         raise WireError("a blob ends in the middle of a value")
     return np.frombuffer(raw, dtype).astype(np.float32, copy=False)
@@ -125,7 +120,7 @@ def _values(fields: dict[int, list[Field]]) -> NDArray[np.float32]:
 def encode_blob(array: ArrayLike, diff: ArrayLike | None = None) -> Chunks:
     """A serialised BlobProto, which refers to the array's memory if that is contiguous float32."""
     shape = caffe_pb2.BlobProto(shape={"dim": np.shape(array)}).SerializeToString()
-    return [*_floats(_DATA, array), *([] if diff is None else _floats(_DIFF, diff)), shape]
+    return [*_floats(DATA, array), *([] if diff is None else _floats(_DIFF, diff)), shape]
 
 
 def _floats(number: int, array: ArrayLike) -> Chunks:

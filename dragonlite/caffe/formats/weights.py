@@ -6,12 +6,21 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dragonlite.base.files import StrPath, atomic_write, decode_name, is_text, read_bytes
-from dragonlite.caffe.formats.stored_blob import StoredBlob, blob_to_array, decode_blob, encode_blob
+from dragonlite.base.files import StrPath, atomic_write, decode_name, is_text, read_whole
+from dragonlite.caffe.formats.stored_blob import (
+    DATA,
+    LEGACY_SIZES,
+    SHAPE,
+    StoredBlob,
+    blob_to_array,
+    decode_blob,
+    encode_blob,
+)
 from dragonlite.caffe.formats.wire import (
     DELIMITED,
     VARINT,
@@ -46,22 +55,39 @@ _USES = {
     _BLOB_FILE: "a .binaryproto holds one array, such as a mean image",
 }
 
-_Net, _State, _Blob = caffe_pb2.NetParameter, caffe_pb2.SolverState, caffe_pb2.BlobProto
-_Layer = caffe_pb2.LayerParameter
-_V1Layer, _V0Layer = caffe_pb2.V1LayerParameter, caffe_pb2.V0LayerParameter
-_LAYER_SYNTAXES = {_Net.LAYER_FIELD_NUMBER: _Layer, _Net.LAYERS_FIELD_NUMBER: _V1Layer}
+
+class _Syntax(NamedTuple):
+    """The numbers of a layer's fields. They are spelt out, so that reading needs no protobuf."""
+
+    name: int
+    type: int
+    blobs: int
+
+
+_CURRENT, _V1, _V0 = _Syntax(1, 2, 7), _Syntax(4, 5, 6), _Syntax(1, 2, 50)
+_LAYER, _V1_LAYERS = 100, 2  # of NetParameter
+_V0_LAYER = 1  # of V1LayerParameter
+_LAYER_SYNTAXES = {_LAYER: _CURRENT, _V1_LAYERS: _V1}
+_ITER, _LEARNED_NET, _HISTORY, _CURRENT_STEP = 1, 2, 3, 4  # of SolverState
 # A field of a solver state that Caffe passes over, far beyond those that its forks have added.
 _RUN_STATE_FIELD = 17484
-_V1_TYPE_NAMES = {number: name for name, number in _V1Layer.LayerType.items()}
 
 
-@dataclass
-class LayerWeights:
-    """A layer of a caffemodel. `type` is as stored: "Convolution", "CONVOLUTION" (V1) or "conv"."""
+class LayerWeights(NamedTuple):
+    """A layer of a caffemodel."""
 
     name: str
-    type: str
+    #: The old syntax has a number for it.
+    stored_type: str | int
     blobs: list[StoredBlob]
+
+    @property
+    def type(self) -> str:
+        """As stored: "Convolution", "CONVOLUTION" (V1) or "conv"."""
+        if isinstance(self.stored_type, str):
+            return self.stored_type
+        names = {number: name for name, number in caffe_pb2.V1LayerParameter.LayerType.items()}
+        return str(names.get(self.stored_type, self.stored_type))
 
 
 @dataclass(eq=False)
@@ -101,26 +127,25 @@ def read_caffemodel(path: StrPath, buffer: bytes | None = None) -> list[LayerWei
         ]
 
 
-def _decode_layer(encoded: memoryview, syntax: Message) -> LayerWeights:
+def _decode_layer(encoded: memoryview, syntax: _Syntax) -> LayerWeights:
     """A layer's name, type and blobs. Forks disagree on the numbers of its other fields."""
-    layer = LayerWeights("", "", [])
+    name, blobs = "", []
+    kind: str | int = ""
     for part in read_fields(encoded):
-        if part.number == syntax.NAME_FIELD_NUMBER:
-            layer.name = _string(part)
-        elif part.number == syntax.TYPE_FIELD_NUMBER and syntax is _V1Layer:
-            layer.type = _V1_TYPE_NAMES.get(part.integer(), str(part.integer()))
-        elif part.number == syntax.TYPE_FIELD_NUMBER:
-            layer.type = _string(part)
-        elif part.number == syntax.BLOBS_FIELD_NUMBER:
+        if part.number == syntax.name:
+            name = _string(part)
+        elif part.number == syntax.type:
+            kind = part.integer() if syntax is _V1 else _string(part)
+        elif part.number == syntax.blobs:
             try:
-                layer.blobs.append(decode_blob(part.content()))
+                blobs.append(decode_blob(part.content()))
             except WireError as error:
-                raise WireError(f"in layer {layer.name!r}, {error}") from None
-        elif syntax is _V1Layer and part.number == _V1Layer.LAYER_FIELD_NUMBER:
-            return _decode_layer(part.content(), _V0Layer)
-    if layer.type == "BatchNorm" and len(layer.blobs) == 5:
-        layer.blobs = _nvidia_batch_norm(layer.blobs)
-    return layer
+                raise WireError(f"in layer {name!r}, {error}") from None
+        elif syntax is _V1 and part.number == _V0_LAYER:
+            return _decode_layer(part.content(), _V0)
+    if kind == "BatchNorm" and len(blobs) == 5:
+        blobs = _nvidia_batch_norm(blobs)
+    return LayerWeights(name, kind, blobs)
 
 
 def _nvidia_batch_norm(blobs: list[StoredBlob]) -> list[StoredBlob]:
@@ -138,9 +163,9 @@ def write_caffemodel(
 ) -> None:
     """Save each LayerParameter with the given arrays as its blobs, in place of any that it has."""
     with atomic_write(path) as file:
-        file.write(_Net(name=name).SerializeToString())
+        file.write(caffe_pb2.NetParameter(name=name).SerializeToString())
         for layer, arrays in layers:
-            settings = _Layer()
+            settings = caffe_pb2.LayerParameter()
             settings.CopyFrom(layer)
             settings.ClearField("blobs")
             chunks = [settings.SerializeToString()]
@@ -148,21 +173,21 @@ def write_caffemodel(
                 data, diff = (
                     (array.data, array.diff) if isinstance(array, StoredBlob) else (array, None)
                 )
-                chunks += delimited_field(_Layer.BLOBS_FIELD_NUMBER, encode_blob(data, diff))
-            file.writelines(delimited_field(_Net.LAYER_FIELD_NUMBER, chunks))
+                chunks += delimited_field(_CURRENT.blobs, encode_blob(data, diff))
+            file.writelines(delimited_field(_LAYER, chunks))
 
 
 def read_solverstate(path: StrPath) -> SolverState:
     state = SolverState()
     with _reading(path, _SOLVER_STATE) as content:
         for part in read_fields(content):
-            if part.number == _State.ITER_FIELD_NUMBER:
+            if part.number == _ITER:
                 state.iteration = part.integer()
-            elif part.number == _State.LEARNED_NET_FIELD_NUMBER:
+            elif part.number == _LEARNED_NET:
                 state.learned_net = os.fsdecode(bytes(part.content()))
-            elif part.number == _State.HISTORY_FIELD_NUMBER:
+            elif part.number == _HISTORY:
                 state.history.append(decode_blob(part.content()).data.copy())
-            elif part.number == _State.CURRENT_STEP_FIELD_NUMBER:
+            elif part.number == _CURRENT_STEP:
                 state.current_step = part.integer()
             elif part.number == _RUN_STATE_FIELD:
                 state.run_state = bytes(part.content())
@@ -171,15 +196,15 @@ def read_solverstate(path: StrPath) -> SolverState:
 
 def write_solverstate(path: StrPath, state: SolverState) -> None:
     with atomic_write(path) as file:
-        file.write(_State(iter=state.iteration).SerializeToString())
+        file.write(caffe_pb2.SolverState(iter=state.iteration).SerializeToString())
         if state.run_state:  # early, so that a file that is cut short cannot pass for Caffe's
             file.writelines(delimited_field(_RUN_STATE_FIELD, [state.run_state]))
         if state.learned_net:
             learned_net = os.fsencode(state.learned_net)
-            file.writelines(delimited_field(_State.LEARNED_NET_FIELD_NUMBER, [learned_net]))
+            file.writelines(delimited_field(_LEARNED_NET, [learned_net]))
         for array in state.history:
-            file.writelines(delimited_field(_State.HISTORY_FIELD_NUMBER, encode_blob(array)))
-        file.write(_State(current_step=state.current_step).SerializeToString())
+            file.writelines(delimited_field(_HISTORY, encode_blob(array)))
+        file.write(caffe_pb2.SolverState(current_step=state.current_step).SerializeToString())
 
 
 def read_blob_file(path: StrPath) -> NDArray[np.float32]:
@@ -201,18 +226,18 @@ def _string(part: Field) -> str:
 def _reading(path: StrPath, kind: str, buffer: bytes | None = None) -> Iterator[memoryview]:
     """The bytes of a file that is of this `kind`; a WireError in the block is blamed on it."""
     name = os.fspath(path)
-    content = read_bytes(name, kind) if buffer is None else buffer
+    content = read_whole(name, kind) if buffer is None else memoryview(buffer)
     try:
-        found = _kind_of(memoryview(content))
+        found = _kind_of(content)
         if found is None:
             raise WireError(f"it has none of the contents of a {kind}")
         if found != kind:
             raise FormatError(
                 f"{name!r} is a {found}, not a {kind}", fix=f"{_USES[kind]}; {_USES[found]}"
             )
-        yield memoryview(content)
+        yield content
     except WireError as error:
-        raise _unreadable(name, kind, content, error) from None
+        raise _unreadable(name, kind, bytes(content), error) from None
 
 
 def _kind_of(content: memoryview) -> str | None:
@@ -223,22 +248,19 @@ def _kind_of(content: memoryview) -> str | None:
     tags = set()
     for part in read_fields(content):
         tag = (part.number, part.wire_type)
-        if part.number == _Blob.DATA_FIELD_NUMBER and part.wire_type != VARINT:
+        if part.number == DATA and part.wire_type != VARINT:
             return _BLOB_FILE
         tags.add(tag)
-    if (_Net.LAYER_FIELD_NUMBER, DELIMITED) in tags:
+    if (_LAYER, DELIMITED) in tags:
         return _CAFFEMODEL
     # A net's field 1 is its name, where a solver state and a blob have an integer.
-    if (1, VARINT) not in tags and (_Net.LAYERS_FIELD_NUMBER, DELIMITED) in tags:
+    if (1, VARINT) not in tags and (_V1_LAYERS, DELIMITED) in tags:
         return _CAFFEMODEL
     if (1, DELIMITED) in tags:
         return None
-    if (_Blob.CHANNELS_FIELD_NUMBER, VARINT) in tags or (
-        _Blob.SHAPE_FIELD_NUMBER,
-        DELIMITED,
-    ) in tags:
+    if (LEGACY_SIZES[1], VARINT) in tags or (SHAPE, DELIMITED) in tags:
         return _BLOB_FILE
-    return _SOLVER_STATE if (_State.ITER_FIELD_NUMBER, VARINT) in tags else None
+    return _SOLVER_STATE if (_ITER, VARINT) in tags else None
 
 
 def _unreadable(name: str, kind: str, content: bytes, error: WireError) -> FormatError:

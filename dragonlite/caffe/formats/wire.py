@@ -28,14 +28,27 @@ class Field(NamedTuple):
     def integer(self) -> int:
         if self.wire_type != VARINT:
             raise WireError(f"field {self.number} should be an integer")
-        value, _ = _read_varint(self.payload, 0)
-        return value - 2**64 if value >= 2**63 else value
+        return _signed(_read_varint(self.payload, 0)[0])
+
+    def integers(self) -> list[int]:
+        """The values of a repeated field, which may be packed."""
+        if self.wire_type != DELIMITED:
+            return [self.integer()]
+        values, position = [], 0
+        while position < len(self.payload):
+            value, position = _read_varint(self.payload, position)
+            values.append(_signed(value))
+        return values
 
     def content(self) -> memoryview:
         """The bytes of a string, a nested message or a packed array."""
         if self.wire_type != DELIMITED:
             raise WireError(f"field {self.number} should have a length")
         return self.payload
+
+
+def _signed(value: int) -> int:
+    return value - 2**64 if value >= 2**63 else value
 
 
 def read_fields(message: memoryview) -> Iterator[Field]:
@@ -60,6 +73,8 @@ def read_fields(message: memoryview) -> Iterator[Field]:
 
 def _read_varint(message: memoryview, start: int) -> tuple[int, int]:
     """The value at `start`, and the position after it."""
+    if start < len(message) and (value := message[start]) < 0x80:  # as most are
+        return value, start + 1
     value = 0
     for index, byte in enumerate(message[start : start + 10]):
         value |= (byte & 0x7F) << (7 * index)

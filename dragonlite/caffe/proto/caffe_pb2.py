@@ -5,7 +5,7 @@ from typing import Any
 from dragonlite.errors import UnknownAttributeError, did_you_mean
 from dragonlite.proto import caffe_pb2 as _schema
 
-__all__ = [name for name in vars(_schema) if not name.startswith("_")]
+__all__ = [name for name in dir(_schema) if not name.startswith("_")]
 globals().update({name: getattr(_schema, name) for name in __all__})
 
 

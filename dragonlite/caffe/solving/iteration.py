@@ -9,6 +9,7 @@ from dragonlite.caffe.engine.engine import Engine
 from dragonlite.caffe.engine.losses import total_loss
 from dragonlite.caffe.solving import non_finite
 from dragonlite.caffe.solving.display import Display
+from dragonlite.caffe.solving.progress import Progress
 from dragonlite.caffe.solving.rates import LearningRates
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.core.memory import Array
@@ -70,6 +71,16 @@ class Iteration(Update):
     def can_run_ahead(self) -> bool:
         looks = self._displays or self._parts.callbacks
         return not looks and self._engine.trains_in_one_program()
+
+    def can_repeat(self) -> bool:
+        parts = self._parts
+        return (
+            self.passes == 1
+            and self.can_run_ahead()
+            and type(parts.display.progress).stepped is Progress.stepped
+            and bool(pairs := self.pairs())
+            and self._engine.trains_without_python({gradient.storage for _, gradient in pairs})
+        )
 
     def batch(self) -> list[Storage]:
         return [

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 import numpy as np
 
 from dragonlite.caffe.solving.settings import SolverSettings
@@ -33,6 +35,24 @@ class LearningRates:
         p = self._settings.proto
         with np.errstate(all="ignore"):
             return float(p.base_lr * self._factor(iteration, np.float64(p.gamma)))
+
+    def until_a_drop(self, iteration: int) -> int:
+        """How many iterations from this one on leave `current_step` as this one does."""
+        p = self._settings.proto
+        if p.lr_policy == "step":
+            return int(p.stepsize - iteration % p.stepsize)
+        if p.lr_policy == "multistep" and self.current_step < len(p.stepvalue):
+            return int(p.stepvalue[self.current_step] - iteration)
+        return sys.maxsize
+
+    def ahead(self, first: int, count: int) -> list[float]:
+        """The rates for so many iterations from `first`, among which there is no drop."""
+        p = self._settings.proto
+        if p.lr_policy in ("fixed", "step", "multistep"):
+            return [self.rate(first)] * count
+        base, gamma = p.base_lr, np.float64(p.gamma)
+        with np.errstate(all="ignore"):
+            return [base * self._factor(first + step, gamma) for step in range(count)]
 
     def _factor(self, iteration: int, gamma: np.float64) -> np.float64 | float:
         p = self._settings.proto

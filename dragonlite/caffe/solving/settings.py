@@ -117,10 +117,13 @@ class SolverSettings:
     ) -> NetDefinition:
         value = getattr(self.proto, field) if index is None else getattr(self.proto, field)[index]
         source = self.source.child(field, index or 0)
-        state = caffe_pb2.NetState(phase=phase)
         if isinstance(value, str):
             with blaming(source.origin()):
-                return read_definition(value, state, overrides)
+                stated = {
+                    f.name: list(x) if f.name == "stage" else x for f, x in overrides.ListFields()
+                }
+                return read_definition(value, phase, stated)
+        state = caffe_pb2.NetState(phase=phase)
         state.MergeFrom(value.state)
         state.MergeFrom(overrides)
         return define(value, source, state)

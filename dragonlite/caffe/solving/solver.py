@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import operator
 import os
 import warnings
 from collections.abc import Callable
@@ -27,13 +28,14 @@ from dragonlite.caffe.solving.progress import Progress, Silence
 from dragonlite.caffe.solving.rates import LearningRates
 from dragonlite.caffe.solving.rules import follow_settings, updater_for
 from dragonlite.caffe.solving.settings import SolverSettings
+from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.errors import ArgumentError, Error, FileError, NetError, warn
 from dragonlite.graph.seeds import set_random_seed
 from dragonlite.proto import Message, caffe_pb2
 from dragonlite.runtime.mpi import world
 from dragonlite.runtime.ranks import ALONE, Ranks
-from dragonlite.runtime.step import Step, Work
+from dragonlite.runtime.step import LEAST_REPEATS, Step, Work
 
 # Rising in strength. "suspend" stops with a snapshot, whatever snapshot_after_train says.
 REQUESTS = (None, "snapshot", "stop", "suspend")
@@ -172,13 +174,14 @@ class Solver:
         self._synchronize()
         self._display.start(self.iter, self._continuity.take_losses())
         try:
-            for _ in range(iters):
+            remaining = operator.index(iters)
+            while remaining > 0:
                 if self._due(p.test_interval) and (self.iter > 0 or p.test_initialization):
                     self._stepper.settle()
                     self._test_all(tolerant)
                 if self._agreed_request() in _STOPS:
                     break
-                self._turn.run(self._take, Iteration)
+                remaining -= self._turn.run(self._iterate, remaining)
                 asked = self._agreed_request() == "snapshot"
                 if asked and self.request == "snapshot":
                     self.request = None
@@ -188,10 +191,37 @@ class Solver:
         finally:
             self._stepper.settle()
 
-    def _take(self, work: Callable[[SolverParts], Work]) -> None:
+    def _iterate(self, most: int) -> int:
+        """Take one iteration, or several where nothing falls due among them. Says how many."""
+        p, backend, following = self.param, current_backend(), self.iter + 1
+        # The last is left to Python, which sees to the blobs that a user holds or will look at.
+        quiet = [most - 2, *(-following % x for x in (p.test_interval, p.display) if x > 0)]
+        quiet += [-following % p.snapshot - 1] if p.snapshot > 0 else []
+        # The rate's drops are counted by the iterations that Python takes.
+        quiet += [self._rates.until_a_drop(self.iter) - 1]
+        if min(quiet) < LEAST_REPEATS or not backend.repeats or self.ranks.size > 1:
+            self._take(Iteration)
+            return 1
+        self._follow_settings()
+        repeated = self._stepper.run_and_repeat(
+            backend, Iteration(self._parts), min(quiet), self._numbers_ahead
+        )
+        if repeated is None or not repeated.steps:
+            return 1
+        last = range(repeated.steps)[-p.average_loss :]
+        self._display.losses.extend(map(repeated.loss, last))
+        return 1 + repeated.steps
+
+    def _numbers_ahead(self, count: int) -> tuple[Storage, Array]:
+        return self._updater._numbers_ahead(self._rates.ahead(self.iter, count))
+
+    def _follow_settings(self) -> None:
         if self._settings.has_changed():
             follow_settings(self._updater, self._settings, self._rule or self._settings.type)
             self._settings.note_taken()
+
+    def _take(self, work: Callable[[SolverParts], Work]) -> None:
+        self._follow_settings()
         self._stepper.run(current_backend(), work(self._parts))
 
     def solve(self, resume_file: StrPath | None = None) -> None:

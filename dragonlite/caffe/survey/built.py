@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dragonlite.caffe.engine.layer import NetLayer
-from dragonlite.caffe.formats.definition import LayerSpec
+from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.caffe.survey.walk import Facts, survey
 from dragonlite.proto import caffe_pb2
 

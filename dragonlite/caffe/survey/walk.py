@@ -17,7 +17,7 @@ from dragonlite.caffe.engine.parameters import ParameterTable
 from dragonlite.caffe.engine.python_layer import LayerMethods
 from dragonlite.caffe.engine.registry import declared_type, find_type, type_of
 from dragonlite.caffe.engine.tables import BlobVec
-from dragonlite.caffe.formats.definition import LayerSpec
+from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.caffe.survey.absent import assumed_shapes
 from dragonlite.core.dtypes import FLOAT32, UINT32
 from dragonlite.core.sizes import Dim, constant_shape

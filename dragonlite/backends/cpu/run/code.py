@@ -101,13 +101,16 @@ class _Pages:
     else:
 
         def __init__(self, content: bytes):
-            pages = mmap.mmap(-1, len(content), flags=mmap.MAP_PRIVATE)
-            pages.write(content)
-            # Not closed at exit, when workers may still be spinning in it.
-            weakref.finalize(self, pages.close).atexit = False
-            self.address: int = ctypes.addressof(ctypes.c_char.from_buffer(pages))
-            system = ctypes.CDLL(None, use_errno=True)
-            start, size = ctypes.c_void_p(self.address), ctypes.c_size_t(len(content))
+            # Python's own `mmap` would unmap it at exit, when workers may still be spinning in it.
+            system, size = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t(len(content))
+            system.mmap.restype = ctypes.c_ssize_t
+            writable, private = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON
+            self.address: int = system.mmap(None, size, writable, private, -1, ctypes.c_int64(0))
+            if self.address == -1:
+                raise _refusal(os.strerror(ctypes.get_errno()))
+            start = ctypes.c_void_p(self.address)
+            weakref.finalize(self, system.munmap, start, size).atexit = False
+            ctypes.memmove(start, content, len(content))
             if system.mprotect(start, size, mmap.PROT_READ | mmap.PROT_EXEC):
                 raise _refusal(os.strerror(ctypes.get_errno()))
             if sys.platform == "darwin":  # Linux does this within mprotect

@@ -185,3 +185,15 @@ leave:
   call void @restore_mode(i64 %mode)
   ret void
 }
+
+; A kernel whose arguments are a target, a source and a number of bytes.
+define void @copy(ptr %arguments, i64 %task, ptr %scratch) nounwind {
+  %target = load ptr, ptr %arguments
+  %source.at = getelementptr i64, ptr %arguments, i64 1
+  %source = load ptr, ptr %source.at
+  %count.at = getelementptr i64, ptr %arguments, i64 2
+  %count = load i64, ptr %count.at
+  call void @llvm.memmove.p0.p0.i64(ptr %target, ptr %source, i64 %count, i1 false)
+  ret void
+}
+declare void @llvm.memmove.p0.p0.i64(ptr, ptr, i64, i1)

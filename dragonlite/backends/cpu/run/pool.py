@@ -79,6 +79,8 @@ class Pool:
         pointer, number = ctypes.c_void_p, ctypes.c_int64
         self._code, (functions,) = _native()
         run, serve = (self._code.address + functions[name] for name in ("run", "serve"))
+        #: The address of the kernel that copies bytes.
+        self.copy = self._code.address + functions["copy"]
         self._run = ctypes.CFUNCTYPE(None, pointer, pointer, number, pointer, number)(run)
         self._serve = ctypes.CFUNCTYPE(None, pointer, number, number)(serve)
         self._state = aligned_zeros(8 * (_HEADER_WORDS + threads * _SHARE_WORDS)).view(np.int64)
@@ -113,9 +115,11 @@ class Pool:
         if self._arena.nbytes == nbytes:
             self._arena = Memory(0)
 
-    def run(self, launches: int, count: int, scratch: int, scratch_stride: int) -> None:
-        """Run the table of launches at this address."""
-        for alarm in self._alarms:
+    def run(
+        self, launches: int, count: int, scratch: int, scratch_stride: int, shared: bool
+    ) -> None:
+        """Run the table of launches at this address. Workers wake only if one is `shared`."""
+        for alarm in self._alarms if shared else ():
             if alarm.locked():
                 alarm.release()
         self._run(self._address, launches, count, scratch, scratch_stride)

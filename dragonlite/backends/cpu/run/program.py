@@ -89,16 +89,19 @@ class BoundProgram:
             head[0, 1::LAUNCH_WORDS] += WORD * start  # where this stage's arguments begin
             start += words.shape[1]
         numbers, buffers = np.hstack([np.empty((2, 0), np.int64), *heads, *arguments])
+        #: Whether any launch has tasks for several threads.
+        self.is_shared = bool((numbers[2 : LAUNCH_WORDS * self._count : LAUNCH_WORDS] > 1).any())
         self._table = np.empty_like(numbers)
+        self._heads: Array = self._table[: LAUNCH_WORDS * self._count]
         self._table_address = self._table.ctypes.data
 
         # The bases are the caller's buffers, then the arena, then address 0.
-        *slots, self._arena_bytes = table.arena.offsets(sizes)
+        *slots, self.arena_bytes = table.arena.offsets(sizes)
         given, fixed = table.given, [self._code.address, self._table_address, 0]
         self._offsets = numbers + np.array([*[0] * given, *slots, *fixed])[buffers]
         bases = [*range(given), *[given] * len(slots), *[given + 1] * len(fixed)]
         self._bases = np.array(bases)[buffers]
-        self._scratch_stride = max(map(sizes, table.scratch), default=0)
+        self.scratch_stride = max(map(sizes, table.scratch), default=0)
         #: The bases that the table was last filled for.
         self._filled: tuple[list[int], list[int], int] | None = None
         self._turn = Turn()
@@ -106,20 +109,28 @@ class BoundProgram:
     def __call__(
         self, inputs: Sequence[Memory], outputs: Sequence[Memory], taken: Unchanging
     ) -> None:
-        addresses = [memory.host_address(False) for memory in inputs]
-        addresses += [memory.host_address(True) for memory in outputs]
         workers = pool(self._threads)
         with self._turn.lock, workers.turn:
-            held = workers.arena(self._arena_bytes + self._threads * self._scratch_stride, self)
+            held = workers.arena(self.arena_bytes + self._threads * self.scratch_stride, self)
             arena = held.host_address(True)
-            bases = addresses, taken.host_addresses, arena
-            if bases != self._filled:
-                self._filled = None  # in case of Ctrl-C
-                moved = np.array([*addresses, *taken.host_addresses, arena, 0])
-                np.add(self._offsets, moved[self._bases], out=self._table)
-                self._filled = bases
+            self.fill(inputs, outputs, taken, arena)
             self._launch(workers, 0, self._count, arena)
+
+    def fill(
+        self, inputs: Sequence[Memory], outputs: Sequence[Memory], taken: Unchanging, arena: int
+    ) -> Array:
+        """Point the table at these buffers, and give the heads of its launches."""
+        addresses = [memory.host_address(False) for memory in inputs]
+        for memory in outputs:
+            addresses.append(memory.host_address(True))
+        bases = addresses, taken.host_addresses, arena
+        if bases != self._filled:
+            self._filled = None  # in case of Ctrl-C
+            moved = np.array([*addresses, *taken.host_addresses, arena, 0])
+            np.add(self._offsets, moved[self._bases], out=self._table)
+            self._filled = bases
+        return self._heads
 
     def _launch(self, workers: Pool, first: int, count: int, arena: int) -> None:
         table = self._table_address + first * LAUNCH_WORDS * WORD
-        workers.run(table, count, arena + self._arena_bytes, self._scratch_stride)
+        workers.run(table, count, arena + self.arena_bytes, self.scratch_stride, self.is_shared)

@@ -10,17 +10,13 @@ import os
 
 from dragonlite.base.files import StrPath, decode_text, is_text, read_bytes
 from dragonlite.base.limits import LARGE_BYTES
+from dragonlite.caffe.formats import MAX_PROTOTXT_BYTES
+from dragonlite.caffe.formats.prototxt.parser import Parser
 from dragonlite.caffe.formats.prototxt.source import Source
 from dragonlite.errors import FormatError
 from dragonlite.proto import Message
 
-__all__ = ["MAX_PROTOTXT_BYTES", "Source", "parse_prototxt", "prototxt_bytes", "read_prototxt"]
-
-MAX_PROTOTXT_BYTES = 256 << 20  # a net of a thousand layers takes a thousandth of this
-
-
-def prototxt_bytes(path: StrPath) -> bytes:
-    return read_bytes(path, "prototxt", MAX_PROTOTXT_BYTES)
+__all__ = ["MAX_PROTOTXT_BYTES", "Source", "parse_prototxt", "read_prototxt"]
 
 
 def read_prototxt(
@@ -28,7 +24,7 @@ def read_prototxt(
 ) -> tuple[Message, Source]:
     """The `message_type` in a text file, or in its `content`, and where each field stands."""
     name = os.fspath(path)
-    content = prototxt_bytes(name) if content is None else content
+    content = content or read_bytes(name, "prototxt", MAX_PROTOTXT_BYTES)
     try:
         if len(content) < LARGE_BYTES or is_text(content):
             return parse_prototxt(decode_text(content), message_type, name)
@@ -45,7 +41,5 @@ def parse_prototxt(
     text: str, message_type: type[Message], file_name: str = "<string>"
 ) -> tuple[Message, Source]:
     """The `message_type` in `text`, and where each of its fields stands."""
-    from dragonlite.caffe.formats.prototxt.parser import Parser
-
     message = message_type()
     return message, Parser(text, file_name).parse(message)

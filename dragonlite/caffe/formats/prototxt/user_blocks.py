@@ -98,7 +98,7 @@ def _describe(message: descriptor_pb2.DescriptorProto, fields: Mapping[str, obje
                 enum.value.add(name=choice, number=value)
         elif isinstance(kind, type) and kind in _SCALARS:
             field.type = _SCALARS[kind]
-        elif isinstance(kind, type) and kind in vars(caffe_pb2).values():
+        elif isinstance(kind, type) and kind in [getattr(caffe_pb2, kind.__name__, None)]:
             field.type, field.type_name = _Field.TYPE_MESSAGE, f".caffe.{kind.__name__}"
         elif type(given) in _SCALARS:
             field.type = _SCALARS[type(given)]
