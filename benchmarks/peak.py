@@ -39,7 +39,7 @@ def _fma_loop(lanes: int) -> str:
 
 def peak_flops() -> float:
     machine = CpuBackend().machine
-    code, (functions,) = compile_for_host([_fma_loop(machine.lanes)])
+    code, functions = compile_for_host(_fma_loop(machine.lanes))
     loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address + functions["KERNEL"])
     zeros = [ctypes.create_string_buffer(64) for _ in range(machine.threads)]
     times = []

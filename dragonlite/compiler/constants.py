@@ -6,8 +6,10 @@ That work becomes *preparations*: small plans that run again only when their inp
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from dragonlite.compiler.fusion import Group, is_computed
 from dragonlite.compiler.layout import Layout
@@ -57,13 +59,17 @@ def _keeps_constant(node: Tensor) -> bool:
 
 
 def _varies(value: object) -> bool:
-    if isinstance(value, Size | Loop):
+    kind: Any = type(value)
+    if kind is Size or kind is Loop:
         return True
-    if isinstance(value, int):  # most are, and the next test is slow
-        return False
-    if dataclasses.is_dataclass(value):
-        value = tuple([getattr(value, field.name) for field in dataclasses.fields(value)])
-    return isinstance(value, tuple) and any(map(_varies, value))
+    if names := _field_names(kind):
+        value = tuple([getattr(value, name) for name in names])
+    return isinstance(value, tuple) and any([type(x) is not int and _varies(x) for x in value])  # noqa: C419
+
+
+@functools.cache
+def _field_names(kind: Any) -> list[str]:
+    return [x.name for x in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
 
 
 def worth_preparing(

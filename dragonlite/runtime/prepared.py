@@ -10,9 +10,8 @@ import xxhash
 
 from dragonlite.backends.base import Backend, Program, Run
 from dragonlite.base import cache, cache_files
-from dragonlite.base.limits import LARGE_BYTES
 from dragonlite.base.turns import Turn
-from dragonlite.core.memory import Memory, Unchanging, aligned
+from dragonlite.core.memory import Memory, Unchanging, aligned, aligned_zeros
 from dragonlite.core.sizes import Sizes
 from dragonlite.core.storage import Constants
 
@@ -89,15 +88,12 @@ class PreparedWeights:
         self._runs[number]((), entry.memories, Unchanging(sources))
 
     def _key(self, programs: Sequence[Program], constants: Constants) -> str | None:
-        """Their results' key in the cache, if those are large and come from a file's weights."""
+        """Their results' key in the cache, if those come from a file's weights."""
         ports = [program.ports for program in programs]
         numbers = [number for each in ports for number in each.takes]
         sources = [constants.memories[number] for number in numbers]
-        if (
-            self._backend.identity is None
-            or [x.loaded_version for x in sources] != [constants.versions[n] for n in numbers]
-            or sum(_NO_SIZES(nbytes) for each in ports for nbytes in each.keeps) < 2 * LARGE_BYTES
-        ):
+        as_loaded = [x.loaded_version for x in sources] == [constants.versions[n] for n in numbers]
+        if not (as_loaded and self._backend.identity):
             return None
         contents = [xxhash.xxh3_128_digest(x.host(write=False)[: x.nbytes].data) for x in sources]
         return cache.key_of("prepared", self._backend.identity, [x.recipe for x in ports], contents)
@@ -106,6 +102,9 @@ class PreparedWeights:
 def _take_from(content: memoryview, entries: Iterable[_Prepared]) -> None:
     """Give the entries' memories their bytes, which lie in `content` one after the other."""
     rest = np.frombuffer(content, np.uint8)
+    if content.readonly:  # it was too small to be mapped
+        rest = aligned_zeros(len(content))
+        rest.data[:] = content
     for entry in entries:
         for number, old in enumerate(entry.memories):
             room = aligned(max(old.nbytes, 1))

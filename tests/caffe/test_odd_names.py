@@ -23,13 +23,13 @@ def classifier(name):
 
 
 def test_generated_code_does_not_depend_on_names(tmp_path, monkeypatch):
-    sources, compile_object = [], llvm.compile_object
+    sources, add = [], llvm.Compiler.add
 
-    def recording(text, target):
+    def recording(compiler, text):
         sources.append(text)
-        return compile_object(text, target)
+        return add(compiler, text)
 
-    monkeypatch.setattr(llvm, "compile_object", recording)
+    monkeypatch.setattr(llvm.Compiler, "add", recording)
     results = []
     for name in (ODD, "plain"):
         solver = make_solver(tmp_path, classifier(name))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from dragonlite.backends.cpu.codegen.llvm import compile_for_host
+from dragonlite.backends.cpu.codegen.linker import link
+from dragonlite.backends.cpu.codegen.llvm import Compiler, host
 from dragonlite.backends.cpu.codegen.printer import KERNEL_NAME, print_kernel
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.run.program import (
@@ -53,19 +55,29 @@ def lowerings_for(machine: Machine) -> list[Rule]:
     return tiled + shared_lowerings(machine.processor)
 
 
-def traced(plans: Sequence[Plan], machine: Machine) -> tuple[dict[Group, Launch], list[Kernel]]:
-    """The launches of all the plans together, since they share many kernels; and those kernels."""
-    launches = launches_of(plans, lambda plan, group: trace(plan, group, machine.processor))
-    return launches, list(dict.fromkeys(launch.kernel for launch in launches.values()))
+class Traced(NamedTuple):
+    launches: dict[Group, Launch]
+    #: For each kernel, the number of its text.
+    numbers: dict[Kernel, int]
+
+
+def trace_kernels(plans: Sequence[Plan], machine: Machine, add: Callable[[str], int]) -> Traced:
+    """Trace the plans together, since they share many kernels. `add` numbers each text."""
+    numbers: dict[Kernel, int] = {}
+
+    def traced(plan: Plan, group: Group) -> Kernel:
+        kernel = trace(plan, group, machine.processor)
+        numbers[kernel] = add(print_kernel(kernel))
+        return kernel
+
+    return Traced(launches_of(plans, traced), numbers)
 
 
 def programs_of(plans: Sequence[Plan], machine: Machine) -> list[CpuProgram]:
-    launches, kernels = traced(plans, machine)
-    texts = dict(zip(kernels, map(print_kernel, kernels), strict=True))
-    distinct = list(dict.fromkeys(texts.values()))
-    code, functions = compile_for_host(distinct)
-    starts = {text: found[KERNEL_NAME] for text, found in zip(distinct, functions, strict=True)}
-    places = {kernel: starts[text] for kernel, text in texts.items()}
+    with Compiler(host(), machine.threads) as compiler:
+        launches, numbers = trace_kernels(plans, machine, compiler.add)
+        code, functions = link(compiler.objects())
+    places = {kernel: functions[number][KERNEL_NAME] for kernel, number in numbers.items()}
     return [
         CpuProgram(table_of(plan, launches, places), code, plan.ports, machine.threads, plan)
         for plan in plans

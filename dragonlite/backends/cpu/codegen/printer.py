@@ -240,7 +240,12 @@ class _Printer:
 
     def _shuffle(self, value: Instruction, *args: Instruction) -> str:
         pattern = f"{self._wide('i32')} {_list('i32', value.detail)}"
-        return self._emit(f"shufflevector {self._typed(*args)}, {pattern}")
+        name = self._emit(f"shufflevector {self._typed(*args)}, {pattern}")
+        if not is_float(value.dtype):
+            return name
+        # Otherwise LLVM searches through a transpose's rounds for long, and finds nothing better.
+        kind = self._type(value)
+        return self._intrinsic(f"arithmetic.fence.{self._suffix(value)}", kind, (kind, name))
 
     def _offset(self, value: Instruction, *args: Instruction) -> str:
         return self._emit(f"getelementptr {_llvm_type(value.dtype).name}, {self._typed(*args)}")

@@ -61,14 +61,14 @@ def native_source(triple: str) -> str:
     return text + (_X86 if triple.startswith("x86_64") else _PORTABLE)
 
 
-def _compiled() -> tuple[Code, list[dict[str, int]]]:
+def _compiled() -> tuple[Code, dict[str, int]]:
     from dragonlite.backends.cpu.codegen.llvm import compile_for_host, host
 
-    return compile_for_host([native_source(host().triple)])
+    return compile_for_host(native_source(host().triple))
 
 
 @functools.cache
-def _native() -> tuple[Code, list[dict[str, int]]]:
+def _native() -> tuple[Code, dict[str, int]]:
     return cache.recalled(cache.key_of("pool", processor_identity()), _compiled)
 
 
@@ -77,7 +77,7 @@ class Pool:
 
     def __init__(self, threads: int):
         pointer, number = ctypes.c_void_p, ctypes.c_int64
-        self._code, (functions,) = _native()
+        self._code, functions = _native()
         run, serve = (self._code.address + functions[name] for name in ("run", "serve"))
         #: The address of the kernel that copies bytes.
         self.copy = self._code.address + functions["copy"]
