@@ -134,6 +134,10 @@ class MissingFileError(FileError, FileNotFoundError):
     """A file does not exist."""
 
 
+class ExportError(Error, NotImplementedError):
+    """ONNX or compiled code cannot express a graph, or gives other results for it."""
+
+
 class FallbackWarning(UserWarning):
     """Something other than what was asked for will run."""
 

@@ -100,7 +100,7 @@ def test_compiling_shows_progress(monkeypatch):
     with dg.device_scope("cpu"):
         x = dg.Tensor("x", (2,)).Variable()
         function = dg.function(x, x + 1)
-    assert "Compiling " in shown_on_a_terminal(monkeypatch, lambda: function([1, 2]))
+    assert "Tracing kernels " in shown_on_a_terminal(monkeypatch, lambda: function([1, 2]))
 
 
 def test_a_process_that_shows_nothing_does_not_import_rich(pytestconfig):

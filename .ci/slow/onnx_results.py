@@ -7,23 +7,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-from trained_nets import trained_nets
+from trained_nets import difference, trained_nets
 
 import dragonlite.caffe as caffe
 from dragonlite.onnx import export
 
 TOLERANCE = 1e-3
-
-
-def difference(actual, expected):
-    if actual.shape != expected.shape:
-        return np.inf
-    if actual.shape[:2] + actual.shape[3:] == (1, 1, 7):
-        # Boxes whose scores tie to rounding may swap, so each row meets its nearest.
-        gaps = np.abs(actual[0, 0, :, None] - expected[0, 0]).max(2)
-        scores = np.abs(actual[..., :3] - expected[..., :3]).max()
-        return max(gaps.min(0).max(), gaps.min(1).max(), scores)
-    return np.abs(actual - expected).max() / np.abs(expected).max()
 
 
 def largest_difference(net, session, inputs):

@@ -152,6 +152,17 @@ def is_text(content: bytes) -> bool:
     return not (_CONTROL_CHARACTER.search(start) or _NAMELESS_CAFFEMODEL.match(content))
 
 
+def starts_with(path: StrPath, signature: bytes) -> bool:
+    """False too if the file cannot be read, or is a pipe, from which what is read is gone."""
+    if not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            return file.read(len(signature)) == signature
+    except OSError:
+        return False
+
+
 def read_lines(path: StrPath, kind: str) -> list[str]:
     """The lines of a text file, less the byte order marks that joining files leaves in it."""
     content = read_bytes(path, kind)

@@ -11,6 +11,7 @@ import typer
 
 from dragonlite import __version__
 from dragonlite.base.terminal import escape_what_cannot_be_encoded
+from dragonlite.cli.compile import compile
 from dragonlite.cli.compute_image_mean import compute_image_mean
 from dragonlite.cli.convert_imageset import convert_imageset
 from dragonlite.cli.device_query import device_query
@@ -37,7 +38,7 @@ app = typer.Typer(
 _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
     "Run a net": (train, test, predict, extract_features, run),
     "See what it does": (summary, draw, plot, time, device_query),
-    "Data and files": (convert_imageset, compute_image_mean, export, upgrade),
+    "Data and files": (convert_imageset, compute_image_mean, export, compile, upgrade),
 }
 for panel, commands in _PANELS.items():
     for command in commands:

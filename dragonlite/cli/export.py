@@ -8,10 +8,8 @@ from typing import Annotated
 import typer
 
 from dragonlite.base.files import atomic_write
-from dragonlite.caffe import TEST
 from dragonlite.cli import flags, messages
-from dragonlite.cli.deploy import Deploy, Size, Trained, resize_input
-from dragonlite.cli.model import load_net
+from dragonlite.cli.deploy import Deploy, Ends, Size, Starts, Trained, load_part, resize_input
 from dragonlite.errors import ArgumentError
 from dragonlite.onnx import checking
 from dragonlite.onnx.exporting import net_as_onnx
@@ -34,15 +32,17 @@ def export(
     ] = True,
     level: flags.Level = None,
     stage: flags.Stages = "",
+    starts: Starts = "",
+    ends: Ends = "",
 ) -> None:
     """Write a trained net as an ONNX file. Its batch is free, and so is its size without --size."""
     onnx_package()
     if os.path.realpath(output) in map(os.path.realpath, (model, *flags.comma_list(weights))):
         message = f"{output!r} is one of the files to read"
         raise ArgumentError(message, fix="name a new file last, such as net.onnx")
-    net = load_net(model, TEST, weights, level, stage)
+    net, last = load_part(model, weights, starts, ends, level, stage)
     resize_input(net, size)
-    content = net_as_onnx(net, flags.comma_list(outputs), bool(size), fixed_batch)
+    content = net_as_onnx(net, flags.comma_list(outputs) or last, bool(size), fixed_batch)
     verdict = "It was not checked."
     if check and checking.runtime():
         error = checking.largest_difference(net, content)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from dragonlite.base.files import StrPath, atomic_write, read_bytes
+from dragonlite.base.files import StrPath, atomic_write, read_bytes, starts_with
 from dragonlite.core.dtypes import BOOL, DType, dtypes_by_name
 from dragonlite.core.memory import Array
 from dragonlite.errors import DTypeError, Error, FormatError
@@ -67,6 +67,11 @@ def write_archive(
     with atomic_write(_name_of(path)) as file:
         file.write(_HEADER.pack(form.signature, form.version, checksum, len(parts[0])))
         file.writelines(parts)
+
+
+def is_saved_function(path: StrPath) -> bool:
+    """Whether a file starts as a saved function does. False if it cannot be read."""
+    return starts_with(path, FUNCTION.signature)
 
 
 def read_archive(path: StrPath, form: Format) -> Archive:

@@ -118,23 +118,24 @@ class Binder:
 
     def __init__(self, shapes: Sequence[Shape], requirements: Iterable[Requirement]):
         self._shapes = list(shapes)
-        self._sources: dict[Atom, tuple[int, int, int]] = {}
+        #: For each atom that an input gives: that input, the axis, and what its size adds.
+        self.sources: dict[Atom, tuple[int, int, int]] = {}
         for index, shape in enumerate(shapes):
             for axis, dim in enumerate(shape):
                 if isinstance(dim, Size) and (shifted := dim.as_shifted_atom()):
-                    self._sources.setdefault(shifted[0], (index, axis, shifted[1]))
+                    self.sources.setdefault(shifted[0], (index, axis, shifted[1]))
         distinct: dict[tuple[Dim, bool], Requirement] = {}
         for requirement in sorted(requirements, key=lambda r: r.serial):
             distinct.setdefault((requirement.slack, requirement.exact), requirement)
         self.requirements = list(distinct.values())
-        self._known = set(self._sources)
-        self._solved: list[tuple[Atom, Dim]] = []
+        self._known = set(self.sources)
+        self.solved: list[tuple[Atom, Dim]] = []
         while any([self._solve(r.slack) for r in self.requirements if r.exact]):  # noqa: C419
             pass
         # An input may give a size, such as a pooled height, that the other inputs imply as well.
-        self._implied = [
+        self.implied = [
             atom
-            for atom in self._sources
+            for atom in self.sources
             if atom.operands and not any(symbols_in(x, self._known) for x in atom.operands)
         ]
 
@@ -143,7 +144,7 @@ class Binder:
         unknown = symbols_in(slack, self._known)
         if len(unknown) != 1 or (value := solved_for(slack, *unknown)) is None:
             return False
-        self._solved += [(atom, value) for atom in unknown]
+        self.solved += [(atom, value) for atom in unknown]
         self._known |= unknown
         return True
 
@@ -157,13 +158,13 @@ class Binder:
             if len(declared) != len(shape):
                 raise _misfit(name, declared, shape)
         sizes = Sizes(
-            {atom: shapes[i][axis] - shift for atom, (i, axis, shift) in self._sources.items()}
+            {atom: shapes[i][axis] - shift for atom, (i, axis, shift) in self.sources.items()}
         )
-        for atom, formula in self._solved:
+        for atom, formula in self.solved:
             sizes.define(atom, sizes(formula))
-        for atom in self._implied:
+        for atom in self.implied:
             if not sizes.agrees_on(atom):
-                index = self._sources[atom][0]
+                index = self.sources[atom][0]
                 raise _misfit(names[index], self._shapes[index], shapes[index])
         for name, declared, shape in zip(names, self._shapes, shapes, strict=True):
             if declared != shape and sizes.shape(declared) != shape:

@@ -16,10 +16,12 @@ from dragonlite.graph.primitives.matmul import BatchMatMul
 from dragonlite.graph.primitives.pooling import PoolPass
 from dragonlite.graph.primitives.ranking import TopIndices
 from dragonlite.graph.primitives.reduce import Reduce
+from dragonlite.graph.primitives.suppression import Survivors
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.bins import FindBinMaxima, SpreadBins, SumBins
 from dragonlite.kernels.language import Processor
 from dragonlite.kernels.rows import BandedScatter, HeapTop
+from dragonlite.kernels.suppression import GreedySuppression
 
 # A share of a reduction has at least this many terms, or combining the shares would cost more.
 _LEAST_TERMS = 64
@@ -89,5 +91,6 @@ def shared_lowerings(processor: Processor) -> list[Rule]:
         Rule(BinSum, lambda op, x, *bins: SumBins(op)(images(x), *bins)),
         Rule(BinSumGrad, lambda op, dy, *bins: SpreadBins(op).stored(images(dy), *bins)),
         Rule(ScatterAdd, lambda op, values, index: BandedScatter(op).stored(values, index)),
+        Rule(Survivors, lambda op, boxes, scores: GreedySuppression(op).stored(boxes, scores)),
         Rule(TopIndices, lambda op, x: HeapTop(op).stored(x)),
     ]

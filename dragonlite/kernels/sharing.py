@@ -58,11 +58,5 @@ def _form(plan: Plan, group: Group) -> tuple[Hashable, list[int]]:
         for x in group.nodes
     ]
     stored = [numbers[x] for x in group.stored]
-    form: Hashable = (
-        bool(plan.ports.recipe),
-        group.loop,
-        tuple(work),
-        tuple(stored),
-        *map(placed, numbers),
-    )
+    form: Hashable = group.loop, tuple(work), tuple(stored), *map(placed, numbers)
     return form, list(buffers)

@@ -1,6 +1,6 @@
 """Export to ONNX."""
 
+from dragonlite.errors import ExportError
 from dragonlite.onnx.exporting import export
-from dragonlite.onnx.writer import ExportError
 
 __all__ = ["ExportError", "export"]

@@ -11,7 +11,7 @@ import numpy as np
 from dragonlite.caffe import Net
 from dragonlite.caffe.engine.net import engine_of
 from dragonlite.core.memory import Array
-from dragonlite.onnx.writer import ExportError
+from dragonlite.errors import ExportError
 
 #: As a share of an output's largest magnitude.
 TOLERANCE = 1e-3

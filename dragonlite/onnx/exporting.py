@@ -12,16 +12,17 @@ from numpy.typing import ArrayLike, NDArray
 from dragonlite.base.files import StrPath, atomic_write
 from dragonlite.caffe import Net
 from dragonlite.core.sizes import Dim, Size
-from dragonlite.errors import ArgumentError, DTypeError
+from dragonlite.deploy import sources
+from dragonlite.errors import ArgumentError, DTypeError, ExportError
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.nn.model import Model
-from dragonlite.onnx import rules, sources  # noqa: F401
+from dragonlite.onnx import rules  # noqa: F401
 from dragonlite.onnx.graph import OnnxNode, OnnxValue
 from dragonlite.onnx.idioms import use_idioms
 from dragonlite.onnx.lowering import lowered
 from dragonlite.onnx.model import onnx_package, serialized
-from dragonlite.onnx.writer import ExportError, Writer
+from dragonlite.onnx.writer import Writer
 from dragonlite.runtime.function import Function
 
 _IMAGE_AXES = "batch", "channels", "height", "width"

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 
 from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.core.sizes import product
+from dragonlite.deploy.detectors import without_host_layers
 from dragonlite.graph.op import Composite, Op, PassThrough
 from dragonlite.graph.primitives.elementwise import Divide
 from dragonlite.graph.primitives.reduce import Sum
 from dragonlite.graph.primitives.views import Full, Reshape
 from dragonlite.graph.tensor import Tensor
-from dragonlite.onnx.detectors import HOST_LAYERS
 from dragonlite.onnx.rules.arrays import Mean
 from dragonlite.onnx.writer import rule_for
 
@@ -42,7 +42,6 @@ def _as_mean(op: Divide, total: Tensor, count: Tensor) -> Tensor | None:
 
 _RULES = (
     Rule(Divide, _as_mean),
-    HOST_LAYERS,
     Rule(Composite, _expanded),
     Rule(Reshape, _one_reshape),
     Rule(PassThrough, _first),
@@ -51,4 +50,4 @@ _RULES = (
 
 def lowered(roots: Sequence[Tensor], leaves: Mapping[Tensor, Tensor]) -> list[Tensor]:
     """`roots`, reading the values of `leaves` in place of its keys."""
-    return rewrite(roots, _RULES, leaves)
+    return rewrite(without_host_layers(roots, leaves), _RULES, {})

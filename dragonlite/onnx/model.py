@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dragonlite.core.sizes import Dim, Shape
+from dragonlite.errors import ExportError
 from dragonlite.onnx.graph import OnnxGraph, OnnxNode, OnnxValue
-from dragonlite.onnx.writer import ExportError
 
 # The first versions that have bitwise operators and a scatter that keeps the maximum.
 OPSET, _IR_VERSION = 18, 8

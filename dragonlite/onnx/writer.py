@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dragonlite.core.sizes import Shape, Sizes, UnboundSymbol, constant_shape
-from dragonlite.errors import Error, blaming
+from dragonlite.errors import ExportError, blaming
 from dragonlite.graph.host import HostOp
 from dragonlite.graph.multiple import Item, MultipleResults
 from dragonlite.graph.op import Op
@@ -21,10 +21,6 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.onnx.graph import GraphBuilder, OnnxValue
 from dragonlite.onnx.sizes import SizeBuilder
-
-
-class ExportError(Error, NotImplementedError):
-    """Standard ONNX cannot express a graph, or gives other results for it."""
 
 
 class Written(NamedTuple):

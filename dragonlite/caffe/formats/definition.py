@@ -41,7 +41,7 @@ def define(net: Message, source: Source, state: Message) -> NetDefinition:
     if not specs:
         raise NetError("the net has no layers", origin=source.origin(), fix="check the file's name")
     if named_only and kept[1:]:  # Caffe drops such an `input`; here it stays if the net needs it
-        kept[:1] = _with_tops(kept[0], _read_before_made(kept[1:]))
+        kept[:1] = with_tops(kept[0], _read_before_made(kept[1:]))
     kept = _without_repeated_inputs(kept)
     return NetDefinition(net.name, net.force_backward, state.phase, kept, excluded, net.debug_info)
 
@@ -62,7 +62,7 @@ def _without_repeated_inputs(layers: Sequence[LayerSpec]) -> list[LayerSpec]:
     for spec in layers:
         if spec.proto.type == "Input" and (shapes := _input_shapes(spec.proto)):
             new = {name for name, shape in shapes.items() if declared.get(name, ...) != shape}
-            result += _with_tops(spec, new)
+            result += with_tops(spec, new)
             declared |= shapes
         else:
             result.append(spec)
@@ -79,7 +79,7 @@ def _input_shapes(layer: Message) -> dict[str, Message | None]:
     return shapes if plain else {}
 
 
-def _with_tops(spec: LayerSpec, names: Set[str]) -> list[LayerSpec]:
+def with_tops(spec: LayerSpec, names: Set[str]) -> list[LayerSpec]:
     """An Input layer with only those of its tops that are in `names`, once each, or no layer."""
     shapes = {name: x for name, x in _input_shapes(spec.proto).items() if name in names}
     if len(shapes) < len(spec.proto.top):

@@ -11,7 +11,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dragonlite.base.files import StrPath, atomic_write, decode_name, is_text, read_whole
+from dragonlite.base.files import (
+    StrPath,
+    atomic_write,
+    decode_name,
+    is_text,
+    read_whole,
+    starts_with,
+)
 from dragonlite.caffe.formats.stored_blob import (
     DATA,
     LEGACY_SIZES,
@@ -104,13 +111,7 @@ class SolverState:
 
 def is_hdf5(path: StrPath) -> bool:
     """Whether a file starts with HDF5's signature. False if it cannot be read."""
-    if not os.path.isfile(path):  # what is read from a pipe is gone
-        return False
-    try:
-        with open(path, "rb") as file:
-            return file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE
-    except OSError:
-        return False
+    return starts_with(path, _HDF5_SIGNATURE)
 
 
 def read_caffemodel(path: StrPath, buffer: bytes | None = None) -> list[LayerWeights]:

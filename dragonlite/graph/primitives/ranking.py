@@ -24,7 +24,7 @@ class TopIndices(Op, saved_as="top_indices"):
 
     def infer(self, x: Tensor) -> Spec:
         self.require_axis(self.axis, x)
-        # The count is a symbol only in the graphs that stand for detectors in ONNX.
+        # The count is a symbol only in the graphs that stand for exported detectors.
         if isinstance(self.count, int) and self.count < 1:
             raise self.invalid("it takes no element")
         size = x.shape[self.axis]

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from dragonlite.core.dtypes import BOOL, INT32, INT64, INTEGERS, DType, is_float, kind_of
+from dragonlite.errors import ExportError
 from dragonlite.graph.op import Op
 from dragonlite.graph.primitives import activation, arithmetic
 from dragonlite.graph.primitives import elementwise as basic
 from dragonlite.graph.primitives.random import RandomUniform
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import OnnxValue
-from dragonlite.onnx.writer import ExportError, Writer, rule
+from dragonlite.onnx.writer import Writer, rule
 
 _Formula = Callable[..., OnnxValue]
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from dragonlite.core.dtypes import INT32, INT64
 from dragonlite.core.sizes import Shape, constant_shape, product
+from dragonlite.errors import ExportError
 from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad
 from dragonlite.graph.primitives.pooling import (
     AvgPool,
@@ -21,7 +22,7 @@ from dragonlite.graph.primitives.window import Window
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.rules.arrays import sliced
-from dragonlite.onnx.writer import ExportError, Writer, is_fixed, rule
+from dragonlite.onnx.writer import Writer, is_fixed, rule
 
 
 def _sliding(window: Window) -> dict[str, Any]:

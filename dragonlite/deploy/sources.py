@@ -12,14 +12,13 @@ from dragonlite.caffe import Net
 from dragonlite.caffe.engine.net import engine_of
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.sizes import Shape, Size, example, replaced, symbol
-from dragonlite.errors import ArgumentError, ShapeError
+from dragonlite.errors import ArgumentError, ExportError, ShapeError
 from dragonlite.graph.deferred import tensors_in
 from dragonlite.graph.requirements import Binder
 from dragonlite.graph.scopes import phase_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors, leaves
 from dragonlite.nn.model import Model
-from dragonlite.onnx.writer import ExportError
 from dragonlite.runtime.function import Function, function, internals_of
 
 # A net whose images can grow by one of these takes other sizes. U-shaped nets need a multiple.
@@ -27,7 +26,7 @@ _GROWTHS = (64, 192, 480)
 
 
 class ExportGraph(NamedTuple):
-    """A graph to export, with the names that ONNX is to give its inputs and outputs."""
+    """A graph to export, with the names that its inputs and outputs are to have."""
 
     inputs: list[Tensor]
     outputs: list[Tensor]
@@ -44,7 +43,7 @@ def _names(tensors: Sequence[Tensor], stem: str) -> list[str]:
 def of_function(call: Function, examples: Sequence[ArrayLike] | None = None) -> ExportGraph:
     definition, graph, last_shapes = internals_of(call)
     if call.updater or definition.updates or not definition.outputs:
-        message = "an ONNX graph only computes outputs, and changes no variable"
+        message = "an exported graph only computes outputs, and changes no variable"
         raise ExportError(message, fix="export a function with outputs, and no updater or updates")
     if examples is not None:
         if len(examples) != len(graph.inputs):

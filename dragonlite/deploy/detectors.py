@@ -1,4 +1,4 @@
-"""The host layers that pick boxes or samples, rebuilt from operators around ONNX's suppression.
+"""The host layers that pick boxes or samples, rebuilt from operators around a compiled suppression.
 
 On the host they rank first and decode few boxes. Here every box is decoded, and masks choose.
 """
@@ -6,8 +6,7 @@ On the host they rank first and decode few boxes. Here every box is decoded, and
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -16,56 +15,25 @@ from dragonlite.caffe.catalog.filtering import Filter
 from dragonlite.caffe.engine.operator_layer import LayerOp
 from dragonlite.caffe.forks.proposal import Proposal, PyramidProposal
 from dragonlite.caffe.forks.ssd import DetectionOutput
-from dragonlite.compiler.rewrite import Rule
-from dragonlite.core.dtypes import BOOL, FLOAT32, INT64
-from dragonlite.core.sizes import Dim, product, smaller
+from dragonlite.core.dtypes import BOOL, FLOAT32
+from dragonlite.core.sizes import product, smaller
 from dragonlite.errors import blaming
 from dragonlite.graph.multiple import Item
-from dragonlite.graph.op import Op, Spec
 from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.gather import Gather, ScatterAdd, take_unchecked
 from dragonlite.graph.primitives.nonzero import TruePlaces
 from dragonlite.graph.primitives.ranking import TopIndices
+from dragonlite.graph.primitives.suppression import Survivors
 from dragonlite.graph.primitives.views import narrow
+from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.specialization import StandIn
 from dragonlite.graph.tensor import Tensor
-from dragonlite.onnx.graph import OnnxValue
-from dragonlite.onnx.writer import ExportError, Writer, rule
+from dragonlite.graph.walk import ancestors, on_inputs
 from dragonlite.ops.array import along, arange, full
 from dragonlite.ops.detection import Detections
 from dragonlite.ops.proposals import AnchorGrid, Proposals, Propose
-from dragonlite.ops.python import PythonCall
 
 _NEVER = -math.inf  # the score of a box that is out
-
-
-@dataclass(frozen=True)
-class _Survivors(Op):
-    """Non-maximum suppression: a mask of the first `limit` survivors in each group.
-
-    Its inputs are boxes of shape (groups, count, 4), and their scores.
-    """
-
-    max_overlap: float
-    limit: Dim
-
-    def infer(self, boxes: Tensor, scores: Tensor) -> Spec:
-        return Spec(scores.shape, BOOL)
-
-
-@rule(_Survivors)
-def _survivors(w: Writer, op: _Survivors, y: Tensor, boxes: Tensor, scores: Tensor) -> OnnxValue:
-    chosen = w.add(
-        "NonMaxSuppression",
-        *(w[boxes], w.add("Unsqueeze", w[scores], [1]), w.sizes.size(op.limit)),
-        w.constant([min(op.max_overlap, 1)], FLOAT32),
-        w.constant([np.finfo(np.float32).min], FLOAT32),
-        dtype=INT64,
-    )
-    indices = w.add("Gather", chosen, [0, 2], axis=1)  # of (group, class, box)
-    ones = w.add("Expand", w.constant(1), w.add("Shape", chosen, start=0, end=1))
-    zeros = w.add("Expand", w.constant(0), w.sizes.vector(y.shape))
-    return w.cast(w.add("ScatterND", zeros, indices, ones), BOOL)
 
 
 def _join(axis: int, *parts: Tensor) -> Tensor:
@@ -92,11 +60,13 @@ def _picked(boxes: Tensor, indices: Tensor) -> Tensor:
     return Gather(1)(boxes, indices.reshape((*indices.shape, 1)))
 
 
-def _kept(boxes: Tensor, scores: Tensor, overlap: float, limit: int | None, margin: int) -> Tensor:
+def _kept(
+    boxes: Tensor, scores: Tensor, overlap: float, limit: int | None, margin: int, eta: float = 1
+) -> Tensor:
     # ONNX would turn an inside-out box the right way, where we give it no area.
     first, last = _halves(boxes)
     boxes = _join(-1, first, ops.maximum(last + margin if margin else last, first))
-    return _Survivors(overlap, scores.shape[1] if limit is None else limit)(boxes, scores)
+    return Survivors(overlap, scores.shape[1] if limit is None else limit, eta)(boxes, scores)
 
 
 def _rows(mask: Tensor, *columns: Tensor) -> Tensor:
@@ -129,9 +99,6 @@ def _decoded(d: Detections, offsets: Tensor, priors: Tensor) -> Tensor:
 
 def _detections(d: Detections, offsets: Tensor, scores: Tensor, priors: Tensor) -> Tensor:
     """DetectionOutput's top, from operators."""
-    if d.eta < 1 and d.max_overlap > 0.5:
-        message = "ONNX has no suppression whose threshold adapts"
-        raise ExportError(message, fix="remove eta from nms_param")
     boxes = _decoded(d, offsets, priors)
     images, count, classes = boxes.shape[0], boxes.shape[2], d.classes
     scores = scores.reshape((images, count, classes)).transpose((0, 2, 1))
@@ -148,7 +115,9 @@ def _detections(d: Detections, offsets: Tensor, scores: Tensor, priors: Tensor) 
         )
     else:
         boxes = _picked(boxes.reshape((images * classes, count, 4)), indices)
-    kept = _kept(boxes.reshape((images * classes, each, 4)), scores, d.max_overlap, d.per_image, 0)
+    kept = _kept(
+        boxes.reshape((images * classes, each, 4)), scores, d.max_overlap, d.per_image, 0, d.eta
+    )
     if d.per_image is not None:
         alive = ops.where(kept, scores, _NEVER).reshape((images, classes * each))
         best = _best(alive, d.per_image)
@@ -206,39 +175,47 @@ def _proposals(p: Proposals, inputs: Sequence[Tensor]) -> Tensor:
     return _rows(kept, along(arange(images), 0, 3), boxes, scores.reshape((*scores.shape, 1)))
 
 
-def _layer_result(op: LayerOp, index: int, inputs: Sequence[Tensor]) -> Tensor:
-    """One result of a built-in host layer, from operators that have an ONNX form."""
+def _at_level(op: PyramidProposal, level: int, regions: Tensor) -> Tensor:
+    """The regions that go to this level of a pyramid, or else one tiny region."""
+    width, height = (regions[:, 3 + axis] - regions[:, 1 + axis] + 1 for axis in range(2))
+    side = ops.sqrt(ops.maximum(width * height, 1))
+    exact = op.canonical_level + ops.log(side / op.canonical_size) / math.log(2)
+    exact = ops.clip(exact, op.levels[0], op.levels[-1])
+    share = _rows((exact >= level) & (exact < level + 1), regions)
+    tiny = Tensor.of(np.array([[0, 0, 0, 1, 1]], np.float32))
+    return _join(0, share, tiny.broadcast_to((1 - smaller(share.shape[0], 1), 5)))
+
+
+def _layer_results(op: LayerOp, inputs: Sequence[Tensor]) -> list[Tensor] | None:
     if isinstance(op, DetectionOutput):
-        return _detections(op.detections, *inputs[:3])
-    if isinstance(op, PyramidProposal):
-        message = "regions that are shared among a pyramid's levels have no ONNX form"
-        raise ExportError(message, fix="export the blobs before this layer")
+        return [_detections(op.detections, *inputs[:3])]
     if isinstance(op, Proposal):
-        return narrow(_proposals(op.proposals, inputs), 1, *((5, 1) if index else (0, 5)))
-    assert isinstance(op, Filter)
-    selected = TruePlaces()(inputs[-1])
-    return take_unchecked(inputs[index], selected, 0) if index < len(inputs) - 1 else selected
+        rows = _proposals(op.proposals, inputs)
+        if isinstance(op, PyramidProposal):
+            return [_at_level(op, level, narrow(rows, 1, 0, 5)) for level in op.levels]
+        return [narrow(rows, 1, 0, 5), narrow(rows, 1, 5, 1)]
+    if isinstance(op, Filter):
+        selected = TruePlaces()(ops.not_equal(inputs[-1], 0))
+        return [*(take_unchecked(x, selected, 0) for x in inputs[:-1]), selected]
+    return None
 
 
-@rule(Propose)
-def _proposed(w: Writer, op: Propose, y: Tensor, *inputs: Tensor) -> OnnxValue:
-    return w.write([narrow(_proposals(op.proposals, inputs), 1, 0, 5)])[0]
-
-
-@rule(PythonCall)
-def _python(*arguments: object) -> OnnxValue:
-    message = "it runs Python code, which has no ONNX form"
-    fix = "write it with operators, as register_layer does; or export outputs that come before it"
-    raise ExportError(message, fix=fix)
-
-
-def _expand_layer(item: Item, call: Tensor) -> Tensor | None:
-    if not isinstance(call.op, LayerOp):
-        return None
-    with blaming(call.origin):
-        result = _layer_result(call.op, item.index, call.inputs)
-    # Later operators name its sizes by the symbols of the operator's own result.
-    return StandIn(item.infer(call).shape, False)(result)
-
-
-HOST_LAYERS = Rule(Item, _expand_layer)
+def without_host_layers(roots: Sequence[Tensor], leaves: Mapping[Tensor, Tensor]) -> list[Tensor]:
+    """`roots`, on the values of `leaves`. Of our host operators only `TruePlaces` is left."""
+    done, results = dict(leaves), dict[Tensor, list[Tensor]]()
+    for node in ancestors(roots, leaves):
+        if node in done or (op := node.op) is None:
+            continue
+        inputs, new = [done.get(x, x) for x in node.inputs], None
+        with origin_scope(node.origin), blaming(node.origin):
+            if isinstance(op, LayerOp) and (found := _layer_results(op, inputs)):
+                results[node] = found
+            elif isinstance(op, Item) and node.inputs[0] in results:
+                new = results[node.inputs[0]][op.index]
+            elif isinstance(op, Propose):
+                new = narrow(_proposals(op.proposals, inputs), 1, 0, 5)
+            elif isinstance(op, TruePlaces) and (inputs[0].op is None or inputs[0].dtype != BOOL):
+                inputs = [ops.not_equal(inputs[0], 0)]
+            # Later operators name its sizes by the symbols of the operator's own result.
+            done[node] = on_inputs(node, inputs) if new is None else StandIn(node.shape, False)(new)
+    return [done.get(root, root) for root in roots]
