@@ -46,5 +46,12 @@ check_with() {
     "$@" -m dragonlite train --solver solver.prototxt 2>&1 | tee train.log | tail -n 8
     require_between "Test accuracy" "$(last_test_accuracy train.log | tr -d '\r')" 0.6 1
     [ -s lenet_iter_100.caffemodel ] || fail "there is no snapshot"
-    heading "Passed"
+}
+
+# check_from_c TARGET ZIG_TARGET EMULATOR: two trained nets, compiled here and built with Zig's cc.
+check_from_c() {
+    heading "Compiled nets, from C"
+    use_fresh_venv
+    pip install --quiet ziglang
+    python "$root/.ci/slow/c_results.py" "$shared/zoo" "$1" "python -m ziglang cc -target $2" "$3"
 }

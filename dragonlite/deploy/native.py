@@ -23,7 +23,7 @@ from dragonlite.errors import ArgumentError, ExportError
 from dragonlite.graph.host import HostOp
 from dragonlite.graph.primitives.nonzero import TruePlaces
 from dragonlite.graph.requirements import Requirement
-from dragonlite.graph.state import carried_updates
+from dragonlite.graph.seeds import is_stream
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 
@@ -77,11 +77,10 @@ def _listed(names: list[str], tensors: list[Tensor]) -> str:
 
 def _without_python(graph: ExportGraph) -> tuple[ExportGraph, list[Requirement]]:
     """The graph with operators for its host layers, and all that it requires of sizes."""
-    if changed := carried_updates(graph.outputs, set(graph.inputs)):
-        raise ExportError(
-            f"each call changes {next(iter(changed)).label}, and compiled code keeps no state",
-            fix="build the function in phase_scope('TEST'), with no random operator",
-        )
+    for x in ancestors(graph.outputs, set(graph.inputs)):
+        if x.storage and is_stream(x.storage):
+            message = "it draws random numbers, and compiled code keeps no state for that"
+            raise ExportError(message, origin=x.origin, fix="run that layer in the TEST phase")
     leaves = {x: Tensor.leaf(x.shape, x.dtype) for x in graph.inputs}
     outputs = without_host_layers(graph.outputs, leaves)
     stated = [r for x in ancestors(outputs) for r in x.requirements]

@@ -25,6 +25,7 @@ from tests.support.nets import (
     make_net,
     make_solver,
     pool,
+    programs_in_a_step,
 )
 from tests.support.python_layers import python
 
@@ -98,7 +99,7 @@ def test_a_pass_undoes_the_reshaping_of_an_inner_blob(tmp_path, backend):
 
 def test_one_replay_serves_every_look(tmp_path, backend):
     solver = make_solver(tmp_path)
-    assert runs_of(backend, lambda: solver.step(1)) == 2  # the gradients, then the update
+    assert runs_of(backend, lambda: solver.step(1)) == programs_in_a_step(backend)
     assert runs_of(backend, lambda: solver.net.blobs["loss"].data) == 0
     assert runs_of(backend, lambda: solver.net.blobs["pool1"].data) == 1
     assert runs_of(backend, lambda: look_at_all(solver.net)) == 0
@@ -121,7 +122,7 @@ def test_reading_every_blob_once_leaves_later_passes_on_the_same_plan(tmp_path, 
     solver.step(2)
     look_at_all(solver.net)
     traced = statistics.traced
-    assert runs_of(compiled, lambda: solver.step(3)) == 3 * 2
+    assert runs_of(compiled, lambda: solver.step(3)) == 3 * programs_in_a_step(compiled)
     assert statistics.traced == traced
 
 

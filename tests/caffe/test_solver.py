@@ -8,7 +8,16 @@ from dragonlite.errors import FormatError, NonFiniteError
 from dragonlite.graph.scopes import Device
 from dragonlite.runtime.devices import backend_for
 from tests.support.graphs import assert_close
-from tests.support.nets import LENET, SGD, dense, feed, inputs, make_solver, weights
+from tests.support.nets import (
+    LENET,
+    SGD,
+    dense,
+    feed,
+    inputs,
+    make_solver,
+    programs_in_a_step,
+    weights,
+)
 
 # The loss is the weight plus the bias, so each has a gradient of 1.
 LINEAR = inputs(x=(1, 1)) + dense("x", "y", 1, outside="loss_weight: 1")
@@ -27,7 +36,10 @@ def test_twenty_steps_of_lenet_agree_with_the_reference(tmp_path, compiled):
     reference = backend_for(Device("reference"))
     before = np.array([compiled.runs, reference.runs])
     losses, learned = twenty_steps(tmp_path)
-    assert ([compiled.runs, reference.runs] - before).tolist() == [40, 0]
+    assert ([compiled.runs, reference.runs] - before).tolist() == [
+        20 * programs_in_a_step(compiled),
+        0,
+    ]
     with dg.device_scope("reference"):
         right_losses, right_weights = twenty_steps(tmp_path)
     assert ([compiled.runs, reference.runs] - before).tolist() == [40, 40]

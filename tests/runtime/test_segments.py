@@ -5,7 +5,7 @@ import pytest
 
 import dragonlite as dg
 from tests.support.graphs import assert_close
-from tests.support.nets import LENET, in_layer_mode, make_solver, weights
+from tests.support.nets import LENET, in_layer_mode, make_solver, programs_in_a_step, weights
 from tests.support.python_layers import python
 
 pytestmark = pytest.mark.usefixtures("python_layers")
@@ -29,12 +29,14 @@ def programs_in_a_round(backend, action):
 
 @pytest.mark.parametrize(
     ("text", "programs"),
-    [(LENET, 2), (relayed("label", "loss"), 2), (relayed("pool1", "conv2"), 4)],
+    [(LENET, None), (relayed("label", "loss"), None), (relayed("pool1", "conv2"), 4)],
     ids=["no Python", "Python reads the labels", "Python in the middle"],
 )
 def test_a_solvers_step(text, programs, tmp_path, backend):
     solver, plain = make_solver(tmp_path, text), make_solver(tmp_path)
-    assert programs_in_a_round(backend, lambda: solver.step(1)) == programs
+    assert programs_in_a_round(backend, lambda: solver.step(1)) == (
+        programs or programs_in_a_step(backend)
+    )
     plain.step(5)
     assert_close(weights(solver.net), weights(plain.net), 1e-4)
 

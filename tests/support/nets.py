@@ -82,3 +82,8 @@ def weights(net):
 def in_layer_mode(net):
     net.before_forward(lambda index: None)
     return net
+
+
+def programs_in_a_step(backend):
+    """The gradients and the update; between them, a GPU that runs ahead has its check."""
+    return 3 if backend.name == "cuda" else 2

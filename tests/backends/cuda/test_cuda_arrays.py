@@ -25,7 +25,8 @@ def test_a_function_takes_and_gives_them_without_the_host(cupy):
         assert [y.get().tolist() for y in results] == [
             (2 * (VALUES + n)).tolist() for n in range(3)
         ]
-    assert all(x.memory._host is None for x in (*double._arguments, *double._results))
+    storages = *double._graph().arguments, *double._present_form().results
+    assert all(x.memory._host is None for x in storages)
     assert isinstance(double(VALUES), np.ndarray)
 
 
