@@ -19,14 +19,14 @@ unpack_debian() {
     for deb in "$state"/archives/*.deb; do dpkg -x "$deb" "$folder"; done
 }
 
-# install_wheels FOLDER PLATFORM [REQUIREMENT...]: DragonLite's dependencies and pytest. Unlike pip,
+# install_wheels FOLDER PLATFORM [REQUIREMENT...]: DragonLite's dependencies and the tests'. Unlike pip,
 # uv chooses the dependencies for that platform too.
 install_wheels() {
     "${PYTHON:-python3}" -m venv "$scratch/tools"
     logged "$scratch/tools.log" "$scratch/tools/bin/pip" install uv
     UV_SYSTEM_CERTS=1 "$scratch/tools/bin/uv" pip install --quiet --python "$scratch/tools/bin/python" \
         --target "$1" --python-platform "$2" --python-version 3.11 --only-binary :all: \
-        -r "$root/pyproject.toml" pytest "${@:3}"
+        -r "$root/pyproject.toml" pytest hypothesis "${@:3}"
 }
 
 # check_with PYTHON...: the command that runs the other Python, which must find the checkout.
@@ -51,6 +51,7 @@ check_with() {
 # check_from_c TARGET ZIG_TARGET EMULATOR: two trained nets, compiled here and built with Zig's cc.
 check_from_c() {
     heading "Compiled nets, from C"
+    cd "$root"
     use_fresh_venv
     pip install --quiet ziglang
     python "$root/.ci/slow/c_results.py" "$shared/zoo" "$1" "python -m ziglang cc -target $2" "$3"
