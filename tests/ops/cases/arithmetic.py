@@ -13,6 +13,7 @@ from tests.ops.cases.case import (
     IMAGES,
     INTS,
     POSITIVE,
+    Input,
     N,
     W,
     X,
@@ -27,7 +28,8 @@ from tests.support import formulas
 CASES = {
     "+": case(lambda a, b: a + b, None, X, X),
     "+ broadcast": case(lambda a, b: a + b, None, real(N, 1, 7), real(5, 1)),
-    "+ scalar tensor": case(lambda a, b: +a + b, None, X, real()),
+    # Positive, or the terms of the scalar's gradient may cancel to less than their rounding errors.
+    "+ scalar tensor": case(lambda a, b: +a + b, None, POSITIVE, Input((), 0.5, 2)),
     "-": case(lambda a, b: 2 - a - b, None, X, real(19)),
     "- unary": case(lambda a: -a, None, X),
     "*": case(lambda a, b: 3 * a * b, None, X, real(N, 1)),
