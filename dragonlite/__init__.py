@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from dragonlite.base import version as _version
 from dragonlite.base.lazy import import_on_use
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from dragonlite.runtime.function import function
     from dragonlite.runtime.immediate import run_operator
 
-__version__ = "0.1.0"
+__version__ = _version.VERSION
 
 __all__ = [
     "Error",

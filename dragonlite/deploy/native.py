@@ -8,12 +8,12 @@ import string
 from collections.abc import Sequence
 from pathlib import Path
 
-from dragonlite import __version__
 from dragonlite.backends.cpu.codegen.llvm import compile_object
 from dragonlite.backends.cpu.codegen.printer import KERNEL_NAME
 from dragonlite.backends.cpu.run.pool import native_source
 from dragonlite.base.collector import collector_paused
 from dragonlite.base.files import StrPath, atomic_write, write_failure
+from dragonlite.base.version import VERSION
 from dragonlite.core.sizes import Size
 from dragonlite.deploy.detectors import without_host_layers
 from dragonlite.deploy.image import NativeImage
@@ -37,7 +37,7 @@ def write_native(
         raise ArgumentError(f"{name!r} cannot start the names in a C header", fix=fix)
     with collector_paused():
         image = NativeImage(*_without_python(graph), target, threads)
-    words = {"name": name, "NAME": name.upper(), "version": __version__, "target": str(target)}
+    words = {"name": name, "NAME": name.upper(), "version": VERSION, "target": str(target)}
     words |= {
         "inputs": _listed(graph.input_names, graph.inputs),
         "input_count": str(len(graph.inputs)),
