@@ -6,6 +6,7 @@ import pytest
 import dragonlite as dg
 from dragonlite import ops
 from dragonlite.errors import BadIndexError
+from dragonlite.graph.primitives.window import Window
 from tests.support.graphs import MACHINES, Graph, cpu_backend, leaf, machine_id, normal
 
 
@@ -78,3 +79,15 @@ def test_stacks_of_products_at_every_vector_width(machine, rng):
     graph = Graph([a, b], [ops.relu(a @ b.transpose((0, 2, 1)))])
     for count, rows in ((3, 67), (1, 1), (0, 4)):
         graph.check(cpu_backend(machine), normal(rng, count, rows, 21), normal(rng, count, 70, 21))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "pad", "out"),
+    [(255, 1000, 0, 1), (40, 3, 30, 2), (9, 1, 8, 12), (3, 2, 1, 2)],
+)
+def test_a_window_visits_only_the_positions_that_meet_a_pixel(kernel, stride, pad, out):
+    window, size = Window((kernel,), (stride,), (pad,), (1,)), (4,)
+    is_pixel = np.zeros((1, 1, *window.padded_size(size, (out,))), bool)
+    is_pixel[window.interior(size)] = True
+    useful = [tap for tap, seen in window.taps((out,)) if is_pixel[seen].any()]
+    assert [tap for tap, _ in window.taps((out,), size)] == useful

@@ -46,7 +46,7 @@ class PoolPass(Op):
     def _taps(self, x: Array, filler: float) -> list[Array]:
         """For each position in the window, what every window sees there. Padding is `filler`."""
         padded = self._padded(x, filler)
-        return [padded[seen] for _, seen in self.window.taps(constant_shape(self.out))]
+        return [padded[seen] for _, seen in self.window.taps(constant_shape(self.out), x.shape[2:])]
 
     def _areas(self) -> Array:
         """The divisor of each window's average. Padding counts, but not what lies beyond it."""
@@ -225,7 +225,7 @@ class AvgPoolGrad(PoolPass, saved_as="avg_pool_grad"):
     def reference(self, dy: Array) -> Array:
         size = constant_shape(self.size)
         dx = self._padded(np.zeros(dy.shape[:2] + size, dy.dtype), 0)
-        for _, seen in self.window.taps(dy.shape[2:]):
+        for _, seen in self.window.taps(dy.shape[2:], constant_shape(self.size)):
             dx[seen] += dy / self._areas()
         return dx[self.window.interior(size)]
 

@@ -70,10 +70,23 @@ class Window:
             slice(p, p + n) for p, n in zip(constant_shape(self.pad), size, strict=True)
         )
 
-    def taps(self, out: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...]]]:
-        """Each position in the window, with the slices of the padded input that it visits."""
+    def taps(
+        self, out: Sequence[int], size: Sequence[int] | None = None
+    ) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...]]]:
+        """Each position in the window, with the slices of the padded input that it visits.
+
+        Given the input's `size`, the positions that stay before it or beyond it are left out.
+        """
         steps = list(zip(self.dilation, constant_shape(self.stride), out, strict=True))
-        for tap in itertools.product(*map(range, constant_shape(self.kernel))):
+        positions = list(map(range, constant_shape(self.kernel)))
+        if size is not None:
+            positions = [
+                every[max(0, -(((n - 1) * s - pad) // d)) : -(-(pad + length) // d)]
+                for every, (d, s, n), pad, length in zip(
+                    positions, steps, constant_shape(self.pad), size, strict=True
+                )
+            ]
+        for tap in itertools.product(*positions):
             visited = (
                 slice(t * d, t * d + n * s, s) for t, (d, s, n) in zip(tap, steps, strict=True)
             )
