@@ -82,7 +82,8 @@ def test_every_operator_is_saved_or_is_known_not_to_be():
         and inspect.isfunction(getattr(kind, "reference", None))
     }
     unsaved = {kind.__name__ for kind in ours if kind.saved_name is None}
-    assert unsaved == {"MatrixProduct", "PythonCall", "WithUpdate"}  # the first is only a base
+    # The first is only a base. The second stands only in a detector that is being exported.
+    assert unsaved - {"MatrixProduct", "Survivors"} == {"PythonCall", "WithUpdate"}
 
 
 def test_the_stored_function_trains_on(backend):
