@@ -14,7 +14,7 @@ def build(workload: Workload, by_layer: bool = False) -> Step:
 
 
 def net_and_step(workload: Workload, by_layer: bool = False) -> tuple[caffe.Net, Step]:
-    """`by_layer` trains through `forward()` and `backward()`, which fill every blob."""
+    """`by_layer` trains through `forward()`, `backward()` and `apply_update()`."""
     caffe.set_mode_cpu()
     solver = caffe.get_solver(workload.solver) if workload.trains else None
     net = filled(solver.net if solver else caffe.Net(workload.prototxt, caffe.TEST))
