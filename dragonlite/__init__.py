@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dragonlite.graph.workspace import Workspace, reset_default_workspace, shared
     from dragonlite.nn import updaters
     from dragonlite.nn.saved import load_function
+    from dragonlite.quantization.quantizing import quantize
     from dragonlite.runtime.devices import get_num_threads, set_num_threads
     from dragonlite.runtime.function import function
     from dragonlite.runtime.immediate import run_operator
@@ -42,6 +43,7 @@ __all__ = [
     "ops",
     "phase_scope",
     "precision_scope",
+    "quantize",
     "reset_default_workspace",
     "run_operator",
     "set_num_threads",
@@ -61,6 +63,7 @@ _MEMBERS = {
     "graph.tensor": "Tensor constant",
     "graph.workspace": "Workspace reset_default_workspace shared",
     "nn.saved": "load_function",
+    "quantization.quantizing": "quantize",
     "runtime.devices": "get_num_threads set_num_threads",
     "runtime.function": "function",
     "runtime.immediate": "run_operator",

@@ -65,6 +65,10 @@ class Backend(ABC):
     #: Whether it has `repeat`.
     repeats = False
 
+    def honours(self, precision: str) -> bool:
+        """Whether it has kernels for this narrow precision. If not, it computes in float32."""
+        return False
+
     @abstractmethod
     def compile(self, task: Task) -> Sequence[Program]:
         """The preparations, and then a program for each part of the task."""

@@ -1,4 +1,7 @@
-"""Runs each operator's NumPy reference on the graph as it was built, with no compiler."""
+"""Runs each operator's NumPy reference on the graph as it was built, with no compiler.
+
+A quantised graph is simplified first, so that its levels are exactly those of the kernels.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +11,15 @@ import numpy as np
 
 from dragonlite.backends.base import Backend, Run
 from dragonlite.base.interrupts import to_the_end
+from dragonlite.compiler.constants import own_leaves
+from dragonlite.compiler.rewrite import rewrite
+from dragonlite.compiler.simplify import EXPANSIONS, SIMPLIFICATIONS
 from dragonlite.compiler.task import Task
 from dragonlite.core.memory import Array, Memory, Unchanging
 from dragonlite.core.ports import Ports
 from dragonlite.core.sizes import Sizes
 from dragonlite.graph.multiple import MultipleResults
+from dragonlite.graph.op import INTEGER_PRECISION
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 
@@ -22,6 +29,9 @@ _BEYOND_ADDRESSES = ("array is too big", "Maximum allowed", "iterator is too lar
 
 class ReferenceBackend(Backend):
     name = "reference"
+
+    def honours(self, precision: str) -> bool:
+        return True
 
     def compile(self, task: Task) -> list[ReferenceProgram]:
         """It prepares and saves nothing: a second part computes again from the first's inputs."""
@@ -34,11 +44,16 @@ class ReferenceProgram:
 
     def __init__(self, task: Task, taken: Sequence[Tensor]):
         self.ports = Ports(takes=range(len(taken)))
-        self._task, self._inputs = task, [*task.inputs, *taken]
+        self._inputs, self._outputs = [*task.inputs, *taken], task.outputs
+        if INTEGER_PRECISION in task.precisions():
+            # Folding the scales rounds otherwise, which moves values to the next level.
+            leaves = {x: Tensor.leaf(x.shape, x.dtype) for x in taken} | own_leaves(task)
+            self._outputs = rewrite(task.outputs, [*EXPANSIONS, *SIMPLIFICATIONS], leaves)
+            self._inputs = [leaves[x] for x in self._inputs]
         given = set(self._inputs)
-        self._nodes = [node for node in ancestors(task.outputs, given) if node not in given]
+        self._nodes = [node for node in ancestors(self._outputs, given) if node not in given]
         self._last_user = {x: node for node in self._nodes for x in node.inputs}
-        for output in task.outputs:
+        for output in self._outputs:
             self._last_user.pop(output, None)
 
     def bind(self, sizes: Sizes) -> Run:
@@ -66,10 +81,10 @@ class ReferenceProgram:
                     if self._last_user.get(x) is node:
                         values.pop(x, None)
             # A result may be a view of an input that another result overwrites.
-            results = [values[y].copy() for y in self._task.outputs]
+            results = [values[y].copy() for y in self._outputs]
 
             def store() -> None:
-                for y, memory, result in zip(self._task.outputs, outputs, results, strict=True):
+                for y, memory, result in zip(self._outputs, outputs, results, strict=True):
                     array(memory, y, write=True)[...] = result
 
             to_the_end(store)  # as a native call would

@@ -22,6 +22,7 @@ from dragonlite.cli.gflags import for_typer
 from dragonlite.cli.messages import reporting_problems
 from dragonlite.cli.plot import plot
 from dragonlite.cli.predict import predict
+from dragonlite.cli.quantize import quantize
 from dragonlite.cli.run import run, starts_a_script
 from dragonlite.cli.summary import summary
 from dragonlite.cli.test import test
@@ -38,7 +39,7 @@ app = typer.Typer(
 _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
     "Run a net": (train, test, predict, extract_features, run),
     "See what it does": (summary, draw, plot, time, device_query),
-    "Data and files": (convert_imageset, compute_image_mean, export, compile, upgrade),
+    "Data and files": (convert_imageset, compute_image_mean, quantize, export, compile, upgrade),
 }
 for panel, commands in _PANELS.items():
     for command in commands:

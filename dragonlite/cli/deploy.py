@@ -25,7 +25,9 @@ def _checked_size(size: str) -> str:
 
 
 Deploy = Annotated[str, typer.Argument(metavar="PROTOTXT", help="The deploy net.")]
-Trained = Annotated[str, typer.Argument(metavar="WEIGHTS", help="Its .caffemodel.")]
+Trained = Annotated[
+    str, typer.Argument(metavar="WEIGHTS", help="Its .caffemodel, or an int8 file.")
+]
 Size = Annotated[
     str, typer.Option(metavar="WxH", callback=_checked_size, help="The size of the net's input.")
 ]

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from dragonlite.graph.scopes import checked_precision, precision_scope
+from dragonlite.graph.scopes import PRECISIONS, checked_precision, precision_scope
 
 
 class Database(StrEnum):
@@ -33,7 +33,7 @@ Gpu = Annotated[
 ]
 Precision = Annotated[
     str,
-    typer.Option(metavar="exact|float32|tf32", help="How products and convolutions may round."),
+    typer.Option(metavar="NAME", help=f"How products may round: {', '.join(PRECISIONS)}."),
 ]
 Weights = Annotated[
     str, typer.Option(metavar="A,B", help="Load these .caffemodel files, in order, by layer name.")

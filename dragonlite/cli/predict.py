@@ -2,47 +2,28 @@
 
 from __future__ import annotations
 
-import io
 import os
 import re
 from collections import Counter
-from enum import StrEnum, auto
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import typer
 
-from dragonlite.base.files import read_bytes, read_lines, write_failure
+from dragonlite.base.files import read_lines, write_failure
 from dragonlite.caffe import TEST, Net
 from dragonlite.caffe.engine.net import engine_of
 from dragonlite.caffe.formats.prototxt import parse_prototxt
-from dragonlite.caffe.formats.weights import read_blob_file
-from dragonlite.caffe.io import load_image
 from dragonlite.cli import flags
-from dragonlite.cli.deploy import Deploy, Size, Trained, image_input, resize_input
+from dragonlite.cli.deploy import Deploy, Size, Trained
 from dragonlite.cli.device import choose_device
 from dragonlite.cli.drawing import Detection, draw_boxes
 from dragonlite.cli.model import load_net
+from dragonlite.cli.pictures import Channels, Mean, Order, PictureInput, Scale, read_picture
 from dragonlite.core.memory import Array
-from dragonlite.dnn import blobFromImage
-from dragonlite.errors import ArgumentError, FormatError, NetError, ShapeError, printable
+from dragonlite.errors import NetError, ShapeError, printable
 from dragonlite.proto import caffe_pb2
-
-_GRAY = np.array([0.299, 0.587, 0.114])  # OpenCV's weights, with which Caffe read its images
-
-
-class Order(StrEnum):
-    BGR = auto()
-    RGB = auto()
-
-
-def _scale(text: str) -> float:
-    numerator, _, denominator = str(text).partition("/")
-    try:
-        return float(numerator) / float(denominator or 1)
-    except (ValueError, ZeroDivisionError):
-        raise typer.BadParameter("give a number or a fraction, such as 1/255") from None
 
 
 def predict(
@@ -51,16 +32,9 @@ def predict(
     images: Annotated[
         list[str], typer.Argument(metavar="IMAGE...", help="The pictures to run it on.")
     ],
-    mean: Annotated[
-        str,
-        typer.Option(metavar="A,B,C|FILE", help="Subtracted from pixels of 0 to 255, by channel."),
-    ] = "0",
-    scale: Annotated[
-        float, typer.Option(metavar="X", parser=_scale, help="Multiplies, after the mean.")
-    ] = 1,
-    channels: Annotated[
-        Order, typer.Option(case_sensitive=False, help="The order that the net takes.")
-    ] = Order.BGR,
+    mean: Mean = "0",
+    scale: Scale = 1,
+    channels: Channels = Order.BGR,
     labels: Annotated[
         str, typer.Option(metavar="FILE", help="A class name on each line, or SSD's label map.")
     ] = "",
@@ -78,19 +52,12 @@ def predict(
     if gpu:
         choose_device(gpu)
     net = load_net(model, TEST, weights, None, "", precision)
-    resize_input(net, size)
-    data, names = image_input(net), _read_labels(labels) if labels else {}
-    if net.inputs != [data.name] or data.channels not in (1, 3):
-        shapes = {name: net.blobs[name].shape for name in net.inputs} or "none"
-        message = f"predict needs one Input, of 1 or 3 channels, but the net has {shapes}"
-        raise NetError(message, fix="use a deploy prototxt, or fill the inputs from Python")
-    means, (blob, detects) = _read_mean(mean, data.channels), _result(net, blob)
+    as_input = PictureInput(net, size, mean, scale, channels)
+    names, (blob, detects) = _read_labels(labels) if labels else {}, _result(net, blob)
     stems: Counter[str] = Counter()
     for path in images:
-        rgb = np.rint(load_image(path).clip(0, 1) * 255).astype(np.uint8)
-        pixels = rgb if data.channels == 3 else np.rint(rgb @ _GRAY).astype(np.uint8)
-        swap = channels == Order.BGR
-        data.data_storage.write(blobFromImage(pixels, scale, data.shape[:1:-1], means, swap))
+        rgb = read_picture(path)
+        as_input.blob.data_storage.write(as_input(rgb))
         values = net.forward([blob])[blob]
         if not detects:
             _print(path, *_top_classes(blob, values, names, top))
@@ -159,25 +126,3 @@ def _read_labels(path: str) -> dict[int, str]:
         return {item.label: item.display_name or item.name for item in items}
     lines = text.encode(errors="replace").decode().split("\n")
     return {label: line.strip() for label, line in enumerate(lines) if line.strip()}
-
-
-def _read_mean(given: str, channels: int) -> Array:
-    """Each channel's mean, from `--mean`: numbers, or a mean image to average."""
-    try:
-        means = np.array([float(part) for part in flags.comma_list(given)] or [0])
-    except ValueError:
-        image = _read_npy(given) if given.endswith(".npy") else read_blob_file(given)
-        means = image.mean((-2, -1)).ravel() if image.ndim > 1 else image.ravel()
-    if len(means) not in (1, channels):
-        message = f"--mean has {len(means)} channels, but the net takes {channels}"
-        raise ArgumentError(message, fix="give one number, or one for each channel")
-    return np.broadcast_to(means, channels)
-
-
-def _read_npy(path: str) -> Array:
-    content = read_bytes(path, "mean file")
-    try:
-        return np.asarray(np.load(io.BytesIO(content)), np.float32)
-    except (ValueError, EOFError):
-        fix = "write the mean image with numpy.save"
-        raise FormatError(f"{path!r} holds no array of numbers", fix=fix) from None

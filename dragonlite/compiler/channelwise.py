@@ -23,7 +23,7 @@ from dragonlite.ops.array import full
 _DEPTH = 3
 
 
-def _constant_operand(x: Tensor) -> Tensor | None:
+def constant_operand(x: Tensor) -> Tensor | None:
     """The constant tensor that `x` repeats."""
     small = x.inputs[0] if isinstance(x.op, Broadcast) and is_float(x.dtype) else None
     return small if small is not None and is_constant(small) else None
@@ -31,26 +31,26 @@ def _constant_operand(x: Tensor) -> Tensor | None:
 
 def _inner(x: Tensor, kind: type, outer: Tensor) -> Tensor | None:
     """c, if `x` combines a tensor with a constant c that has the shape of `outer`."""
-    small = _constant_operand(x.inputs[1]) if isinstance(x.op, kind) else None
+    small = constant_operand(x.inputs[1]) if isinstance(x.op, kind) else None
     return small if small is not None and small.shape == outer.shape else None
 
 
 @rule(Subtract)
 def subtract_by_adding(op: Subtract, x: Tensor, b: Tensor) -> Tensor | None:
-    shift = _constant_operand(b)
+    shift = constant_operand(b)
     return None if shift is None else x + -shift
 
 
 @rule(Add)
 def merge_shifts(op: Add, x: Tensor, b: Tensor) -> Tensor | None:
-    if (shift := _constant_operand(b)) is None or (earlier := _inner(x, Add, shift)) is None:
+    if (shift := constant_operand(b)) is None or (earlier := _inner(x, Add, shift)) is None:
         return None
     return x.inputs[0] + (earlier + shift)
 
 
 @rule(Multiply)
 def scale_before_shifting(op: Multiply, x: Tensor, b: Tensor) -> Tensor | None:
-    if (gain := _constant_operand(b)) is None:
+    if (gain := constant_operand(b)) is None:
         return None
     if (earlier := _inner(x, Multiply, gain)) is not None:
         return x.inputs[0] * (earlier * gain)

@@ -14,6 +14,7 @@ from typing import Any
 from dragonlite.compiler.fusion import Group, is_computed
 from dragonlite.compiler.layout import Layout
 from dragonlite.compiler.lowered import Copy, Loop
+from dragonlite.compiler.task import Task
 from dragonlite.core.sizes import Size
 from dragonlite.graph.fingerprint import fingerprint
 from dragonlite.graph.op import Spec
@@ -32,6 +33,12 @@ class _ConstantSpec(Spec):
 
 def constant_leaf(like: Tensor) -> Tensor:
     return Tensor.node(None, (), _ConstantSpec(like.shape, like.dtype))
+
+
+def own_leaves(task: Task) -> dict[Tensor, Tensor]:
+    """A new leaf for each of the task's inputs, and a constant one for each of its constants."""
+    leaves = {x: Tensor.leaf(x.shape, x.dtype) for part in task.parts for x in part.inputs}
+    return leaves | {x: constant_leaf(x) for x in task.constants}
 
 
 def is_constant(x: Tensor) -> bool:

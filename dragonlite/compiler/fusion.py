@@ -12,6 +12,7 @@ from dragonlite.compiler.lowered import Anchor, Arrange, Copy, Fold, Loop, Order
 from dragonlite.core.sizes import Shape, Sizes
 from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.elementwise import Elementwise
+from dragonlite.graph.primitives.quantization import Dequantize
 from dragonlite.graph.primitives.views import Arange, Full, Pad, ViewOp
 from dragonlite.graph.tensor import Tensor
 
@@ -147,8 +148,10 @@ def fuse(
             first.nodes.insert(0, node)
             first.stored[:0] = [node] * stored
         deadline = min(deadline, first.position if first else never)
+        # Levels are stored, or else the four times larger values that they come from would be.
+        fuses_inputs = takes_registers(node) and not isinstance(node.op, Dequantize)
         for x in node.inputs:
-            if first and is_computed(node) and takes_registers(node):
+            if first and is_computed(node) and fuses_inputs:
                 takers[x].add(first)
             else:
                 needed_in_memory[x] = min(needed_in_memory.get(x, never), deadline)

@@ -13,10 +13,12 @@ from dragonlite.compiler.lowered import (
     Filled,
     Fold,
     InMemory,
+    Interleave,
     Order,
     Read,
     Reused,
     Tape,
+    Words,
     Write,
     arranged,
 )
@@ -24,8 +26,16 @@ from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.core.sizes import Dim, Shape, magnitude, replaced, row_major_strides
 from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.concat import Concat
-from dragonlite.graph.primitives.elementwise import Elementwise
-from dragonlite.graph.primitives.views import Arange, Broadcast, Full, Reshape, Slice, Transpose
+from dragonlite.graph.primitives.elementwise import Cast, Elementwise
+from dragonlite.graph.primitives.views import (
+    Arange,
+    Broadcast,
+    Full,
+    Pad,
+    Reshape,
+    Slice,
+    Transpose,
+)
 from dragonlite.graph.tensor import Tensor
 
 
@@ -94,6 +104,15 @@ class View:
         offset = self.offset + slot * self.strides[0]
         return View(self.base, self.shape[1:], self.strides[1:], offset, whole=False)
 
+    def in_words(self, axis: int, depth: int) -> View | None:
+        """With `depth` neighbours along `axis` as one element; None unless all words are whole."""
+        others = (self.strides[other] for other in self.long_axes if other != axis)
+        if any(dim % depth != 0 for dim in (self.shape[axis], self.offset, *others)):
+            return None
+        shape = replaced(self.shape, axis, self.shape[axis] // depth)
+        strides = replaced(tuple(stride // depth for stride in self.strides), axis, 1)
+        return replace(self, shape=shape, strides=strides, offset=self.offset // depth)
+
     def reshaped(self, shape: Shape) -> View | None:
         """None if no strides give the new shape."""
         if self.is_dense(range(len(self.shape))):
@@ -145,6 +164,7 @@ class Layout(dict[Tensor, View]):
             Rule(Reused, lambda op, x: x),
             Rule(Reshape, self._arrange_for_reshape),
             Rule(Concat, self._copy_parts),
+            Rule(Words, self._gather_words),
         ]
         return rewrite(roots, rules, {}, on_kept=self._place)
 
@@ -156,6 +176,18 @@ class Layout(dict[Tensor, View]):
 
     def _copy_parts(self, op: Concat, *parts: Tensor) -> Tensor | None:
         return None if isinstance(parts[0].op, Copy) else op(*(Copy()(part) for part in parts))
+
+    def _gather_words(self, op: Words, x: Tensor) -> Tensor | None:
+        view, count = self[x], op.infer(x).shape[op.axis]
+        padding = Pad((0,) * x.ndim, replaced(x.shape, op.axis, count * op.depth))
+        if view.in_memory and view.inner_axis == op.axis and not view.repeats:
+            if padding.shape != x.shape:
+                return op(padding(x))
+            if x.dtype != op.element:
+                return op(Cast(op.element)(x))
+            if view.in_words(op.axis, op.depth):
+                return None
+        return Interleave(op.element, op.dtype, op.axis, padding, count, op.depth, 1)(x)
 
     def _place(self, node: Tensor) -> None:
         view = self[node] = self._view(node)
@@ -173,6 +205,10 @@ class Layout(dict[Tensor, View]):
                 reshaped = views[0].reshaped(shape)
                 assert reshaped
                 return reshaped
+            case Words() as words:
+                in_words = views[0].in_words(words.axis, words.depth)
+                assert in_words
+                return in_words
             case Transpose(axes):
                 strides = tuple(views[0].strides[axis] for axis in axes)
                 return replace(views[0], shape=node.shape, strides=strides)

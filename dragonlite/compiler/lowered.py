@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from dragonlite.core.dtypes import DType
-from dragonlite.core.sizes import Dim, Shape
+from dragonlite.core.sizes import Dim, Shape, ceil_div, replaced
 from dragonlite.graph.op import Op, Spec
 from dragonlite.graph.primitives.elementwise import Elementwise
 from dragonlite.graph.primitives.reduce import Reduce
-from dragonlite.graph.primitives.views import ViewOp
+from dragonlite.graph.primitives.views import Pad, ViewOp
 from dragonlite.graph.tensor import Tensor
 
 #: Axes from the one with the largest stride to the one with the smallest.
@@ -48,6 +49,49 @@ class Copy(Elementwise):
 
 
 @dataclass(frozen=True)
+class Words(ViewOp):
+    """The input as `element`s, whose neighbours along `axis` share a word. Zeros fill the last.
+
+    It costs nothing if the input lies in memory so already.
+    """
+
+    element: DType
+    dtype: DType
+    axis: int
+
+    @property
+    def depth(self) -> int:
+        return self.dtype.itemsize // self.element.itemsize
+
+    def infer(self, x: Tensor) -> Spec:
+        count = ceil_div(x.shape[self.axis], self.depth)
+        return Spec(replaced(x.shape, self.axis, count), self.dtype)
+
+
+@dataclass(frozen=True)
+class Interleave(Op):
+    """Words of `element`s that a kernel gathers from its input, as `padding` would extend that.
+
+    Along `axis` there are `count` words, and term j of word i comes from `i * step + j * gap`.
+    """
+
+    element: DType
+    dtype: DType
+    axis: int
+    padding: Pad
+    count: Dim
+    step: int
+    gap: int
+
+    @property
+    def depth(self) -> int:
+        return self.dtype.itemsize // self.element.itemsize
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(replaced(self.padding.shape, self.axis, self.count), self.dtype)
+
+
+@dataclass(frozen=True)
 class Fold(Op):
     """A reduction in `parts` shares, which lie along a new first axis."""
 
@@ -60,6 +104,9 @@ class Fold(Op):
 
 class Anchor(Op):
     """An operator that brings its own loops. Elementwise users become its epilogue."""
+
+    #: Whether it is the kernel of a product or a convolution.
+    contracts: ClassVar[bool] = False
 
     def order(self, ndim: int) -> Order:
         return tuple(range(ndim))

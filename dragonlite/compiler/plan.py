@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from dragonlite.compiler.constants import constant_leaf, independent_sets, recipe, worth_preparing
+from dragonlite.compiler.constants import independent_sets, own_leaves, recipe, worth_preparing
 from dragonlite.compiler.fusion import Barrier, Group, fuse, is_computed, takes_registers
 from dragonlite.compiler.layout import Layout, View
 from dragonlite.compiler.loops import gather_loops, opening_scans
 from dragonlite.compiler.lowered import Copy
 from dragonlite.compiler.memory import Arena, nbytes, plan_arena
+from dragonlite.compiler.narrowing import narrow_activations
 from dragonlite.compiler.recompute import recompute_cheap_values
 from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.compiler.simplify import EXPANSIONS, SIMPLIFICATIONS
@@ -91,14 +92,13 @@ def make_plans(
     task: Task, target: Target, simplify: Sequence[Rule] = SIMPLIFICATIONS
 ) -> list[Plan]:
     """The preparations, and then a plan for each part of the task."""
-    leaves = {x: Tensor.leaf(x.shape, x.dtype) for part in task.parts for x in part.inputs}
-    leaves |= {x: constant_leaf(x) for x in task.constants}
+    leaves = own_leaves(task)
     values = [y for part in task.parts for y in part.outputs]
     claims = [rule for rule in target.lowerings if issubclass(rule.kind, Composite)]
     rules = [opening_scans(values, leaves), *claims, *EXPANSIONS, *simplify]
     values = rewrite(values, rules, leaves)
     layout = Layout()
-    values = layout.apply(rewrite(values, target.lowerings, {}))
+    values = layout.apply(narrow_activations(rewrite(values, target.lowerings, {})))
     nodes, outputs = _give_outputs_memory(values, len(task.outputs), layout)
     remaining = iter(outputs)
     parts = [

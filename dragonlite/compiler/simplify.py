@@ -11,6 +11,7 @@ from dragonlite.compiler.channelwise import (
     subtract_by_adding,
 )
 from dragonlite.compiler.empty import skip_empty_operands
+from dragonlite.compiler.integers import INTEGER_RULES
 from dragonlite.compiler.rewrite import Rule, rule
 from dragonlite.core.dtypes import BOOL, is_float, is_signed
 from dragonlite.core.sizes import product, replaced
@@ -137,4 +138,5 @@ SIMPLIFICATIONS = (
     merge_shifts,
     scale_before_shifting,
     factor_out_of_sum,
+    *INTEGER_RULES,
 )

@@ -27,6 +27,10 @@ class Task:
     def parts(self) -> list[Task]:
         return [self, self.then] if self.then else [self]
 
+    def precisions(self) -> set[str]:
+        """Those that its operators were built for."""
+        return {name for some in self.nodes() for x in some if x.op for name in x.op.precisions}
+
     def nodes(self) -> list[list[Tensor]]:
         """For each part, the nodes that it is the first to need."""
         known, found = set(self.constants), []

@@ -1,4 +1,4 @@
-"""The file around a saved function or workspace: a header, a message, and the tensors' values."""
+"""The file of a saved function, a workspace or an int8 net: a header, a message, and values."""
 
 from __future__ import annotations
 
@@ -74,11 +74,12 @@ def is_saved_function(path: StrPath) -> bool:
     return starts_with(path, FUNCTION.signature)
 
 
-def read_archive(path: StrPath, form: Format) -> Archive:
+def read_archive(path: StrPath, form: Format, content: memoryview | None = None) -> Archive:
+    """With `content`, `path` only names it in errors."""
     name = _name_of(path)
-    content = read_bytes(name, form.kind)
-    if not content.startswith(form.signature):
-        other = next((x for x in (FUNCTION, WORKSPACE) if content.startswith(x.signature)), None)
+    content = memoryview(read_bytes(name, form.kind)) if content is None else content
+    if (signature := content[: len(form.signature)]) != form.signature:
+        other = next((x for x in (FUNCTION, WORKSPACE) if signature == x.signature), None)
         raise FormatError(
             f"{name!r} is not a {form.kind}" + (f" but a {other.kind}" if other else ""),
             fix=f"read it with {other.reader}"
@@ -96,7 +97,7 @@ def read_archive(path: StrPath, form: Format) -> Archive:
             fix="upgrade DragonLite",
         )
     with reading(name, form):
-        body = memoryview(content)[_HEADER.size :]
+        body = content[_HEADER.size :]
         if not version or zlib.crc32(body) != checksum:
             raise FormatError("its checksum is wrong, so it is cut short or has been changed")
         try:

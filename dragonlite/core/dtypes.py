@@ -39,6 +39,8 @@ class Traits(NamedTuple):
     compute: DType
     #: The type in which a reduction keeps its running result.
     accumulator: DType
+    #: Whether only the compiler's own nodes may have it. `core/narrow.py` adds those.
+    internal: bool = False
 
 
 #: Every dtype that a tensor may have. Each printer also needs a name for the types in a row.
@@ -66,8 +68,13 @@ def is_signed(dtype: DType) -> bool:
     return TRAITS[dtype].kind == "signed"
 
 
+def is_supported(dtype: DType) -> bool:
+    """Whether a user's tensor may have this very dtype."""
+    return dtype in TRAITS and not TRAITS[dtype].internal
+
+
 def dtypes_by_name() -> dict[str, DType]:
-    return {dtype.name: dtype for dtype in TRAITS}
+    return {dtype.name: dtype for dtype, traits in TRAITS.items() if not traits.internal}
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -77,8 +84,9 @@ def as_dtype(dtype: Any) -> DType:
     except TypeError:
         given = None
     if given is not None:
-        for known in TRAITS:  # names are slow to get, so they are only for the other byte order
-            if known == given:
+        # Names are slow to get, so they are only for the other byte order.
+        for known, traits in TRAITS.items():
+            if known == given and not traits.internal:
                 return known
     names = dtypes_by_name()
     if given is None or given.name not in names:

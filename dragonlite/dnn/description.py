@@ -11,8 +11,10 @@ from numpy.typing import ArrayLike
 
 from dragonlite.base.files import StrPath, atomic_write
 from dragonlite.caffe.engine.registry import LayerType
+from dragonlite.caffe.engine.transfer import set_grids
 from dragonlite.caffe.formats.definition import NetDefinition
 from dragonlite.caffe.formats.layer_spec import LayerSpec
+from dragonlite.caffe.formats.weights import LayerWeights, by_name
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
 from dragonlite.dnn import custom
@@ -35,21 +37,23 @@ class Description:
     def __init__(
         self,
         definition: NetDefinition | None = None,
-        weights: Mapping[str, list[list[Array]]] | None = None,
+        weights: Sequence[LayerWeights] = (),
         extras: Mapping[int | None, Extras] | None = None,
     ):
-        """`weights` has the arrays of each stored layer of each name. `extras` are the parser's."""
+        """Layers that share a name take its `weights` in turn. `extras` are the parser's."""
         self.wiring = Wiring(definition or NetDefinition("", False, 0, [], []))
         self._extras, self._mode = extras or {}, Mode(precision=chosen_precision())
         #: The layers whose weights have been assigned since the engine took them.
         self._changed: set[Layer] = set()
         self._layers = [Layer("_input", "", (), self._changed, self.wiring.inputs)]
         self._ids = {"_input": 0}
-        turns = {name: iter(stored) for name, stored in (weights or {}).items()}
+        waiting = by_name(weights)
         for spec, name in zip(self.wiring.layers, self.wiring.names(), strict=True):
-            arrays = next(turns.get(spec.proto.name, iter(())), [])
+            stored = next(waiting[spec.proto.name], LayerWeights(name, "", []))
+            arrays = [blob.data for blob in stored.blobs]
             self._ids.setdefault(name, len(self._layers))
             self._layers.append(Layer(name, spec.proto.type, arrays, self._changed))
+            self._layers[-1].grids = stored.grids
         for number, spec in enumerate(self.wiring.layers, 1):  # a Convolution's own name works too
             self._ids.setdefault(spec.proto.name, number)
 
@@ -72,6 +76,8 @@ class Description:
 
         with recorded_mode_scope(self._mode):
             built = BuiltNet(self.wiring.sized(shapes), types)
+        pairs = zip(built.layers, self._layers[1:], strict=False)
+        set_grids(built.layers, {made: layer.grids for made, layer in pairs if layer.grids})
         warn_of_unread(self._extras.values())
         return built
 

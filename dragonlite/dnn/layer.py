@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from dragonlite.core.arrays import as_array
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
+from dragonlite.core.quantization import Grid
 from dragonlite.core.storage import Storage
 from dragonlite.dnn.opencv import public
 from dragonlite.errors import DTypeError
@@ -39,6 +40,8 @@ class Layer:
         #: Where the net learns which layers have new weights.
         self._changed = changed
         self._inputs = inputs
+        #: From an int8 file: for each bottom, the grid that the layer reads it on, if any.
+        self.grids: tuple[Grid | None, ...] = ()
 
     def outputNameToIndex(self, outputName: str) -> int:
         """For layer 0, the place of the net's input with this name, or -1. Otherwise 0."""

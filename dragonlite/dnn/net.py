@@ -14,6 +14,7 @@ from dragonlite.base.turns import WatchedTurn
 from dragonlite.caffe.engine.engine import REPLICA_FIX
 from dragonlite.caffe.engine.mode import chosen_device
 from dragonlite.caffe.formats.definition import NetDefinition
+from dragonlite.caffe.formats.weights import LayerWeights
 from dragonlite.core.arrays import as_array
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
@@ -36,7 +37,7 @@ class Net(Description):
     def __init__(
         self,
         definition: NetDefinition | None = None,
-        weights: Mapping[str, list[list[Array]]] | None = None,
+        weights: Sequence[LayerWeights] = (),
         extras: Mapping[int | None, Extras] | None = None,
     ):
         super().__init__(definition, weights, extras)

@@ -11,8 +11,7 @@ from dragonlite.base.files import StrPath, decode_text, is_text, read_bytes, rej
 from dragonlite.caffe.formats.definition import define
 from dragonlite.caffe.formats.hdf5_weights import read_hdf5_weights
 from dragonlite.caffe.formats.prototxt import MAX_PROTOTXT_BYTES
-from dragonlite.caffe.formats.weights import is_hdf5, read_caffemodel
-from dragonlite.core.memory import Array
+from dragonlite.caffe.formats.weights import LayerWeights, StoredBlob, is_hdf5, read_caffemodel
 from dragonlite.dnn import opencv
 from dragonlite.dnn.net import Net
 from dragonlite.dnn.parser import TolerantParser
@@ -40,17 +39,15 @@ def _content(value: Any, kind: str) -> bytes:
     raise DTypeError(message, fix="give a path, bytes, or an array of uint8")
 
 
-def _weights(model: Any) -> dict[str, list[list[Array]]]:
+def _weights(model: Any) -> list[LayerWeights]:
     if _is_path(model) and is_hdf5(model):
         stored = read_hdf5_weights(model).items()
-        return {name: [[blobs[i].data for i in sorted(blobs)]] for name, blobs in stored}
+        return [LayerWeights(name, "", [blobs[i] for i in sorted(blobs)]) for name, blobs in stored]
     if model is None or (hasattr(model, "__len__") and not len(model)):
-        return {}
+        return []
     name = model if _is_path(model) else _BUFFER
-    weights: dict[str, list[list[Array]]] = {}
-    for layer in read_caffemodel(name, _content(model, "caffemodel")):
-        weights.setdefault(layer.name, []).append([blob.data.copy() for blob in layer.blobs])
-    return weights
+    layers = read_caffemodel(name, _content(model, "caffemodel"))
+    return [x._replace(blobs=[StoredBlob(blob.data.copy()) for blob in x.blobs]) for x in layers]
 
 
 @opencv.public

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeGuard
 
 import numpy as np
 
-from dragonlite.core.dtypes import DType, Kind, kind_of
+from dragonlite.core.dtypes import FLOAT32, DType, Kind, kind_of
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Shape, Size, Sizes, constant_shape
 from dragonlite.errors import DTypeError, GraphError, ShapeError
@@ -40,6 +40,11 @@ class Symbolic:
 def is_tensor(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Symbolic)
 
+
+#: The precision of a contraction of whole numbers, whose sums are exact. The compiler gives it.
+INTEGER_PRECISION = "int8"
+#: Those that need instructions of their own.
+NARROW_PRECISIONS = ("float16", "bfloat16", INTEGER_PRECISION)
 
 #: The operators that a saved function may hold, by their saved names.
 SAVED_OPERATORS: dict[str, type[Op]] = {}
@@ -125,6 +130,11 @@ class Op:
         """This operator with numbers in place of the symbolic sizes in its fields."""
         return _evaluated(self, sizes)  # type: ignore[no-any-return]
 
+    @property
+    def precisions(self) -> set[str]:
+        """Those that it, or an operator inside it, was built for."""
+        return set()
+
     def with_precision(self, precision: str) -> Self:
         """This operator with `precision` wherever it has none yet. It is itself if none is open."""
         return self
@@ -204,8 +214,29 @@ class Contraction(Op):
     precision: str | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        if self.precision is not None:
+        if self.precision not in (None, INTEGER_PRECISION):
             checked_precision(self.precision)
+
+    @property
+    def precisions(self) -> set[str]:
+        return {self.precision} if self.precision else set()
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return self.contract(self._factor(a), self._factor(b)).astype(a.dtype, copy=False)
+
+    def contract(self, a: Array, b: Array, /) -> Array:
+        """The reference, on factors that have been rounded as the precision says."""
+        raise NotImplementedError
+
+    def _factor(self, x: Array) -> Array:
+        from dragonlite.core.narrow import BFLOAT16
+
+        match self.precision if x.dtype == FLOAT32 else None:
+            case "bfloat16":
+                return x.astype(BFLOAT16).astype(FLOAT32)
+            case "float16":
+                return x.astype(np.float16).astype(FLOAT32)
+        return x.astype(np.float64) if self.precision == INTEGER_PRECISION else x
 
     def with_precision(self, precision: str) -> Self:
         return self if self.precision else dataclasses.replace(self, precision=precision)

@@ -17,7 +17,7 @@ from dragonlite.errors import PACKAGE, ArgumentError, DeviceError, GraphError, O
 _T = TypeVar("_T")
 _DEVICE_KINDS = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu", "reference": "reference"}
 #: How products and convolutions may round, from the strictest to the loosest.
-PRECISIONS = ("exact", "float32", "tf32")
+PRECISIONS = ("exact", "float32", "tf32", "float16", "bfloat16")
 
 
 class Device(NamedTuple):
@@ -107,7 +107,7 @@ def phase_scope(phase: str) -> AbstractContextManager[Mode]:
 
 
 def precision_scope(precision: str) -> AbstractContextManager[Mode]:
-    """Build the block's products and convolutions for "exact", "float32" or "tf32".
+    """Build the block's products and convolutions in one of `PRECISIONS`.
 
     A net keeps the precision of the block that it is made in, and so does a function for the
     operators that were built without one.
@@ -119,9 +119,10 @@ def checked_precision(name: object, what: str = "the precision") -> str:
     """`name`, which must be one of `PRECISIONS`. `what` is where the user gave it."""
     if isinstance(name, str) and name in PRECISIONS:
         return name
-    narrow = str(name) in ("bfloat16", "float16")
-    problem = "but this release has no 16-bit kernels" if narrow else "which is unknown"
-    raise ArgumentError(f"{what} is {name!r}, {problem}", fix="use 'exact', 'float32' or 'tf32'")
+    fix = f"use one of {', '.join(PRECISIONS)}"
+    if str(name) == "int8":
+        fix = "int8 needs calibration: use dragonlite.quantize, or the quantize command"
+    raise ArgumentError(f"{what} is {name!r}, which is unknown", fix=fix)
 
 
 def mode_scope(mode: Mode) -> AbstractContextManager[Mode]:

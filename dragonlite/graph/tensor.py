@@ -236,6 +236,8 @@ class Tensor(VariableNode):
 
     @deferrable
     def astype(self, dtype: DTypeLike) -> Tensor:
+        if isinstance(dtype, np.dtype) and dtype == self.dtype:  # the compiler's own ones too
+            return self
         wanted = as_dtype(dtype)
         return self if wanted == self.dtype else self.apply(elementwise.Cast(wanted), self)
 

@@ -137,6 +137,9 @@ class Body:
                     origin=node.origin,
                     fix="run it on the 'reference' device",
                 )
+            if node in values and node in self.group.stored:
+                # Users in this kernel must see the value that those in others will load.
+                values[node] = values[node].rounded_to(node.dtype)
         return values
 
     def prefetch(self, place: Place) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from dragonlite.compiler.lowered import Arrange, Copy, Write
-from dragonlite.core.dtypes import BOOL, FLOAT32, INT32, is_float
+from dragonlite.core.dtypes import BOOL, FLOAT32, INT32, UINT8, is_float
+from dragonlite.core.quantization import LAST_LEVEL
 from dragonlite.graph.op import Op
-from dragonlite.graph.primitives import activation, arithmetic, random
+from dragonlite.graph.primitives import activation, arithmetic, quantization, random
 from dragonlite.graph.primitives import elementwise as primitive
 from dragonlite.kernels import functions
 from dragonlite.kernels.language import Kernel
@@ -21,6 +22,8 @@ _RELATIONS: dict[str, Callable[[Value, Value], Value]] = {
     "equal": Value.equal,
     "not_equal": Value.not_equal,
 }
+# Adding this leaves the nearest whole number in the lowest bits of a float32.
+_ROUNDER = 1.5 * 2**23
 _BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
 
@@ -41,6 +44,19 @@ def _mix(x: Value) -> Value:
 def _random_uniform(k: Kernel, op: Op, key: Value, counter: Value, position: Value) -> Value:
     bits = _mix(_mix(position + key) ^ _mix(counter)) >> (32 - random.RANDOM_BITS)
     return bits.astype(INT32).astype(FLOAT32) * 2.0**-random.RANDOM_BITS
+
+
+def _quantize(k: Kernel, op: quantization.Quantize, x: Value) -> Value:
+    low, high = float(-op.zero), float(LAST_LEVEL - op.zero)
+    steps = x if op.scale == 1 else x * (1 / op.scale)
+    steps = select(steps > low, steps, low)
+    steps = select(steps < high, steps, high)
+    return (steps + _ROUNDER).view(INT32).astype(UINT8) + op.zero
+
+
+def _dequantize(k: Kernel, op: quantization.Dequantize, q: Value) -> Value:
+    steps = (q.astype(INT32) - op.zero).astype(FLOAT32)
+    return steps if op.scale == 1 else steps * op.scale
 
 
 #: For each operator: (kernel, op, *values) -> value.
@@ -75,5 +91,7 @@ FORMULAS: dict[type[Op], Callable[..., Any]] = {
     activation.Sigmoid: lambda k, op, x: 1.0 / (functions.exp(k, -x) + 1.0),
     activation.Tanh: lambda k, op, x: functions.tanh(k, x),
     activation.Softplus: lambda k, op, x: functions.softplus(k, x),
+    quantization.Quantize: _quantize,
+    quantization.Dequantize: _dequantize,
     random.RandomUniform: _random_uniform,
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from dragonlite.core.dtypes import DType
 
@@ -15,7 +15,7 @@ class Instruction:
 
     Values: constant, parameter, task, scratch, index (of a loop); add, sub, mul, div, quot, rem,
     neg, and, or, xor, shl, shr, lt, le, eq, ne, select, fma, call, cast, bitcast; offset, load;
-    variable, get. For vectors: splat, ramp, mask, pack, lane, shuffle, gather.
+    variable, get. For vectors: splat, ramp, mask, pack, lane, shuffle, gather, intrinsic.
     Statements: store, scatter, prefetch, set, loop, when.
     Between the threads of a GPU's block: exchange, and the statement barrier.
     """
@@ -28,6 +28,13 @@ class Instruction:
     pointer: bool = False
     #: A constant's value, a function's name, a lane, a shuffle's pattern or a body.
     detail: Any = None
+
+
+class Intrinsic(NamedTuple):
+    """One of LLVM's, whose last two arguments are registers full of `element`s."""
+
+    name: str
+    element: str
 
 
 @dataclass(eq=False, slots=True)

@@ -28,6 +28,8 @@ class Processor:
     shares: int
     #: Whether exp, log and tanh are fast there as they are.
     has_math: bool
+    #: Whether one instruction rounds a vector to bfloat16.
+    has_bfloat16: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,10 +74,10 @@ class Kernel(Tracer):
 
     def scratch(self, count: Dim, dtype: DType = FLOAT32) -> Pointer:
         """Memory for `count` elements that is this task's own. A whole vector fits at any index."""
-        base = self.pure("scratch", (), dtype, pointer=True)
+        base = self.pure("scratch", (), TRAITS[dtype].storage, pointer=True)
         start = self.scratch_bytes // dtype.itemsize
         self.scratch_bytes += round_up((count + self.processor.lanes) * dtype.itemsize, 64)
-        return Pointer(self, base, dtype, roomy=True) + start
+        return Pointer(self, base, TRAITS[dtype].compute, roomy=True) + start
 
     def variable(self, initial: Value) -> LocalVariable:
         cell = Instruction("variable", (), initial.dtype, self.root, initial.vector)

@@ -47,6 +47,7 @@ class Operand:
         )
         #: The type of the values that it gives, which may be wider than the tensor's own.
         self.dtype = TRAITS[node.dtype].compute
+        self.stored_dtype = node.dtype
 
     @cached_property
     def pointer(self) -> Pointer:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dragonlite.core.dtypes import BOOL, TRAITS
 from dragonlite.core.sizes import Dim, ceil_div, clamp, example, larger, round_up
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body, Place, Span
@@ -57,7 +58,9 @@ class Crossing:
         _, axis, width = body.span(body.order).split_last()
         if group.sources or axis < 0 or body.k.processor.lanes == 1:
             return None
-        touched = [x for x in group.reads + group.stored if x.dtype.itemsize == 4]
+        touched = [
+            x for x in group.reads + group.stored if x.dtype.itemsize <= 4 and x.dtype != BOOL
+        ]
         if not (crossed := [x for x in touched if layout[x].lies_across(axis)]):
             return None
         merged = body.merged_axes(body.order)
@@ -139,7 +142,7 @@ def emit_crossing(body: Body, crossing: Crossing) -> None:
     )
     top, rows = _piece(down, most_rows, height)
     left, columns = _piece(across, pitch, width)
-    scratch = {x: k.scratch(most_rows * pitch, x.dtype) for x in crossing.crossed}
+    scratch = {x: k.scratch(most_rows * pitch, TRAITS[x.dtype].compute) for x in crossing.crossed}
     stored = body.group.stored
 
     def block(x: Tensor, operand: Operand, place: Place) -> _Block:

@@ -128,6 +128,10 @@ class Value:
             return self
         if dtype == BOOL:
             return self.not_equal(0)
+        if self.instruction.op == "cast" and TRAITS[dtype].compute == self.dtype:
+            (narrow,) = self.instruction.args
+            if narrow.dtype == dtype:  # it was only widened
+                return Value(self.tracer, narrow)
         return self.tracer.pure("cast", (self,), dtype, self.vector)
 
     def rounded_to(self, dtype: DType) -> Value:
@@ -228,7 +232,7 @@ class Value:
         return self._binary("xor", self, other)
 
     def __lshift__(self, bits: int) -> Value:
-        return self._binary("shl", self, bits)
+        return self._binary("shl", self, bits) if bits else self
 
     def __rshift__(self, bits: int) -> Value:
         return self._binary("shr", self, bits)

@@ -20,7 +20,7 @@ from dragonlite.core.memory import Unchanging
 from dragonlite.core.sizes import Sizes
 from dragonlite.core.storage import Constants, Storage
 from dragonlite.errors import BadIndexError, LimitError
-from dragonlite.runtime.image import Image
+from dragonlite.runtime.image import Image, warn_of_float32
 from dragonlite.runtime.prepared import PreparedWeights
 
 if TYPE_CHECKING:
@@ -108,6 +108,8 @@ class Executable:
                 name = backend.identity and (self._key or self.job.fingerprint())
                 key = cache.key_of("image", backend.identity, name) if name else None
                 image = cache.recalled(key, compiled)
+            for precision in image.unhonoured:
+                warn_of_float32(precision, "this CPU" if backend.name == "cpu" else "the GPU")
             self._loaded[backend] = _Loaded(backend, image)
         return self._loaded[backend]
 

@@ -252,6 +252,13 @@ def internals_of(call: Function) -> Internals:
     return Internals(call._definition, call._graph(), call._last_shapes)
 
 
+def redefine(call: Function, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """Have `call` compute this graph, which is specialised already, in place of its own."""
+    with call._turn.lock:
+        call._definition = Definition(inputs, outputs, {}, {}, call._definition.mode)
+        call._resolved = None
+
+
 def _paired(pairs: Pairs, role: str) -> dict[Tensor, Tensor]:
     given: Any = pairs.items() if isinstance(pairs, Mapping) else () if pairs is None else pairs
     items = list(given) if isinstance(given, Iterable) and not is_tensor(given) else [given]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from dragonlite.backends.base import Program
 from dragonlite.core.sizes import Dim, Shape, Sizes
-from dragonlite.errors import BadIndexError, Origin
+from dragonlite.errors import BadIndexError, Origin, warn
 from dragonlite.graph.requirements import Binder
 
 
@@ -57,7 +58,18 @@ class Interface(NamedTuple):
     parts: list[PartInterface]
 
 
+@functools.cache
+def warn_of_float32(precision: str, processor: str) -> None:
+    """Once in a process."""
+    warn(
+        f"no kernels for {processor} are faster in {precision}, so it computes in float32",
+        "the manual's page on precision lists the processors that gain",
+    )
+
+
 class Image(NamedTuple):
     interface: Interface
     #: The preparations, and then the program of each part.
     programs: Sequence[Program]
+    #: The narrow precisions that were asked for, and that the back end has no kernels for.
+    unhonoured: Sequence[str] = ()

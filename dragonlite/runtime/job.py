@@ -10,6 +10,7 @@ from dragonlite.base.lazy import cached_property
 from dragonlite.compiler.task import Task
 from dragonlite.graph.checks import CheckedIndices
 from dragonlite.graph.fingerprint import fingerprint
+from dragonlite.graph.op import NARROW_PRECISIONS
 from dragonlite.graph.requirements import Binder, Requirement
 from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.tensor import Tensor
@@ -81,7 +82,10 @@ class Job:
 
     def compile(self, backend: Backend) -> Image:
         task, interface = self._posed
-        return Image(interface, backend.compile(task))
+        narrow = sorted(task.precisions().intersection(NARROW_PRECISIONS))
+        return Image(
+            interface, backend.compile(task), [x for x in narrow if not backend.honours(x)]
+        )
 
     @property
     def task(self) -> Task:

@@ -40,6 +40,9 @@ class CpuBackend(Backend):
 
         return lowerings_for(self.machine)
 
+    def honours(self, precision: str) -> bool:
+        return precision in self.machine.dots
+
     def compile(self, task: Task) -> list[CpuProgram]:
         from dragonlite.backends.cpu.codegen.compiling import programs_of
         from dragonlite.compiler.plan import make_plans

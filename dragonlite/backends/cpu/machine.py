@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from dragonlite.backends.cpu.dots import Dot, best_dot
+from dragonlite.graph.op import INTEGER_PRECISION
 from dragonlite.kernels.language import Processor
 
 
@@ -14,18 +16,27 @@ class Machine:
     lanes: int
     registers: int
     threads: int
+    #: The instructions for the narrow precisions, where it has them.
+    bfloat16: Dot | None = None
+    int8: Dot | None = None
 
     @classmethod
     def with_features(cls, has: Callable[[str], bool], threads: int) -> Machine:
-        if has("avx512f"):
-            return cls(16, 32, threads)
-        if has("avx"):
-            return cls(8, 16, threads)
-        return cls(4, 16 if has("sse2") else 32, threads)
+        lanes = 16 if has("avx512f") else 8 if has("avx") else 4
+        registers = 16 if has("sse2") and lanes < 16 else 32
+        dots = best_dot("bfloat16", lanes, has), best_dot("int8", lanes, has)
+        return cls(lanes, registers, threads, *dots)
+
+    @property
+    def dots(self) -> dict[str, Dot]:
+        """By the precisions that are faster here than float32."""
+        listed = {"bfloat16": self.bfloat16, INTEGER_PRECISION: self.int8}
+        return {precision: dot for precision, dot in listed.items() if dot}
 
     @property
     def processor(self) -> Processor:
-        return Processor(self.lanes, grain=16384, shares=32, has_math=False)
+        rounds = bool(self.bfloat16 and self.bfloat16.intrinsic)
+        return Processor(self.lanes, grain=16384, shares=32, has_math=False, has_bfloat16=rounds)
 
     @property
     def tasks(self) -> int:

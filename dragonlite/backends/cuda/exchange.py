@@ -10,7 +10,7 @@ import numpy as np
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.plain import structure
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, c_type
-from dragonlite.core.dtypes import TRAITS, DType, is_float
+from dragonlite.core.dtypes import DType, is_float, is_supported
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError
@@ -49,7 +49,7 @@ def adopt(gpu: Gpu, value: Any, dtype: DType | None, what: str) -> Any:
             ) from None
         gpu.stream.wait_event(cuda.get_current_stream().record())
     wanted = array.dtype if dtype is None else dtype
-    if array.dtype not in TRAITS or not (is_float(wanted) or np.can_cast(array.dtype, wanted)):
+    if not is_supported(array.dtype) or not (is_float(wanted) or np.can_cast(array.dtype, wanted)):
         named = "float32" if dtype is None else dtype
         raise DTypeError(f"{what} is {array.dtype} on the GPU", fix=f"convert it to {named} first")
     return array

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from dragonlite.errors import ArgumentError, did_you_mean
+from dragonlite.graph.op import NARROW_PRECISIONS
 from dragonlite.graph.scopes import checked_precision
 
 
@@ -22,7 +23,9 @@ class Settings:
     cublas: bool = True
 
     def __post_init__(self) -> None:
-        checked_precision(self.precision, "the GPU's precision")
+        if checked_precision(self.precision, "the GPU's precision") in NARROW_PRECISIONS:
+            message = f"the GPU's precision is {self.precision!r}, but it has no 16-bit kernels"
+            raise ArgumentError(message, fix="use 'exact', 'float32' or 'tf32'")
         for name in _SWITCHES:
             if not isinstance(value := getattr(self, name), bool):
                 raise ArgumentError(f"{name} is {value!r}", fix="give True or False")

@@ -21,6 +21,7 @@ from dragonlite.compiler.memory import nbytes
 from dragonlite.compiler.plan import Plan
 from dragonlite.core.dtypes import BOOL
 from dragonlite.core.sizes import Sizes
+from dragonlite.graph.op import NARROW_PRECISIONS
 from dragonlite.graph.primitives.activation import Relu
 from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad
 from dragonlite.graph.primitives.elementwise import Add
@@ -116,7 +117,8 @@ class LibraryStep:
     def bind(self, sizes: Sizes, settings: Settings) -> Launch:
         anchor = self.group.anchor
         assert anchor is not None and isinstance(anchor.op, LibraryProduct | LibraryConvolution)
-        settings = replace(settings, precision=anchor.op.op.precision or settings.precision)
+        if (precision := anchor.op.op.precision) and precision not in NARROW_PRECISIONS:
+            settings = replace(settings, precision=precision)
         operands = [self._place(x, sizes) for x in anchor.inputs]
         if (bias := self._bias_before_relu(anchor)) is not None:
             places = [*operands, *(self._place(x, sizes) for x in (bias, *self.group.stored))]

@@ -37,6 +37,7 @@ class Engine:
     def __init__(self, net: Assembly, owner: Model):
         self._net, self._owner = net, weakref.proxy(owner)
         self.name, self.layers, self.parameters = net.name, net.layers, net.parameters
+        self.phase = net.definition.phase
         #: The parameters that a backward pass gives a gradient.
         self.reached = net.reached
         #: The tops of the Input and data layers, in order.

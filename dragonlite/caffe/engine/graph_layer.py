@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from dragonlite.caffe.engine.layer import NetLayer
+from dragonlite.core.quantization import Grid
 from dragonlite.core.storage import Storage
 from dragonlite.graph.scopes import Mode
 from dragonlite.runtime.operations import GraphOperation
@@ -23,6 +24,7 @@ class LayerSettings(NamedTuple):
     bottom_needs: tuple[bool, ...]
     parameter_needs: tuple[bool, ...]
     hooked: bool
+    grids: tuple[Grid | None, ...]
 
 
 class GraphLayer(NetLayer, GraphOperation):
@@ -34,7 +36,8 @@ class GraphLayer(NetLayer, GraphOperation):
     @property
     def settings(self) -> LayerSettings:
         needs = tuple(self.bottom_needs), tuple(self.parameter_needs)
-        return LayerSettings(self.mode, self.needs_backward, *needs, bool(self.public._hooks))
+        hooked, grids = bool(self.public._hooks), self.public._grids
+        return LayerSettings(self.mode, self.needs_backward, *needs, hooked, grids)
 
     @property
     def members(self) -> list[object]:

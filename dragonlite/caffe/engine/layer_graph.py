@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.graph_layer import GraphLayer, LayerSettings
 from dragonlite.core.dtypes import FLOAT32, is_float
+from dragonlite.core.quantization import Grid
 from dragonlite.core.sizes import Shape, constant_shape
 from dragonlite.core.storage import Storage
 from dragonlite.errors import blaming
 from dragonlite.graph.gradient import backpropagate
 from dragonlite.graph.primitives.elementwise import Identity
+from dragonlite.graph.quantizing import quantized, rounded_leaves, sites_in
 from dragonlite.graph.requirements import collect_requirements
 from dragonlite.graph.scopes import Mode, current_mode, origin_scope, recorded_mode_scope
 from dragonlite.graph.state import with_update
@@ -53,6 +55,8 @@ class LayerGraph(Trace):
             self.bottoms = [Identity()(x) for x in inputs]
             tops = layer.kind.build(context, *self.bottoms)
         self.tops: list[Tensor] = [tops] if isinstance(tops, Tensor) else list(tops)
+        if any(settings.grids):
+            self.tops = _on_grids(self.tops, self.bottoms, settings.grids)
         self.updates = context.updates
         self.carried = {x.storage: x for x in context.carried_leaves if x.storage}
         self.nodes = ancestors(
@@ -114,10 +118,30 @@ class LayerGraph(Trace):
         )
 
 
+def _on_grids(
+    tops: Sequence[Tensor], bottoms: Sequence[Tensor], grids: Sequence[Grid | None]
+) -> list[Tensor]:
+    by_number: dict[int | None, Grid | None] = dict(enumerate(grids))
+    sites = sites_in(ancestors(tops, set(bottoms)))
+    found = {site: grid for site in sites if (grid := by_number.get(site.among(bottoms)))}
+    return quantized(tops, found, set(bottoms))
+
+
+def _built_on(layer: GraphLayer, shapes: list[tuple[int, ...]]) -> LayerGraph:
+    inputs = [Tensor.leaf(shape, FLOAT32) for shape in layer.kind.first_shapes(shapes)]
+    return LayerGraph(layer, inputs, {}, layer.settings)
+
+
+def rounded_parameters(layer: GraphLayer) -> dict[int, int]:
+    """The numbers of the parameters that it reads in 8 bits, each with the axis of its scales."""
+    shapes = [layer.usual_shapes[blob.data_storage] for blob in layer.bottoms]
+    axes = rounded_leaves(_built_on(layer, shapes).nodes)
+    return {n: axes[x.tensor] for n, x in enumerate(layer.parameters) if x.tensor in axes}
+
+
 def first_build(layer: GraphLayer) -> None:
     """Build the layer on its bottoms' present shapes, to declare its state and shape its tops."""
-    shapes = layer.kind.first_shapes([blob.shape for blob in layer.bottoms])
-    graph = LayerGraph(layer, [Tensor.leaf(shape, FLOAT32) for shape in shapes], {}, layer.settings)
+    graph = _built_on(layer, [blob.shape for blob in layer.bottoms])
     for top, tensor in zip(layer.tops, graph.tops, strict=True):
         if top in layer.bottoms and tensor.shape != top.shape:
             message = f"it cannot work in place: it turns shape {top.shape} into {tensor.shape}"

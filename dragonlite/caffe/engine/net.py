@@ -28,10 +28,13 @@ from dragonlite.caffe.engine.reading import read_definition
 from dragonlite.caffe.engine.scripted import ScriptedNet
 from dragonlite.caffe.engine.tables import BlobVec, Table
 from dragonlite.caffe.engine.transfer import (
+    is_quantized,
     load_embedded_weights,
     load_weights,
     save_caffemodel,
     save_hdf5,
+    save_int8,
+    set_grids,
     share_weights,
 )
 from dragonlite.caffe.formats.definition import NetDefinition
@@ -61,6 +64,7 @@ _Outputs = str | Sequence[str | Blob] | None
 
 
 _DATA = operator.attrgetter("data_storage")
+_SAVE_INT8 = "to keep the net in int8, end the file's name with .int8"
 _EDIT_THE_FILE = "change the prototxt, and make another net"
 
 
@@ -169,6 +173,8 @@ class Net(Model):
         twin = type(self).__new__(type(self))
         with recorded_mode_scope(Mode(precision=self._precision)):
             twin._set_up(self._assembly.definition, shared=self._engine.parameters)
+        pairs = zip(twin._engine.layers, self._engine.layers, strict=True)
+        set_grids(twin._engine.layers, {x: y.public._grids for x, y in pairs if y.public._grids})
         added = {name: x for name, x in vars(self).items() if not hasattr(Net, name)}
         vars(twin).update(added | vars(twin))  # such as a Classifier's transformer
         resized = [name for name in twin.inputs if twin.blobs[name].shape != self.blobs[name].shape]
@@ -332,7 +338,7 @@ class Net(Model):
         self._turn.run(self._engine.clear_parameter_diffs)
 
     def copy_from(self, weights_file: StrPath) -> None:
-        """Load the weights of the layers that have the same names in a caffemodel or HDF5 file."""
+        """Load the layers that have the same names in a caffemodel, an HDF5 or an int8 file."""
         with self._turn.lock:
             load_weights(self._engine.layers, weights_file)
 
@@ -346,8 +352,15 @@ class Net(Model):
             share_weights(self._engine.layers, other._engine.layers)
 
     def save(self, weights_file: StrPath) -> None:
+        """Write a caffemodel; or, if the name ends with .int8, the file of a quantised net."""
+        layers = self._engine.layers
         with self._turn.lock:
-            save_caffemodel(self._engine.layers, self._engine.name, weights_file)
+            if os.fspath(weights_file).endswith(".int8"):
+                save_int8(layers, weights_file)
+                return
+            save_caffemodel(layers, self._engine.name, weights_file)
+        if is_quantized(layers):
+            warn("a caffemodel holds the weights in float32, with no calibration", _SAVE_INT8)
 
     def save_hdf5(self, weights_file: StrPath) -> None:
         with self._turn.lock:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from dragonlite.caffe.engine.blob import Blob
@@ -10,6 +10,7 @@ from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.caffe.engine.registry import LayerType
 from dragonlite.caffe.engine.tables import BlobVec
 from dragonlite.core.memory import Array
+from dragonlite.core.quantization import Grid
 from dragonlite.errors import NetError
 from dragonlite.nn.model import Model, Training
 
@@ -63,6 +64,8 @@ class Layer(LayerMethods, Model):
     param_str_: str
     phase: int
     _site: Site | None = None
+    #: In a quantised net: for each bottom, the grid that the layer reads it on, if any.
+    _grids: tuple[Grid | None, ...] = ()
     __blobs: BlobVec
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -90,6 +93,9 @@ class Layer(LayerMethods, Model):
             raise NetError("the layer is in no net", fix="take it from net.layer_dict")
         tops = self._site.apply(list(bottoms), **options)
         return tops[0] if len(tops) == 1 else tops
+
+    def _graph_settings(self) -> Hashable:
+        return super()._graph_settings(), self._grids
 
     def _children(self) -> dict[str, Model]:
         return {}

@@ -5,16 +5,26 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from dragonlite.base.files import StrPath
+from dragonlite.caffe.engine.graph_layer import GraphLayer
 from dragonlite.caffe.engine.layer import NetLayer
 from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.caffe.formats.stored_blob import StoredBlob, decode_blob
-from dragonlite.caffe.formats.weights import is_hdf5, read_caffemodel, write_caffemodel
+from dragonlite.caffe.formats.weights import (
+    LayerWeights,
+    by_name,
+    is_hdf5,
+    read_caffemodel,
+    write_caffemodel,
+)
 from dragonlite.caffe.formats.wire import WireError
+from dragonlite.core.quantization import Grid
+from dragonlite.core.revisions import revisions
 from dragonlite.core.storage import load_all
-from dragonlite.errors import NetError
+from dragonlite.errors import NetError, warn
 
 #: A layer's stored parameters, by their numbers.
 _Blobs = dict[int, StoredBlob]
@@ -90,15 +100,43 @@ def load_embedded_weights(layers: Sequence[NetLayer]) -> None:
             _assign([(layer, {index: blobs[index] for index in owned})])
 
 
+def is_quantized(layers: Sequence[NetLayer]) -> bool:
+    return any(layer.public._grids for layer in layers)
+
+
+def set_grids(layers: Sequence[NetLayer], grids: Mapping[NetLayer, Sequence[Grid | None]]) -> None:
+    """Have the layers read their bottoms on these grids. Those that have none run in float."""
+    if grids or is_quantized(layers):
+        for layer in layers:
+            layer.public._grids = tuple(grids.get(layer, ()))
+        revisions.advance()
+
+
+def _load_grids(layers: Sequence[NetLayer], entries: Sequence[LayerWeights], source: str) -> None:
+    """Layers that share a name take that name's entries in turn."""
+    waiting, grids = by_name(entries), {}
+    for layer in layers:
+        if (entry := next(waiting[layer.name], None)) and entry.grids:
+            grids[layer] = entry.grids
+    if is_quantized(layers) and not grids:
+        warn(
+            f"the net runs in float again, since it was not calibrated for the weights in {source}",
+            "quantize it again",
+        )
+    set_grids(layers, grids)
+
+
 def load_weights(layers: Sequence[NetLayer], path: StrPath) -> None:
     """Stored layers that the net lacks are skipped. On a mismatch, nothing is changed."""
     targets, source = _by_name(layers), os.fspath(path)
+    entries: list[LayerWeights] = []
     if is_hdf5(source):
         from dragonlite.caffe.formats.hdf5_weights import read_hdf5_weights
 
         stored, needed = list(read_hdf5_weights(source).items()), _owned(layers)
     else:
-        stored = [(entry.name, dict(enumerate(entry.blobs))) for entry in read_caffemodel(source)]
+        entries = read_caffemodel(source)
+        stored = [(entry.name, dict(enumerate(entry.blobs))) for entry in entries]
         needed = {layer: set(range(len(layer.blobs))) for layer in layers}
     weighted = {name for name, blobs in stored if blobs}
     matches = [
@@ -110,6 +148,7 @@ def load_weights(layers: Sequence[NetLayer], path: StrPath) -> None:
         if problem := _misfit(layer, blobs, needed[layer]):
             raise _mismatch(layer, problem, source)
     _assign(matches)
+    _load_grids(layers, entries, source)
 
     waiting = [name for name, layer in targets.items() if layer.parameters]
     if waiting and weighted.isdisjoint(waiting):
@@ -143,6 +182,24 @@ def save_caffemodel(
     layers: Sequence[NetLayer], name: str, path: StrPath, diffs: bool = False
 ) -> None:
     write_caffemodel(path, name, [(layer.spec.proto, _stored(layer, diffs)) for layer in layers])
+
+
+def save_int8(layers: Sequence[NetLayer], path: StrPath) -> None:
+    """Weights that several layers share stay float32, since each may round them its own way."""
+    from dragonlite.caffe.engine.layer_graph import rounded_parameters
+    from dragonlite.caffe.formats.int8 import QuantizedLayer, write_int8
+
+    if not is_quantized(layers):
+        message = "no layer of the net runs in int8, so there is no int8 file to write"
+        raise NetError(message, fix="quantize it first, if need be with a larger tolerance")
+    users = Counter(parameter for layer in layers for parameter in layer.parameters)
+    stored = []
+    for layer in layers:
+        grids, blobs = layer.public._grids, [x.data for x in _stored(layer, diffs=False)]
+        axes = rounded_parameters(layer) if grids and isinstance(layer, GraphLayer) else {}
+        axes = {n: axis for n, axis in axes.items() if users[layer.parameters[n]] == 1}
+        stored.append(QuantizedLayer(layer.name, layer.type, blobs, axes, grids))
+    write_int8(path, stored)
 
 
 def save_hdf5(layers: Sequence[NetLayer], path: StrPath, diffs: bool = False) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -36,6 +37,7 @@ from dragonlite.caffe.formats.wire import (
     delimited_field,
     read_fields,
 )
+from dragonlite.core.quantization import Grid
 from dragonlite.errors import FormatError
 from dragonlite.proto import Message, caffe_pb2
 
@@ -44,6 +46,7 @@ __all__ = [
     "SolverState",
     "StoredBlob",
     "blob_to_array",
+    "by_name",
     "is_hdf5",
     "read_blob_file",
     "read_caffemodel",
@@ -54,6 +57,7 @@ __all__ = [
 ]
 
 _HDF5_SIGNATURE = b"\x89HDF"
+INT8_SIGNATURE = b"DragonLite int8 "
 
 _CAFFEMODEL, _SOLVER_STATE, _BLOB_FILE = "caffemodel", "solver state", "blob file"
 _USES = {
@@ -87,6 +91,8 @@ class LayerWeights(NamedTuple):
     #: The old syntax has a number for it.
     stored_type: str | int
     blobs: list[StoredBlob]
+    #: Only from an int8 file: for each bottom, the grid that the layer reads it on, if any.
+    grids: tuple[Grid | None, ...] = ()
 
     @property
     def type(self) -> str:
@@ -95,6 +101,14 @@ class LayerWeights(NamedTuple):
             return self.stored_type
         names = {number: name for name, number in caffe_pb2.V1LayerParameter.LayerType.items()}
         return str(names.get(self.stored_type, self.stored_type))
+
+
+def by_name(layers: Iterable[LayerWeights]) -> Mapping[str, Iterator[LayerWeights]]:
+    """For any name, the layers that have it, to be taken in turn."""
+    lists = defaultdict(list)
+    for layer in layers:
+        lists[layer.name].append(layer)
+    return defaultdict(lambda: iter(()), {name: iter(some) for name, some in lists.items()})
 
 
 @dataclass(eq=False)
@@ -118,9 +132,14 @@ def read_caffemodel(path: StrPath, buffer: bytes | None = None) -> list[LayerWei
     """Every layer of a caffemodel in any of the three syntaxes, with or without blobs, in order.
 
     With a `buffer`, `path` only names it in errors. The arrays are views of the file's bytes, so
-    copy any that is to be changed or kept.
+    copy any that is to be changed or kept. An int8 file may stand in for a caffemodel.
     """
-    with _reading(path, _CAFFEMODEL, buffer) as content:
+    whole = read_whole(os.fspath(path), _CAFFEMODEL) if buffer is None else memoryview(buffer)
+    if whole[: len(INT8_SIGNATURE)] == INT8_SIGNATURE:
+        from dragonlite.caffe.formats.int8 import read_int8
+
+        return read_int8(path, whole)
+    with _reading(path, _CAFFEMODEL, whole) as content:
         return [
             _decode_layer(part.content(), _LAYER_SYNTAXES[part.number])
             for part in read_fields(content)
@@ -224,10 +243,10 @@ def _string(part: Field) -> str:
 
 
 @contextmanager
-def _reading(path: StrPath, kind: str, buffer: bytes | None = None) -> Iterator[memoryview]:
+def _reading(path: StrPath, kind: str, content: memoryview | None = None) -> Iterator[memoryview]:
     """The bytes of a file that is of this `kind`; a WireError in the block is blamed on it."""
     name = os.fspath(path)
-    content = read_whole(name, kind) if buffer is None else memoryview(buffer)
+    content = read_whole(name, kind) if content is None else content
     try:
         found = _kind_of(content)
         if found is None:

@@ -99,7 +99,7 @@ class Conv(ConvPass, saved_as="conv"):
     def flops(self, y: Tensor) -> Dim:
         return 2 * y.size * product(y.inputs[1].shape[1:])
 
-    def reference(self, x: Array, w: Array) -> Array:
+    def contract(self, x: Array, w: Array, /) -> Array:
         window = self.window
         out = constant_shape(
             tuple(
@@ -132,7 +132,7 @@ class ConvDataGrad(ConvPass, saved_as="conv_data_grad"):
         dy, w = y.inputs
         return 2 * dy.size * product(w.shape[1:])
 
-    def reference(self, dy: Array, w: Array) -> Array:
+    def contract(self, dy: Array, w: Array, /) -> Array:
         size, out = constant_shape(self.size), dy.shape[2:]
         dx = self._padded(np.zeros((len(dy), w.shape[1] * self.groups, *size), dy.dtype), out)
         for tap, seen in self.window.taps(out):
@@ -156,7 +156,7 @@ class ConvFilterGrad(ConvPass, saved_as="conv_filter_grad"):
     def flops(self, y: Tensor) -> Dim:
         return 2 * y.inputs[1].size * product(y.shape[1:])
 
-    def reference(self, x: Array, dy: Array) -> Array:
+    def contract(self, x: Array, dy: Array, /) -> Array:
         padded = self._padded(x, dy.shape[2:])
         shape = (dy.shape[1], x.shape[1] // self.groups)
         dw = np.zeros(shape + constant_shape(self.window.kernel), x.dtype)

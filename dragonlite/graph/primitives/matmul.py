@@ -28,7 +28,7 @@ class MatrixProduct(Contraction):
     def flops(self, y: Tensor) -> Dim:
         return 2 * y.size * y.inputs[0].shape[-1]
 
-    def reference(self, a: Array, b: Array) -> Array:
+    def contract(self, a: Array, b: Array, /) -> Array:
         return np.asarray(a @ b)
 
 

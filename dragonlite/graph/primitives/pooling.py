@@ -10,12 +10,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from dragonlite.core.dtypes import FLOATS, INT32, INT64, DType
+from dragonlite.core.dtypes import FLOAT32, FLOATS, INT32, INT64, UINT8, DType
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Shape, constant_shape, product, smaller
 from dragonlite.graph.op import Composite, Gradients, Op, Spec
 from dragonlite.graph.primitives.elementwise import Where
 from dragonlite.graph.primitives.gather import Gather
+from dragonlite.graph.primitives.reduce import Max
 from dragonlite.graph.primitives.window import Window
 from dragonlite.graph.requirements import require_at_least
 from dragonlite.graph.tensor import Tensor
@@ -29,6 +30,8 @@ class PoolPass(Op):
     size: Shape
     out: Shape
     diagram_role: ClassVar[str | None] = "pooling"
+    #: Whether it also takes the uint8 levels of quantised images.
+    takes_levels: ClassVar[bool] = False
 
     def flops(self, y: Tensor) -> Dim:
         return product((*y.shape[:2], *self.out, *self.window.kernel))
@@ -63,7 +66,8 @@ class PoolPass(Op):
     def _require_geometry(self, x: Tensor, spatial: Shape) -> None:
         """`x` must be float images of this spatial size, and each window must hold a pixel."""
         window = self.window
-        self.require_dtype(FLOATS, x)
+        if not (self.takes_levels and x.dtype == UINT8):
+            self.require_dtype(FLOATS, x)
         if not window.rank or set(window.dilation) != {1}:
             raise self.invalid("it has no spatial axis, or is dilated")
         self.require_rank(window.rank, self.size, self.out)
@@ -97,11 +101,14 @@ class PoolPass(Op):
 class MaxPool(PoolPass, saved_as="max_pool"):
     """The maximum of each window. As in Caffe, NaN never wins."""
 
+    takes_levels = True
+
     def infer(self, x: Tensor) -> Spec:
         return Spec(self._pooled_shape(x), x.dtype)
 
     def reference(self, x: Array) -> Array:
-        return np.asarray(np.fmax.reduce(self._taps(x, -np.inf), initial=-np.inf))
+        lowest = Max(()).neutral(x.dtype)
+        return np.asarray(np.fmax.reduce(self._taps(x, lowest), initial=lowest))
 
 
 class IndexedMaxPool(PoolPass, Composite, saved_as="indexed_max_pool"):
@@ -204,12 +211,15 @@ class SampledPoolIndex(PoolPass, saved_as="sampled_pool_index"):
 
 
 class AvgPool(PoolPass, saved_as="avg_pool"):
-    """The mean of each window, padding included."""
+    """The mean of each window, padding included. That of levels is float32."""
+
+    takes_levels = True
 
     def infer(self, x: Tensor) -> Spec:
-        return Spec(self._pooled_shape(x), x.dtype)
+        return Spec(self._pooled_shape(x), FLOAT32 if x.dtype == UINT8 else x.dtype)
 
     def reference(self, x: Array) -> Array:
+        x = x.astype(FLOAT32) if x.dtype == UINT8 else x
         return np.asarray(np.sum(self._taps(x, 0), axis=0) / self._areas(), x.dtype)
 
     def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:

@@ -86,6 +86,10 @@ class Scan(MultipleResults, saved_as="scan"):
     def with_sizes(self, sizes: Sizes) -> Self:
         return replace(self, sizes=sizes)
 
+    @property
+    def precisions(self) -> set[str]:
+        return {name for x in self.body if x.op for name in x.op.precisions}
+
     def with_precision(self, precision: str) -> Self:
         ops = {x: x.op.with_precision(precision) for x in self.body if x.op}
         if all(op is x.op for x, op in ops.items()):

@@ -3,7 +3,7 @@
 Importing a module registers its kernels.
 """
 
-from dragonlite.kernels.sources import array, pooling, products
+from dragonlite.kernels.sources import array, pooling, products, words
 from dragonlite.kernels.sources.registry import source, source_for
 
-__all__ = ["array", "pooling", "products", "source", "source_for"]
+__all__ = ["array", "pooling", "products", "source", "source_for", "words"]

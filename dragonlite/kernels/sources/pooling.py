@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 
-from dragonlite.core.dtypes import BOOL, INT32, DType
+from dragonlite.core.dtypes import BOOL, FLOAT32, INT32, DType, is_float
 from dragonlite.core.sizes import Dim, ceil_div
 from dragonlite.graph.primitives import pooling
+from dragonlite.graph.primitives.reduce import Max
 from dragonlite.kernels.language import Kernel, LocalVariable
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.sources.parts import accumulator, box, clamped, masked, under_window
@@ -54,7 +54,8 @@ def _window_maximum(
     k: Kernel, op: pooling.PoolPass, index: Sequence[Value], x: Operand
 ) -> tuple[Value, Value]:
     """The maximum of one window, and its flat index in the image."""
-    best, winner = accumulator(k, index, -math.inf, x.dtype), accumulator(k, index, -1, INT32)
+    best = accumulator(k, index, Max(()).neutral(x.dtype), x.dtype)
+    winner = accumulator(k, index, -1, INT32)
     for tap in box(k, op.window.kernel):
         # Clamping only repeats pixels of the same window, and a repeat never wins.
         pixel, _ = under_window(op.window, index[2:], tap, op.size, k, overhangs=True)
@@ -91,15 +92,16 @@ def max_pool_grad(
 
 @source(pooling.AvgPool)
 def avg_pool(k: Kernel, op: pooling.AvgPool, index: Sequence[Value], x: Operand) -> Value:
-    total = accumulator(k, index, 0, x.dtype)
+    dtype = x.dtype if is_float(x.dtype) else FLOAT32
+    total = accumulator(k, index, 0, dtype)
     for row in box(k, op.window.kernel[:-1]):
-        part = accumulator(k, index, 0, x.dtype)  # one long sum would drift
+        part = accumulator(k, index, 0, dtype)  # one long sum would drift
         for last in box(k, op.window.kernel[-1:]):
             tap = [*row, *last]
             pixel, inside = under_window(op.window, index[2:], tap, op.size, k, overhangs=True)
-            part.set(part.get() + masked(inside, x[[*index[:2], *pixel]]))
+            part.set(part.get() + masked(inside, x[[*index[:2], *pixel]].astype(dtype)))
         total.set(total.get() + part.get())
-    return total.get() * _share(k, op, index[2:], x.dtype)
+    return total.get() * _share(k, op, index[2:], dtype)
 
 
 @source(pooling.AvgPoolGrad)

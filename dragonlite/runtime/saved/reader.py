@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+import dragonlite.graph.primitives.quantization
 import dragonlite.ops  # noqa: F401  (importing an operator registers its saved name)
 from dragonlite.core.archive import Archive, stored_dtype
 from dragonlite.core.dtypes import is_float

@@ -21,11 +21,19 @@ from dragonlite.backends.cpu.run.program import (
     Stretch,
     Table,
 )
-from dragonlite.backends.cpu.tuned import conv, depthwise, matmul, outer_products, winograd_choice
+from dragonlite.backends.cpu.tuned import (
+    conv,
+    depthwise,
+    factors,
+    matmul,
+    outer_products,
+    winograd_choice,
+)
 from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.plan import Plan
 from dragonlite.compiler.rewrite import Rule
 from dragonlite.core.sizes import Dim
+from dragonlite.graph.op import Contraction
 from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad
 from dragonlite.graph.primitives.matmul import MatMul, MatrixProduct
 from dragonlite.kernels.language import Address, Kernel
@@ -35,6 +43,7 @@ from dragonlite.kernels.trace import trace
 
 # The first that applies wins. What none takes (such as float64) runs on the shared kernels.
 _TILED = (
+    (Contraction, factors.in_float32_if_no_faster),
     (MatMul, outer_products.lower_matmul),
     (MatrixProduct, matmul.lower),
     (Conv, winograd_choice.lower_forward),
@@ -47,6 +56,7 @@ _TILED = (
     (ConvFilterGrad, depthwise.lower_filter_grad),
     (ConvFilterGrad, outer_products.lower_filter_grad),
     (ConvFilterGrad, conv.lower_filter_grad),
+    (Contraction, factors.on_rounded_factors),
 )
 
 

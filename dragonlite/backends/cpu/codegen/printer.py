@@ -21,6 +21,7 @@ from dragonlite.core.dtypes import (
     is_signed,
     kind_of,
 )
+from dragonlite.core.narrow import BFLOAT16, INT8, INT16, UINT16
 from dragonlite.errors import DTypeError
 from dragonlite.kernels.ir import Block, Instruction, live_instructions
 from dragonlite.kernels.language import Kernel
@@ -65,7 +66,13 @@ LLVM_TYPES = {
     UINT8: LlvmType("i8", "i8", 8),
     UINT32: LlvmType("i32", "i32", 32),
     BOOL: LlvmType("i1", "i1", 1),
+    INT8: LlvmType("i8", "i8", 8),
+    INT16: LlvmType("i16", "i16", 16),
+    UINT16: LlvmType("i16", "i16", 16),
+    # It is only ever moved or converted. With its own type, LLVM would call a library to do that.
+    BFLOAT16: LlvmType("i16", "i16", 16),
 }
+_ELEMENT_BITS = {"i8": 8, "i16": 16, "bfloat": 16, "i32": 32}
 
 
 def _llvm_type(dtype: DType) -> LlvmType:
@@ -139,7 +146,7 @@ class _Printer:
         scalar = _llvm_type(value.dtype).suffix
         return f"v{self._lanes}{scalar}" if value.vector else scalar
 
-    def _intrinsic(self, name: str, result: str, *args: tuple[str, str]) -> str:
+    def _invoke(self, name: str, result: str, *args: tuple[str, str]) -> str:
         self._declarations[f"declare {result} @llvm.{name}({', '.join(t for t, _ in args)})"] = None
         call = f"call {result} @llvm.{name}({', '.join(map(' '.join, args))})"
         if result != "void":
@@ -184,19 +191,38 @@ class _Printer:
 
     def _fma(self, value: Instruction, *args: Instruction) -> str:
         name = f"fmuladd.{self._suffix(value)}"
-        return self._intrinsic(name, self._type(value), *map(self._pair, args))
+        return self._invoke(name, self._type(value), *map(self._pair, args))
+
+    def _intrinsic(self, value: Instruction, *args: Instruction) -> str:
+        name, element = value.detail
+        kind = f"<{32 * self._lanes // _ELEMENT_BITS[element]} x {element}>"
+        registers = (
+            (kind, self._emit(f"bitcast {self._register(x)} to {kind}")) for x in args[-2:]
+        )
+        return self._invoke(name, self._type(value), *map(self._pair, args[:-2]), *registers)
+
+    def _register(self, x: Instruction) -> str:
+        """A vector with its type; or if it fills two registers, its first half."""
+        if x.dtype.itemsize == 4:
+            return self._typed(x)
+        half = self._lanes // 2
+        pattern = f"<{half} x i32> {_list('i32', range(half))}"
+        return f"<{half} x i64> " + self._emit(f"shufflevector {self._typed(x, x)}, {pattern}")
 
     def _call(self, value: Instruction, x: Instruction) -> str:
         name = f"{value.detail}.{self._suffix(value)}"
-        return self._intrinsic(name, self._type(value), self._pair(x))
+        return self._invoke(name, self._type(value), self._pair(x))
 
     def _cast(self, value: Instruction, x: Instruction) -> str:
         old, new = x.dtype, value.dtype
+        if BFLOAT16 in (old, new):
+            assert FLOAT32 in (old, new)
+            return self._to_bfloat16(x) if new == BFLOAT16 else self._from_bfloat16(x)
         growth = _llvm_type(new).bits - _llvm_type(old).bits
         if is_float(old) and not is_float(new):
             operation = "fptosi" if is_signed(new) else "fptoui"
             name = f"{operation}.sat.{self._suffix(value)}.{self._suffix(x)}"
-            return self._intrinsic(name, self._type(value), self._pair(x))
+            return self._invoke(name, self._type(value), self._pair(x))
         if is_float(old):
             operation = "fpext" if growth > 0 else "fptrunc"
         elif is_float(new):
@@ -206,6 +232,36 @@ class _Printer:
         else:
             operation = "trunc" if growth < 0 else "bitcast"
         return self._emit(f"{operation} {self._typed(x)} to {self._type(value)}")
+
+    def _like(self, x: Instruction, element: str) -> str:
+        return self._wide(element) if x.vector else element
+
+    def _on_bits(self, x: Instruction, operation: str, name: str, number: int) -> str:
+        """An operation on 32-bit integers, in the form of `x`, with a constant."""
+        constant = f"splat (i32 {number})" if x.vector else number
+        return self._emit(f"{operation} {self._like(x, 'i32')} {name}, {constant}")
+
+    def _from_bfloat16(self, x: Instruction) -> str:
+        bits = self._emit(f"zext {self._typed(x)} to {self._like(x, 'i32')}")
+        bits = self._on_bits(x, "shl", bits, 16)
+        return self._emit(f"bitcast {self._like(x, 'i32')} {bits} to {self._like(x, 'float')}")
+
+    def _to_bfloat16(self, x: Instruction) -> str:
+        """Round to the nearest, and to even on a tie."""
+        words, halves = self._like(x, "i32"), self._like(x, "i16")
+        if x.vector and self._kernel.processor.has_bfloat16:
+            rounded = self._emit(f"fptrunc {self._typed(x)} to {self._wide('bfloat')}")
+            return self._emit(f"bitcast {self._wide('bfloat')} {rounded} to {halves}")
+        bits = self._emit(f"bitcast {self._typed(x)} to {words}")
+        odd = self._on_bits(x, "and", self._on_bits(x, "lshr", bits, 16), 1)
+        raised = self._emit(f"add {words} {self._on_bits(x, 'add', bits, 0x7FFF)}, {odd}")
+        # The carry could turn a NaN into a number.
+        is_nan = self._emit(f"fcmp uno {self._typed(x)}, {self._names[x]}")
+        quiet = self._on_bits(x, "or", bits, 0x400000)
+        bits = self._emit(
+            f"select {self._like(x, 'i1')} {is_nan}, {words} {quiet}, {words} {raised}"
+        )
+        return self._emit(f"trunc {words} {self._on_bits(x, 'lshr', bits, 16)} to {halves}")
 
     def _bitcast(self, value: Instruction, x: Instruction) -> str:
         return self._emit(f"bitcast {self._typed(x)} to {self._type(value)}")
@@ -245,7 +301,7 @@ class _Printer:
             return name
         # Otherwise LLVM searches through a transpose's rounds for long, and finds nothing better.
         kind = self._type(value)
-        return self._intrinsic(f"arithmetic.fence.{self._suffix(value)}", kind, (kind, name))
+        return self._invoke(f"arithmetic.fence.{self._suffix(value)}", kind, (kind, name))
 
     def _offset(self, value: Instruction, *args: Instruction) -> str:
         return self._emit(f"getelementptr {_llvm_type(value.dtype).name}, {self._typed(*args)}")
@@ -260,7 +316,7 @@ class _Printer:
         if not mask:
             return self._emit(f"load {kind}, {self._typed(address)}, align {value.dtype.itemsize}")
         args = self._pair(address), *self._access(value, mask), (kind, "zeroinitializer")
-        return self._intrinsic(f"masked.load.{self._suffix(value)}.p0", kind, *args)
+        return self._invoke(f"masked.load.{self._suffix(value)}.p0", kind, *args)
 
     def _store(
         self, value: Instruction, address: Instruction, x: Instruction, *mask: Instruction
@@ -269,18 +325,18 @@ class _Printer:
             self._lines.append(f"store {self._typed(x, address)}, align {value.dtype.itemsize}")
             return ""
         args = self._pair(x), self._pair(address), *self._access(value, mask)
-        return self._intrinsic(f"masked.store.{self._suffix(value)}.p0", "void", *args)
+        return self._invoke(f"masked.store.{self._suffix(value)}.p0", "void", *args)
 
     def _prefetch(self, value: Instruction, address: Instruction) -> str:
         use, second_level, data = (("i32", str(number)) for number in (int(value.detail), 2, 1))
-        return self._intrinsic("prefetch.p0", "void", self._pair(address), use, second_level, data)
+        return self._invoke("prefetch.p0", "void", self._pair(address), use, second_level, data)
 
     def _gather(
         self, value: Instruction, base: Instruction, index: Instruction, *mask: Instruction
     ) -> str:
         kind, addresses = self._type(value), (self._wide("ptr"), self._offset(value, base, index))
         args = addresses, *self._access(value, mask), (kind, "zeroinitializer")
-        return self._intrinsic(f"masked.gather.{self._suffix(value)}.v{self._lanes}p0", kind, *args)
+        return self._invoke(f"masked.gather.{self._suffix(value)}.v{self._lanes}p0", kind, *args)
 
     def _scatter(
         self,
@@ -292,9 +348,7 @@ class _Printer:
     ) -> str:
         addresses = self._wide("ptr"), self._offset(value, base, index)
         args = self._pair(x), addresses, *self._access(value, mask)
-        return self._intrinsic(
-            f"masked.scatter.{self._suffix(value)}.v{self._lanes}p0", "void", *args
-        )
+        return self._invoke(f"masked.scatter.{self._suffix(value)}.v{self._lanes}p0", "void", *args)
 
     def _variable(self, value: Instruction) -> str:
         name = f"%v{next(self._numbers)}"

@@ -35,6 +35,9 @@ class TimingBackend(Backend):
         self._backend = backend
         self.timings: list[Timings] = []
 
+    def honours(self, precision: str) -> bool:
+        return self._backend.honours(precision)
+
     def compile(self, task: Task) -> list[_TimedProgram]:
         programs, parts = self._backend.compile(task), task.nodes()
         preparations: list[list[Tensor]] = [[]] * (len(programs) - len(parts))

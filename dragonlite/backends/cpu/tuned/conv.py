@@ -6,9 +6,11 @@ Any size, stride, padding, dilation and grouping runs here.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from dragonlite.backends.cpu.dots import Dot
 from dragonlite.backends.cpu.machine import Machine
+from dragonlite.backends.cpu.tuned.factors import LeftFactor, dot_for, left_words, right_words
 from dragonlite.backends.cpu.tuned.sweep import MOST_TILES, Sweep
 from dragonlite.backends.cpu.tuned.tile import (
     LINE,
@@ -19,7 +21,7 @@ from dragonlite.backends.cpu.tuned.tile import (
     sparingly,
     steps_of,
 )
-from dragonlite.compiler.lowered import Fold, Order, arranged, channels_last
+from dragonlite.compiler.lowered import Fold, Interleave, Order, arranged, channels_last
 from dragonlite.core.dtypes import FLOAT32, INT64
 from dragonlite.core.sizes import (
     Dim,
@@ -35,6 +37,7 @@ from dragonlite.core.sizes import (
 from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
 from dragonlite.graph.primitives.reduce import Sum
+from dragonlite.graph.primitives.views import Pad
 from dragonlite.graph.primitives.window import Window
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body, Place
@@ -59,9 +62,10 @@ _PLANAR_CHANNELS = 4
 class DirectPass(Tiled):
     tile: Tile
     window: Window
-    #: (groups, outputs in each, channels in each).
+    #: (groups, outputs in each, channels in each). An axis that is summed over counts words.
     filters: tuple[int, int, int]
     tasks: int
+    contracts = True
 
     def order(self, ndim: int) -> Order:
         return channels_last(ndim)
@@ -100,9 +104,10 @@ class DirectForward(DirectPass):
 
     out: Shape
     sweep: Sweep
+    planar: bool
 
     def infer(self, x: Tensor, w: Tensor) -> Spec:
-        return Spec((x.shape[0], self.filters[0] * self.filters[1], *self.out), FLOAT32)
+        return Spec((x.shape[0], self.filters[0] * self.filters[1], *self.out), self.tile.dot.total)
 
     def emit(self, body: Body, x: Operand, w: Operand) -> None:
         k, tile, sweep = body.k, self.tile, self.sweep
@@ -117,7 +122,8 @@ class DirectForward(DirectPass):
         first = band * each
         count = least(pixels.count - first, each)
 
-        table, block = k.scratch(MOST_TILES * tile.rows, INT64), k.scratch(tile.rows * tile.width)
+        table = k.scratch(MOST_TILES * tile.rows, INT64)
+        block = k.scratch(tile.rows * tile.width, tile.dot.total)
         self.corners(k, table, x, self.out, first, count)
         source = x.pointer + group * channels * x.strides[1]
         for top in k.loop(0, count, tile.rows):
@@ -161,7 +167,7 @@ class DirectForward(DirectPass):
     def _steps(self, k: Kernel, x: Operand) -> Iterator[tuple[Index, Index]]:
         (height, width), (gap_y, gap_x) = self.window.kernel, self.window.dilation
         groups, _, run = self.filters
-        if is_planar(self.filters):
+        if self.planar:
             for c in k.loop(run):
                 for r in k.loop(height):
                     offset, line = c * x.strides[1] + r * gap_y * x.strides[2], c * height + r
@@ -311,7 +317,8 @@ class DirectFilterGrad(DirectPass):
         tap_count = least(taps - first_tap, each)
 
         table, tap_offsets = k.scratch(_BLOCK_PIXELS, INT64), k.scratch(each, INT64)
-        grads, sums = k.scratch(_BLOCK_PIXELS * tile.width), k.scratch(each * tile.width)
+        grads = k.scratch(_BLOCK_PIXELS * tile.width, tile.dot.word)
+        sums = k.scratch(each * tile.width)
         for i in k.loop(each):
             tap = k.value(least(first_tap + i, taps - 1))
             r, s, c = unravel(tap, [*self.window.kernel, self.filters[2]])
@@ -363,23 +370,34 @@ def is_planar(filters: tuple[int, int, int]) -> bool:
     return filters[0] * filters[2] <= _PLANAR_CHANNELS
 
 
-def _padded(x: Tensor, window: Window, filters: tuple[int, int, int]) -> Tensor:
-    laid_out = arranged if is_planar(filters) else images
-    return laid_out(zero_padded(laid_out(x), window.pad))
+def _laid_out(x: Tensor, planar: bool) -> Tensor:
+    return arranged(x) if planar else images(x)
+
+
+def _channel_words(dot: Dot, x: Tensor, groups: int, planar: bool = False) -> Tensor:
+    """Images with their channels in words, of which no two groups share one."""
+    x, (batch, channels, *size) = _laid_out(x, planar), x.shape
+    if groups == 1 or (channels // groups) % dot.depth == 0:
+        return _laid_out(left_words(dot, x, 1), planar)
+    words = left_words(dot, x.reshape((batch, groups, channels // groups, *size)), 2)
+    return _laid_out(words.reshape((batch, groups * words.shape[2], *size)), planar)
 
 
 def lower_forward(machine: Machine, op: Conv, x: Tensor, w: Tensor) -> Tensor | None:
     if not (filters := tiled_filters(op, x, w.shape)):
         return None
-    out = op(x, w).shape[2:]
-    pixels, depth = x.shape[0] * product(out), example(product(w.shape[1:]))
-    tile = Tile.choose(machine, filters[1], pixels)
+    dot, planar, out = dot_for(machine, op), is_planar(filters), op(x, w).shape[2:]
+    weights = right_words(dot, w.reshape((*filters, *op.window.kernel)), 2)
+    filters = filters[0], filters[1], example(weights.shape[2])
+    pixels, depth = x.shape[0] * product(out), example(product(weights.shape[2:]))
+    tile = Tile.choose(machine, filters[1], pixels, dot=dot)
     heavy = example(w.size) > example(x.size)
     sweep = Sweep.choose(machine, tile, pixels, (*filters[:2], depth), heavy)
-    order = (0, 1, 3, 4, 5, 2) if is_planar(filters) else (0, 1, 4, 5, 3, 2)
-    packed = tile.packed(w.reshape((*filters, *op.window.kernel)), 1, order)
-    forward = DirectForward(tile, op.window, filters, machine.tasks, out, sweep)
-    return forward(_padded(x, op.window, filters), packed)
+    packed = tile.packed(weights, 1, (0, 1, 3, 4, 5, 2) if planar else (0, 1, 4, 5, 3, 2))
+    left = LeftFactor.of(dot, x)
+    padded = left.padded(_channel_words(dot, left.terms, op.groups, planar), op.window.pad)
+    forward = DirectForward(tile, op.window, filters, machine.tasks, out, sweep, planar)
+    return left.finished(forward(_laid_out(padded, planar), packed), w, 0)
 
 
 def lower_data_grad(machine: Machine, op: ConvDataGrad, dy: Tensor, w: Tensor) -> Tensor | None:
@@ -390,12 +408,14 @@ def lower_data_grad(machine: Machine, op: ConvDataGrad, dy: Tensor, w: Tensor) -
         swapped = w.reshape(filters).transpose((0, 2, 1)).reshape((-1, outputs, 1, 1))
         return lower_forward(machine, op.forward, dy, swapped)
     apart, columns = (1, width * channels) if op.window.dilation[1] == 1 else (width, channels)
-    tile = Tile.choose(machine, columns)
-    by_row = w.reshape((*filters, height, width)).transpose((0, 3, 1, 4, 2))
-    by_row = by_row.reshape((groups, height, outputs, apart, columns))
+    tile = Tile.choose(machine, columns, dot=(dot := dot_for(machine, op)))
+    weights = right_words(dot, w.reshape((groups, outputs, channels * height * width)), 1)
+    filters = groups, example(weights.shape[1]), channels
+    by_row = weights.reshape((*filters, height, width)).transpose((0, 3, 1, 4, 2))
+    by_row = by_row.reshape((groups, height, filters[1], apart, columns))
     packed = tile.packed(by_row, 4, (0, 1, 3, 4, 2, 5))
     grad = DirectDataGrad(tile, op.window, filters, machine.tasks, op.size, op.precision)
-    return grad(images(dy), packed)
+    return grad(_channel_words(dot, dy, groups), packed)
 
 
 def summed_parts(parts: Tensor) -> Tensor:
@@ -403,14 +423,30 @@ def summed_parts(parts: Tensor) -> Tensor:
     return total.reshape(parts.shape[1:])
 
 
+def _pixel_words(dot: Dot, x: Tensor, window: Window, width: Dim) -> tuple[Tensor, Window]:
+    """The padded images, and a window that slides over them a word of output pixels at a time.
+
+    Each word holds what one tap sees from so many neighbours in a row, of which there are `width`.
+    """
+    if dot.depth == 1:
+        return zero_padded(x, window.pad), window
+    down, across = constant_shape(window.stride)
+    count = (width - 1) * dot.depth * across + window.span(1)
+    reach = larger(count + (dot.depth - 1) * across, x.shape[3] + window.pad[1])
+    padding = Pad((0, 0, *window.pad), (*x.shape[:2], x.shape[2] + 2 * window.pad[0], reach))
+    words = Interleave(dot.left, dot.word, 3, padding, count, 1, across)(x)
+    return words, replace(window, stride=(down, across * dot.depth))
+
+
 def lower_filter_grad(machine: Machine, op: ConvFilterGrad, x: Tensor, dy: Tensor) -> Tensor | None:
     shape = op(x, dy).shape
     if not (filters := tiled_filters(op, x, shape)):
         return None
     groups, outputs, channels = filters
-    tile = Tile.choose(machine, outputs, product(shape[1:]))
-    parts = DirectFilterGrad(tile, op.window, filters, machine.tasks)(
-        _padded(x, op.window, filters), images(dy)
-    )
+    dot, planar = dot_for(machine, op), is_planar(filters)
+    tile = Tile.choose(machine, outputs, product(shape[1:]), dot=dot)
+    grads = images(right_words(dot, images(dy), 3))
+    padded, window = _pixel_words(dot, _laid_out(x, planar), op.window, grads.shape[3])
+    parts = DirectFilterGrad(tile, window, filters, machine.tasks)(_laid_out(padded, planar), grads)
     by_tap = summed_parts(parts).reshape((groups, *op.window.kernel, channels, outputs))
     return by_tap.transpose((0, 4, 3, 1, 2)).reshape(shape)

@@ -1,6 +1,7 @@
 """Convolution with one filter for each channel, in its three passes.
 
-Vectors run along the channels, and a few neighbouring pixels share their loads.
+Vectors run along the channels, and a few neighbouring pixels share their loads. Narrow images are
+widened as they are loaded: float32 holds a sum of 16 x 16 products of int8 levels exactly.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.tuned.conv import summed_parts
+from dragonlite.backends.cpu.tuned.factors import narrowed, rounded
 from dragonlite.compiler.lowered import Order, arranged, channels_last
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.sizes import Dim, Shape, ceil_div, clamp, constant_shape, example, larger
@@ -36,6 +38,7 @@ class DepthwisePass(Tiled):
     #: How many pixels of a row are computed together.
     run: int
     tasks: int
+    contracts = True
 
     def _runs(self, k: Kernel, width: Dim) -> Iterator[tuple[Value, int]]:
         """The first pixel and the length of each run of a row. The rest go one by one."""
@@ -80,9 +83,9 @@ class _Pixels:
     """Loads from an image, with zeros to its left and right."""
 
     def __init__(self, k: Kernel, x: Operand):
-        self._k, self._x, self._zeros = k, x, k.scratch(x.shape[1])
+        self._k, self._x, self._zeros = k, x, k.scratch(x.shape[1], x.stored_dtype)
         for c in k.vectors(x.shape[1]):
-            self._zeros[c] = 0.0
+            self._zeros[c] = 0
 
     def has(self, row: Value) -> Value:
         return (row >= 0) & (row < self._x.shape[2])
@@ -100,7 +103,7 @@ class _Pixels:
             else:
                 outside = (left < -column) | (left >= x.shape[3] - column)
                 value = (start + step).unless(outside, self._zeros)[c]
-            yield from ((tap, value) for tap in taps if tap.column == column)
+            yield from ((tap, value.astype(FLOAT32)) for tap in taps if tap.column == column)
 
 
 @dataclass(frozen=True)
@@ -235,18 +238,20 @@ def lower_forward(machine: Machine, op: Conv, x: Tensor, w: Tensor) -> Tensor | 
         return None
     out = op(x, w).shape[2:]
     forward = DepthwiseForward(op.window, _run_for(out[1]), machine.tasks, out, False)
-    return forward(images(x), _by_tap(w))
+    return forward(images(narrowed(op, x)), _by_tap(rounded(op, w)))
 
 
 def lower_data_grad(machine: Machine, op: ConvDataGrad, dy: Tensor, w: Tensor) -> Tensor | None:
     if not _applies(op, dy, w.shape):
         return None
     run = _run_for(op.size[1], constant_shape(op.window.stride)[1])
-    return DepthwiseForward(op.window, run, machine.tasks, op.size, True)(images(dy), _by_tap(w))
+    transposed = DepthwiseForward(op.window, run, machine.tasks, op.size, True)
+    return transposed(images(narrowed(op, dy)), _by_tap(rounded(op, w)))
 
 
 def lower_filter_grad(machine: Machine, op: ConvFilterGrad, x: Tensor, dy: Tensor) -> Tensor | None:
     if not _applies(op, x, shape := op(x, dy).shape):
         return None
     grad = DepthwiseFilterGrad(op.window, _run_for(dy.shape[3]), machine.tasks)
-    return summed_parts(grad(images(x), images(dy))).transpose((2, 0, 1)).reshape(shape)
+    parts = grad(images(narrowed(op, x)), images(narrowed(op, dy)))
+    return summed_parts(parts).transpose((2, 0, 1)).reshape(shape)

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dragonlite.backends.cpu.machine import Machine
+from dragonlite.backends.cpu.tuned.factors import LeftFactor, dot_for, left_words, right_words
 from dragonlite.backends.cpu.tuned.tile import Tile, steps_of
 from dragonlite.compiler.constants import is_constant
 from dragonlite.compiler.lowered import InMemory, Reused, arranged
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.sizes import Dim, ceil_div, clamp, example, larger, product, round_up
-from dragonlite.graph.op import Op, Spec
+from dragonlite.graph.op import Spec
+from dragonlite.graph.primitives.matmul import MatrixProduct
 from dragonlite.graph.primitives.views import Transpose
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body
@@ -57,9 +59,10 @@ class TiledMatMul(Tiled):
     tile: Tile
     tasks: int
     width: Dim
+    contracts = True
 
     def infer(self, a: Tensor, b: Tensor) -> Spec:
-        return Spec((*a.shape[:-1], self.width), FLOAT32)
+        return Spec((*a.shape[:-1], self.width), self.tile.dot.total)
 
     def emit(self, body: Body, a: Operand, b: Operand) -> None:
         k, tile = body.k, self.tile
@@ -76,11 +79,11 @@ class TiledMatMul(Tiled):
         band_rows = round_up(ceil_div(height, bands), tile.rows)
         first_column, columns = panel * tile.width, tile.columns_in(panel, width)
 
-        block = k.scratch(tile.rows * tile.width)
+        block = k.scratch(tile.rows * tile.width, tile.dot.total)
         if ready:
             packed = b.pointer + b.offset([panel, 0, 0])
         else:
-            packed = k.scratch(round_up(depth, tile.lanes) * tile.width)
+            packed = k.scratch(round_up(depth, tile.lanes) * tile.width, tile.dot.word)
             self._pack(k, b, item, packed, depth, first_column, columns)
 
         stop = least((band + 1) * band_rows, height)
@@ -173,19 +176,22 @@ class DotProducts(Tiled):
                     body.run({0: top + down, 1: column + first}, (block + down * each)[column])
 
 
-def lower(machine: Machine, op: Op, a: Tensor, b: Tensor) -> Tensor | None:
+def lower(machine: Machine, op: MatrixProduct, a: Tensor, b: Tensor) -> Tensor | None:
     if a.dtype != FLOAT32:
         return None
     few_rows = example(a.shape[-2]) <= _FEW_ROWS and example(b.shape[-2]) >= 8 * machine.lanes
-    if few_rows and b.ndim == 2 and isinstance(b.op, Transpose):
+    dot = dot_for(machine, op)
+    if few_rows and dot.depth == 1 and b.ndim == 2 and isinstance(b.op, Transpose):
         side = 4 if machine.registers > 16 else 3
         tall = min(max(example(a.shape[0]), 1), side)
         return DotProducts(tall, side if tall == side else 8 // tall)(
             arranged(a), arranged(b.inputs[0])
         )
-    tile = Tile.choose(machine, b.shape[-1], a.shape[-2])
+    tile = Tile.choose(machine, b.shape[-1], a.shape[-2], dot=dot)
     tiled = TiledMatMul(tile, machine.tasks, b.shape[-1])
     reused = isinstance(b.op, Reused) or is_constant(b) or example(a.shape[-2]) >= _MANY_ROWS
+    left, right = LeftFactor.of(dot, a), right_words(dot, b, b.ndim - 2)
     if b.ndim == 2 and isinstance(b.shape[1], int) and reused:
-        return tiled(InMemory()(a), tile.packed(b.T, 0, (0, 2, 1)))
-    return tiled(InMemory()(a), InMemory()(b))
+        right = tile.packed(right.T, 0, (0, 2, 1))
+    sums = tiled(InMemory()(left_words(dot, left.terms, a.ndim - 1)), InMemory()(right))
+    return left.finished(sums, b, 1)

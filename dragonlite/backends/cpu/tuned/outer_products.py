@@ -11,11 +11,12 @@ from dataclasses import dataclass
 
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.tuned.conv import summed_parts
+from dragonlite.backends.cpu.tuned.factors import dot_for, narrowed
 from dragonlite.backends.cpu.tuned.tile import LINE, Tile, steps_of
 from dragonlite.compiler.lowered import InMemory
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.sizes import ceil_div, clamp, constant_shape
-from dragonlite.graph.op import Spec
+from dragonlite.graph.op import Contraction, Spec
 from dragonlite.graph.primitives.convolution import ConvFilterGrad
 from dragonlite.graph.primitives.matmul import MatMul
 from dragonlite.graph.primitives.views import Transpose
@@ -23,11 +24,12 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body
 from dragonlite.kernels.lowering import images
 from dragonlite.kernels.operand import Operand
+from dragonlite.kernels.sources.words import word_of
 from dragonlite.kernels.trace import Tiled
-from dragonlite.kernels.values import Index, least
+from dragonlite.kernels.values import Index, Value, least, select
 
-# The most rows and columns of a task's sums, and the terms that it copies at a time.
-_ROWS, _COLUMNS, _TERMS = 132, 256, 128
+# The most rows and columns of a task's sums, and the words of terms that it copies at a time.
+_ROWS, _COLUMNS, _WORDS = 132, 256, 128
 
 
 def _even_share(total: int, most: int, multiple: int) -> int:
@@ -41,6 +43,7 @@ class OuterProducts(Tiled):
 
     tile: Tile
     tasks: int
+    contracts = True
 
     def _block(self, rows: int, columns: int) -> tuple[int, int]:
         tile = self.tile
@@ -50,7 +53,9 @@ class OuterProducts(Tiled):
         rows, columns = constant_shape((a.shape[1], b.shape[1]))
         tall, wide = self._block(rows, columns)
         blocks = math.ceil(rows / tall) * math.ceil(columns / wide)
-        parts = clamp(ceil_div(a.shape[0], _TERMS), 1, math.ceil(self.tasks / blocks))
+        parts = clamp(
+            ceil_div(a.shape[0], _WORDS * self.tile.dot.depth), 1, math.ceil(self.tasks / blocks)
+        )
         return Spec((parts, rows, columns), FLOAT32)
 
     def emit(self, body: Body, a: Operand, b: Operand) -> None:
@@ -66,38 +71,48 @@ class OuterProducts(Tiled):
             return tile.columns_in(across * (wide // tile.width) + panel, width)
 
         pitch = (math.ceil(tall / LINE) | 1) * LINE  # an odd number of lines uses every cache set
-        panel_size = _TERMS * tile.width + LINE
-        slivers, packed = k.scratch(_TERMS * pitch), k.scratch(wide // tile.width * panel_size)
+        dot, panel_size = tile.dot, _WORDS * tile.width + LINE
+        run, line_size = _WORDS * dot.depth, LINE * FLOAT32.itemsize // dot.left.itemsize
+        slivers = k.scratch(_WORDS * pitch, dot.word)
+        packed = k.scratch(wide // tile.width * panel_size, dot.word)
         sums = k.scratch(tall * wide)
         for i in k.loop(0, tall * wide, tile.lanes):
             sums[k.across(i)] = 0.0
 
         def fetch(first: Index, turn: Index, panel: Index) -> None:
             """Each tile asks for a few cache lines of the next block."""
-            each, lines = math.ceil(_TERMS * tile.rows / tall), math.ceil(tall / LINE)
+            each, lines = math.ceil(run * tile.rows / tall), math.ceil(tall / line_size)
             lines_each = math.ceil(lines * tile.width / wide)
-            for i in k.loop(turn * each, least((turn + 1) * each, _TERMS)):
+            for i in k.loop(turn * each, least((turn + 1) * each, run)):
                 for line in range(lines_each):
-                    row = least((panel * lines_each + line) * LINE, tall - 1)
+                    row = least((panel * lines_each + line) * line_size, tall - 1)
                     (a.pointer + a.offset([first + i, top + row])).prefetch()
-                for column in range(0, tile.width, LINE):
+                for column in range(0, tile.width, line_size):
                     place = [first + i, left + panel * tile.width + column]
                     (b.pointer + b.offset(place)).prefetch()
 
         share = ceil_div(terms, parts)
         stop = least((part + 1) * share, terms)
-        for first in k.loop(part * share, stop, _TERMS):
-            count = least(stop - first, _TERMS)
+
+        def word(x: Operand, term: Value, column: Value) -> Value:
+            """The terms from this one on, in a vector of columns. Past the end they are 0."""
+            later = (term + i for i in range(1, dot.depth))
+            rest = [select(i < stop, x[least(i, stop - 1), column], 0) for i in later]
+            return word_of([x[term, column], *rest], dot.left, dot.word)
+
+        for first in k.loop(part * share, stop, run):
+            count = (least(stop - first, run) + (dot.depth - 1)) // dot.depth
             for i in k.loop(count):
+                term = k.value(first + i * dot.depth)
                 for row in k.vectors(rows):
-                    (slivers + i * pitch)[row] = a[first + i, row + top]
+                    (slivers + i * pitch)[row] = word(a, term, row + top)
                 for panel in k.loop(panels):
                     line = packed + (panel * panel_size + i * tile.width)
                     for column in k.vectors(columns_in(panel)):
-                        line[column] = b[first + i, column + (left + panel * tile.width)]
+                        line[column] = word(b, term, column + (left + panel * tile.width))
             for start in k.loop(0, rows, tile.rows):
                 for panel in k.loop(panels):
-                    fetch(first + _TERMS, start // tile.rows, panel)
+                    fetch(first + run, start // tile.rows, panel)
                     block = sums + (panel * tall + start) * tile.width
                     factors = [slivers + start + i for i in range(tile.rows)]
                     steps = ((i * pitch, i) for i in steps_of(k, count))
@@ -111,18 +126,20 @@ class OuterProducts(Tiled):
                     body.run(place, (sums + (panel * tall + i) * tile.width)[column])
 
 
-def _product(machine: Machine, a: Tensor, b: Tensor) -> Tensor | None:
+def _product(machine: Machine, op: Contraction, a: Tensor, b: Tensor) -> Tensor | None:
     rows, columns = a.shape[1], b.shape[1]
     if a.dtype != FLOAT32 or not (isinstance(rows, int) and isinstance(columns, int)):
         return None
     if min(rows, columns) < 2 * machine.lanes:  # the copies would not be repaid
         return None
-    kernel = OuterProducts(Tile.choose(machine, columns, rows), machine.tasks)
-    return summed_parts(kernel(InMemory()(a), InMemory()(b)))
+    kernel = OuterProducts(
+        Tile.choose(machine, columns, rows, dot=dot_for(machine, op)), machine.tasks
+    )
+    return summed_parts(kernel(*(InMemory()(narrowed(op, x)) for x in (a, b))))
 
 
 def lower_matmul(machine: Machine, op: MatMul, a: Tensor, b: Tensor) -> Tensor | None:
-    return _product(machine, a.inputs[0], b) if isinstance(a.op, Transpose) else None
+    return _product(machine, op, a.inputs[0], b) if isinstance(a.op, Transpose) else None
 
 
 def lower_filter_grad(machine: Machine, op: ConvFilterGrad, x: Tensor, dy: Tensor) -> Tensor | None:
@@ -132,5 +149,5 @@ def lower_filter_grad(machine: Machine, op: ConvFilterGrad, x: Tensor, dy: Tenso
     a, b = (
         images(y).transpose((0, *range(2, y.ndim), 1)).reshape((-1, y.shape[1])) for y in (dy, x)
     )
-    total = _product(machine, a, b)
+    total = _product(machine, op, a, b)
     return None if total is None else total.reshape(op(x, dy).shape)

@@ -1,7 +1,8 @@
 """The micro-kernel under every product: a few rows by a few vectors, held in registers.
 
 Each step broadcasts one number for each row and loads one line of a *panel*, a packed block of
-the other factor that is as wide as the tile.
+the other factor that is as wide as the tile. In a narrow precision those numbers are words of
+several terms, and only the instruction differs (`dots.py`).
 """
 
 from __future__ import annotations
@@ -12,14 +13,14 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from dragonlite.backends.cpu.dots import FMA, Dot
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.compiler.lowered import arranged
-from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.sizes import Dim, Size, ceil_div, example, round_up
 from dragonlite.graph.primitives.views import Pad
 from dragonlite.graph.tensor import Tensor
-from dragonlite.kernels.language import Kernel, Pointer
-from dragonlite.kernels.values import Index, Value, fma, least, select
+from dragonlite.kernels.language import Kernel, LocalVariable, Pointer
+from dragonlite.kernels.values import Index, Value, least, select
 
 #: Floats in a cache line.
 LINE = 16
@@ -41,18 +42,24 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
+    dot: Dot
 
     @classmethod
     def choose(
-        cls, machine: Machine, columns: Dim, rows: Dim | None = None, panels: int = 1
+        cls,
+        machine: Machine,
+        columns: Dim,
+        rows: Dim | None = None,
+        panels: int = 1,
+        dot: Dot = FMA,
     ) -> Tile:
         """The tile that covers the result in the fewest cycles, with so many panels if it can."""
         widest = min(max(math.ceil(example(columns) / machine.lanes) // panels, 1), _MAX_VECTORS)
         tiles = [
-            cls(height, vectors, machine.lanes)
+            cls(height, vectors, machine.lanes, dot)
             for vectors in range(1, 1 + (widest if panels > 1 else _MAX_VECTORS))
-            for height in range(_MAX_ROWS, 0, -1)
-            if (height + 1) * vectors < machine.registers
+            for height in range(_MAX_ROWS, 0, -dot.side)
+            if (height + dot.side) * vectors + dot.adds_apart < machine.registers
         ]
         height = example(math.lcm(*range(1, _MAX_ROWS + 1)) if rows is None else rows)
         if isinstance(rows, Size):  # the first size seen is a hint, and later ones may be larger
@@ -91,23 +98,38 @@ class Tile:
 
         Each step also asks for a cache line from each of `ahead`, for later work to find.
         """
-        zero = k.value(0, FLOAT32).spread()
+        zero = k.value(0, self.dot.total).spread()
         sums = [[k.variable(zero) for _ in range(self.vectors)] for _ in range(self.rows)]
+        side = self.dot.side
         for offset, number in steps:
             line = self.line(k, panel, number)
             for fetch in ahead:
                 if address := fetch(offset, number):
                     address.prefetch()
-            for row, totals in zip(rows, sums, strict=True):
-                factor = row[offset]
-                for vector, total in zip(line, totals, strict=True):
-                    total.set(fma(vector, factor, total.get()))
+            for top in range(0, self.rows, side):
+                factors = [row[offset] for row in rows[top : top + side]]
+                self._accumulate(k, factors, line, sums[top : top + side])
         found = [[total.get() for total in totals] for totals in sums]
+        if side == 2:
+            found = _rows_of_squares(k, found)
         # Added last, so that each term is rounded to a small sum, and a long one does not drift.
         if start:
             for i, line in enumerate(found):
                 line[:] = map(operator.add, line, self.line(k, start, i))
         return found
+
+    def _accumulate(
+        self, k: Kernel, factors: list[Value], line: list[Value], sums: list[list[LocalVariable]]
+    ) -> None:
+        """One step for as many rows as the dot takes at once."""
+        factor, parts = factors[0], [line]
+        if self.dot.side == 2:
+            # The two rows' sums hold the squares for the left and the right half of each vector.
+            factor = k.pure("pack", tuple(factors), self.dot.word, True)
+            parts.append([k.shuffle(vector, vector, (2, 3, 2, 3)) for vector in line])
+        for vectors, totals in zip(parts, sums, strict=True):
+            for vector, total in zip(vectors, totals, strict=True):
+                total.set(self.dot(total.get(), factor, vector))
 
     def line(self, k: Kernel, block: Pointer, number: Index) -> list[Value]:
         start = block + number * self.width
@@ -119,7 +141,7 @@ class Tile:
         return [[select(*pair, 0) for pair in zip(kept, line, strict=True)] for line in sums]
 
     def clear(self, k: Kernel, block: Pointer) -> None:
-        zero = k.value(0, FLOAT32).spread()
+        zero = k.value(0, self.dot.total).spread()
         self.store(k, block, [[zero] * self.vectors] * self.rows)
 
     def store(self, k: Kernel, block: Pointer, sums: Sums) -> None:
@@ -155,6 +177,14 @@ class Tile:
         return arranged(
             x.reshape((*before, columns // self.width, self.width, *after)).transpose(order)
         )
+
+
+def _rows_of_squares(k: Kernel, squares: Sums) -> Sums:
+    return [
+        [k.shuffle(a, b, lanes) for a, b in zip(left, right, strict=True)]
+        for left, right in zip(squares[::2], squares[1::2], strict=True)
+        for lanes in ((0, 1, 4, 5), (2, 3, 6, 7))
+    ]
 
 
 def fetching(start: Pointer, pitch: Dim | None = None) -> Ahead:

@@ -58,6 +58,7 @@ class WinogradPass(Tiled):
     step: int
     #: A tile's pixels are this far apart, so the tiles of a dilated convolution interleave.
     gap: int
+    contracts = True
 
     @property
     def side(self) -> int:
@@ -112,7 +113,7 @@ class WinogradPass(Tiled):
         self, k: Kernel, matrix: Array, x: Operand, pad: tuple[int, ...]
     ) -> Callable[..., None]:
         """A function that transforms channels of one patch of `x` into a place in each plane."""
-        zeros = k.scratch(0)
+        zeros = k.scratch(0, x.stored_dtype)
         zeros[k.across()] = 0.0
 
         def spread(

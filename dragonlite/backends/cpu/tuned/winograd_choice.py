@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.tuned.conv import summed_parts, tiled_filters
+from dragonlite.backends.cpu.tuned.factors import dot_for, narrowed
 from dragonlite.backends.cpu.tuned.tile import Tile
 from dragonlite.backends.cpu.tuned.toom_cook import TILES
 from dragonlite.backends.cpu.tuned.winograd import (
@@ -19,6 +20,7 @@ from dragonlite.backends.cpu.tuned.winograd import (
 )
 from dragonlite.compiler.constants import is_constant
 from dragonlite.core.sizes import Dim, Shape, constant_shape, example, product
+from dragonlite.graph.op import INTEGER_PRECISION
 from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.lowering import images
@@ -65,7 +67,7 @@ def _choose(
     """None if the direct kernel is faster at the first sizes. The filter gradient has no `w`."""
     window = op.window
     if (
-        op.precision == "exact"
+        op.precision in ("exact", INTEGER_PRECISION)
         or window.kernel not in ((3, 3), (5, 5))
         or (window.stride, window.dilation) != ((1, 1), (_gap(op),) * 2)
         or op.groups > _MOST_GROUPS
@@ -90,7 +92,7 @@ def _choose(
             once = _READ_CYCLES if is_constant(w) else _READ_CYCLES + _FILTER_CYCLES
             choices.append(_Choice(points * (common + filters * once), step, True))
     best = min(choices)
-    direct = kernel**2 * products(result[0] * product(result[2:]))
+    direct = kernel**2 * products(result[0] * product(result[2:])) / dot_for(machine, op).depth
     return best if best.cycles * (1 if op.groups == 1 else _SPLIT_COST) < direct else None
 
 
@@ -107,11 +109,12 @@ def _convolve(
     bands = math.ceil(example(tiles) / (tile.rows if choice.stored else BAND_TILES))
     tile = Tile.choose(machine, outputs, tiles, math.ceil(machine.threads / max(bands, 1)))
     filters = tile.packed(w.reshape((outputs, channels, kernel**2)), 0, (0, 2, 3, 1))
+    filters = narrowed(op, filters)
     form = machine, tile, kernel, choice.step, _gap(op)
     if choice.stored:
         filters = WinogradFilters(*form, flipped)(filters)
     pending = None if choice.stored else flipped
-    return WinogradForward(*form, pad, outputs, out, pending)(images(x), filters)
+    return WinogradForward(*form, pad, outputs, out, pending)(images(narrowed(op, x)), filters)
 
 
 def lower_forward(machine: Machine, op: Conv, x: Tensor, w: Tensor) -> Tensor | None:
@@ -146,4 +149,5 @@ def lower_filter_grad(machine: Machine, op: ConvFilterGrad, x: Tensor, dy: Tenso
     panels_each = max(min(math.ceil(_BLOCK_CHANNELS / tile.width), panels, spare), 1)
     form = machine, tile, kernel, choice.step, _gap(op), constant_shape(op.window.pad)
     grad = WinogradFilterGrad(*form, each, panels_each, tiles_each)
-    return summed_parts(grad(images(x), images(dy))).transpose((3, 0, 1, 2))
+    parts = grad(images(narrowed(op, x)), images(narrowed(op, dy)))
+    return summed_parts(parts).transpose((3, 0, 1, 2))

@@ -1,0 +1,91 @@
+"""How the subcommands that take pictures turn each into a deploy net's input."""
+
+from __future__ import annotations
+
+import io
+from enum import StrEnum, auto
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from dragonlite.base.files import read_bytes
+from dragonlite.caffe import Net
+from dragonlite.caffe.formats.weights import read_blob_file
+from dragonlite.caffe.io import load_image
+from dragonlite.cli import flags
+from dragonlite.cli.deploy import image_input, resize_input
+from dragonlite.core.memory import Array
+from dragonlite.dnn import blobFromImage
+from dragonlite.errors import ArgumentError, FormatError, NetError
+
+_GRAY = np.array([0.299, 0.587, 0.114])  # OpenCV's weights, with which Caffe read its images
+
+
+class Order(StrEnum):
+    BGR = auto()
+    RGB = auto()
+
+
+def _scale(text: str) -> float:
+    numerator, _, denominator = str(text).partition("/")
+    try:
+        return float(numerator) / float(denominator or 1)
+    except (ValueError, ZeroDivisionError):
+        raise typer.BadParameter("give a number or a fraction, such as 1/255") from None
+
+
+Mean = Annotated[
+    str, typer.Option(metavar="A,B,C|FILE", help="Subtracted from pixels of 0 to 255, by channel.")
+]
+Scale = Annotated[
+    float, typer.Option(metavar="X", parser=_scale, help="Multiplies, after the mean.")
+]
+Channels = Annotated[
+    Order, typer.Option(case_sensitive=False, help="The order that the net takes.")
+]
+
+
+def read_picture(path: str) -> Array:
+    """Its RGB pixels, from 0 to 255."""
+    return np.asarray(np.rint(load_image(path).clip(0, 1) * 255), np.uint8)
+
+
+class PictureInput:
+    """A net's only input, sized as `--size` says. Calling it on a picture gives a batch of one."""
+
+    def __init__(self, net: Net, size: str, mean: str, scale: float, order: Order):
+        resize_input(net, size)
+        self.blob = image_input(net)
+        if net.inputs != [self.blob.name] or self.blob.channels not in (1, 3):
+            shapes = {name: net.blobs[name].shape for name in net.inputs} or "none"
+            message = f"pictures need one Input, of 1 or 3 channels, but the net has {shapes}"
+            raise NetError(message, fix="use a deploy prototxt, or fill the inputs from Python")
+        self._means, self._scale = _read_mean(mean, self.blob.channels), scale
+        self._swap = order == Order.BGR
+
+    def __call__(self, rgb: Array) -> Array:
+        pixels = rgb if self.blob.channels == 3 else np.rint(rgb @ _GRAY).astype(np.uint8)
+        return blobFromImage(pixels, self._scale, self.blob.shape[:1:-1], self._means, self._swap)
+
+
+def _read_mean(given: str, channels: int) -> Array:
+    """Each channel's mean, from `--mean`: numbers, or a mean image to average."""
+    try:
+        means = np.array([float(part) for part in flags.comma_list(given)] or [0])
+    except ValueError:
+        image = _read_npy(given) if given.endswith(".npy") else read_blob_file(given)
+        means = image.mean((-2, -1)).ravel() if image.ndim > 1 else image.ravel()
+    if len(means) not in (1, channels):
+        message = f"--mean has {len(means)} channels, but the net takes {channels}"
+        raise ArgumentError(message, fix="give one number, or one for each channel")
+    return np.broadcast_to(means, channels)
+
+
+def _read_npy(path: str) -> Array:
+    content = read_bytes(path, "mean file")
+    try:
+        return np.asarray(np.load(io.BytesIO(content)), np.float32)
+    except (ValueError, EOFError):
+        fix = "write the mean image with numpy.save"
+        raise FormatError(f"{path!r} holds no array of numbers", fix=fix) from None
