@@ -141,15 +141,28 @@ class DirectForward(DirectPass):
                         for column in range(0, tile.width, LINE):
                             body.prefetch(place(row, column))
                 ahead = [self._next_sheet(weights, top)] if sweep.heavy else []
-                sums = tile.multiply(k, rows, weights, self._steps(k, x), ahead=ahead)
-                tile.store(k, block, sums)
-                tile.finish(
-                    k,
-                    block,
-                    least(count - top, tile.rows),
-                    tile.columns_in(panel, outputs),
-                    lambda row, column, value: body.run(place(row, column), value),
-                )
+                for columns in self._widths(k, panel):
+                    part, steps = tile.narrower(columns), self._steps(k, x)
+                    sums = part.multiply(k, rows, weights, steps, ahead=ahead, pitch=tile.width)
+                    part.store(k, block, sums)
+                    part.finish(
+                        k,
+                        block,
+                        least(count - top, tile.rows),
+                        columns,
+                        lambda row, column, value: body.run(place(row, column), value),
+                    )
+
+    def _widths(self, k: Kernel, panel: Index) -> Iterator[int]:
+        """A branch for a full panel, and one for a last panel with fewer columns."""
+        full, rest = divmod(self.filters[1], self.tile.width)
+        if not (full and rest):
+            yield rest or self.tile.width
+            return
+        with k.when(k.value(panel) < full):
+            yield self.tile.width
+        with k.when(k.value(panel) >= full):
+            yield rest
 
     def _next_sheet(self, panel: Pointer, top: Index) -> Ahead:
         """Each tile of a band fetches a share. In a burst, they would wait for memory."""
@@ -390,7 +403,7 @@ def lower_forward(machine: Machine, op: Conv, x: Tensor, w: Tensor) -> Tensor | 
     weights = right_words(dot, w.reshape((*filters, *op.window.kernel)), 2)
     filters = filters[0], filters[1], example(weights.shape[2])
     pixels, depth = x.shape[0] * product(out), example(product(weights.shape[2:]))
-    tile = Tile.choose(machine, filters[1], pixels, dot=dot)
+    tile = Tile.choose(machine, filters[1], pixels, dot=dot, trims=True)
     heavy = example(w.size) > example(x.size)
     sweep = Sweep.choose(machine, tile, pixels, (*filters[:2], depth), heavy)
     packed = tile.packed(weights, 1, (0, 1, 3, 4, 5, 2) if planar else (0, 1, 4, 5, 3, 2))

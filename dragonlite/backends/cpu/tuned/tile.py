@@ -11,7 +11,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dragonlite.backends.cpu.dots import FMA, Dot
 from dragonlite.backends.cpu.machine import Machine
@@ -52,8 +52,12 @@ class Tile:
         rows: Dim | None = None,
         panels: int = 1,
         dot: Dot = FMA,
+        trims: bool = False,
     ) -> Tile:
-        """The tile that covers the result in the fewest cycles, with so many panels if it can."""
+        """The tile that covers the result in the fewest cycles, with so many panels if it can.
+
+        A kernel that `trims` runs a last panel that is not full on a `narrower` tile.
+        """
         widest = min(max(math.ceil(example(columns) / machine.lanes) // panels, 1), _MAX_VECTORS)
         tiles = [
             cls(height, vectors, machine.lanes, dot)
@@ -64,14 +68,22 @@ class Tile:
         height = example(math.lcm(*range(1, _MAX_ROWS + 1)) if rows is None else rows)
         if isinstance(rows, Size):  # the first size seen is a hint, and later ones may be larger
             tiles = [tile for tile in tiles if tile.rows >= _LEAST_ROWS]
-        return min(tiles, key=lambda tile: tile.cycles(max(height, 1), max(example(columns), 1)))
+        sizes = max(height, 1), max(example(columns), 1)
+        return min(tiles, key=lambda tile: tile.cycles(*sizes, trims))
 
-    def cycles(self, rows: int, columns: int) -> float:
+    def cycles(self, rows: int, columns: int, trims: bool = False) -> float:
         """For one step of the sum. Loads overlap with arithmetic, but not perfectly."""
+        if trims and (rest := columns % self.width):
+            last = self.narrower(rest)
+            return self.cycles(rows, columns - rest, trims) + last.cycles(rows, last.width, trims)
         products, loads = self.rows * self.vectors, self.rows + self.vectors
         each = max(products, loads, _SUMS_IN_FLIGHT) / 2 + loads / 16
         each *= _RAGGED if columns > self.width and columns % self.width else 1
         return math.ceil(rows / self.rows) * math.ceil(columns / self.width) * each
+
+    def narrower(self, columns: int) -> Tile:
+        """With only the vectors that so many columns need."""
+        return replace(self, vectors=math.ceil(columns / self.lanes))
 
     @property
     def width(self) -> int:
@@ -93,16 +105,18 @@ class Tile:
         steps: Iterable[tuple[Index, Index]],
         start: Pointer | None = None,
         ahead: Sequence[Ahead] = (),
+        pitch: int | None = None,
     ) -> Sums:
         """The sums over `steps` (offset in each row, line of the panel), plus those at `start`.
 
         Each step also asks for a cache line from each of `ahead`, for later work to find.
+        The panel's lines are `pitch` apart, if that is not the tile's width.
         """
         zero = k.value(0, self.dot.total).spread()
         sums = [[k.variable(zero) for _ in range(self.vectors)] for _ in range(self.rows)]
         side = self.dot.side
         for offset, number in steps:
-            line = self.line(k, panel, number)
+            line = self.line(k, panel + number * (pitch or self.width), 0)
             for fetch in ahead:
                 if address := fetch(offset, number):
                     address.prefetch()
