@@ -7,6 +7,7 @@ program, or else a search for the true elements of a mask, whose count later siz
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dragonlite.backends.cpu.backend import CpuBackend
 from dragonlite.backends.cpu.codegen.compiling import programs_of, trace_kernels
@@ -33,7 +34,7 @@ VERSION = 1
 
 #: The numbers of the dtypes in `runtime.h`.
 DTYPES = ("float32", "float64", "int32", "int64", "uint8", "uint32", "bool")
-_MOST_AXES, _HEADER_WORDS = 32, 12
+_MOST_AXES, _HEADER_WORDS = 32, 14
 _PROGRAM, _SEARCH = range(2)
 # What an argument is relative to, if not to the tensor with that number.
 _NOTHING, _ARENA, _WEIGHTS = -1, -2, -3
@@ -44,13 +45,17 @@ class NativeImage:
     """`graph` has no host operator but `TruePlaces`, and must meet `requirements`."""
 
     def __init__(
-        self, graph: ExportGraph, requirements: Sequence[Requirement], target: Target, threads: int
+        self,
+        graph: ExportGraph,
+        requirements: Sequence[Requirement],
+        target: Target,
+        machine: Machine,
     ):
         self.words, self.weights = Words(), Weights()
         self.words.place([0] * _HEADER_WORDS)
         #: The IR of each kernel, with its number.
         self.kernels: dict[str, int] = {}
-        self._backend = CpuBackend(Machine.with_features(target.code_target.has, threads))
+        self._backend = CpuBackend(machine)
         self._tensors: list[list[int]] = []
         self._numbers: dict[Storage, int] = {}
 
@@ -160,7 +165,8 @@ class NativeImage:
     def _prepared(self, preparations: Sequence[Plan], constants: list[Memory]) -> list[Memory]:
         """The constants, and then what is prepared from them. This machine does that work."""
         offered = list(constants)
-        for program in programs_of(preparations, self._backend.machine):
+        # This processor may lack the instruction that rounds, and gets the same bits without it.
+        for program in programs_of(preparations, replace(self._backend.machine, bfloat16=None)):
             kept = [Memory(_NO_SIZES(nbytes)) for nbytes in program.ports.keeps]
             program.bind(_NO_SIZES)(
                 (), kept, Unchanging([constants[x] for x in program.ports.takes])

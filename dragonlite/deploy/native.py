@@ -10,10 +10,12 @@ from pathlib import Path
 
 from dragonlite.backends.cpu.codegen.llvm import compile_object
 from dragonlite.backends.cpu.codegen.printer import KERNEL_NAME
+from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.run.pool import native_source
 from dragonlite.base.collector import collector_paused
 from dragonlite.base.files import StrPath, atomic_write, write_failure
 from dragonlite.base.version import VERSION
+from dragonlite.compiler.task import Task
 from dragonlite.core.sizes import Size
 from dragonlite.deploy.detectors import without_host_layers
 from dragonlite.deploy.image import NativeImage
@@ -21,11 +23,13 @@ from dragonlite.deploy.sources import ExportGraph
 from dragonlite.deploy.targets import Target
 from dragonlite.errors import ArgumentError, ExportError
 from dragonlite.graph.host import HostOp
+from dragonlite.graph.op import NARROW_PRECISIONS
 from dragonlite.graph.primitives.nonzero import TruePlaces
 from dragonlite.graph.requirements import Requirement
 from dragonlite.graph.seeds import is_stream
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
+from dragonlite.runtime.image import warn_of_float32
 
 
 def write_native(
@@ -35,8 +39,13 @@ def write_native(
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or name.lower() == "dl":
         fix = "use letters, digits and _, as in face_detector"
         raise ArgumentError(f"{name!r} cannot start the names in a C header", fix=fix)
+    precisions = Task(graph.inputs, graph.outputs).precisions().intersection(NARROW_PRECISIONS)
+    target = target.for_precisions(precisions)
+    machine = Machine.with_features(target.code_target.has, threads)
+    for precision in sorted(precisions.difference(machine.dots)):
+        warn_of_float32(precision, str(target))
     with collector_paused():
-        image = NativeImage(*_without_python(graph), target, threads)
+        image = NativeImage(*_without_python(graph), target, machine)
     words = {"name": name, "NAME": name.upper(), "version": VERSION, "target": str(target)}
     words |= {
         "inputs": _listed(graph.input_names, graph.inputs),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Container
 from typing import NamedTuple
 
 from dragonlite.backends.cpu.codegen.llvm import CodeTarget, host
@@ -12,7 +13,7 @@ from dragonlite.errors import ArgumentError
 # What each level of x86-64 adds to the one before: LLVM's name for a feature, and where CPUID
 # reports it, as a bit of one of the words that the C runtime reads. The last word is XCR0, which
 # says whether the system saves the wider registers.
-_LEAF_1_ECX, _LEAF_7_EBX, _EXTENDED_ECX, _XCR0 = range(4)
+_WORDS = _LEAF_1_ECX, _LEAF_7_EBX, _LEAF_7_ECX, _LEAF_7_1_EAX, _EXTENDED_ECX, _XCR0 = range(6)
 _LEVELS: dict[str, dict[str, list[tuple[int, int]]]] = {
     "x86-64": {"sse2": []},
     "x86-64-v2": {
@@ -41,6 +42,16 @@ _LEVELS: dict[str, dict[str, list[tuple[int, int]]]] = {
     },
 }
 _ARM = "arm64"
+# What a processor may have besides, for a narrow precision. On Arm, the runtime sets those bits.
+_PRECISIONS = {"vnni": "int8", "dotprod": "int8", "bf16": "bfloat16"}
+_EXTENSIONS: dict[str, dict[str, tuple[str, tuple[int, int]]]] = {
+    "x86-64-v3": {"vnni": ("avxvnni", (_LEAF_7_1_EAX, 4))},
+    "x86-64-v4": {
+        "vnni": ("avx512vnni", (_LEAF_7_ECX, 11)),
+        "bf16": ("avx512bf16", (_LEAF_7_1_EAX, 5)),
+    },
+    _ARM: {"dotprod": ("dotprod", (0, 0)), "bf16": ("bf16", (0, 1))},
+}
 _SYSTEMS = {
     "linux": "unknown-linux-gnu",
     "macos": "apple-macosx11.0",
@@ -65,35 +76,47 @@ class Target(NamedTuple):
     processor: str
     #: The processor whose timings are to guide the order of instructions.
     tuned_for: str = "generic"
+    extensions: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.system}-{self.processor}"
+        return "-".join([self.system, self.processor, *self.extensions])
+
+    def for_precisions(self, precisions: Container[str]) -> Target:
+        """Without the extensions that these do not use, so that more processors run the code."""
+        used = tuple(x for x in self.extensions if _PRECISIONS[x] in precisions)
+        return self._replace(extensions=used)
 
     @property
     def _features(self) -> dict[str, list[tuple[int, int]]]:
         levels = [] if self.processor == _ARM else [x for x in _LEVELS if x <= self.processor]
-        return {name: bits for level in levels for name, bits in _LEVELS[level].items()}
+        found = {name: bits for level in levels for name, bits in _LEVELS[level].items()}
+        added = (_EXTENSIONS[self.processor][x] for x in self.extensions)
+        return found | {name: [place] for name, place in added}
 
     @property
     def code_target(self) -> CodeTarget:
+        features, system = [f"+{name}" for name in self._features], _SYSTEMS[self.system]
         if self.processor == _ARM:
-            return CodeTarget(f"aarch64-{_SYSTEMS[self.system]}", "generic", "+neon")
-        features = ",".join(f"+{name}" for name in self._features)
-        return CodeTarget(f"x86_64-{_SYSTEMS[self.system]}", "x86-64", features)
+            return CodeTarget(f"aarch64-{system}", "generic", ",".join(["+neon", *features]))
+        return CodeTarget(f"x86_64-{system}", "x86-64", ",".join(features))
 
     @property
     def cpuid_masks(self) -> list[int]:
-        """The bits that a processor must have in each word. Every 64-bit Arm has all we use."""
+        """The bits that a processor must have in each word."""
         needed = [place for places in self._features.values() for place in places]
-        return [sum(1 << bit for word, bit in needed if word == number) for number in range(4)]
+        return [sum(1 << bit for word, bit in needed if word == number) for number in _WORDS]
 
 
 def own_target() -> Target:
     system = {"darwin": "macos", "win32": "windows"}.get(sys.platform, "linux")
-    if not host().triple.startswith("x86_64"):
-        return Target(system, _ARM, host().cpu)
-    targets = [Target(system, level, host().cpu) for level in _LEVELS]
-    return [x for x in targets if x is targets[0] or all(map(host().has, x._features))][-1]
+    processor = _ARM
+    if host().triple.startswith("x86_64"):
+        processor, *others = _LEVELS
+        fitting = (x for x in others if all(map(host().has, Target(system, x)._features)))
+        processor = max(fitting, default=processor)
+    offered = _EXTENSIONS.get(processor, {})
+    extensions = tuple(x for x, (feature, _) in offered.items() if host().has(feature))
+    return Target(system, processor, host().cpu, extensions)
 
 
 def target_named(name: str) -> Target:
@@ -103,13 +126,17 @@ def target_named(name: str) -> Target:
     if "windows" in found and ("mingw" in found or "gnu" in words):
         found = found - {"windows"} | {"mingw"}
     systems, processors = found & _SYSTEMS.keys(), found & {*_LEVELS, _ARM}
-    if found - systems - processors or len(systems) > 1 or len(processors) > 1:
+    own, extensions = own_target(), found - systems - processors
+    processor = min(processors, default=own.processor)
+    offered = _EXTENSIONS.get(processor, {})
+    if extensions - offered.keys() or len(systems) > 1 or len(processors) > 1:
         raise ArgumentError(
             f"there is no target {name!r}",
             fix=f"give a system ({', '.join(_SYSTEMS)}), a processor ({', '.join(_LEVELS)} or "
-            f"{_ARM}), or both, as in windows-x86-64-v3",
+            f"{_ARM}), or both, as in windows-x86-64-v3"
+            + (f"; {processor} may be followed by {' or '.join(offered)}" if offered else ""),
         )
-    own = own_target()
     if not found:
         return own
-    return Target(min(systems, default=own.system), min(processors, default=own.processor))
+    added = tuple(sorted(extensions)) if processors or extensions else own.extensions
+    return Target(min(systems, default=own.system), processor, extensions=added)

@@ -8,10 +8,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 import xxhash
 
-from dragonlite.backends.base import Backend, Program, Run
+from dragonlite.backends.base import Accelerator, Backend, Program, Run
 from dragonlite.base import cache, cache_files
 from dragonlite.base.turns import Turn
-from dragonlite.core.memory import Memory, Unchanging, aligned, aligned_zeros
+from dragonlite.core.memory import Array, Memory, Unchanging, aligned, aligned_zeros
 from dragonlite.core.sizes import Sizes
 from dragonlite.core.storage import Constants
 
@@ -70,8 +70,10 @@ class PreparedWeights:
             return
         key = self._key([self._preparations[number] for number, _ in stale.values()], constants)
         if key and (content := cache_files.load(key)) is not None:
-            _take_from(content, stale)
+            _place(stale, _writable(content))
         else:
+            if not isinstance(self._backend, Accelerator):
+                _allocate_together([x for x in stale if all(y.untouched for y in x.memories)])
             for entry, (number, _) in stale.items():
                 self._run(number, entry, constants)
             self._backend.synchronize()  # work that only waits in a queue is lost on Ctrl-C
@@ -99,13 +101,28 @@ class PreparedWeights:
         return cache.key_of("prepared", self._backend.identity, [x.recipe for x in ports], contents)
 
 
-def _take_from(content: memoryview, entries: Iterable[_Prepared]) -> None:
-    """Give the entries' memories their bytes, which lie in `content` one after the other."""
-    rest = np.frombuffer(content, np.uint8)
-    if content.readonly:  # it was too small to be mapped
-        rest = aligned_zeros(len(content))
-        rest.data[:] = content
+def _writable(content: memoryview) -> Array:
+    if not content.readonly:
+        return np.frombuffer(content, np.uint8)
+    block = aligned_zeros(len(content))  # it was too small to be mapped
+    block.data[:] = content
+    return block
+
+
+def _room(memory: Memory) -> int:
+    return aligned(max(memory.nbytes, 1))
+
+
+def _allocate_together(entries: Sequence[_Prepared]) -> None:
+    """NumPy asks for huge pages for a large block, and weights stream faster from those."""
+    _place(entries, aligned_zeros(sum(_room(x) for entry in entries for x in entry.memories)))
+
+
+def _place(entries: Iterable[_Prepared], block: Array) -> None:
+    """Give the entries' memories their bytes, which lie in `block` one after the other."""
     for entry in entries:
         for number, old in enumerate(entry.memories):
-            room = aligned(max(old.nbytes, 1))
-            entry.memories[number], rest = Memory(old.nbytes, rest[:room]), rest[room:]
+            entry.memories[number], block = (
+                Memory(old.nbytes, block[: _room(old)]),
+                block[_room(old) :],
+            )

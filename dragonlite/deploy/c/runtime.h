@@ -103,6 +103,10 @@ typedef pthread_cond_t dl_condition;
 #include <intrin.h>
 #elif defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 /* The object's one symbol. Its words hold records, which refer to each other by their places, and
@@ -129,7 +133,7 @@ typedef struct {
 
 /* The image's first words. */
 enum {
-    DL_AT_VERSION, DL_AT_CPUID, DL_AT_WEIGHTS_SIZE = DL_AT_CPUID + 4, DL_AT_CHECKSUM, DL_AT_INPUTS,
+    DL_AT_VERSION, DL_AT_CPUID, DL_AT_WEIGHTS_SIZE = DL_AT_CPUID + 6, DL_AT_CHECKSUM, DL_AT_INPUTS,
     DL_AT_OUTPUTS, DL_AT_TENSORS, DL_AT_INSTRUCTIONS, DL_AT_STAGES
 };
 enum {
@@ -240,26 +244,39 @@ static inline int dl_grow(dl_context *context, dl_block *block, double bytes) {
 }
 
 static inline int dl_processor_has(const int64_t *masks) {
-    uint32_t has[4] = {0, 0, 0, 0};
+    uint32_t has[6] = {0, 0, 0, 0, 0, 0};
     int word;
 #if defined(_MSC_VER) && defined(_M_X64)
     int found[4];
     __cpuid(found, 0);
-    if (found[0] >= 7) __cpuidex(found, 7, 0), has[1] = (uint32_t)found[1];
+    if (found[0] >= 7) {
+        __cpuidex(found, 7, 0), has[1] = (uint32_t)found[1], has[2] = (uint32_t)found[2];
+        __cpuidex(found, 7, 1), has[3] = (uint32_t)found[0];
+    }
     __cpuid(found, 1), has[0] = (uint32_t)found[2];
-    __cpuid(found, (int)0x80000001u), has[2] = (uint32_t)found[2];
-    if (has[0] >> 27 & 1) has[3] = (uint32_t)_xgetbv(0);
+    __cpuid(found, (int)0x80000001u), has[4] = (uint32_t)found[2];
+    if (has[0] >> 27 & 1) has[5] = (uint32_t)_xgetbv(0);
 #elif defined(__x86_64__)
     unsigned a, b, c, d;
     if (__get_cpuid(1, &a, &b, &c, &d)) has[0] = c;
-    if (__get_cpuid_count(7, 0, &a, &b, &c, &d)) has[1] = b;
-    if (__get_cpuid(0x80000001u, &a, &b, &c, &d)) has[2] = c;
-    if (has[0] >> 27 & 1) __asm__ __volatile__("xgetbv" : "=a"(has[3]), "=d"(d) : "c"(0));
+    if (__get_cpuid_count(7, 0, &a, &b, &c, &d)) has[1] = b, has[2] = c;
+    if (__get_cpuid_count(7, 1, &a, &b, &c, &d)) has[3] = a;
+    if (__get_cpuid(0x80000001u, &a, &b, &c, &d)) has[4] = c;
+    if (has[0] >> 27 & 1) __asm__ __volatile__("xgetbv" : "=a"(has[5]), "=d"(d) : "c"(0));
 #ifdef __APPLE__
-    has[3] |= 0xe0; /* macOS saves the AVX-512 registers only from their first use */
+    has[5] |= 0xe0; /* macOS saves the AVX-512 registers only from their first use */
 #endif
+#elif defined(__aarch64__) && defined(__linux__) /* on Arm, bit 0 is for dotprod and bit 1 for bf16 */
+    has[0] = (uint32_t)((getauxval(AT_HWCAP) >> 20 & 1) | (getauxval(AT_HWCAP2) >> 14 & 1) << 1);
+#elif defined(__aarch64__) && defined(__APPLE__)
+    int bf16 = 0;
+    size_t size = sizeof bf16;
+    sysctlbyname("hw.optional.arm.FEAT_BF16", &bf16, &size, NULL, 0);
+    has[0] = bf16 ? 3 : 1;
+#elif defined(_WIN32)
+    has[0] = (IsProcessorFeaturePresent(43) ? 1 : 0) | (IsProcessorFeaturePresent(68) ? 2 : 0);
 #endif
-    for (word = 0; word < 4; word++)
+    for (word = 0; word < 6; word++)
         if ((uint32_t)masks[word] & ~has[word]) return 0;
     return 1;
 }

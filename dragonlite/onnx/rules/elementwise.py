@@ -5,10 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from dragonlite.core.dtypes import BOOL, INT32, INT64, INTEGERS, DType, is_float, kind_of
+from dragonlite.core.dtypes import (
+    BOOL,
+    FLOAT32,
+    INT32,
+    INT64,
+    INTEGERS,
+    UINT8,
+    DType,
+    is_float,
+    kind_of,
+)
 from dragonlite.errors import ExportError
 from dragonlite.graph.op import Op
-from dragonlite.graph.primitives import activation, arithmetic
+from dragonlite.graph.primitives import activation, arithmetic, quantization
 from dragonlite.graph.primitives import elementwise as basic
 from dragonlite.graph.primitives.random import RandomUniform
 from dragonlite.graph.tensor import Tensor
@@ -131,3 +141,10 @@ def _cast(w: Writer, op: Op, y: Tensor, x: Tensor) -> OnnxValue:
 def _random(*arguments: Any) -> OnnxValue:
     message = "it draws random numbers, which ONNX would draw differently"
     raise ExportError(message, fix="export the TEST phase, or outputs that do not depend on it")
+
+
+@rule(quantization.Quantize, quantization.Dequantize)
+def _on_grid(w: Writer, op: quantization.OnGrid, y: Tensor, x: Tensor) -> OnnxValue:
+    kind = "QuantizeLinear" if isinstance(op, quantization.Quantize) else "DequantizeLinear"
+    grid = w.constant(op.scale, FLOAT32), w.constant(op.zero, UINT8)
+    return w.several(kind, [w.written[x].value, *grid], [y.dtype])[0]

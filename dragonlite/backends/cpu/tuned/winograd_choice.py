@@ -35,6 +35,9 @@ _SPILL = 0.005
 _BLOCK_CHANNELS, _BLOCK_TILES = 64, 36
 # Groups become convolutions of their own, which costs copies, and kernels to compile.
 _MOST_GROUPS, _SPLIT_COST = 4, 1.2
+# A narrow dot is chosen unless this share of its cycles is still more than Winograd's, in float32:
+# it runs nearer to its model, and reads half the bytes.
+_NARROW_SHARE = 0.8
 # Transformed filters of more floats than this are never stored.
 _MOST_STORED = 1 << 20
 
@@ -92,7 +95,9 @@ def _choose(
             once = _READ_CYCLES if is_constant(w) else _READ_CYCLES + _FILTER_CYCLES
             choices.append(_Choice(points * (common + filters * once), step, True))
     best = min(choices)
-    direct = kernel**2 * products(result[0] * product(result[2:])) / dot_for(machine, op).depth
+    direct = kernel**2 * products(result[0] * product(result[2:]))
+    if (depth := dot_for(machine, op).depth) > 1:
+        direct *= _NARROW_SHARE / depth
     return best if best.cycles * (1 if op.groups == 1 else _SPLIT_COST) < direct else None
 
 
