@@ -19,7 +19,7 @@ from dragonlite.errors import DTypeError, FormatError
 from dragonlite.proto import caffe_pb2
 
 _BUFFER = "<buffer>"
-_TEXT_ENDINGS, _WEIGHT_ENDINGS = (".prototxt",), (".caffemodel", ".caffemodel.h5")
+_TEXT_ENDINGS, _WEIGHT_ENDINGS = (".prototxt",), (".caffemodel", ".caffemodel.h5", ".int8")
 
 
 def _is_path(value: object) -> TypeGuard[StrPath]:

@@ -13,6 +13,7 @@ from dragonlite.graph.host import HostOp
 from dragonlite.graph.multiple import Item, MultipleResults
 from dragonlite.graph.op import Op
 from dragonlite.graph.primitives.elementwise import Elementwise
+from dragonlite.graph.primitives.quantization import FakeQuantizeWeights
 from dragonlite.graph.primitives.random import RandomUniform
 from dragonlite.graph.primitives.views import Broadcast, Full
 from dragonlite.graph.requirements import Requirement
@@ -21,6 +22,9 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.onnx.graph import GraphBuilder, OnnxValue
 from dragonlite.onnx.sizes import SizeBuilder
+
+#: Folding these would fix what must vary, or make the file larger.
+_NEVER_FOLDED = (HostOp, MultipleResults, RandomUniform, Full, Broadcast, FakeQuantizeWeights)
 
 
 class Written(NamedTuple):
@@ -129,7 +133,7 @@ class Writer(GraphBuilder):
 
     def _folded(self, op: Op, node: Tensor) -> OnnxValue | None:
         """The result of `node` as a constant, or None if it is not one."""
-        if isinstance(op, HostOp | MultipleResults | RandomUniform | Full | Broadcast):
+        if isinstance(op, _NEVER_FOLDED):
             return None
         values = [self.written[x].value for x in node.inputs]
         if any(value.array is None for value in values):

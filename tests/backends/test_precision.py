@@ -91,9 +91,7 @@ def test_a_saved_function_keeps_its_precision(tmp_path):
     assert not is_exact(dg.load_function(tmp_path / "open.dlg"))
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [("bfloat16", "no 16-bit"), ("float16", "no 16-bit"), (None, "unknown")]
-)
+@pytest.mark.parametrize(("name", "message"), [("int8", "quantize"), (None, "unknown")])
 def test_other_precisions_are_refused(name, message):
     with pytest.raises(ArgumentError, match=message):
         dg.precision_scope(name)

@@ -51,7 +51,8 @@ class WithRules(CpuBackend):
 
 
 def test_every_simplification_has_a_case():
-    assert {getattr(simplify, name) for name in SHORTENED} == set(simplify.SIMPLIFICATIONS)
+    others = set(simplify.INTEGER_RULES)  # test_int8.py has those
+    assert {getattr(simplify, name) for name in SHORTENED} == set(simplify.SIMPLIFICATIONS) - others
 
 
 @pytest.mark.parametrize("name", SHORTENED)

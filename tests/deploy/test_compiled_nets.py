@@ -144,10 +144,27 @@ def test_other_systems_get_their_own_kind_of_object(tmp_path, name, start):
     assert (tmp_path / "net.o").read_bytes().startswith(start)
 
 
+@pytest.mark.parametrize("target", ["linux-x86-64-v4-bf16", "macos-arm64-bf16"])
+def test_bfloat16_compiles_for_other_processors(tmp_path, target):
+    files = saved(tmp_path, FEATURES)[1:]
+    compile_to(tmp_path, *files, "--target", target, "--precision", "bfloat16")
+    assert target in (tmp_path / "net.h").read_text()
+    compile_to(tmp_path, *files, "--target", target)
+    assert target not in (tmp_path / "net.h").read_text()
+
+
+@pytest.mark.filterwarnings("ignore:no kernels")
+def test_bfloat16_gives_what_python_gives(tmp_path, rng):
+    with dg.precision_scope("bfloat16"):
+        net, example = compiled(tmp_path, CLASSIFIER, "--precision", "bfloat16")
+    assert_agree(example, net, data=rng.standard_normal((3, 3, 8, 8), np.float32))
+
+
 def test_names_of_targets():
+    assert target_named("arm64-dotprod-bf16").extensions == ("bf16", "dotprod")
     assert target_named("x86_64-w64-mingw32")[:2] == ("mingw", "x86-64")
     assert target_named("x86_64-pc-windows-msvc")[:2] == ("windows", "x86-64")
-    for name in ("riscv64", "linux-macos", "x86-64-v9"):
+    for name in ("riscv64", "linux-macos", "x86-64-v9", "x86-64-v2-vnni", "arm64-vnni"):
         with pytest.raises(ArgumentError, match="no target"):
             target_named(name)
 

@@ -4,6 +4,7 @@ import importlib.util
 import io
 import re
 import tempfile
+import zlib
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -66,6 +67,9 @@ def write_good_files():
         path.rename(f"good{''.join(path.suffixes)}")
     for suffix in ("", ".h5"):
         Path(f"run_iter_1.caffemodel{suffix}").hardlink_to(f"good.caffemodel{suffix}")
+    rounded = caffe.Net("small.prototxt", caffe.TEST, weights="good.caffemodel")
+    dg.quantize(rounded, [{}], tolerance=1)
+    rounded.save("good.int8")
 
 
 @contextmanager
@@ -132,6 +136,17 @@ def solver(rng):
 def weights(rng):
     with _damaged(rng.choice(["good.caffemodel", "good.caffemodel.h5"]), rng) as path:
         caffe.Net("small.prototxt", caffe.TEST, weights=path)
+
+
+def int8_weights(rng):
+    """The checksum would stop nearly all damage, so it is made to fit."""
+
+    def damage(content, rng):
+        body = mutations.damaged_bytes(content[32:], rng)
+        return content[:20] + zlib.crc32(body).to_bytes(4, "little") + content[24:32] + body
+
+    with _damaged("good.int8", rng, damage) as path:
+        caffe.Net("small.prototxt", caffe.TEST, weights=path).forward()
 
 
 def state(rng):
@@ -223,4 +238,4 @@ def _new_folder():
 
 #: With the share of the cases that each gets.
 TARGETS = {net: 20, compiled_net: 4, solver: 3, weights: 2, state: 2, mean: 1, listing: 2}
-TARGETS |= {table: 1, image: 2, record: 1, database: 1, leveldb: 1, opencv_net: 1}
+TARGETS |= {table: 1, image: 2, record: 1, database: 1, leveldb: 1, opencv_net: 1, int8_weights: 2}

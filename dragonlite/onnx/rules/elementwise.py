@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from dragonlite.core.dtypes import (
     BOOL,
     FLOAT32,
@@ -16,6 +18,7 @@ from dragonlite.core.dtypes import (
     is_float,
     kind_of,
 )
+from dragonlite.core.quantization import WEIGHT_ZERO, weight_levels
 from dragonlite.errors import ExportError
 from dragonlite.graph.op import Op
 from dragonlite.graph.primitives import activation, arithmetic, quantization
@@ -148,3 +151,18 @@ def _on_grid(w: Writer, op: quantization.OnGrid, y: Tensor, x: Tensor) -> OnnxVa
     kind = "QuantizeLinear" if isinstance(op, quantization.Quantize) else "DequantizeLinear"
     grid = w.constant(op.scale, FLOAT32), w.constant(op.zero, UINT8)
     return w.several(kind, [w.written[x].value, *grid], [y.dtype])[0]
+
+
+@rule(quantization.FakeQuantizeWeights)
+def _int8_weights(
+    w: Writer, op: quantization.FakeQuantizeWeights, y: Tensor, x: Tensor
+) -> OnnxValue:
+    """They are stored as levels. Given floats, ONNX Runtime would round them again, its own way."""
+    if (value := w[x]).array is None:
+        message = "its weights are quantised, but are not constant"
+        raise ExportError(message, fix="export the graph before it is quantised")
+    levels, scales = weight_levels(value.array, op.axis)
+    stored = w.constant(levels.astype(INT32) - WEIGHT_ZERO, np.int8, value.name)
+    grid = w.constant(np.where(scales > 0, scales, 1).ravel(), FLOAT32)
+    zeros = w.constant(np.zeros(scales.size), np.int8)
+    return w.several("DequantizeLinear", [stored, grid, zeros], [y.dtype], axis=op.axis)[0]

@@ -82,8 +82,9 @@ def test_every_operator_is_saved_or_is_known_not_to_be():
         and inspect.isfunction(getattr(kind, "reference", None))
     }
     unsaved = {kind.__name__ for kind in ours if kind.saved_name is None}
-    # The first is only a base. The second stands only in a detector that is being exported.
-    assert unsaved - {"MatrixProduct", "Survivors"} == {"PythonCall", "WithUpdate"}
+    bases = {"Contraction", "ConvPass", "MatrixProduct"}
+    # The first stands only in a detector that is being exported.
+    assert unsaved - bases - {"Survivors"} == {"PythonCall", "WithUpdate"}
 
 
 def test_the_stored_function_trains_on(backend):

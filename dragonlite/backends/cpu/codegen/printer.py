@@ -324,6 +324,16 @@ class _Printer:
         if not mask:
             self._lines.append(f"store {self._typed(x, address)}, align {value.dtype.itemsize}")
             return ""
+        if (
+            mask[0].op == "mask"
+            and (count := mask[0].args[0]).op == "constant"
+            and count.detail == 1
+        ):
+            # LLVM would make this a scalar store too, but of a narrowed number's former width.
+            first = self._emit(f"extractelement {self._typed(x)}, i32 0")
+            stored = f"{_llvm_type(x.dtype).name} {first}, {self._typed(address)}"
+            self._lines.append(f"store {stored}, align {value.dtype.itemsize}")
+            return ""
         args = self._pair(x), self._pair(address), *self._access(value, mask)
         return self._invoke(f"masked.store.{self._suffix(value)}.p0", "void", *args)
 
