@@ -46,6 +46,11 @@ def convolved(x, weights, zero, scale=1, **options):
     return ops.conv2d(FakeQuantize(scale, zero)(x), w, **options)
 
 
+def uses_winograd(x, y, backend):
+    nodes = (node for group in plan_of([x], [y], backend).groups for node in group.nodes)
+    return "WinogradForward" in {type(node.op).__name__ for node in nodes}
+
+
 def test_levels_round_to_even_and_saturate(backend):
     x, values = leaf(None), np.float32([0.25, 0.75, -0.25, 1.3, -9, 1e9, np.inf, -np.inf, np.nan])
     (levels,) = Graph([x], [Quantize(0.5, 3)(x)])(backend, values)
@@ -66,11 +71,13 @@ def test_any_convolution_is_exact(machine, case, zero):
     weights, sizes = whole_weights(rng, case.pop("filters")), case.pop("sizes")
     channels, symbolic = weights.shape[1] * case["group"], case.pop("symbolic")
     x = images(channels, sizes[0], symbolic)
-    graph = Graph([x], [convolved(x, weights, zero, **case)])
+    y = convolved(x, weights, zero, **case)
+    graph, kernels = Graph([x], [y]), cpu_backend(machine)
+    exact = [REFERENCE] if uses_winograd(x, y, kernels) else [REFERENCE, kernels]
     for batch, *size in sizes[: None if symbolic else 1]:
         values = rng.integers(256, size=(batch, channels, *size)) - zero
         expected = formulas.conv(values, weights.astype(int), **case)
-        for backend in (REFERENCE, cpu_backend(machine)):
+        for backend in exact:
             assert_array_equal(graph(backend, values.astype(np.float32))[0], expected)
 
 
@@ -83,6 +90,16 @@ def test_the_largest_products_do_not_saturate(machine, group, zero):
     graph = Graph([x], [convolved(x, weights, zero, pad=1, group=group)])
     expected = formulas.conv(values, weights.astype(int), pad=1, group=group).astype(np.float32)
     assert_array_equal(graph(cpu_backend(machine), values.astype(np.float32))[0], expected)
+
+
+@pytest.mark.parametrize("zero", [0, 100])
+def test_without_vnni_winograd_is_faster_and_nearly_exact(zero, rng):
+    x, weights = leaf(4, 48, 24, 24), whole_weights(rng, (48, 48, 3, 3))
+    y, backend = convolved(x, weights, zero, pad=1), cpu_backend(INT8_MACHINES["avx2"])
+    assert uses_winograd(x, y, backend)
+    values = rng.integers(256, size=x.shape) - zero
+    expected = formulas.conv(values, weights.astype(int), pad=1)
+    assert_close(Graph([x], [y])(backend, values.astype(np.float32))[0], expected * 1.0, 1e-5)
 
 
 @settings(max_examples=14)

@@ -114,7 +114,7 @@ class WinogradPass(Tiled):
     ) -> Callable[..., None]:
         """A function that transforms channels of one patch of `x` into a place in each plane."""
         zeros = k.scratch(0, x.stored_dtype)
-        zeros[k.across()] = 0.0
+        zeros[k.across()] = 0
 
         def spread(
             where: list[Value], first: Index, count: Index, planes: Pointer, stride: Dim
@@ -130,7 +130,7 @@ class WinogradPass(Tiled):
                         (row < 0) | (row >= x.shape[2]) | ((column < 0) | (column >= x.shape[3]))
                     )
                     pixel = corner + (channel + row * x.strides[2]) + column * x.strides[3]
-                    return pixel.unless(outside, zeros)[k.across()]
+                    return pixel.unless(outside, zeros)[k.across()].astype(FLOAT32)
 
                 def store(i: int, j: Index, value: Value, c: Value = c) -> None:
                     (planes + k.first_lane(c) + j * stride + i * self.side * stride)[k.across()] = (

@@ -23,6 +23,7 @@ from dragonlite.core.sizes import Dim, Shape, constant_shape, example, product
 from dragonlite.graph.op import INTEGER_PRECISION
 from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
 from dragonlite.graph.tensor import Tensor
+from dragonlite.kernels.elementwise import ROUNDER
 from dragonlite.kernels.lowering import images
 from dragonlite.ops.array import concat, split
 
@@ -35,9 +36,9 @@ _SPILL = 0.005
 _BLOCK_CHANNELS, _BLOCK_TILES = 64, 36
 # Groups become convolutions of their own, which costs copies, and kernels to compile.
 _MOST_GROUPS, _SPLIT_COST = 4, 1.2
-# A narrow dot is chosen unless this share of its cycles is still more than Winograd's, in float32:
-# it runs nearer to its model, and reads half the bytes.
-_NARROW_SHARE = 0.8
+# Measured: the cost of a narrow dot's step beside the model of Winograd's, which is in float32. The
+# direct kernel runs nearer to its model, unless each step takes two instructions.
+_NARROW_DOT, _TWO_INSTRUCTIONS = 0.8, 1.4
 # Transformed filters of more floats than this are never stored.
 _MOST_STORED = 1 << 20
 
@@ -68,9 +69,10 @@ def _choose(
     machine: Machine, op: ConvPass, x: Tensor, channels: Dim, result: Shape, w: Tensor | None
 ) -> _Choice | None:
     """None if the direct kernel is faster at the first sizes. The filter gradient has no `w`."""
-    window = op.window
+    window, dot = op.window, dot_for(machine, op)
     if (
-        op.precision in ("exact", INTEGER_PRECISION)
+        op.precision == "exact"
+        or (op.precision == INTEGER_PRECISION and (op.groups > 1 or not dot.adds_apart))
         or window.kernel not in ((3, 3), (5, 5))
         or (window.stride, window.dilation) != ((1, 1), (_gap(op),) * 2)
         or op.groups > _MOST_GROUPS
@@ -96,8 +98,8 @@ def _choose(
             choices.append(_Choice(points * (common + filters * once), step, True))
     best = min(choices)
     direct = kernel**2 * products(result[0] * product(result[2:]))
-    if (depth := dot_for(machine, op).depth) > 1:
-        direct *= _NARROW_SHARE / depth
+    if dot.depth > 1:
+        direct *= (_TWO_INSTRUCTIONS if dot.adds_apart else _NARROW_DOT) / dot.depth
     return best if best.cycles * (1 if op.groups == 1 else _SPLIT_COST) < direct else None
 
 
@@ -114,7 +116,7 @@ def _convolve(
     bands = math.ceil(example(tiles) / (tile.rows if choice.stored else BAND_TILES))
     tile = Tile.choose(machine, outputs, tiles, math.ceil(machine.threads / max(bands, 1)))
     filters = tile.packed(w.reshape((outputs, channels, kernel**2)), 0, (0, 2, 3, 1))
-    filters = narrowed(op, filters)
+    filters = narrowed(op, filters) if op.precision == "bfloat16" else filters
     form = machine, tile, kernel, choice.step, _gap(op)
     if choice.stored:
         filters = WinogradFilters(*form, flipped)(filters)
@@ -128,7 +130,9 @@ def lower_forward(machine: Machine, op: Conv, x: Tensor, w: Tensor) -> Tensor | 
         return None
     if op.groups > 1:
         return _by_group(op, [(x, 1), (w, 0)], 1)
-    return _convolve(machine, op, choice, x, w, result[2:])
+    y = _convolve(machine, op, choice, x, w, result[2:])
+    # Sums of levels are whole numbers, so rounding takes away an error that is under a half.
+    return y + ROUNDER - ROUNDER if op.precision == INTEGER_PRECISION else y
 
 
 def lower_data_grad(machine: Machine, op: ConvDataGrad, dy: Tensor, w: Tensor) -> Tensor | None:
