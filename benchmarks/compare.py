@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
-from contenders import CONTENDERS, SUBJECT
+from contenders import CONTENDERS, PRECISIONS, SUBJECT
 from peak import peak_flops, step_flops
 from timing import describe_machine
 from worker import Worker
@@ -18,9 +19,15 @@ from workloads import GENERAL, HEADLINE, WORKLOADS
 
 # As a share of the results' range, which in training is the fall in the loss. Rounding can change
 # which element a max pool picks, or the sign under a ReLU, and so the later losses.
-TRAINING_TOLERANCE, INFERENCE_TOLERANCE = 5e-2, 1e-4
-#: The fastest peers, for training and for inference.
-USUAL = {True: ["torch-nchw", "torch-nhwc"], False: ["onnxruntime"]}
+TRAINING_TOLERANCES = {"float32": 5e-2, "bfloat16": 0.5}
+INFERENCE_TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2, "int8": 0.1}
+#: The fastest peers: for training, and for inference in each precision.
+TRAINING_PEERS = ["torch-nchw", "torch-nhwc"]
+INFERENCE_PEERS = {
+    "float32": ["onnxruntime"],
+    "bfloat16": ["openvino"],
+    "int8": ["onnxruntime", "openvino"],
+}
 SETS = {"headline": HEADLINE, "general": GENERAL}
 
 
@@ -28,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["headline"], help="names, or sets of them")
     parser.add_argument("--against", nargs="+", choices=[x for x in CONTENDERS if x != SUBJECT])
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32", help="for all")
     parser.add_argument("--rounds", type=int, default=7, metavar="N", help="default: 7")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures, for chart.py")
     arguments = parser.parse_args()
@@ -38,28 +46,30 @@ def parse_arguments() -> argparse.Namespace:
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     for workload in arguments.workloads:
-        if not (peers := peers_for(workload, arguments.against)):
+        if not (peers := peers_for(workload, arguments)):
             parser.error(f"none of those contenders can run {workload}")
         if missing := [name for name in peers if not CONTENDERS[name].available]:
             parser.error(f"{missing[0]} is not installed: see benchmarks/README.md")
     return arguments
 
 
-def peers_for(workload: str, chosen: list[str] | None) -> list[str]:
-    trains = WORKLOADS[workload].trains
-    return [name for name in chosen or USUAL[trains] if trains in CONTENDERS[name].trains]
+def peers_for(workload: str, arguments: argparse.Namespace) -> list[str]:
+    trains, precision = WORKLOADS[workload].trains, arguments.precision
+    names = arguments.against or (TRAINING_PEERS if trains else INFERENCE_PEERS[precision])
+    able = (name for name in names if precision in CONTENDERS[name].precisions)
+    return [name for name in able if trains in CONTENDERS[name].trains]
 
 
-def compare(name: str, peers: list[str], rounds: int) -> dict[str, Any]:
+def compare(name: str, peers: list[str], rounds: int, precision: str) -> dict[str, Any]:
     """Print one workload's table, and give its figures."""
-    workload = WORKLOADS[name]
+    workload = replace(WORKLOADS[name], precision=precision)
     workers = [Worker(contender, workload) for contender in (SUBJECT, *peers)]
     for _ in range(rounds):
         for worker in workers:
             worker.run_round()
 
     subject = workers[0]
-    tolerance = TRAINING_TOLERANCE if workload.trains else INFERENCE_TOLERANCE
+    tolerance = (TRAINING_TOLERANCES if workload.trains else INFERENCE_TOLERANCES)[precision]
     agree, ratios = True, {}
     print(f"\n{name:18}{'ms a step':>10}{'ratio':>8}{'peak MB':>9}{'difference':>12}")
     for worker in workers:
@@ -77,10 +87,12 @@ def compare(name: str, peers: list[str], rounds: int) -> dict[str, Any]:
 
 def main() -> int:
     arguments = parse_arguments()
-    peers = {name: peers_for(name, arguments.against) for name in arguments.workloads}
+    peers = {name: peers_for(name, arguments) for name in arguments.workloads}
     field = [SUBJECT, *(peer for names in peers.values() for peer in names)]
     print(describe_machine(filter(None, (CONTENDERS[name].package for name in field))))
-    results = {name: compare(name, peers[name], arguments.rounds) for name in peers}
+    results = {
+        name: compare(name, peers[name], arguments.rounds, arguments.precision) for name in peers
+    }
     if arguments.json:
         print(f"\nThe machine's peak is {(peak := peak_flops()) / 1e9:.0f} GFLOP/s")
         for name, result in results.items():

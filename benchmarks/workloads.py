@@ -29,6 +29,8 @@ Step = Callable[[Blobs], Blobs]
 LEARNING_RATE, MOMENTUM, WEIGHT_DECAY = 0.001, 0.9, 0.0005
 # Labels come from only some of the classes, which a net learns within a few steps.
 LABELS_USED = 5
+#: How many batches each contender calibrates int8 on.
+CALIBRATION_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Workload:
     net: Callable[[Layers, str], str]
     shape: tuple[int, ...]
     trains: bool
+    #: "float32", "bfloat16" or "int8".
+    precision: str = "float32"
 
     @functools.cached_property
     def _layers(self) -> Layers:

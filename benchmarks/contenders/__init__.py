@@ -19,6 +19,7 @@ class Contender:
     options: dict[str, object] = field(default_factory=dict)
     #: The values of `Workload.trains` that it takes.
     trains: tuple[bool, ...] = (True, False)
+    precisions: tuple[str, ...] = ("float32",)
 
     @property
     def available(self) -> bool:
@@ -31,12 +32,15 @@ class Contender:
 
 
 SUBJECT = "dragonlite"
+PRECISIONS = ("float32", "bfloat16", "int8")
+_FLOATS = PRECISIONS[:2]
 CONTENDERS = {
-    SUBJECT: Contender("dragonlite", "pycaffe"),
-    "torch-nchw": Contender("torch", "pytorch", {"channels_last": False}),
-    "torch-nhwc": Contender("torch", "pytorch", {"channels_last": True}),
+    SUBJECT: Contender("dragonlite", "pycaffe", precisions=PRECISIONS),
+    "torch-nchw": Contender("torch", "pytorch", {"channels_last": False}, precisions=_FLOATS),
+    "torch-nhwc": Contender("torch", "pytorch", {"channels_last": True}, precisions=_FLOATS),
     "torch-compile": Contender("torch", "pytorch", {"channels_last": True, "compiled": True}),
-    "onnxruntime": Contender("onnxruntime", "onnx_runtime", trains=(False,)),
+    "onnxruntime": Contender("onnxruntime", "onnx_runtime", {}, (False,), ("float32", "int8")),
+    "openvino": Contender("openvino", "open_vino", {}, (False,), PRECISIONS),
     "opencv": Contender("cv2", "opencv", trains=(False,)),
     "caffe": Contender(None, "real_caffe"),
     "by-layer": Contender("dragonlite", "pycaffe", {"by_layer": True}, trains=(True,)),

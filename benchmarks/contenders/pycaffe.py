@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from pathlib import Path
 
-from workloads import Blobs, Step, Workload, initial_weights
+from workloads import CALIBRATION_BATCHES, Blobs, Step, Workload, initial_weights
 
+import dragonlite as dg
 import dragonlite.caffe as caffe
 
 
@@ -16,8 +18,11 @@ def build(workload: Workload, by_layer: bool = False) -> Step:
 def net_and_step(workload: Workload, by_layer: bool = False) -> tuple[caffe.Net, Step]:
     """`by_layer` trains through `forward()`, `backward()` and `apply_update()`."""
     caffe.set_mode_cpu()
-    solver = caffe.get_solver(workload.solver) if workload.trains else None
-    net = filled(solver.net if solver else caffe.Net(workload.prototxt, caffe.TEST))
+    with dg.precision_scope("bfloat16") if workload.precision == "bfloat16" else nullcontext():
+        solver = caffe.get_solver(workload.solver) if workload.trains else None
+        net = filled(solver.net if solver else caffe.Net(workload.prototxt, caffe.TEST))
+    if workload.precision == "int8":
+        dg.quantize(net, workload.batches(CALIBRATION_BATCHES))
 
     def step(batch: Blobs) -> Blobs:
         for name, values in batch.items():
@@ -42,6 +47,13 @@ def saved_weights(workload: Workload) -> tuple[caffe.Net, Path]:
     net = filled(caffe.Net(workload.prototxt, caffe.TEST))
     net.save(path := workload.folder / "weights.caffemodel")
     return net, path
+
+
+def exported(workload: Workload) -> Path:
+    """For the contenders that read ONNX. It is in float32, and every size is fixed."""
+    path = workload.folder / "net.onnx"
+    dg.onnx.export(saved_weights(workload)[0], path, fixed_batch=True)
+    return path
 
 
 def filled(net: caffe.Net) -> caffe.Net:

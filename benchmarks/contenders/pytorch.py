@@ -141,15 +141,18 @@ def build(workload: Workload, channels_last: bool, compiled: bool = False) -> St
         net.parameters, LEARNING_RATE, MOMENTUM, weight_decay=WEIGHT_DECAY, fused=True
     )
 
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=workload.precision == "bfloat16")
+
     def train(batch: Blobs) -> Blobs:
         sgd.zero_grad()
-        loss = net(batch)["loss"]
+        with autocast:
+            loss = net(batch)["loss"]
         torch.autograd.backward(loss)
         sgd.step()
         return {"loss": loss.detach().numpy()}
 
     def infer(batch: Blobs) -> Blobs:
-        with torch.inference_mode():
-            return {name: x.numpy() for name, x in net(batch).items()}
+        with torch.inference_mode(), autocast:
+            return {name: x.float().numpy() for name, x in net(batch).items()}
 
     return train if workload.trains else infer
