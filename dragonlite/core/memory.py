@@ -22,6 +22,14 @@ ALIGNMENT = 64  # a cache line, and the widest vector
 _versions = itertools.count()
 
 
+class _Expiry:
+    #: Changes whenever any `known_version` expires. While it stays, no one of them need be read.
+    latest = -1
+
+
+expiry = _Expiry()
+
+
 class Buffer(Protocol):
     """Memory on a device. A back end that does not compute in host memory implements it."""
 
@@ -89,7 +97,10 @@ class Memory:
         self._digest: tuple[int, int] | None = None
 
     def note_change(self) -> None:
-        self.known_version = self._digest = None
+        self._digest = None
+        if self.known_version is not None:
+            # In one statement, so that neither Ctrl-C nor another thread comes between the two.
+            expiry.latest, self.known_version = next(_versions), None
 
     @property
     def version(self) -> int:
@@ -133,7 +144,7 @@ class Memory:
         if self._buffer is not None or not self._address:
             self.host(write)
         elif write:
-            self.known_version = self._digest = None  # `note_change`, for each output of each run
+            self.note_change()
         return self._address
 
     def lend(self) -> Array:

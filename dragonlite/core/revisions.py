@@ -16,5 +16,6 @@ class Revisions:
         self.latest = next(self._numbers)
 
 
-#: Advanced by a change to any hook, BatchNorm mode, `lr_mult`, alias or updater's list of weights.
+#: Advanced by a change to any hook, BatchNorm mode, `lr_mult`, alias, grid, parameter's storage or
+#: updater's list of weights.
 revisions = Revisions()

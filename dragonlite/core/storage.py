@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dragonlite.base.limits import LARGE_BYTES
-from dragonlite.core.memory import Array, Memory, aligned, aligned_zeros
+from dragonlite.core.memory import Array, Memory, aligned, aligned_zeros, expiry
 
 
 def _is_one_zero(array: Array) -> bool:
@@ -27,6 +27,8 @@ class Storage:
     Two features let a net skip work that nobody looks at. `pending` is a promise to fill in
     the value when it is first needed. `snapshot` keeps today's value for such a promise, and
     costs a copy only if the value might be changed in place.
+
+    Memory that it gives up is told of a change too, so that whoever knows that version looks again.
     """
 
     __slots__ = ("__weakref__", "_snapshot", "_spare", "dtype", "memory", "pending", "shape")
@@ -69,6 +71,7 @@ class Storage:
             self.memory.note_change()
             self.shape = shape
             return
+        self.memory.note_change()
         self.memory, self.shape, self._snapshot, self._spare = Memory(nbytes), shape, None, spare
 
     def read(self) -> Array:
@@ -91,6 +94,7 @@ class Storage:
         if self.memory.lent:
             self.zero()
         elif self.pending or not self.memory.untouched:
+            self.memory.note_change()
             self.memory, self.pending, self._snapshot = Memory(self.memory.nbytes), None, None
 
     def view(self) -> Array:
@@ -112,6 +116,7 @@ class Storage:
     def for_overwriting(self) -> Memory:
         self.pending = None
         if self._snapshot is not None and (snapshot := self._release_snapshot()):
+            self.memory.note_change()
             self.memory = self._spare_memory(self.memory.nbytes)
             self._spare = snapshot.memory, weakref.ref(snapshot)
         return self.memory
@@ -145,6 +150,7 @@ class Storage:
         if self.memory.lent and self.memory.nbytes >= snapshot.nbytes:
             self.write(snapshot.read())
         else:
+            self.memory.note_change()
             snapshot.memory.note_change()
             self.pending, self._snapshot, self._spare = None, weakref.ref(snapshot), None
             self.memory, self.shape = snapshot.memory, snapshot.shape
@@ -180,6 +186,7 @@ def load_all(values: Sequence[tuple[Storage, Array]]) -> None:
     fresh = {x: aligned(max(x.nbytes, 1)) for x, _ in values if x.memory.untouched}
     block = aligned_zeros(sum(fresh.values()))
     for storage, room in fresh.items():
+        storage.memory.note_change()
         storage.memory, block = Memory(storage.nbytes, block[:room]), block[room:]
         storage._snapshot = None
     for storage, array in values:
@@ -221,10 +228,19 @@ class Constants:
         self.memories = [storage.for_reading() for storage in storages]
         self.shapes = tuple([storage.shape for storage in storages])
         self._snapshots: weakref.ref[_Snapshots] | None = None
+        #: The storages that last had these versions as known ones, and the `expiry` at that time.
+        self._confirmed: tuple[object, int] = None, -1
 
     def current(self, storages: Sequence[Storage]) -> Constants:
-        """This object if it still stands for the values of `storages`; otherwise a new one."""
+        """This object if it still stands for the values of `storages`; otherwise a new one.
+
+        Given the same sequence again, which must not have changed, it seldom looks at any.
+        """
+        latest = expiry.latest
+        if storages is self._confirmed[0] and latest == self._confirmed[1]:
+            return self
         if list(map(_KNOWN_VERSION, storages)) == self.versions:
+            self._confirmed = storages, latest
             return self
         versions = [storage.for_reading().version for storage in storages]
         return self if versions == self.versions else Constants(storages, versions)

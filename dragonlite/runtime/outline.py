@@ -15,6 +15,7 @@ from dragonlite.base import cache
 from dragonlite.base.collector import collector_paused
 from dragonlite.base.lazy import cached_property
 from dragonlite.base.recent import Recent
+from dragonlite.core.revisions import revisions
 from dragonlite.core.sizes import Shape
 from dragonlite.core.storage import Constants, Storage
 from dragonlite.graph.requirements import Binder
@@ -136,7 +137,9 @@ class Outline:
             )
         self.forward = self._recall("forward", lambda graph: graph.forward_facts())
         self._optional = self._droppable(self.forward.outputs, set(self._inputs))
-        self._constants = NO_CONSTANTS
+        self._constants, self._revision = NO_CONSTANTS, -1
+        self._sources: list[Storage] = []
+        self._constant_sources: list[Storage] = []
         self._variants: Recent[tuple[object, ...], Variant] = Recent(_KEPT_VARIANTS)
         self._shapes: Recent[tuple[Shapes, bool], list[tuple[Storage, tuple[int, ...]]]]
         self._shapes = Recent(_KEPT_SHAPES)
@@ -162,13 +165,17 @@ class Outline:
         return self._recall("rereads", lambda graph: graph.rereads())
 
     def sources(self) -> list[Storage]:
-        """Looked up for each pass, since nets can swap their weights' storages."""
-        return [*self._inputs, *map(_STORAGE, self.forward.variables)]
+        """Looked up again after each revision, since nets can swap their weights' storages."""
+        if self._revision != (revision := revisions.latest):
+            self._sources = [*self._inputs, *map(_STORAGE, self.forward.variables)]
+            self._constant_sources = self._sources[self.forward.first_constant :]
+            self._revision = revision
+        return self._sources
 
-    def constants(self, sources: Sequence[Storage], way: Way) -> Constants:
-        """The constants among `sources`, of which only a pass that goes forward alone has any."""
+    def constants(self, way: Way) -> Constants:
+        """The constants among the `sources`. Only a pass that goes forward alone has any."""
         if way is Way.FORWARD:
-            self._constants = self._constants.current(sources[self.forward.first_constant :])
+            self._constants = self._constants.current(self._constant_sources)
         else:
             self.release_prepared_weights()
         return self._constants

@@ -107,7 +107,7 @@ class Segment:
         reads, results, dropped = variant.first
         promises = bool(dropped) and self._replays
         sources = outline.sources()
-        constants = outline.constants(sources, way)
+        constants = outline.constants(way)
         varying = sources[: outline.forward.first_constant] if way is Way.FORWARD else sources
 
         # What a lone operation saves is all that it can need, so its inputs may be overwritten.

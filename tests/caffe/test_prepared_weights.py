@@ -74,6 +74,21 @@ def test_other_weights_may_be_loaded(twins, tmp_path):
     assert not np.array_equal(before, check())
 
 
+def test_other_weights_may_be_shared_and_then_restored(twins, tmp_path, rng):
+    net, check = twins
+    other, before = make_net(tmp_path, NET, caffe.TEST), check()
+    net.share_with(other)
+    shared = check()
+    assert not np.array_equal(before, shared)
+    storage = other.params["scores"][1].data_storage
+    kept = storage.snapshot()
+    check()
+    storage.write(normal(rng, 5))  # the snapshot keeps the memory, and the storage takes another
+    assert not np.array_equal(shared, check())
+    storage.restore(kept)
+    np.testing.assert_array_equal(check(), shared)
+
+
 def test_only_constant_weights_are_prepared():
     x, w, cpu = leaf(None, 20, 12, 12), leaf(24, 20, 3, 3), cpu_backend(MACHINES[3])
     y = ops.conv2d(x, w)

@@ -12,6 +12,7 @@ from dragonlite.caffe.engine.fillers import Start
 from dragonlite.caffe.engine.naming import Naming
 from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.core.memory import Array
+from dragonlite.core.revisions import revisions
 from dragonlite.core.storage import Storage
 from dragonlite.errors import Origin, blaming
 
@@ -90,9 +91,12 @@ class Parameter:
         return self.stated.get("decay_mult", 1.0)
 
     def share(self, storage: Storage) -> None:
+        if storage is self.storage:
+            return
         self.storage = self.blob.data_storage = self._tensors.data = storage
         if self._tensors.made:
             self.tensor.storage = storage
+        revisions.advance()
 
     def fill(self) -> None:
         """Give it its first values, unless it has others by now."""
