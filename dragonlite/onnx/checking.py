@@ -10,11 +10,15 @@ import numpy as np
 
 from dragonlite.caffe import Net
 from dragonlite.caffe.engine.net import engine_of
+from dragonlite.caffe.engine.transfer import is_quantized
 from dragonlite.core.memory import Array
 from dragonlite.errors import ExportError
+from dragonlite.graph.op import NARROW_PRECISIONS
 
 #: As a share of an output's largest magnitude.
 TOLERANCE = 1e-3
+# In a narrow precision, two runtimes differ by about as much as either does from float32.
+_NARROW_TOLERANCE = 0.1
 # Where a layer chooses among nearly equal values, rounding may choose otherwise.
 _SHARE_THAT_MAY_DIFFER = 0.02
 
@@ -71,18 +75,20 @@ def largest_difference(
 
     picks_rows = any(layer.kind.kind in ("operator", "host") for layer in engine_of(net).layers)
     chooses = picks_rows or any(layer.kind.discontinuous for layer in engine_of(net).layers)
-    largest = 0.0
+    layers, largest = engine_of(net).layers, 0.0
+    narrow = is_quantized(layers) or any(x.precision in NARROW_PRECISIONS for x in layers)
+    tolerance = _NARROW_TOLERANCE if narrow else TOLERANCE
     for name, actual in zip(names, found, strict=True):
         expected = net.blobs[name].data_storage.read()
         actual, expected = (np.nan_to_num(x).astype(np.float64) for x in (actual, expected))
         scale = max(np.abs(expected).max(initial=0), 1e-30)
         errors = np.abs(actual - expected) if actual.shape == expected.shape else np.array(np.inf)
-        if picks_rows and errors.max(initial=0) > TOLERANCE * scale and expected.size:
+        if picks_rows and errors.max(initial=0) > tolerance * scale and expected.size:
             errors = _row_errors(actual, expected)
         errors = np.sort(errors, None) / scale
-        spared = min(int(errors.size * _SHARE_THAT_MAY_DIFFER), (errors > TOLERANCE).sum())
+        spared = min(int(errors.size * _SHARE_THAT_MAY_DIFFER), (errors > tolerance).sum())
         largest = max(largest, errors[: errors.size - spared * chooses].max(initial=0))
-        if largest > TOLERANCE:
+        if largest > tolerance:
             raise ExportError(
                 f"in ONNX Runtime, output {name!r} is off by {largest:.2g} of its largest value",
                 fix="pass --nocheck to write the file anyway, and compare it on real inputs",

@@ -1,5 +1,6 @@
 """`quantize` on nets and functions, and the file that stands in for the weights."""
 
+import importlib.util
 import sys
 from pathlib import Path
 
@@ -264,4 +265,6 @@ def test_the_commands(tmp_path, rng, monkeypatch, capsys):
         for name in ("net.caffemodel", "q")
     )
     assert 0 < np.abs(exact - rounded).max() < 0.02
+    if importlib.util.find_spec("onnxruntime"):
+        assert "ONNX Runtime gives" in run("export net.prototxt q net.onnx")
     assert "Fused forward pass" in run("time --model net.prototxt --weights q --iterations 1")

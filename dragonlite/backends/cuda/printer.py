@@ -292,6 +292,8 @@ def _expression(value: Instruction, args: list[str], lane: int) -> str:
             return f"{value.detail or 'fma'}{suffix}({', '.join(args)})"
         case "cast":
             return _cast(args[0], value.args[0].dtype, value.dtype)
+        case "bitcast" if (value.args[0].dtype, value.dtype) == (FLOAT32, INT32):
+            return f"__float_as_int({args[0]})"
         case "offset":
             return f"{args[0]} + {args[1]}"
         case "load":

@@ -64,7 +64,6 @@ _Outputs = str | Sequence[str | Blob] | None
 
 
 _DATA = operator.attrgetter("data_storage")
-_SAVE_INT8 = "to keep the net in int8, end the file's name with .int8"
 _EDIT_THE_FILE = "change the prototxt, and make another net"
 
 
@@ -353,18 +352,22 @@ class Net(Model):
 
     def save(self, weights_file: StrPath) -> None:
         """Write a caffemodel; or, if the name ends with .int8, the file of a quantised net."""
-        layers = self._engine.layers
         with self._turn.lock:
             if os.fspath(weights_file).endswith(".int8"):
-                save_int8(layers, weights_file)
-                return
-            save_caffemodel(layers, self._engine.name, weights_file)
-        if is_quantized(layers):
-            warn("a caffemodel holds the weights in float32, with no calibration", _SAVE_INT8)
+                save_int8(self._engine.layers, weights_file)
+            else:
+                save_caffemodel(self._engine.layers, self._engine.name, weights_file)
+                self._warn_if_quantized()
 
     def save_hdf5(self, weights_file: StrPath) -> None:
         with self._turn.lock:
             save_hdf5(self._engine.layers, weights_file)
+            self._warn_if_quantized()
+
+    def _warn_if_quantized(self) -> None:
+        if is_quantized(self._engine.layers):
+            fix = "to keep the net in int8, call save with a name that ends with .int8"
+            warn("the file holds the weights in float32, with no calibration", fix)
 
     def set_input_arrays(self, data: Array, labels: Array) -> None:
         """Give the MemoryData layer its samples. It keeps the arrays themselves."""
