@@ -106,6 +106,7 @@ def opencv_type(spec: LayerSpec, imported: Imported) -> LayerType:
         return type_of(spec)
 
     _drop_training_settings(proto)
+    spec.note_edit()
     for path in reading.blocks:
         _gather(proto, path, extras)
     kind = kind._replace(**reading.traits)

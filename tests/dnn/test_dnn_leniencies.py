@@ -176,6 +176,12 @@ def read(body, **shapes):
     return dnn.readNetFromCaffe((inputs(**shapes) + body).encode())
 
 
+def test_settings_for_training_may_be_wrong():
+    net = read(layer("Dropout", "x", "y", "param {} loss_weight: [1, 2] phase: TRAIN"), x=X)
+    net.setInput(np.ones(X))
+    assert_allclose(net.forward(), np.ones(X))
+
+
 def test_a_layer_whose_meaning_follows_the_sizes_follows_them_later_too():
     net = read(layer("Eltwise", "x z", "y"), x=X, z=X)
     for first, second in [(X, X), (X, (2, 4, 1, 1)), ((2, 4, 1, 1), X), (X, X)]:

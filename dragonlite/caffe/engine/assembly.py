@@ -131,6 +131,7 @@ class Assembly:
         if record and (is_users_type(header.type) or record.bottoms != [x.shape for x in bottoms]):
             record = None
         kind = record.kind if record else self._types(spec)
+        header = spec.header  # OpenCV's reading of a layer edits it
         self._unused.difference_update(header.bottom)
         tops = [self._top(spec, index) for index in range(len(header.top))]
         if kind.loss and not tops:

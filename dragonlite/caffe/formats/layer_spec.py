@@ -70,6 +70,10 @@ class LayerSpec:
         source: Source = pickle.loads(self._encoded[1])
         return source
 
+    def note_edit(self) -> None:
+        """Have `header` read the message again."""
+        vars(self).pop("header", None)
+
     @cached_property
     def header(self) -> Header:
         """As the message stands when this is first asked for."""
