@@ -36,13 +36,11 @@ def test_twenty_steps_of_lenet_agree_with_the_reference(tmp_path, compiled):
     reference = backend_for(Device("reference"))
     before = np.array([compiled.runs, reference.runs])
     losses, learned = twenty_steps(tmp_path)
-    assert ([compiled.runs, reference.runs] - before).tolist() == [
-        20 * programs_in_a_step(compiled),
-        0,
-    ]
+    programs = 20 * programs_in_a_step(compiled)
+    assert ([compiled.runs, reference.runs] - before).tolist() == [programs, 0]
     with dg.device_scope("reference"):
         right_losses, right_weights = twenty_steps(tmp_path)
-    assert ([compiled.runs, reference.runs] - before).tolist() == [40, 40]
+    assert ([compiled.runs, reference.runs] - before).tolist() == [programs, 40]
     assert losses[-1] < losses[1] / 2
     assert_close(losses, right_losses, 1e-4)
     assert_close(learned, right_weights, 1e-4)
