@@ -84,7 +84,8 @@ class Solver:
         self.test_nets = [net_from(net) for net in settings.test_nets()]
         for net in (self.net, *self.test_nets):
             for path in (path.strip() for paths in p.weights for path in paths.split(",")):
-                net.copy_from(path)
+                if not ranks.rank or os.path.exists(path):  # all take rank 0's before a step
+                    net.copy_from(path)
 
         for net in self.test_nets:
             engine_of(net).observers.debug_info = p.debug_info
