@@ -62,6 +62,7 @@ def largest_difference(
     arrays, ort = inputs or _noise(net), runtime()
     options = ort.SessionOptions()
     options.log_severity_level = 4  # its exceptions say the same
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or AVX2's int8 saturates
     try:
         session = ort.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         found = session.run(None, {x.name: arrays[x.name] for x in session.get_inputs()})

@@ -123,7 +123,9 @@ def test_a_c_program_gives_the_same_bits(quantized, tmp_path, x):
 def test_onnx_runtime_runs_the_export(quantized, x):
     onnxruntime = pytest.importorskip("onnxruntime")
     dg.onnx.export(quantized, "net.onnx")
-    (found,) = onnxruntime.InferenceSession("net.onnx").run(None, {"data": x})
+    options = onnxruntime.SessionOptions()  # its own int8 kernels saturate on some processors
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    (found,) = onnxruntime.InferenceSession("net.onnx", options).run(None, {"data": x})
     assert relative_error(found, y_of(quantized, x)) < 0.005
 
 
