@@ -49,11 +49,8 @@ class Copy(Elementwise):
 
 
 @dataclass(frozen=True)
-class Words(ViewOp):
-    """The input as `element`s, whose neighbours along `axis` share a word. Zeros fill the last.
-
-    It costs nothing if the input lies in memory so already.
-    """
+class WordOp(Op):
+    """An operator whose result is words of `dtype`. Each holds `element`s from along `axis`."""
 
     element: DType
     dtype: DType
@@ -62,6 +59,14 @@ class Words(ViewOp):
     @property
     def depth(self) -> int:
         return self.dtype.itemsize // self.element.itemsize
+
+
+@dataclass(frozen=True)
+class Words(WordOp, ViewOp):
+    """The input as `element`s, whose neighbours along `axis` share a word. Zeros fill the last.
+
+    It costs nothing if the input lies in memory so already.
+    """
 
     def infer(self, x: Tensor) -> Spec:
         count = ceil_div(x.shape[self.axis], self.depth)
@@ -69,23 +74,16 @@ class Words(ViewOp):
 
 
 @dataclass(frozen=True)
-class Interleave(Op):
+class Interleave(WordOp):
     """Words of `element`s that a kernel gathers from its input, as `padding` would extend that.
 
     Along `axis` there are `count` words, and term j of word i comes from `i * step + j * gap`.
     """
 
-    element: DType
-    dtype: DType
-    axis: int
     padding: Pad
     count: Dim
     step: int
     gap: int
-
-    @property
-    def depth(self) -> int:
-        return self.dtype.itemsize // self.element.itemsize
 
     def infer(self, x: Tensor) -> Spec:
         return Spec(replaced(self.padding.shape, self.axis, self.count), self.dtype)

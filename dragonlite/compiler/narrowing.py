@@ -10,15 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from dragonlite.compiler.lowered import (
-    Anchor,
-    Arrange,
-    Fold,
-    InMemory,
-    Interleave,
-    Reused,
-    Words,
-)
+from dragonlite.compiler.lowered import Anchor, Arrange, Fold, InMemory, Reused, WordOp
 from dragonlite.core.dtypes import BOOL, FLOAT32, is_float
 from dragonlite.core.narrow import BFLOAT16
 from dragonlite.graph.op import Spec
@@ -50,7 +42,7 @@ _PLAIN = (*_ALIASES, *_ARITHMETIC, PoolPass, Pad, Concat)
 
 def _rounds(node: Tensor) -> bool:
     """Whether it rounds its input to bfloat16, as the factor of a contraction."""
-    dtype = node.op.element if isinstance(node.op, Words | Interleave) else node.dtype
+    dtype = node.op.element if isinstance(node.op, WordOp) else node.dtype
     return bool(dtype == BFLOAT16)
 
 
@@ -89,20 +81,18 @@ def _to_narrow(nodes: Sequence[Tensor], roots: Sequence[Tensor]) -> set[Tensor]:
         for x in node.inputs:
             users[x].append(node)
     activations = _activations(nodes).difference(roots)
-    # The plain nodes whose own users lose nothing by rounding; and those that lead to a factor.
+    # The plain nodes whose own users lose nothing by rounding. The narrow ones lead to a factor.
     tolerant: set[Tensor] = set()
-    feeding: set[Tensor] = set()
     narrow: set[Tensor] = set()
     for node in reversed(nodes):
         own = users[node]
         if node in activations and all(
             y in tolerant or _rounds(y) or _needs_few_digits(y) for y in own
         ):
-            if any(y in feeding or _rounds(y) for y in own):
+            if any((y in tolerant and y in narrow) or _rounds(y) for y in own):
                 narrow.add(node)
             if not isinstance(node.op, Anchor):
                 tolerant.add(node)
-                feeding.update(narrow & {node})
     return narrow
 
 
