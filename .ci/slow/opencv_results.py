@@ -3,8 +3,7 @@
 import sys
 
 import cv2
-import numpy as np
-from trained_nets import trained_nets
+from trained_nets import difference, trained_nets
 
 from dragonlite import dnn
 
@@ -18,17 +17,6 @@ def results(module, prototxt, weights, inputs):
     ends = net.getUnconnectedOutLayersNames()
     names = net.getLayerNames(), ends, net.getUnconnectedOutLayers().tolist()
     return names, [net.forward(), *net.forward(ends)]
-
-
-def difference(ours, theirs):
-    if ours.shape != theirs.shape:
-        return np.inf
-    if ours.shape[:2] + ours.shape[3:] == (1, 1, 7):
-        # Boxes whose scores tie to rounding may swap, so each row meets its nearest.
-        gaps = np.abs(ours[0, 0, :, None] - theirs[0, 0]).max(2)
-        scores = np.abs(ours[..., :3] - theirs[..., :3]).max()
-        return max(gaps.min(0).max(), gaps.min(1).max(), scores)
-    return np.abs(ours - theirs).max() / np.abs(theirs).max()
 
 
 failed = compared = 0

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from dragonlite.core.memory import ALIGNMENT
 from dragonlite.core.packing import Packing
-from dragonlite.core.sizes import Atom, Dim, Shape, Size, symbols_in
+from dragonlite.core.sizes import Atom, Dim, Shape, Size, round_up, symbols_in
 from dragonlite.errors import Origin
 from dragonlite.graph.requirements import Requirement
 
@@ -103,8 +103,7 @@ class Sizing:
         ends: list[int] = []
         for need, supports in zip(packing.needs, packing.supports, strict=True):
             starts.append(self.fold(Code.MAXIMUM, [self(0), *(ends[x] for x in supports)]))
-            rounded = (need + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
-            ends.append(self.emit(Code.ADD, starts[-1], self(rounded)))
+            ends.append(self.emit(Code.ADD, starts[-1], self(round_up(need, ALIGNMENT))))
         return [*starts, self.fold(Code.MAXIMUM, [self(0), *ends])]
 
     def message(self, text: str, details: Sequence[Dim | Shape], origin: Origin | None) -> int:

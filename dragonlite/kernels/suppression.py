@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from dragonlite.kernels.body import Body
 from dragonlite.kernels.language import in_active_lanes
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.rows import RowKernel, result_of
+from dragonlite.kernels.skeletons import across_lanes
 from dragonlite.kernels.values import Value, select
 
 
@@ -50,9 +50,7 @@ class GreedySuppression(RowKernel):
                     shared = shared * _shared(top, bottom, tops[i], bottoms[i])
                     clash = select(shared / (area + areas[i] - shared) > most, none + 1, none)
                     clashes.set(clashes.get() + in_active_lanes(k, clash, 0.0))
-                found = clashes.get()
-                lanes = [k.lane(found, lane) for lane in range(k.processor.lanes)]
-                with k.when(functools.reduce(operator.add, lanes) < 1):
+                with k.when(across_lanes(k, clashes.get(), operator.add) < 1):
                     for column, value in zip(table, (left, top, right, bottom, area), strict=True):
                         column[count] = value
                     mask[[group, place]] = k.value(True, BOOL)

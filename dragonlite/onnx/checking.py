@@ -74,9 +74,9 @@ def largest_difference(
         net.blobs[name].data_storage.write(array)
     net.forward(names)
 
-    picks_rows = any(layer.kind.kind in ("operator", "host") for layer in engine_of(net).layers)
-    chooses = picks_rows or any(layer.kind.discontinuous for layer in engine_of(net).layers)
     layers, largest = engine_of(net).layers, 0.0
+    picks_rows = any(layer.kind.kind in ("operator", "host") for layer in layers)
+    chooses = picks_rows or any(layer.kind.discontinuous for layer in layers)
     narrow = is_quantized(layers) or any(x.precision in NARROW_PRECISIONS for x in layers)
     tolerance = _NARROW_TOLERANCE if narrow else TOLERANCE
     for name, actual in zip(names, found, strict=True):
