@@ -227,7 +227,7 @@ class Layout(dict[Tensor, View]):
             case Arrange(order):
                 return View.dense(node, order)
             case Anchor() as anchor:
-                return View.dense(node, anchor.order(node.ndim))
+                return View.dense(node, anchor.order(node.ndim) or preferred_order(views[:1]))
             case Fold():
                 return View.dense(node, (0, *(axis + 1 for axis in preferred_order(views))))
             case Elementwise() | Concat():

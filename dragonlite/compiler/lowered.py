@@ -100,13 +100,25 @@ class Fold(Op):
         return Spec((self.parts, *self.reduce.infer(x).shape), x.dtype)
 
 
+@dataclass(frozen=True)
+class Gathers(Op):
+    """A `Gather` along each of `axes` at once. The input is followed by an index for each."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, x: Tensor, *indices: Tensor) -> Spec:
+        counts = {axis: index.shape[axis] for axis, index in zip(self.axes, indices, strict=True)}
+        return Spec(tuple(counts.get(axis, dim) for axis, dim in enumerate(x.shape)), x.dtype)
+
+
 class Anchor(Op):
     """An operator that brings its own loops. Elementwise users become its epilogue."""
 
     #: Whether it is the kernel of a product or a convolution.
     contracts: ClassVar[bool] = False
 
-    def order(self, ndim: int) -> Order:
+    def order(self, ndim: int) -> Order | None:
+        """How its result lies in memory. None means as its first input does."""
         return tuple(range(ndim))
 
 

@@ -7,12 +7,13 @@ from collections.abc import Container, Sequence
 
 from dragonlite.compiler.fusion import takes_registers
 from dragonlite.compiler.layout import Layout
-from dragonlite.graph.primitives.elementwise import Add, Multiply, Subtract
+from dragonlite.graph.primitives.elementwise import Add, Bitwise, Compare, Multiply, Subtract, Where
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import on_inputs
 
 # Enough for a normalisation with its gain and shift.
 _LONGEST_CHAIN = 4
+_CHEAP = Bitwise, Compare, Multiply, Where
 
 
 def _only_full_input(node: Tensor, layout: Layout) -> Tensor | None:
@@ -36,7 +37,16 @@ def recompute_cheap_values(
         for x in dict.fromkeys(node.inputs):
             users[x].append(node)
     chain: dict[Tensor, int] = {}
+    #: What is made of small tensors alone, as the mask of some labels is.
+    patterns: set[Tensor] = set()
     for node in nodes:
+        small = all(layout[x].repeats or x in patterns for x in node.inputs)
+        length = max((chain.get(x, 0) for x in node.inputs), default=0)
+        if small and isinstance(node.op, _CHEAP) and node not in kept:
+            if length < _LONGEST_CHAIN and all(map(takes_registers, users[node])):
+                chain[node] = length + 1
+                patterns.add(node)
+            continue
         if node in kept or (source := _only_full_input(node, layout)) is None:
             continue
         shared = len(users[node]) > 1 and all(map(takes_registers, users[node]))

@@ -32,7 +32,9 @@ def _or_nan(condition: Value, a: Value) -> Value:
 
 
 def maximum(a: Value, b: Value) -> Value:
-    return select(_or_nan(a > b, a), a, b)
+    """NaN if either is. In this form, a running maximum in `a` waits for only two instructions."""
+    larger = select(b > a, b, a)
+    return select(b.not_equal(b), b, larger) if is_float(b.dtype) else larger
 
 
 def _mix(x: Value) -> Value:
@@ -79,11 +81,11 @@ FORMULAS: dict[type[Op], Callable[..., Any]] = {
     arithmetic.Abs: lambda k, op, x: functions.absolute(x),
     arithmetic.FixedPower: lambda k, op, x: functions.fixed_power(k, x, op.exponent),
     arithmetic.Power: lambda k, op, a, b: functions.power(k, a, b),
-    arithmetic.FloorDivide: lambda k, op, a, b: functions.floor_divmod(a, b)[0],
-    arithmetic.Remainder: lambda k, op, a, b: functions.floor_divmod(a, b)[1],
+    arithmetic.FloorDivide: lambda k, op, a, b: functions.floor_divmod(k, a, b)[0],
+    arithmetic.Remainder: lambda k, op, a, b: functions.floor_divmod(k, a, b)[1],
     arithmetic.Floor: lambda k, op, x: x.call("floor") if is_float(x.dtype) else x,
-    arithmetic.Sin: lambda k, op, x: x.call("sin"),
-    arithmetic.Cos: lambda k, op, x: x.call("cos"),
+    arithmetic.Sin: lambda k, op, x: functions.sine(k, x, "sin"),
+    arithmetic.Cos: lambda k, op, x: functions.sine(k, x, "cos"),
     arithmetic.Maximum: lambda k, op, a, b: maximum(a, b),
     arithmetic.Minimum: lambda k, op, a, b: select(_or_nan(a < b, a), a, b),
     activation.Relu: lambda k, op, x: select(x < 0.0, x * op.slope if op.slope else 0.0, x),

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from dragonlite.core.dtypes import FLOAT32, INT32, INT64, is_float, is_signed
+from dragonlite.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, is_float, is_signed
 from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.values import Value, fma, select
 
@@ -15,6 +15,10 @@ _FRACTION_BITS, _EXPONENT_BIAS = 23, 127
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
+# pi / 2 in two parts. The first has 33 bits, so its product with a count below the limit is exact.
+_QUARTER_TURN_HIGH = math.floor(math.pi / 2 * 2**32) / 2**32
+_QUARTER_TURN_LOW = 6.077100506506192e-11
+_LARGEST_ANGLE = 2.0**20
 # Beyond this exponent, a chain of products is no faster than exp and log.
 _MAX_MULTIPLIED = 32
 
@@ -33,7 +37,7 @@ def _power_of_two(exponent: Value) -> Value:
 
 def _is_native(k: Kernel, x: Value) -> bool:
     """Whether to call the processor's own function. Ours are for float32 on a CPU."""
-    return k.processor.has_math or x.dtype != FLOAT32
+    return k.processor.is_gpu or x.dtype != FLOAT32
 
 
 def exp(k: Kernel, x: Value) -> Value:
@@ -64,13 +68,41 @@ def log(k: Kernel, x: Value) -> Value:
 
 
 def tanh(k: Kernel, x: Value) -> Value:
-    if k.processor.has_math:
+    if k.processor.is_gpu:
         return x.call("tanh")
     square = x * x
     # The quotient cancels near 0, where the series is exact to rounding.
     series = x * _polynomial(square, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
     limit = 0.1 if x.dtype == FLOAT32 else 0.003
     return select(square < limit, series, 1.0 - 2.0 / (exp(k, x + x) + 1.0))
+
+
+def _unless(
+    k: Kernel, hard: Value, usual: Value, library: Callable[..., Value], *arguments: Value
+) -> Value:
+    """`usual`, but the library's result where it is `hard`. Only then is that called."""
+    result, cells = k.variable(usual), list(map(k.variable, arguments))
+    with k.when(k.any(hard)):  # through variables, or the call would be hoisted out of the branch
+        result.set(select(hard, library(*(cell.get() for cell in cells)), usual))
+    return result.get()
+
+
+def sine(k: Kernel, x: Value, name: str) -> Value:
+    """The function "sin" or "cos"."""
+    if _is_native(k, x):
+        return x.call(name)
+    rounder = k.value(1.5 * 2**_FRACTION_BITS, FLOAT32)
+    shifted = fma(x, 2 / math.pi, rounder)
+    turns = (shifted - rounder).astype(FLOAT64)
+    exact = fma(turns, -_QUARTER_TURN_LOW, fma(turns, -_QUARTER_TURN_HIGH, x.astype(FLOAT64)))
+    rest, quarter = exact.astype(FLOAT32), shifted.view(INT32) + int(name == "cos")
+    even, odd = (
+        _polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n + first) for n in range(6)])
+        for first in (0, 1)
+    )
+    size = select((quarter & 1).equal(0), rest * odd, even)
+    usual = select((quarter & 2).equal(0), size, -size)
+    return _unless(k, absolute(x) > _LARGEST_ANGLE, usual, lambda x: x.call(name), x)
 
 
 def absolute(x: Value) -> Value:
@@ -87,10 +119,10 @@ def softplus(k: Kernel, x: Value) -> Value:
     return select(x > 0.0, x, 0.0) + log1p
 
 
-def floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+def floor_divmod(k: Kernel, a: Value, b: Value) -> tuple[Value, Value]:
     """The quotient rounded down, and what remains, which has the sign of `b`."""
     if is_float(a.dtype):
-        return _float_divmod(a, b)
+        return _float_divmod(k, a, b)
     # A processor traps on a divisor of 0, and on the least integer divided by -1.
     zero, signed = b.equal(0), is_signed(a.dtype)
     safe = select(zero | b.equal(-1) if signed else zero, 1, b)
@@ -103,12 +135,23 @@ def floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     return select(zero, 0, quotient), rest
 
 
-def _float_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+def _fmod(k: Kernel, a: Value, b: Value) -> Value:
+    """float64 holds the product of a float32 and a quotient of 24 bits, and the rest, exactly."""
+    if _is_native(k, a):
+        return a.fmod(b)
+    dividend, divisor = (absolute(x).astype(FLOAT64) for x in k.aligned(a, b))
+    quotient = (dividend / divisor).call("floor")
+    rest = (dividend - quotient * divisor).astype(FLOAT32)
+    hard = (quotient >= 2.0**24) | rest.not_equal(rest)
+    return _unless(k, hard, select(a < 0.0, -rest, rest), Value.fmod, a, b)
+
+
+def _float_divmod(k: Kernel, a: Value, b: Value) -> tuple[Value, Value]:
     """`floor_divmod` for floats.
 
     The remainder is exact, so it decides the quotient: 1 // 0.1 is 9, though 1 / 0.1 rounds to 10.
     """
-    rest = a.fmod(b)
+    rest = _fmod(k, a, b)
     overshot = rest.not_equal(0.0) & ((rest < 0.0) ^ (b < 0.0))
     nearly = (a - rest) / b - select(overshot, a.tracer.value(1, a.dtype), 0.0)
     below = nearly.call("floor")

@@ -15,7 +15,7 @@ class Instruction:
 
     Values: constant, parameter, task, scratch, index (of a loop); add, sub, mul, div, quot, rem,
     neg, and, or, xor, shl, shr, lt, le, eq, ne, select, fma, call, cast, bitcast; offset, load;
-    variable, get. For vectors: splat, ramp, mask, pack, lane, shuffle, gather, intrinsic.
+    variable, get. For vectors: splat, ramp, mask, pack, lane, any, shuffle, gather, intrinsic.
     Statements: store, scatter, prefetch, set, loop, when.
     Between the threads of a GPU's block: exchange, and the statement barrier.
     """

@@ -26,8 +26,8 @@ class Processor:
     grain: int
     #: The most shares that a reduction is split into.
     shares: int
-    #: Whether exp, log and tanh are fast there as they are.
-    has_math: bool
+    #: A GPU has fast functions of its own, such as exp, and no prefetches.
+    is_gpu: bool
     #: Whether one instruction rounds a vector to bfloat16.
     has_bfloat16: bool = False
 
@@ -102,6 +102,10 @@ class Kernel(Tracer):
 
     def lane(self, vector: Value, lane: int) -> Value:
         return self.pure("lane", (vector,), vector.dtype, detail=lane) if vector.vector else vector
+
+    def any(self, condition: Value) -> Value:
+        """Whether `condition` holds in any lane, active or not."""
+        return self.pure("any", (condition,), BOOL) if condition.vector else condition
 
     def shuffle(self, a: Value, b: Value, pattern: Sequence[int]) -> Value:
         """Lanes picked from `a` followed by `b`."""

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dragonlite.compiler.lowered import Arrange, Fold, arranged, channels_last
+from dragonlite.compiler.lowered import Arrange, Fold, Gathers, arranged, channels_last
 from dragonlite.compiler.rewrite import Rule, rule
 from dragonlite.core.dtypes import TRAITS
-from dragonlite.core.sizes import ceil_div, clamp, larger, product
+from dragonlite.core.sizes import ceil_div, clamp, example, larger, product
 from dragonlite.graph.op import Op
 from dragonlite.graph.primitives.bins import BinMaxIndex, BinSum, BinSumGrad
 from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad
-from dragonlite.graph.primitives.gather import ScatterAdd
+from dragonlite.graph.primitives.gather import Gather
 from dragonlite.graph.primitives.matmul import BatchMatMul
 from dragonlite.graph.primitives.pooling import PoolPass
 from dragonlite.graph.primitives.ranking import TopIndices
@@ -20,7 +20,9 @@ from dragonlite.graph.primitives.suppression import Survivors
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.bins import FindBinMaxima, SpreadBins, SumBins
 from dragonlite.kernels.language import Processor
-from dragonlite.kernels.rows import BandedScatter, HeapTop
+from dragonlite.kernels.pooling_rules import pooling_rules
+from dragonlite.kernels.ranking import HeapTop
+from dragonlite.kernels.scatter import scatter, scatter_onto
 from dragonlite.kernels.suppression import GreedySuppression
 
 # A share of a reduction has at least this many terms, or combining the shares would cost more.
@@ -53,10 +55,22 @@ def fold(op: Reduce, x: Tensor, processor: Processor) -> Tensor:
     wanted = larger(processor.shares * 16 * processor.lanes // larger(product(shape), 1), 1)
     parts = clamp(clamp(worthwhile, 1, wanted), 1, processor.shares)
     parts = larger(parts, ceil_div(terms, MOST_TERMS))
-    if isinstance(terms, int) and terms <= 32 * _LEAST_TERMS:
+    # With so few terms for so many results, a second kernel would take as long as the first.
+    wide = example(terms) <= _LEAST_TERMS and example(product(shape)) >= processor.grain
+    if wide or (isinstance(terms, int) and terms <= 32 * _LEAST_TERMS):
         parts = 1
     shares = Fold(op, parts)(x)
     return (shares if parts == 1 else Fold(replace(op, axes=(0,)), 1)(shares)).reshape(shape)
+
+
+@rule(Gather)
+def gather_at_once(op: Gather, x: Tensor, index: Tensor) -> Tensor:
+    """A gather of a gather along another axis, as in padding or resizing an image, is one."""
+    if isinstance(inner := x.op, Gathers) and op.axis not in inner.axes:
+        source, *indices = x.inputs
+        if all(other.shape[op.axis] == 1 for other in indices):
+            return Gathers((*inner.axes, op.axis))(source, *indices, index)
+    return Gathers((op.axis,))(x, index)
 
 
 def _on_images(op: Op, *inputs: Tensor) -> Tensor | None:
@@ -82,6 +96,7 @@ def shared_lowerings(processor: Processor) -> list[Rule]:
     return [
         reduce_in_accumulator,
         Rule(Reduce, lambda op, x: fold(op, x, processor)),
+        *pooling_rules(processor.lanes),
         Rule(PoolPass, _on_images),
         Rule(Conv, _on_images_and_filters),
         Rule(ConvDataGrad, _on_images_and_filters),
@@ -90,7 +105,9 @@ def shared_lowerings(processor: Processor) -> list[Rule]:
         Rule(BinMaxIndex, lambda op, x, *bins: FindBinMaxima(op)(images(x), *bins)),
         Rule(BinSum, lambda op, x, *bins: SumBins(op)(images(x), *bins)),
         Rule(BinSumGrad, lambda op, dy, *bins: SpreadBins(op).stored(images(dy), *bins)),
-        Rule(ScatterAdd, lambda op, values, index: BandedScatter(op).stored(values, index)),
+        gather_at_once,
+        scatter,
+        scatter_onto,
         Rule(Survivors, lambda op, boxes, scores: GreedySuppression(op).stored(boxes, scores)),
         Rule(TopIndices, lambda op, x: HeapTop(op).stored(x)),
     ]

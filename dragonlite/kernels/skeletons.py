@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator
 
-from dragonlite.core.sizes import Dim, ceil_div, clamp, larger
+from dragonlite.core.sizes import Dim, ceil_div, clamp, example, larger
 from dragonlite.graph.primitives.reduce import Max, Sum
+from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body, Place, Span, fold_of
 from dragonlite.kernels.elementwise import maximum
 from dragonlite.kernels.language import Kernel, in_active_lanes
@@ -20,6 +21,8 @@ _SOURCE_COST = 4
 _FREE_OPERATIONS = 3
 # A fold down columns takes this many rows at a time, so that it reads memory almost in order.
 _BLOCK_TERMS = 16
+# In a fold's loops, the axis that counts the shares of a result.
+_PART = -2
 
 
 def _walk(k: Kernel, span: Span, start: Index, stop: Index) -> Iterator[Place]:
@@ -75,13 +78,39 @@ def _spread(
     return index, places
 
 
+def _source_cost(node: Tensor) -> int:
+    """The steps for one element. A window's are counted by its arithmetic, or else its input."""
+    assert node.op
+    steps = max(example(node.op.flops(node)), example(node.inputs[0].size))
+    return max(steps // max(example(node.size), 1) // 2, _SOURCE_COST)
+
+
+def _short_and_long(body: Body) -> tuple[int, int] | None:
+    """The innermost axis, if it is too short for vectors, and one along which an input has them."""
+    runs, lanes = body.merged_axes(body.order), body.k.processor.lanes
+    if body.group.sources or not runs or len(runs[-1]) > 1:
+        return None
+    (short,), views = runs[-1], (body.layout[x] for x in body.group.reads)
+    long = next((view.inner_axis for view in views if view.lies_across(short)), None)
+    if long is None or not example(body.shape[short]) * 4 <= lanes <= example(body.shape[long]):
+        return None
+    return short, long
+
+
 def emit_map(body: Body) -> None:
     """Emit the kernel of a group that computes each element of its results on its own."""
-    group = body.group
+    k, group, order = body.k, body.group, list(body.order)
     cost = (len(group.nodes) + len(group.stored)) // _FREE_OPERATIONS
-    grain = body.k.processor.grain // max(cost, _SOURCE_COST if group.sources else 1)
-    for place in _spread(body.k, body.span(body.order), grain)[1]():
-        body.run(place)
+    grain = max(k.processor.grain // max(cost, *map(_source_cost, group.sources), 1), 1)
+    if (axes := _short_and_long(body)) is None:
+        for place in _spread(k, body.span(order), grain)[1]():
+            body.run(place)
+        return
+    short, long = axes
+    span = body.span([*(axis for axis in order if axis not in axes), long])
+    for place in _spread(k, span, grain // _SOURCE_COST)[1]():
+        for i in k.loop(body.shape[short]):
+            body.run({**place, short: i})
 
 
 def emit_fold(body: Body) -> None:
@@ -98,7 +127,12 @@ def emit_fold(body: Body) -> None:
     each = ceil_div(reduced.count, parts)
     grain = clamp(k.processor.grain // larger(each, 1), 1, k.processor.grain)
     innermost = [axis for axis in body.order if body.shape[axis] != 1][-1:]
-    along_rows = k.processor.lanes > 1 and not set(innermost) & set(kept.axes)
+    lanes, terms, results = k.processor.lanes, *(x.split_last()[2] for x in (reduced, kept))
+    # Along a short axis most lanes would be idle. Loading a long one's elements singly is faster.
+    if set(innermost) & set(kept.axes):
+        along_rows = 4 * example(kept.count) <= lanes <= example(terms)
+    else:
+        along_rows = lanes > 1 and not 2 * example(reduced.count) <= lanes <= example(results)
 
     def fold_at(part: Index, place: Place, start: Index, stop: Index, fresh: Value | None) -> None:
         """Reduce terms `start` to `stop` into the result at `place` of this `part`.
@@ -129,10 +163,12 @@ def emit_fold(body: Body) -> None:
             body.operand(node)[index] = result
 
     if along_rows:
-        part, band = k.split_tasks(parts, ceil_div(kept.count, grain))
-        first, rows = _share(band, grain, kept.count)
-        start, count = _share(part, each, reduced.count)
-        for place in _walk(k, kept, first, first + rows):
+        # A row's shares follow each other, as its terms do in memory.
+        shares = kept if parts == 1 else Span([*kept.axes, _PART], [*kept.sizes, parts])
+        (band,) = k.split_tasks(ceil_div(shares.count, grain))
+        first, rows = _share(band, grain, shares.count)
+        for place in _walk(k, shares, first, first + rows):
+            start, count = _share(part := place.get(_PART, 0), each, reduced.count)
             fold_at(part, place, start, start + count, None)
         return
     least_columns = k.processor.lanes * (4 if parts == 1 else 32)

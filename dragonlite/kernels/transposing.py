@@ -69,7 +69,7 @@ class Crossing:
         while along and (outer := [a for a in free if view.follows(a, along[0])]):
             along.insert(0, outer[0])
         span = Span(along, [body.shape[a] for a in along])
-        if min(example(span.count), example(width)) < _LEAST:
+        if example(span.count) < _LEAST or example(width) * 4 <= max(body.k.processor.lanes, 8):
             return None
         alike = [x for x in crossed if all(layout[x].strides[a] == view.strides[a] for a in along)]
         return cls(alike, span, axis, width, body.span([a for a in free if a not in along]))

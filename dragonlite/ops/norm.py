@@ -151,7 +151,12 @@ def group_norm(
     require_equal(each * groups, x.shape[1], message, x.shape[1], fix=fix)
     runs = floating(x).reshape((x.shape[0], groups, each, *x.shape[2:]))
     y = standardize(runs, tuple(range(2, runs.ndim)), number(eps, "eps", 0)).y
-    return _scaled(y.reshape(x.shape), gamma, beta, 1)
+    # Scaled while it is in groups, since no kernel is fused across a reshape.
+    for name, values, apply in (("gamma", gamma, operator.mul), ("beta", beta, operator.add)):
+        if values is not None:
+            shape = (1, groups, each) + (1,) * (x.ndim - 2)
+            y = apply(y, per_channel(values, x, 1, name).reshape(shape))
+    return y.reshape(x.shape)
 
 
 @sizes(gamma=channels_of, beta=channels_of)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dragonlite.core.sizes import Dim, Shape, Size, larger
+from dragonlite.core.sizes import Dim, Shape, Size, example, larger
 from dragonlite.errors import ArgumentError, ShapeError
 from dragonlite.graph.checks import graph_function
 from dragonlite.graph.op import as_dims, is_tensor
@@ -58,6 +58,13 @@ def _new_size(x: Tensor, size: TargetSize, scale: Scale) -> Shape:
     return new
 
 
+def _cheapest_first(shape: Shape, size: Shape) -> list[tuple[int, Dim]]:
+    """Each axis that changes, with its size. The last is slowest, so it meets the least data."""
+    changes = [(axis, new) for axis, new in enumerate(size, 2) if new != shape[axis]]
+    shrinking = [(axis, new) for axis, new in changes if example(new) < example(shape[axis])]
+    return shrinking + [change for change in reversed(changes) if change not in shrinking]
+
+
 @graph_function
 def resize_nearest(
     x: Tensor, size: TargetSize = None, scale: Scale = None, align_corners: bool = False
@@ -89,9 +96,8 @@ def resize_bilinear(
     i * (old - 1) / (new - 1), and otherwise, without `half_pixel`, at i * old / new.
     """
     x = floating(x)
-    for axis, new in enumerate(_new_size(x, size, scale), 2):
-        if (old := x.shape[axis]) == new:
-            continue
+    for axis, new in _cheapest_first(x.shape, _new_size(x, size, scale)):
+        old = x.shape[axis]
         i = arange(new)
         if align_corners:
             position, unit = i * (old - 1), larger(new - 1, 1)

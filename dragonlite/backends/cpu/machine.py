@@ -36,7 +36,7 @@ class Machine:
     @property
     def processor(self) -> Processor:
         rounds = bool(self.bfloat16 and self.bfloat16.intrinsic)
-        return Processor(self.lanes, grain=16384, shares=32, has_math=False, has_bfloat16=rounds)
+        return Processor(self.lanes, grain=16384, shares=32, is_gpu=False, has_bfloat16=rounds)
 
     @property
     def tasks(self) -> int:

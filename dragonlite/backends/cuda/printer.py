@@ -198,6 +198,8 @@ class _Printer:
                 self._names[value] = args[0]
             case "lane":
                 self._names[value] = [args[0][value.detail]] * LANES
+            case "any":
+                self.lines.append(f"bool {name} = {' || '.join(args[0])};")
             case "pack":
                 self._names[value] = [arg[0] for arg in args]
             case "variable":

@@ -20,7 +20,7 @@ from dragonlite.kernels.skeletons import COMBINE
 from dragonlite.kernels.values import Index, Value, least, most, select
 
 #: For the shared kernels that bring their own loops, and give a thread one element at a time.
-SCALAR = Processor(lanes=1, grain=64, shares=1024, has_math=True)
+SCALAR = Processor(lanes=1, grain=64, shares=1024, is_gpu=True)
 VECTOR = replace(SCALAR, lanes=LANES)
 
 #: A smaller tensor leaves threads idle, so each should take only one element.

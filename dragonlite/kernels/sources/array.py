@@ -1,12 +1,12 @@
-"""The kernels of `Pad` and `Gather`."""
+"""The kernels of `Pad` and `Gathers`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from dragonlite.compiler.lowered import Gathers
 from dragonlite.core.dtypes import UINT32
 from dragonlite.core.sizes import Dim, replaced
-from dragonlite.graph.primitives.gather import Gather
 from dragonlite.graph.primitives.views import Pad
 from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.operand import Operand
@@ -42,7 +42,35 @@ def pad(k: Kernel, op: Pad, index: Sequence[Value], x: Operand) -> Value:
     return result.get()
 
 
-@source(Gather)
-def gather(k: Kernel, op: Gather, index: Sequence[Value], x: Operand, places: Operand) -> Value:
+@source(Gathers)
+def gather(k: Kernel, op: Gathers, index: Sequence[Value], x: Operand, *tables: Operand) -> Value:
     """One element of a gather. Lanes that share an index, as in an embedding, make one load."""
-    return x[replaced(tuple(index), op.axis, clamped(places[index], x.shape[op.axis]))]
+
+    def found(at: Sequence[Value]) -> list[Value]:
+        chosen = {
+            a: clamped(table[at], x.shape[a]) for a, table in zip(op.axes, tables, strict=True)
+        }
+        return [chosen.get(axis, i) for axis, i in enumerate(at)]
+
+    place = found(index)
+    scattered = [axis for axis in op.axes if place[axis].vector]
+    if not scattered or not isinstance(k.active, int):
+        return x[place]
+
+    def lane_by_lane() -> Value:
+        """Scalar loads beat the gather instruction."""
+        assert isinstance(k.active, int)
+        lanes = ([k.first_lane(i) + n if i.vector else i for i in index] for n in range(k.active))
+        return k.pure("pack", tuple(x[found(at)] for at in lanes), x.dtype, True)
+
+    axis = scattered[0]
+    if k.active < k.processor.lanes or sum(i.vector for i in place) > 1 or x.strides[axis] != 1:
+        return lane_by_lane()
+    # Most vectors of a padding or a shift are a plain run of the input.
+    run = replaced(tuple(place), axis, k.across(k.first_lane(place[axis])))
+    broken, result = k.any(place[axis].not_equal(run[axis])), accumulator(k, index, 0, x.dtype)
+    with k.when(broken):
+        result.set(lane_by_lane())
+    with k.when(broken.equal(False)):
+        result.set(x[run])
+    return result.get()

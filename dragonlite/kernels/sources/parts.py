@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
 from dragonlite.core.dtypes import DType
-from dragonlite.core.sizes import Dim
+from dragonlite.core.sizes import Dim, constant_shape, example, product
 from dragonlite.graph.primitives.window import Window
 from dragonlite.kernels.language import Kernel, LocalVariable
 from dragonlite.kernels.values import Index, Value, least, most, select
@@ -16,13 +15,14 @@ from dragonlite.kernels.values import Index, Value, least, most, select
 _MAX_UNROLLED_TAPS = 9
 
 
+def is_unrolled(sizes: Sequence[Dim]) -> bool:
+    return all(isinstance(x, int) for x in sizes) and example(product(sizes)) <= _MAX_UNROLLED_TAPS
+
+
 def box(k: Kernel, sizes: Sequence[Dim], unroll: bool = True) -> Iterator[tuple[Index, ...]]:
     """Nested loops over every index into `sizes`. Small ones are unrolled."""
-    known = [size for size in sizes if isinstance(size, int)]
-    if not sizes or (
-        unroll and len(known) == len(sizes) and math.prod(known) <= _MAX_UNROLLED_TAPS
-    ):
-        yield from itertools.product(*map(range, known))
+    if not sizes or (unroll and is_unrolled(sizes)):
+        yield from itertools.product(*map(range, constant_shape(tuple(sizes))))
         return
     for first in k.loop(sizes[0]):
         for rest in box(k, sizes[1:], unroll):

@@ -5,14 +5,28 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from dragonlite.core.dtypes import BOOL, FLOAT32, INT32, DType, is_float
-from dragonlite.core.sizes import Dim, ceil_div
+from dragonlite.core.sizes import Dim, ceil_div, smaller
 from dragonlite.graph.primitives import pooling
 from dragonlite.graph.primitives.reduce import Max
 from dragonlite.kernels.language import Kernel, LocalVariable
 from dragonlite.kernels.operand import Operand
-from dragonlite.kernels.sources.parts import accumulator, box, clamped, masked, under_window
+from dragonlite.kernels.sources.parts import accumulator, box, is_unrolled, masked, under_window
 from dragonlite.kernels.sources.registry import source
-from dragonlite.kernels.values import Value, fma, least, select
+from dragonlite.kernels.values import Value, fma, least, most, select
+
+
+def _windows_holding(
+    k: Kernel, op: pooling.PoolPass, pixel: Sequence[Value]
+) -> Iterator[list[Value]]:
+    """Loops over just the windows that hold `pixel`."""
+    if not pixel:
+        yield []
+        return
+    window, axis = op.window, op.window.rank - len(pixel)
+    shifted, stride = pixel[0] + window.pad[axis], window.stride[axis]
+    first = most(shifted + (stride - window.kernel[axis]), 0) // stride
+    for out in k.loop(first, least(shifted // stride + 1, op.out[axis])):
+        yield from ([k.value(out), *rest] for rest in _windows_holding(k, op, pixel[1:]))
 
 
 def _covering_windows(
@@ -20,16 +34,19 @@ def _covering_windows(
 ) -> Iterator[tuple[list[Value], Value]]:
     """The pooling windows that might hold `pixel`, and whether each does."""
     window = op.window
-    for back in box(
-        k, [ceil_div(*sizes) for sizes in zip(window.kernel, window.stride, strict=True)]
-    ):
+    counts = [ceil_div(*sizes) for sizes in zip(window.kernel, window.stride, strict=True)]
+    if not is_unrolled(counts) and not any(i.vector for i in pixel):
+        for place in _windows_holding(k, op, pixel):
+            yield place, k.value(True, BOOL)
+        return
+    for back in box(k, counts if is_unrolled(counts) else list(map(smaller, counts, op.out))):
         place, holds = [], k.value(True, BOOL)
         for axis, i in enumerate(pixel):
             shifted = i + window.pad[axis]
-            out = shifted // window.stride[axis] - back[axis]
+            out = least(shifted // window.stride[axis], op.out[axis] - 1) - back[axis]
             reaches = shifted - out * window.stride[axis] < window.kernel[axis]
-            holds = holds & (reaches & (out >= 0) & (out < op.out[axis]))
-            place.append(clamped(out, op.out[axis]))
+            holds = holds & (reaches & (out >= 0))
+            place.append(most(out, 0))
         yield place, holds
 
 
@@ -50,6 +67,16 @@ def _share(k: Kernel, op: pooling.PoolPass, out: Sequence[Value], dtype: DType) 
     return share
 
 
+def _tap(
+    k: Kernel, op: pooling.PoolPass, x: Operand, index: Sequence[Value], pixel: Sequence[Value]
+) -> Value:
+    """The input at `pixel`. Hardware cannot follow a long window, so a CPU fetches the next one."""
+    if not (is_unrolled(op.window.kernel) or k.processor.is_gpu) and index[1].vector:
+        ahead = [index[0], k.first_lane(index[1]), *pixel[:-1], pixel[-1] + op.window.stride[-1]]
+        (x.pointer + x.offset(ahead)).prefetch()
+    return x[[*index[:2], *pixel]]
+
+
 def _window_maximum(
     k: Kernel, op: pooling.PoolPass, index: Sequence[Value], x: Operand
 ) -> tuple[Value, Value]:
@@ -59,7 +86,7 @@ def _window_maximum(
     for tap in box(k, op.window.kernel):
         # Clamping only repeats pixels of the same window, and a repeat never wins.
         pixel, _ = under_window(op.window, index[2:], tap, op.size, k, overhangs=True)
-        value = x[[*index[:2], *pixel]]
+        value = _tap(k, op, x, index, pixel)
         wins = value > best.get()
         best.set(select(wins, value, best.get()))
         winner.set(select(wins, _flat(pixel, op.size), winner.get()))
@@ -99,7 +126,7 @@ def avg_pool(k: Kernel, op: pooling.AvgPool, index: Sequence[Value], x: Operand)
         for last in box(k, op.window.kernel[-1:]):
             tap = [*row, *last]
             pixel, inside = under_window(op.window, index[2:], tap, op.size, k, overhangs=True)
-            part.set(part.get() + masked(inside, x[[*index[:2], *pixel]].astype(dtype)))
+            part.set(part.get() + masked(inside, _tap(k, op, x, index, pixel).astype(dtype)))
         total.set(total.get() + part.get())
     return total.get() * _share(k, op, index[2:], dtype)
 

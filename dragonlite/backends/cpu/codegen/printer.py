@@ -294,6 +294,10 @@ class _Printer:
     def _lane(self, value: Instruction, x: Instruction) -> str:
         return self._emit(f"extractelement {self._typed(x)}, i32 {value.detail}")
 
+    def _any(self, value: Instruction, x: Instruction) -> str:
+        bits = self._emit(f"bitcast {self._typed(x)} to i{self._lanes}")
+        return self._emit(f"icmp ne i{self._lanes} {bits}, 0")
+
     def _shuffle(self, value: Instruction, *args: Instruction) -> str:
         pattern = f"{self._wide('i32')} {_list('i32', value.detail)}"
         name = self._emit(f"shufflevector {self._typed(*args)}, {pattern}")
