@@ -105,6 +105,8 @@ class DirectForward(DirectPass):
     out: Shape
     sweep: Sweep
     planar: bool
+    #: Whether a tile leaves out the taps that see only zeros, as most do in a wide dilation.
+    skips: bool
 
     def infer(self, x: Tensor, w: Tensor) -> Spec:
         return Spec((x.shape[0], self.filters[0] * self.filters[1], *self.out), self.tile.dot.total)
@@ -128,6 +130,7 @@ class DirectForward(DirectPass):
         source = x.pointer + group * channels * x.strides[1]
         for top in k.loop(0, count, tile.rows):
             rows = [source + table[least(top + i, count - 1)] for i in range(tile.rows)]
+            taps = self._taps(k, x, first + top)
             for number in k.loop(sweep.panels):
                 panel = sheet * sweep.panels + number
                 weights = w.pointer + w.offset([group, panel, 0, 0, 0, 0])
@@ -142,7 +145,7 @@ class DirectForward(DirectPass):
                             body.prefetch(place(row, column))
                 ahead = [self._next_sheet(weights, top)] if sweep.heavy else []
                 for columns in self._widths(k, panel):
-                    part, steps = tile.narrower(columns), self._steps(k, x)
+                    part, steps = tile.narrower(columns), self._steps(k, x, taps)
                     sums = part.multiply(k, rows, weights, steps, ahead=ahead, pitch=tile.width)
                     part.store(k, block, sums)
                     part.finish(
@@ -177,7 +180,27 @@ class DirectForward(DirectPass):
         """Steps in a turn of the innermost loop. A small tile needs more to hide the counting."""
         return 4 if self.tile.rows * self.tile.vectors <= 12 else 2
 
-    def _steps(self, k: Kernel, x: Operand) -> Iterator[tuple[Index, Index]]:
+    def _taps(self, k: Kernel, x: Operand, first: Index) -> list[tuple[Index, Index]]:
+        """Along each axis, the range of the taps for a tile that starts at this output pixel."""
+        window, sizes = self.window, [x.shape[0], *self.out]
+        if not self.skips:
+            return [(0, length) for length in window.kernel]
+        starts, ends = (unravel(k.value(first + i), sizes) for i in (0, self.tile.rows - 1))
+        ranges, together = [], starts[0].equal(ends[0])
+        for axis, (start, end) in enumerate(zip(starts[1:], ends[1:], strict=True)):
+            low, high = select(together, start, 0), select(together, end, self.out[axis] - 1)
+            edges = (window.pad[axis], high), (x.shape[2 + axis] - window.pad[axis], low)
+            since, until = (
+                ceil_div_index(most(edge - i * window.stride[axis], 0), window.dilation[axis])
+                for edge, i in edges
+            )
+            ranges.append((since, least(until, window.kernel[axis])))
+            together = together & start.equal(end)
+        return ranges
+
+    def _steps(
+        self, k: Kernel, x: Operand, taps: list[tuple[Index, Index]]
+    ) -> Iterator[tuple[Index, Index]]:
         (height, width), (gap_y, gap_x) = self.window.kernel, self.window.dilation
         groups, _, run = self.filters
         if self.planar:
@@ -188,9 +211,9 @@ class DirectForward(DirectPass):
                         yield offset + s * gap_x, line * width + s
             return
         if groups == 1 and gap_x == 1:  # a row of the window is one run, however few channels
-            run, width = run * constant_shape((width,))[0], 1
-        for r in k.loop(height):
-            for s in k.loop(width):
+            run, width, taps = run * constant_shape((width,))[0], 1, [taps[0], (0, 1)]
+        for r in k.loop(*taps[0]):
+            for s in k.loop(*taps[1]):
                 offset, line = (
                     r * gap_y * x.strides[2] + s * gap_x * x.strides[3],
                     (r * width + s) * run,
@@ -409,7 +432,9 @@ def lower_forward(machine: Machine, op: Conv, x: Tensor, w: Tensor) -> Tensor | 
     packed = tile.packed(weights, 1, (0, 1, 3, 4, 5, 2) if planar else (0, 1, 4, 5, 3, 2))
     left = LeftFactor.of(dot, x)
     padded = left.padded(_channel_words(dot, left.terms, op.groups, planar), op.window.pad)
-    forward = DirectForward(tile, op.window, filters, machine.tasks, out, sweep, planar)
+    margins = zip(op.window.pad, out, strict=True)
+    skips = not left.zero and any(example(pad) * 4 >= max(example(n), 16) for pad, n in margins)
+    forward = DirectForward(tile, op.window, filters, machine.tasks, out, sweep, planar, skips)
     return left.finished(forward(_laid_out(padded, planar), packed), w, 0)
 
 

@@ -29,7 +29,7 @@ from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.values import Index, Value, fma, least, most, select, unravel
 
 # A kernel's row is unrolled, so wider ones (such as the filters that upsample) run elsewhere.
-_WIDEST = 16
+_WIDEST = 32
 
 
 @dataclass(frozen=True)
@@ -166,10 +166,12 @@ class DepthwiseForward(DepthwisePass):
                     sums = [k.variable(k.value(0, FLOAT32).spread()) for _ in range(run)]
                     for r, under in self._rows_under(k, y):
                         with k.when(source.has(under)):
-                            weights = {s: w[r, s, c] for s in sorted({tap.weight for tap in taps})}
+                            weights: dict[int, Value] = {}  # loaded late, to spare registers
                             for (j, s, _), value in source.line(
                                 image, under, first, taps, inside, c
                             ):
+                                if s not in weights:
+                                    weights[s] = w[r, s, c]
                                 sums[j].set(fma(value, weights[s], sums[j].get()))
                     for j, total in enumerate(sums):
                         overhangs = j > 0 and run == self._least_run
@@ -204,23 +206,24 @@ class DepthwiseFilterGrad(DepthwisePass):
                         under = y * stride + (r * gap - pad)
                         with k.when(source.has(under)):
                             places = {s: sums + (r * wide + s) * pitch for _, s, _ in taps}
-                            totals = {s: place[c] for s, place in places.items()}
+                            totals: dict[int, Value] = {}
                             for (j, s, _), value in source.line(
                                 image, under, first, taps, inside, c
                             ):
-                                totals[s] = fma(value, grad[j], totals[s])
-                            for s, total in totals.items():
-                                places[s][c] = total
+                                totals[s] = fma(value, grad[j], totals[s] if j else places[s][c])
+                                if j == run - 1:
+                                    places[s][c] = totals[s]
         for r in k.loop(tall):
             for tap in k.loop(wide):
                 for c in k.vectors(channels):
                     body.run({0: part, 1: r, 2: tap, 3: c}, (sums + (r * wide + tap) * pitch)[c])
 
 
-def _applies(op: ConvPass, x: Tensor, filters: Shape) -> bool:
+def applies(op: ConvPass, x: Tensor, filters: Shape) -> bool:
     if x.dtype != FLOAT32 or op.window.rank != 2 or not 1 < op.groups == filters[0]:
         return False
-    return filters[1] == 1 and max(constant_shape(op.window.kernel + op.window.stride)) <= _WIDEST
+    kernel, stride = (max(constant_shape(x)) for x in (op.window.kernel, op.window.stride))
+    return filters[1] == 1 and kernel <= _WIDEST and stride <= _WIDEST // 2
 
 
 def _run_for(width: Dim, multiple: int = 1) -> int:
@@ -234,7 +237,7 @@ def _by_tap(w: Tensor) -> Tensor:
 
 
 def lower_forward(machine: Machine, op: Conv, x: Tensor, w: Tensor) -> Tensor | None:
-    if not _applies(op, x, w.shape):
+    if not applies(op, x, w.shape):
         return None
     out = op(x, w).shape[2:]
     forward = DepthwiseForward(op.window, _run_for(out[1]), machine.tasks, out, False)
@@ -242,7 +245,7 @@ def lower_forward(machine: Machine, op: Conv, x: Tensor, w: Tensor) -> Tensor | 
 
 
 def lower_data_grad(machine: Machine, op: ConvDataGrad, dy: Tensor, w: Tensor) -> Tensor | None:
-    if not _applies(op, dy, w.shape):
+    if not applies(op, dy, w.shape):
         return None
     run = _run_for(op.size[1], constant_shape(op.window.stride)[1])
     transposed = DepthwiseForward(op.window, run, machine.tasks, op.size, True)
@@ -250,7 +253,7 @@ def lower_data_grad(machine: Machine, op: ConvDataGrad, dy: Tensor, w: Tensor) -
 
 
 def lower_filter_grad(machine: Machine, op: ConvFilterGrad, x: Tensor, dy: Tensor) -> Tensor | None:
-    if not _applies(op, x, shape := op(x, dy).shape):
+    if not applies(op, x, shape := op(x, dy).shape):
         return None
     grad = DepthwiseFilterGrad(op.window, _run_for(dy.shape[3]), machine.tasks)
     parts = grad(images(narrowed(op, x)), images(narrowed(op, dy)))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,41 +9,37 @@ from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.tuned.factors import LeftFactor, dot_for, left_words, right_words
 from dragonlite.backends.cpu.tuned.tile import Tile, steps_of
 from dragonlite.compiler.constants import is_constant
-from dragonlite.compiler.lowered import InMemory, Reused, arranged
+from dragonlite.compiler.lowered import InMemory, Reused
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.sizes import Dim, ceil_div, clamp, example, larger, product, round_up
 from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.matmul import MatrixProduct
-from dragonlite.graph.primitives.views import Transpose
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body
 from dragonlite.kernels.language import Kernel, Pointer
 from dragonlite.kernels.operand import Operand
-from dragonlite.kernels.skeletons import across_lanes
 from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.transposing import transposed
-from dragonlite.kernels.values import Index, Value, fma, least, select
+from dragonlite.kernels.values import Index, Value, least, most
 
 # Fewer rows than this do not repay packing a panel again.
 _LEAST_ROWS = 32
-# Nor do this many repay transposing it once.
-_FEW_ROWS = 12
 # This many repay packing all the panels first.
 _MANY_ROWS = 192
 # A longer sum is made in runs of this many terms, or it would drift.
 _RUN = 2048
 
 
-def _is_short(depth: Dim, lanes: int) -> bool:
+def _is_short(depth: Index, lanes: int) -> bool:
     return isinstance(depth, int) and depth <= 2 * _RUN * lanes
 
 
-def _runs(k: Kernel, depth: Dim, lanes: int) -> Iterator[tuple[Index, Index]]:
+def runs_of_sum(k: Kernel, depth: Index, lanes: int) -> Iterator[tuple[Index, Index]]:
     """A loop over the start and the length of each run of a sum, of which there is at least one."""
     if _is_short(depth, lanes):
         yield 0, depth
         return
-    for start in k.loop(0, larger(depth, 1), _RUN * lanes):
+    for start in k.loop(0, most(depth, 1), _RUN * lanes):
         yield start, least(depth - start, _RUN * lanes)
 
 
@@ -92,7 +86,7 @@ class TiledMatMul(Tiled):
             rows = [left + least(top + i, height - 1) * a.strides[-2] for i in range(tile.rows)]
             if not (short := _is_short(depth, 1)):
                 tile.clear(k, block)
-            for first, count in _runs(k, depth, 1):
+            for first, count in runs_of_sum(k, depth, 1):
                 steps = ((i * a.strides[-1], i) for i in steps_of(k, count))
                 starts = [row + first * a.strides[-1] for row in rows]
                 lines = packed + first * tile.width
@@ -132,61 +126,10 @@ class TiledMatMul(Tiled):
                     corner[k.across(row * width)] = vector
 
 
-@dataclass(frozen=True)
-class DotProducts(Tiled):
-    """a @ b.T with vectors along the depth. It packs nothing, so it suits a few rows."""
-
-    #: The rows of `a` and of `b` in a tile.
-    tall: int
-    wide: int
-
-    def infer(self, a: Tensor, b: Tensor) -> Spec:
-        return Spec((a.shape[0], b.shape[0]), FLOAT32)
-
-    def emit(self, body: Body, a: Operand, b: Operand) -> None:
-        k, tall, wide, (height, width) = body.k, self.tall, self.wide, body.shape
-        each = math.lcm(wide, k.processor.lanes)
-        (panel,) = k.split_tasks(ceil_div(width, each))
-        first, block = panel * each, k.scratch(tall * each)
-        columns = least(width - first, each)
-        for top in k.loop(0, height, tall):
-            rows = [least(top + i, height - 1) for i in range(tall)]
-            for left in k.loop(0, columns, wide):
-                others = [least(first + left + j, width - 1) for j in range(wide)]
-                for start, count in _runs(k, b.shape[1], k.processor.lanes):
-                    zero = k.value(0, FLOAT32).spread()
-                    sums = [[k.variable(zero) for _ in others] for _ in rows]
-                    for step in k.vectors(count):
-                        line = [b[other, step + start] for other in others]
-                        for row, totals in zip(rows, sums, strict=True):
-                            factor = a[row, step + start]
-                            for vector, total in zip(line, totals, strict=True):
-                                total.set(fma(vector, factor, total.get()))
-                    for i, totals in enumerate(sums):
-                        for j, total in enumerate(totals):
-                            place, found = (
-                                left + (i * each + j),
-                                across_lanes(k, total.get(), operator.add),
-                            )
-                            if isinstance(start, Value):
-                                found = found + select(start > 0, block[place], 0)
-                            block[place] = found
-            for down in k.loop(least(height - top, tall)):
-                for column in k.vectors(columns):
-                    body.run({0: top + down, 1: column + first}, (block + down * each)[column])
-
-
 def lower(machine: Machine, op: MatrixProduct, a: Tensor, b: Tensor) -> Tensor | None:
     if a.dtype != FLOAT32:
         return None
-    few_rows = example(a.shape[-2]) <= _FEW_ROWS and example(b.shape[-2]) >= 8 * machine.lanes
     dot = dot_for(machine, op)
-    if few_rows and dot.depth == 1 and b.ndim == 2 and isinstance(b.op, Transpose):
-        side = 4 if machine.registers > 16 else 3
-        tall = min(max(example(a.shape[0]), 1), side)
-        return DotProducts(tall, side if tall == side else 8 // tall)(
-            arranged(a), arranged(b.inputs[0])
-        )
     tile = Tile.choose(machine, b.shape[-1], a.shape[-2], dot=dot)
     tiled = TiledMatMul(tile, machine.tasks, b.shape[-1])
     reused = isinstance(b.op, Reused) or is_constant(b) or example(a.shape[-2]) >= _MANY_ROWS
