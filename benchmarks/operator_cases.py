@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn import functional as F
 
-from dragonlite import ops
+from dragonlite import Tensor, ops
 
 Shape = tuple[int, ...]
 
@@ -353,9 +354,35 @@ def _normalisations() -> Iterator[Case]:
     yield Case("l2_norm", "", ops.l2_norm, F.normalize, [(4, 512, 38, 38)], images=True)
 
 
-def _statistics(channels: int) -> list[Any]:
-    from dragonlite import Tensor
+def _attentions() -> Iterator[Case]:
+    def by_hand(q: Any, k: Any, v: Any) -> Any:
+        places = ops.arange(q.shape[2])
+        scores = q @ k.transpose((0, 1, 3, 2)) * 0.125
+        return ops.softmax(ops.where(places <= places[:, None], scores, -math.inf), -1) @ v
 
+    sdpa = F.scaled_dot_product_attention
+    for batch, length in [(32, 64), (8, 197), (8, 256), (1, 1024), (1, 4096)]:
+        inputs: list[Any] = [(batch, 8 if length < 4096 else 4, length, 64)] * 3
+        yield Case("attention", "", ops.attention, sdpa, inputs)
+        causal = partial(sdpa, is_causal=True)
+        yield Case("attention", "causal", partial(ops.attention, causal=True), causal, inputs)
+        if length in (256, 1024):
+            yield Case("attention", "causal, by hand", by_hand, causal, inputs)
+    for shape in [(4, 8, 512, 32), (2, 4, 512, 128)]:
+        yield Case("attention", "", ops.attention, sdpa, [shape] * 3)
+    yield Case(
+        "attention",
+        "padded",
+        lambda q, k, v, mask: ops.attention(q, k, v, mask > 0),
+        lambda q, k, v, mask: sdpa(q, k, v, mask > 0),
+        [*[(8, 12, 128, 64)] * 3, Indices((8, 1, 1, 128), 8)],
+    )
+    yield Case(
+        "attention", "to 1024", ops.attention, sdpa, [(8, 8, 1, 64), *[(8, 8, 1024, 64)] * 2]
+    )
+
+
+def _statistics(channels: int) -> list[Any]:
     return [Tensor(shape=(channels,)).Constant(1) for _ in range(2)]
 
 
@@ -434,7 +461,7 @@ def _moves() -> Iterator[Case]:
 
 
 def everyday() -> list[Case]:
-    families = _convolutions, _poolings, _products, _reductions, _normalisations
+    families = _convolutions, _poolings, _products, _attentions, _reductions, _normalisations
     return [case for family in (*families, _elementwise, _moves) for case in family()]
 
 

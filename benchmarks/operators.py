@@ -27,6 +27,7 @@ from dragonlite.graph.gradient import backpropagate
 from dragonlite.graph.op import Contraction
 from dragonlite.graph.scopes import Device
 from dragonlite.graph.walk import ancestors, leaves
+from dragonlite.ops.attention import AttentionPass
 from dragonlite.runtime.devices import backend_for
 from dragonlite.runtime.job import Job, Part
 
@@ -59,7 +60,11 @@ def seed_for(shape: Sequence[int]) -> np.ndarray:
 
 
 def contractions(roots: Sequence[dg.Tensor]) -> int:
-    return sum(example(x.op.flops(x)) for x in ancestors(roots) if isinstance(x.op, Contraction))
+    return sum(
+        example(x.op.flops(x))
+        for x in ancestors(roots)
+        if isinstance(x.op, Contraction | AttentionPass)
+    )
 
 
 def ours(case: Case, arrays: list[np.ndarray], last: bool) -> list[Pass]:
@@ -74,8 +79,10 @@ def ours(case: Case, arrays: list[np.ndarray], last: bool) -> list[Pass]:
     def seen(x):
         return x.transpose(back) if last else x
 
+    varying = functools.cache(lambda n: n if n == 1 and count > 1 else symbol("size", n))
+
     def leaf(array: np.ndarray) -> dg.Tensor:
-        sizes = [n if axis == 1 else symbol("size", n) for axis, n in enumerate(array.shape)]
+        sizes = [n if axis == 1 else varying(n) for axis, n in enumerate(array.shape)]
         return dg.Tensor.leaf(tuple(sizes[a] for a in order or range(array.ndim)), array.dtype)
 
     inputs = list(map(leaf, arrays[:count]))

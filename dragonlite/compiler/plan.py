@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from dragonlite.compiler.attention import fuse_attention, may_have_attention
 from dragonlite.compiler.constants import independent_sets, own_leaves, recipe, worth_preparing
 from dragonlite.compiler.fusion import Barrier, Group, fuse, is_computed, takes_registers
 from dragonlite.compiler.layout import Layout, View
@@ -23,6 +24,7 @@ from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
+from dragonlite.ops.attention import Attention
 
 
 class Target(Protocol):
@@ -95,8 +97,11 @@ def make_plans(
     leaves = own_leaves(task)
     values = [y for part in task.parts for y in part.outputs]
     claims = [rule for rule in target.lowerings if issubclass(rule.kind, Composite)]
-    rules = [opening_scans(values, leaves), *claims, *EXPANSIONS, *simplify]
-    values = rewrite(values, rules, leaves)
+    given = leaves
+    if any(rule.kind is Attention for rule in claims) and may_have_attention(values, leaves):
+        values, given = fuse_attention(values, leaves), {x: x for x in leaves.values()}
+    rules = [opening_scans(values, given), *claims, *EXPANSIONS, *simplify]
+    values = rewrite(values, rules, given)
     layout = Layout()
     values = layout.apply(narrow_activations(rewrite(values, target.lowerings, {})))
     nodes, outputs = _give_outputs_memory(values, len(task.outputs), layout)

@@ -32,14 +32,15 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.array import full
 
 
-def _first_input(op: Op, x: Tensor, *others: Tensor) -> Tensor:
+@rule(PassThrough)
+def skip_pass_through(op: Op, x: Tensor, *others: Tensor) -> Tensor:
     return x
 
 
 #: After these, only operators that have kernels remain.
 EXPANSIONS = (
     Rule(Composite, lambda op, *inputs: op.expand(*inputs)),
-    Rule(PassThrough, _first_input),
+    skip_pass_through,
     skip_empty_operands,
 )
 

@@ -43,7 +43,7 @@ def _mix(x: Value) -> Value:
     return x
 
 
-def _random_uniform(k: Kernel, op: Op, key: Value, counter: Value, position: Value) -> Value:
+def random_uniform(key: Value, counter: Value, position: Value) -> Value:
     bits = _mix(_mix(position + key) ^ _mix(counter)) >> (32 - random.RANDOM_BITS)
     return bits.astype(INT32).astype(FLOAT32) * 2.0**-random.RANDOM_BITS
 
@@ -95,5 +95,5 @@ FORMULAS: dict[type[Op], Callable[..., Any]] = {
     activation.Softplus: lambda k, op, x: functions.softplus(k, x),
     quantization.Quantize: _quantize,
     quantization.Dequantize: _dequantize,
-    random.RandomUniform: _random_uniform,
+    random.RandomUniform: lambda k, op, *values: random_uniform(*values),
 }

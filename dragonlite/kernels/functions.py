@@ -54,6 +54,16 @@ def exp(k: Kernel, x: Value) -> Value:
     return series * _power_of_two(half) * _power_of_two(exponent - half)
 
 
+def exp_below_zero(x: Value) -> Value:
+    """exp for a float32 that is at most 0, as in a softmax, in two thirds of the instructions."""
+    x = select(x < -88.0, -88.0, x)  # where the exponent's bits are all 0
+    rounder = 1.5 * 2**_FRACTION_BITS + _EXPONENT_BIAS
+    shifted = fma(x, 1 / math.log(2), rounder)
+    rest = fma(shifted - rounder, -math.log(2), x)
+    series = _polynomial(rest, [1 / math.factorial(power) for power in range(7)])
+    return series * (shifted.view(INT32) << _FRACTION_BITS).view(FLOAT32)
+
+
 def log(k: Kernel, x: Value) -> Value:
     if _is_native(k, x):
         return x.call("log")

@@ -47,6 +47,7 @@ from dragonlite.ops.array import (
     tile,
     transpose,
 )
+from dragonlite.ops.attention import attention
 from dragonlite.ops.convolution import conv, conv2d, conv_transpose, im2col
 from dragonlite.ops.ctc import ctc_loss
 from dragonlite.ops.drop import drop_block, drop_path
@@ -112,6 +113,7 @@ __all__ = [
     "argmax",
     "argmin",
     "assign",
+    "attention",
     "avg_pool",
     "batch_norm",
     "bias_add",

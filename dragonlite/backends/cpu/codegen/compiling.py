@@ -22,6 +22,7 @@ from dragonlite.backends.cpu.run.program import (
     Table,
 )
 from dragonlite.backends.cpu.tuned import (
+    attention,
     conv,
     depthwise,
     factors,
@@ -43,9 +44,12 @@ from dragonlite.kernels.language import Address, Kernel
 from dragonlite.kernels.lowering import shared_lowerings
 from dragonlite.kernels.sharing import Launch, launches_of
 from dragonlite.kernels.trace import trace
+from dragonlite.ops.attention import Attention, AttentionGrad
 
 # The first that applies wins. What none takes (such as float64) runs on the shared kernels.
 _TILED = (
+    (Attention, attention.lower),
+    (AttentionGrad, attention.lower_grad),
     (Contraction, factors.in_float32_if_no_faster),
     (MatMul, outer_products.lower_matmul),
     (MatrixProduct, few_rows.lower),
