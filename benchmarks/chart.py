@@ -17,6 +17,7 @@ COLUMNS = {
     "PyTorch": (["torch-nchw", "torch-nhwc"], "#34495e"),
     "PyTorch compiled": (["torch-compile"], "#7f8c8d"),
     "ONNX Runtime": (["onnxruntime"], "#2980b9"),
+    "OpenVINO": (["openvino"], "#8e44ad"),
     "OpenCV": (["opencv"], "#27ae60"),
     "Caffe": (["caffe"], "#d4a84b"),
 }
@@ -45,7 +46,7 @@ def draw(rows: dict[str, Ratios], path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     names = [name for name in COLUMNS if name in bars]
     figure.legend(
-        [bars[x] for x in names], names, loc="outside upper center", ncols=6, frameon=False
+        [bars[x] for x in names], names, loc="outside upper center", ncols=7, frameon=False
     )
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 

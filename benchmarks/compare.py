@@ -24,7 +24,7 @@ INFERENCE_TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2, "int8": 0.1}
 #: The fastest peers: for training, and for inference in each precision.
 TRAINING_PEERS = ["torch-nchw", "torch-nhwc"]
 INFERENCE_PEERS = {
-    "float32": ["onnxruntime"],
+    "float32": ["onnxruntime", "openvino"],
     "bfloat16": ["openvino"],
     "int8": ["onnxruntime", "openvino"],
 }
@@ -56,8 +56,7 @@ def parse_arguments() -> argparse.Namespace:
 def peers_for(workload: str, arguments: argparse.Namespace) -> list[str]:
     trains, precision = WORKLOADS[workload].trains, arguments.precision
     names = arguments.against or (TRAINING_PEERS if trains else INFERENCE_PEERS[precision])
-    able = (name for name in names if precision in CONTENDERS[name].precisions)
-    return [name for name in able if trains in CONTENDERS[name].trains]
+    return [name for name in names if CONTENDERS[name].runs(WORKLOADS[workload], precision)]
 
 
 def compare(name: str, peers: list[str], rounds: int, precision: str) -> dict[str, Any]:

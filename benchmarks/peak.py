@@ -9,7 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from workloads import Workload
+from workloads import Gpt, Workload
 
 from dragonlite.backends.cpu.backend import CpuBackend
 from dragonlite.backends.cpu.codegen.llvm import compile_for_host
@@ -51,7 +51,9 @@ def peak_flops() -> float:
     return 2 * machine.threads * machine.lanes * CHAINS * TURNS / min(times)
 
 
-def step_flops(workload: Workload) -> int:
+def step_flops(workload: Workload | Gpt) -> int:
     """Counted as direct convolution, and training as three forward passes."""
+    if isinstance(workload, Gpt):
+        return workload.flops
     command = [sys.executable, "-m", "dragonlite", "summary", workload.prototxt, "--json"]
     return json.loads(subprocess.check_output(command))["flops"] * (3 if workload.trains else 1)

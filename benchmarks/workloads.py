@@ -90,6 +90,46 @@ class Workload:
         return [{name: draw(name) for name in shapes} for _ in range(count)]
 
 
+@dataclass(frozen=True)
+class Gpt:
+    """A scripted language model, which trains. Its `data` and `label` are (batch, length)."""
+
+    batch: int = 8
+    length: int = 128
+    width: int = 256
+    heads: int = 4
+    blocks: int = 4
+    vocabulary: int = 2048
+    precision: str = "float32"
+    trains: bool = True
+
+    def weights(self) -> Blobs:
+        """Matrices are (outputs, inputs)."""
+        n = self.width
+        block = {"norm1": (n,), "qkv": (3 * n, n), "out": (n, n)}
+        block |= {"norm2": (n,), "up": (4 * n, n), "down": (n, 4 * n)}
+        layers = {f"{i}.{name}": shape for i in range(self.blocks) for name, shape in block.items()}
+        layers |= {"norm": (n,), "head": (self.vocabulary, n)}
+        shapes = {"tokens": (self.vocabulary, n), "places": (self.length, n)}
+        for name, shape in layers.items():
+            shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+        gains = {f"{name}.weight" for name, shape in layers.items() if len(shape) == 1}
+        return {name: initial_weights(name, 0, x) + (name in gains) for name, x in shapes.items()}
+
+    @property
+    def flops(self) -> int:
+        """Of a step, counted as three forward passes. Attention sees half the keys, on average."""
+        each = self.blocks * (12 * self.width + self.length) + self.vocabulary
+        return 3 * 2 * self.batch * self.length * self.width * each
+
+    def batches(self, count: int = 4) -> list[Blobs]:
+        random, limits = np.random.default_rng(0), {"data": self.vocabulary, "label": LABELS_USED}
+        shape = self.batch, self.length
+        return [
+            {x: random.integers(n, size=shape) for x, n in limits.items()} for _ in range(count)
+        ]
+
+
 @functools.cache
 def _folder(workload: Workload) -> Path:
     folder = tempfile.mkdtemp(prefix="dragonlite-")
@@ -139,6 +179,8 @@ GENERAL = {
 
 WORKLOADS = {
     **HEADLINE,
+    "gpt-train": Gpt(),
+    "resnet50-train": Workload(nets.resnet50, (16, 3, 224, 224), trains=True),
     **GENERAL,
     "pnet-infer": Workload(nets.pnet, (1, 3, 180, 240), trains=False),
     "rnet-infer": Workload(nets.rnet, (32, 3, 24, 24), trains=False),

@@ -10,7 +10,13 @@ if TYPE_CHECKING:
     from dragonlite.errors import Error
     from dragonlite.graph.defaults import get_default_workspace
     from dragonlite.graph.gradient import grad
-    from dragonlite.graph.scopes import device_scope, name_scope, phase_scope, precision_scope
+    from dragonlite.graph.scopes import (
+        device_scope,
+        name_scope,
+        phase_scope,
+        precision_scope,
+        recompute_scope,
+    )
     from dragonlite.graph.seeds import set_random_seed
     from dragonlite.graph.tensor import Tensor, constant
     from dragonlite.graph.workspace import Workspace, reset_default_workspace, shared
@@ -44,6 +50,7 @@ __all__ = [
     "phase_scope",
     "precision_scope",
     "quantize",
+    "recompute_scope",
     "reset_default_workspace",
     "run_operator",
     "set_num_threads",
@@ -58,7 +65,7 @@ _MEMBERS = {
     "errors": "Error",
     "graph.defaults": "get_default_workspace",
     "graph.gradient": "grad",
-    "graph.scopes": "device_scope name_scope phase_scope precision_scope",
+    "graph.scopes": "device_scope name_scope phase_scope precision_scope recompute_scope",
     "graph.seeds": "set_random_seed",
     "graph.tensor": "Tensor constant",
     "graph.workspace": "Workspace reset_default_workspace shared",

@@ -7,7 +7,9 @@ import os
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
-from workloads import Step, Workload
+from workloads import Gpt, Step, Workload
+
+_GPT_MODULES = {"pycaffe": "scripted_gpt", "pytorch": "pytorch_gpt"}
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,14 @@ class Contender:
     def available(self) -> bool:
         return bool(find_spec(self.package) if self.package else os.environ.get("CAFFE_PYTHON"))
 
-    def build(self, workload: Workload) -> Step:
-        module = importlib.import_module(f"{__name__}.{self.module}")
+    def runs(self, workload: Workload | Gpt, precision: str) -> bool:
+        scripted = self.module in _GPT_MODULES and "by_layer" not in self.options
+        able = scripted or not isinstance(workload, Gpt)
+        return able and workload.trains in self.trains and precision in self.precisions
+
+    def build(self, workload: Workload | Gpt) -> Step:
+        name = _GPT_MODULES[self.module] if isinstance(workload, Gpt) else self.module
+        module = importlib.import_module(f"{__name__}.{name}")
         step: Step = module.build(workload, **self.options)
         return step
 
@@ -44,4 +52,5 @@ CONTENDERS = {
     "opencv": Contender("cv2", "opencv", trains=(False,)),
     "caffe": Contender(None, "real_caffe"),
     "by-layer": Contender("dragonlite", "pycaffe", {"by_layer": True}, trains=(True,)),
+    "recompute": Contender("dragonlite", "pycaffe", {"recompute": True}, (True,), _FLOATS),
 }

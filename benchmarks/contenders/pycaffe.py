@@ -11,8 +11,9 @@ import dragonlite as dg
 import dragonlite.caffe as caffe
 
 
-def build(workload: Workload, by_layer: bool = False) -> Step:
-    return net_and_step(workload, by_layer)[1]
+def build(workload: Workload, by_layer: bool = False, recompute: bool = False) -> Step:
+    with dg.recompute_scope(recompute):
+        return net_and_step(workload, by_layer)[1]
 
 
 def net_and_step(workload: Workload, by_layer: bool = False) -> tuple[caffe.Net, Step]:

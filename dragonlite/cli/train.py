@@ -17,6 +17,7 @@ from dragonlite.cli.device import choose_device
 from dragonlite.cli.job import as_one_job
 from dragonlite.cli.signals import Effect, handling_signals
 from dragonlite.errors import NetError
+from dragonlite.graph.scopes import chooses_to_recompute, recompute_scope
 from dragonlite.train.tensorboard import TensorBoard
 
 _FLOAT_BYTES = 4
@@ -54,6 +55,9 @@ def train(
         str, typer.Option(metavar="A,B|all", help="Train on these GPUs, with a process for each.")
     ] = "",
     precision: flags.Precision = "",
+    recompute: Annotated[
+        bool, typer.Option("--recompute", help="Save memory by computing activations twice.")
+    ] = False,
     level: flags.Level = None,
     stage: flags.Stages = "",
     sigint_effect: Annotated[
@@ -65,7 +69,8 @@ def train(
     ] = Effect.SNAPSHOT,
 ) -> None:
     """Train or fine-tune a net: with a progress bar on a terminal, or else with Caffe's log."""
-    with as_one_job(), flags.building_with(precision):
+    lean = recompute_scope(recompute or chooses_to_recompute())
+    with as_one_job(), flags.building_with(precision), lean:
         if snapshot and weights:
             raise NetError(
                 "--snapshot and --weights were both given",

@@ -25,6 +25,11 @@ def stages(groups: Sequence[Group]) -> list[tuple[Loop | None, list[Group]]]:
     return [(loop, list(run)) for loop, run in itertools.groupby(groups, lambda group: group.loop)]
 
 
+def whole_loops(groups: Sequence[Group]) -> list[list[Group]]:
+    """Each loop's groups together, and each other group by itself."""
+    return [x for loop, run in stages(groups) for x in ([run] if loop else [[y] for y in run])]
+
+
 def in_running_order(groups: Sequence[Group], sizes: Sizes) -> list[Group]:
     """The group of each launch: a loop's come once for each of its steps."""
     return [x for loop, run in stages(groups) for x in run * (sizes(loop.count) if loop else 1)]

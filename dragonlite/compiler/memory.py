@@ -6,7 +6,7 @@ import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
-from dragonlite.compiler.fusion import Group, stages
+from dragonlite.compiler.fusion import Group, whole_loops
 from dragonlite.compiler.layout import Layout
 from dragonlite.core.memory import aligned
 from dragonlite.core.packing import Packing
@@ -72,12 +72,7 @@ class _Heap:
 
 def plan_arena(groups: Sequence[Group], layout: Layout, external: Container[Tensor]) -> Arena:
     """Place every tensor that `groups` store, but for the `external` ones."""
-    # Everything that a loop touches lives through all of it.
-    steps = [
-        step
-        for loop, run in stages(groups)
-        for step in ([run] if loop else [[group] for group in run])
-    ]
+    steps = whole_loops(groups)  # everything that a loop touches lives through all of it
     written = [dict.fromkeys(layout[x].base for g in step for x in g.stored) for step in steps]
     touched = [
         dict.fromkeys(layout[x].base for g in step for x in g.stored + g.reads) for step in steps

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from dragonlite.compiler.attention import fuse_attention, may_have_attention
+from dragonlite.compiler.cheap_values import recompute_cheap_values
 from dragonlite.compiler.constants import independent_sets, own_leaves, recipe, worth_preparing
 from dragonlite.compiler.fusion import Barrier, Group, fuse, is_computed, takes_registers
 from dragonlite.compiler.layout import Layout, View
@@ -14,7 +15,7 @@ from dragonlite.compiler.loops import gather_loops, opening_scans
 from dragonlite.compiler.lowered import Copy
 from dragonlite.compiler.memory import Arena, nbytes, plan_arena
 from dragonlite.compiler.narrowing import narrow_activations
-from dragonlite.compiler.recompute import recompute_cheap_values
+from dragonlite.compiler.recomputation import with_recomputation
 from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.compiler.simplify import EXPANSIONS, SIMPLIFICATIONS
 from dragonlite.compiler.task import Task
@@ -122,7 +123,7 @@ def make_plans(
     plans = _preparations(list(prepared), filter(is_computed, handed_on), constants, layout)
     offered = constants + [x for plan in plans for x in plan.given[: len(plan.ports.keeps)]]
 
-    first, *later = _fuse_parts(nodes, parts, layout)
+    first, *later = _fuse_parts(nodes, parts, layout, task.recomputes)
     wanted_later = _touched([group for groups in later for group in groups], layout)
     stored = dict.fromkeys(layout[x].base for group in first for x in group.stored)
     saved = [x for x in stored if x in wanted_later and x not in parts[0].outputs]
@@ -149,7 +150,9 @@ def _preparations(
     return plans
 
 
-def _fuse_parts(nodes: list[Tensor], parts: Sequence[_Part], layout: Layout) -> list[list[Group]]:
+def _fuse_parts(
+    nodes: list[Tensor], parts: Sequence[_Part], layout: Layout, recomputes: bool
+) -> list[list[Group]]:
     """The kernels of each part. They are fused as one graph, so two parts cost what one would."""
     first, barrier, position = parts[0], None, len(nodes)
     if len(parts) > 1:
@@ -158,12 +161,16 @@ def _fuse_parts(nodes: list[Tensor], parts: Sequence[_Part], layout: Layout) -> 
         position = len(early.intersection(nodes))
         barrier = Barrier(position, first.outputs, {*parts[1].inputs, *parts[1].outputs})
     nodes, loop_of = gather_loops(nodes)
-    groups = fuse(nodes, {y for part in parts for y in part.outputs}, layout, loop_of, barrier)
+    outputs = {y for part in parts for y in part.outputs}
+    groups = fuse(nodes, outputs, layout, loop_of, barrier)
     halves = [[x for x in groups if (x.position >= position) == late] for late in (False, True)]
-    for part, own in zip(parts, halves, strict=False):
+    halves = halves[: len(parts)]
+    if recomputes:
+        halves = with_recomputation(halves, layout, outputs)
+    for part, own in zip(parts, halves, strict=True):
         victims = {output: part.inputs[x] for output, x in part.overwrites.items()}
         _delay_unsafe_overwrites(own, part.outputs, victims, layout)
-    return halves[: len(parts)]
+    return halves
 
 
 def _row_major_copy(x: Tensor, layout: Layout) -> Tensor:
@@ -214,7 +221,7 @@ def _delay_unsafe_overwrites(
 
 
 def _reads_where_it_writes(group: Group, victim: Tensor, base: Tensor, layout: Layout) -> bool:
-    if group.folds or base not in group.stored:
+    if group.folds or not any(layout[x] == layout[base] for x in group.stored):
         return False
     written = layout[base]
     return all(

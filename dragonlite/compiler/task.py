@@ -22,6 +22,8 @@ class Task:
     #: A second part, such as a backward pass, to be run later on inputs of its own. It may use any
     #: value of this one. The two are compiled together, so that it gets them as kernels left them.
     then: Task | None = None
+    #: Whether to compute values again where holding them would take much memory.
+    recomputes: bool = False
 
     @property
     def parts(self) -> list[Task]:

@@ -11,6 +11,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
@@ -208,7 +209,7 @@ def _combine(kind: str, a: int, b: int) -> int:
 def _derived(kind: str, a: Dim, b: Dim) -> Dim:
     atom = _atoms.get((kind, a, b))
     if atom is None:
-        values = (_combine(kind, measure(a), measure(b)) for measure in (example, magnitude))
+        values = (_combine(kind, measure(a), measure(b)) for measure in (own_example, magnitude))
         atom = _atoms.setdefault((kind, a, b), Atom(kind, (a, b), *values))
     return _polynomial({(atom,): 1})
 
@@ -219,6 +220,14 @@ def symbol(name: str, example: int = 64) -> Dim:
 
 
 def example(dim: Dim) -> int:
+    """The value to choose kernels for: the symbols' own, unless there are `typical_sizes`."""
+    if isinstance(dim, int):
+        return dim
+    sizes = typical_sizes.get()
+    return dim.example if sizes is None else sizes(dim)
+
+
+def own_example(dim: Dim) -> int:
     return dim if isinstance(dim, int) else dim.example
 
 
@@ -366,3 +375,17 @@ class Sizes:
         a, b = atom.operands
         value = self._atoms[atom] = _combine(atom.kind, self(a), self(b))
         return value
+
+
+class TypicalSizes(Sizes):
+    """`sizes`, with its example for a symbol that those leave open, such as a loop's index."""
+
+    def __init__(self, sizes: Sizes):
+        super().__init__(sizes._atoms)
+
+    def _derive(self, atom: Atom) -> int:
+        return super()._derive(atom) if atom.operands else atom.example
+
+
+#: Set while a graph is compiled for other sizes than those that it was built for.
+typical_sizes: ContextVar[TypicalSizes | None] = ContextVar("typical sizes", default=None)

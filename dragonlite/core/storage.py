@@ -31,7 +31,16 @@ class Storage:
     Memory that it gives up is told of a change too, so that whoever knows that version looks again.
     """
 
-    __slots__ = ("__weakref__", "_snapshot", "_spare", "dtype", "memory", "pending", "shape")
+    __slots__ = (
+        "__weakref__",
+        "_lag",
+        "_snapshot",
+        "_spare",
+        "dtype",
+        "memory",
+        "pending",
+        "shape",
+    )
 
     def __init__(
         self,
@@ -45,6 +54,8 @@ class Storage:
         self.pending: Callable[[], None] | None = None
         self._snapshot: weakref.ref[Storage] | None = None
         self._spare: tuple[Memory, weakref.ref[Storage]] | None = None
+        #: A second buffer that holds one version of the value, but for some rows.
+        self._lag: tuple[Memory | None, int, Array | None] = None, -1, None
 
     @classmethod
     def of(cls, array: Array) -> Storage:
@@ -85,6 +96,26 @@ class Storage:
         target = self._shaped(memory.host(write=True))
         if not done:
             np.copyto(target, array, casting="unsafe")
+
+    def write_rows(self, rows: Array, values: Array) -> None:
+        """Replace some rows, in time that does not grow with the rest. It is safe to repeat.
+
+        While a snapshot is held, the rows go to the second buffer. In a steady loop, that lacks
+        only the rows of the call before.
+        """
+        memory, snapshot = self.for_reading(), self._snapshot() if self._snapshot else None
+        if snapshot is None:
+            self._shaped(memory.host(write=True))[rows] = values
+            return
+        (known, version, missed), self._lag = self._lag, (None, -1, rows)
+        other = self._spare_memory(memory.nbytes)
+        stale = missed if other is known and version == memory.known_version else ...
+        target = self._shaped(other.host(write=True))
+        target[stale] = self.read()[stale]
+        target[rows] = values
+        memory.note_change()
+        self.memory, self._snapshot, self._spare = other, None, (memory, weakref.ref(snapshot))
+        self._lag = memory, other.version, rows
 
     def zero(self) -> None:
         self.for_overwriting().zero()

@@ -72,6 +72,7 @@ class Mode:
 _prefix: ContextVar[str] = ContextVar("name scope", default="")
 _device: ContextVar[Device | None] = ContextVar("device scope", default=None)
 _mode: ContextVar[Mode] = ContextVar("mode", default=Mode())  # noqa: B039
+_recompute: ContextVar[bool | None] = ContextVar("recompute scope", default=None)
 _origin: ContextVar[Origin | None] = ContextVar("origin scope", default=None)
 
 
@@ -113,6 +114,14 @@ def precision_scope(precision: str) -> AbstractContextManager[Mode]:
     operators that were built without one.
     """
     return mode_scope(Mode(precision=checked_precision(precision)))
+
+
+def recompute_scope(recompute: bool = True) -> AbstractContextManager[bool | None]:
+    """Nets and functions that are made in the block train in less memory, and take longer.
+
+    Their backward pass computes most activations again. The results keep their bits.
+    """
+    return setting(_recompute, bool(recompute))
 
 
 def checked_precision(name: object, what: str = "the precision") -> str:
@@ -164,6 +173,15 @@ def chosen_precision() -> str | None:
         return precision
     text = os.environ.get("DRAGONLITE_PRECISION")
     return checked_precision(text, "DRAGONLITE_PRECISION") if text else None
+
+
+def chooses_to_recompute() -> bool:
+    """For a net or function made now: the scope's choice, or else DRAGONLITE_RECOMPUTE's."""
+    if (choice := _recompute.get()) is not None:
+        return choice
+    if (text := os.environ.get("DRAGONLITE_RECOMPUTE") or "0") not in ("0", "1"):
+        raise ArgumentError(f"DRAGONLITE_RECOMPUTE is {text!r}", fix="set it to 0 or 1")
+    return text == "1"
 
 
 def current_origin() -> Origin | None:

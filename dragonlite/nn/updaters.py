@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Never, TypedDict, Unpack
+from typing import Any, ClassVar, Literal, Never, TypedDict, Unpack
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from dragonlite.ops.arithmetic import sign, sqrt, where
 from dragonlite.ops.array import element, full
 from dragonlite.runtime.mpi import world
 from dragonlite.runtime.ranks import ALONE
-from dragonlite.runtime.update import SavedRule, SavedWeight, Steps
+from dragonlite.runtime.update import SavedRule, SavedWeight, SparseHistory, Steps
 
 __all__ = ["SGD", "AdaDelta", "AdaGrad", "Adam", "AdamW", "Nesterov", "RMSProp", "Updater"]
 
@@ -151,6 +151,16 @@ class Updater(CheckedSettings):
             self._history[weight] = [Storage(value.shape, value.dtype) for _ in range(self.slots)]
         return self._history[weight]
 
+    def _sparse_history(self, number: int) -> SparseHistory | None:
+        (entry, lr_mult), effect = list(self._entries())[number], self._on_unread_rows()
+        if effect is None or self.weight_decay * entry.decay_mult:
+            return None
+        return SparseHistory(self.history(entry.weight) if lr_mult else [], effect == "keeps")
+
+    def _on_unread_rows(self) -> Literal["keeps", "clears"] | None:
+        """What a step does to the history of a weight with no gradient; None if that may move."""
+        return None
+
     def _shared_numbers(self, iteration: int) -> list[float]:
         limit = np.inf if self.clip_gradient is None else self.clip_gradient
         return [limit, self.scale_gradient, *self._settings(iteration)]
@@ -240,6 +250,9 @@ class SGD(Updater):
     def _settings(self, iteration: int) -> list[float]:
         return [self.momentum]
 
+    def _on_unread_rows(self) -> Literal["clears"] | None:
+        return None if self.momentum else "clears"
+
     def _rule(
         self, g: Tensor, rate: Tensor, history: list[Tensor], settings: list[Tensor]
     ) -> list[Tensor]:
@@ -267,6 +280,9 @@ class AdaGrad(Updater):
 
     def _settings(self, iteration: int) -> list[float]:
         return [self.eps]
+
+    def _on_unread_rows(self) -> Literal["keeps"] | None:
+        return "keeps" if self.eps > 0 else None
 
     def _rule(
         self, g: Tensor, rate: Tensor, history: list[Tensor], settings: list[Tensor]

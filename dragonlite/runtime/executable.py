@@ -15,13 +15,16 @@ from dragonlite.base import cache
 from dragonlite.base.collector import collector_paused
 from dragonlite.base.lazy import cached_property
 from dragonlite.base.recent import Recent
-from dragonlite.core.dtypes import NO_FAULT
+from dragonlite.core.dtypes import NO_FAULT, DType
 from dragonlite.core.memory import Unchanging
 from dragonlite.core.sizes import Sizes
 from dragonlite.core.storage import Constants, Storage
 from dragonlite.errors import BadIndexError, LimitError
 from dragonlite.runtime.image import Image, warn_of_float32
 from dragonlite.runtime.prepared import PreparedWeights
+from dragonlite.runtime.size_classes import Shapes as Shapes
+from dragonlite.runtime.size_classes import SizeClasses, is_far
+from dragonlite.runtime.sparse import Scatter, SparseRows
 
 if TYPE_CHECKING:
     from dragonlite.runtime.job import Job
@@ -29,7 +32,6 @@ if TYPE_CHECKING:
 # Bindings kept for each executable. One takes a few kilobytes, and a millisecond to make again.
 _KEPT_BINDINGS = 128
 
-Shapes = tuple[tuple[int, ...], ...]
 NO_CONSTANTS = Constants()
 _SHAPE = operator.attrgetter("shape")
 
@@ -69,10 +71,20 @@ class Binding(NamedTuple):
     programs: dict[int, _Bound]
 
 
+class _Choice(NamedTuple):
+    """What serves a call with this back end, and these shapes of the inputs and the constants."""
+
+    call: tuple[Backend, Shapes, Shapes]
+    #: Whether it will serve all later such calls too.
+    settled: bool
+    loaded: _Loaded
+    binding: Binding
+
+
 class Saved(NamedTuple):
     """What a run of the first part leaves for the second."""
 
-    backend: Backend
+    loaded: _Loaded
     binding: Binding
     #: Snapshots of the inputs and outputs that the second part reads, and `intermediates`.
     taken: list[Storage]
@@ -84,34 +96,61 @@ class Executable:
     """Runs a `Job`: its first part when called, and its second, if it has one, on `resume`.
 
     The job is made only if the cache lacks its image. `key` stands for the job there; without one,
-    its fingerprint does. What depends only on the constants is prepared once, and kept until one of
-    them changes. After an exception the results and the updated inputs hold anything; a
-    `Checkpoint` undoes that.
+    its fingerprint does. With a key come the `examples`, the shapes that its graph is built for.
+    Sizes that are far from those get an image of their own. What depends only on the constants is
+    prepared once, and kept until one of them changes. After an exception the results and the
+    updated inputs hold anything; a `Checkpoint` undoes that.
     """
 
-    def __init__(self, make_job: Callable[[], Job], key: str | None = None):
-        self._make_job, self._key = make_job, key
-        self._loaded: dict[Backend, _Loaded] = {}
-        self._last: tuple[Backend, Shapes, Shapes, _Loaded, Binding] | None = None
+    def __init__(self, make_job: Callable[[], Job], key: str | None = None, examples: Shapes = ()):
+        self._make_job, self._key, self._examples = make_job, key, examples
+        self._classes: SizeClasses | None = None
+        self._loaded: dict[tuple[Backend, Shapes], _Loaded] = {}
+        self._last: _Choice | None = None
 
     @cached_property
     def job(self) -> Job:
         return self._make_job()
 
-    def _load(self, backend: Backend, shapes: Shapes) -> _Loaded:
-        def compiled() -> Image:
-            self.sizes_for(shapes)  # inputs that do not fit raise now, and not after a long wait
-            return self.job.compile(backend)
+    def _choose(self, backend: Backend, shapes: Shapes, constants: Shapes) -> _Choice:
+        """Shapes that do not fit raise, and count for nothing."""
+        if (classes := self._classes) is None:
+            self._examples = self._examples if self._key else self.job.examples
+            classes = SizeClasses(shapes if is_far(shapes, self._examples) else self._examples)
+        loaded = self._load(backend, classes.nearest(shapes), shapes, constants)
+        binding, self._classes = loaded.bind(shapes + constants), classes
+        settled = backend.name == "reference" or classes.is_settled(shapes)
+        if not settled:
+            classes.note_call(shapes)
+        return _Choice((backend, shapes, constants), settled, loaded, binding)
 
-        if backend not in self._loaded:
+    def _load(
+        self, backend: Backend, typical: Shapes, shapes: Shapes, constants: Shapes
+    ) -> _Loaded:
+        special = None if typical is self._examples else typical
+
+        def compiled() -> Image:
+            self.sizes_for(shapes + constants)  # a misfit raises now, and not after a long wait
+            return self.job.compile(
+                backend, self.sizes_for(special + constants) if special else None
+            )
+
+        if (backend, typical) not in self._loaded:
             with collector_paused():
                 name = backend.identity and (self._key or self.job.fingerprint())
-                key = cache.key_of("image", backend.identity, name) if name else None
+                key = cache.key_of("image", backend.identity, name, special) if name else None
                 image = cache.recalled(key, compiled)
             for precision in image.unhonoured:
                 warn_of_float32(precision, "this CPU" if backend.name == "cpu" else "the GPU")
-            self._loaded[backend] = _Loaded(backend, image)
-        return self._loaded[backend]
+            self._loaded[backend, typical] = _Loaded(
+                backend, image, special and special + constants
+            )
+        return self._loaded[backend, typical]
+
+    def compile_again(self, backend: Backend) -> Image:
+        """The last call's image, with its plans, which the cache does not keep."""
+        typical = self._last.loaded.typical if self._last else None
+        return self.job.compile(backend, self.sizes_for(typical) if typical else None)
 
     def release_prepared_weights(self) -> None:
         for loaded in self._loaded.values():
@@ -124,7 +163,7 @@ class Executable:
 
     @property
     def last_sizes(self) -> Sizes | None:
-        return self.sizes_for(self._last[1] + self._last[2]) if self._last else None
+        return self.sizes_for(self._last.call[1] + self._last.call[2]) if self._last else None
 
     def __call__(
         self,
@@ -141,11 +180,9 @@ class Executable:
         What is saved for a second part goes into `recycled`, an earlier run's intermediates.
         """
         shapes, last = tuple(map(_SHAPE, sources)), self._last
-        if not last or last[0] is not backend or last[1] != shapes or last[2] != constants.shapes:
-            loaded = self._load(backend, shapes + constants.shapes)
-            binding = loaded.bind(shapes + constants.shapes)
-            last = self._last = backend, shapes, constants.shapes, loaded, binding
-        loaded, binding = last[3], last[4]
+        if not (last and last.settled and last.call == (backend, shapes, constants.shapes)):
+            last = self._last = self._choose(backend, shapes, constants.shapes)
+        _, _, loaded, binding = last
         stage, prepared = loaded.stages[0], loaded.weights(constants)
         if len(loaded.stages) == 1:
             stage.run(binding, sources, results, (), prepared)
@@ -163,11 +200,11 @@ class Executable:
             own = number - len(sources) >= len(stage.part.outputs)
             target = targets[number - len(sources)]
             taken.append(target if own else target.snapshot())
-        return Saved(backend, binding, taken, kept)
+        return Saved(loaded, binding, taken, kept)
 
     def resume(self, saved: Saved, sources: Sequence[Storage], results: Sequence[Storage]) -> None:
         """Run the second part, any number of times. It gives `sources` the shapes that it needs."""
-        binding, stage = saved.binding, self._loaded[saved.backend].stages[1]
+        binding, stage = saved.binding, saved.loaded.stages[1]
         for source, shape in zip(sources, stage.part.inputs, strict=True):
             source.resize(binding.sizes.shape(shape))
         taken = Unchanging([storage.memory for storage in saved.taken])
@@ -178,7 +215,9 @@ class Executable:
 class _Loaded:
     """An image, with what one executable needs of its own to run it."""
 
-    def __init__(self, backend: Backend, image: Image):
+    def __init__(self, backend: Backend, image: Image, typical: Shapes | None):
+        #: The shapes that its kernels were chosen for, unless those are the graph's examples.
+        self.typical = typical
         self._interface = image.interface
         count = len(image.interface.parts)
         self.stages = [_Stage(backend, image, number) for number in range(count)]
@@ -200,6 +239,8 @@ class _Stage:
         self._backend, self._number = backend, number
         self.part, self.program = parts[number], image.programs[number - len(parts)]
         self.alarms = [Storage((), np.float32) for _ in self.part.checks]
+        #: For each sparse output, the indices and the values of its rows, and what scatters those.
+        self._rows: dict[int, tuple[Storage, Storage, Scatter]] = {}
 
     def _bind(self, binding: Binding) -> _Bound:
         sizes = binding.sizes
@@ -219,7 +260,7 @@ class _Stage:
         """Returns all the storages that were written, in the program's order."""
         bound = binding.programs.get(self._number) or self._bind(binding)
         reads = list(map(Storage.for_reading, sources))
-        targets = list(results)
+        targets = self._with_rows(results) if self.part.sparse else list(results)
         old_values = []  # held until the run ends, so that their memory is not handed out again
         for position, in_place in self.part.updated:
             source = sources[position]
@@ -254,6 +295,24 @@ class _Stage:
             moved = (position for position, in_place in self.part.updated if not in_place)
             handovers = [Transfer(sources[x].memory, reads[x], sources[x].nbytes) for x in moved]
             entries.append(Ran(Call(bound.run, reads, writes, taken), handovers, self.alarms))
+        for number, shape in self.part.sparse:
+            indices, values, scatter = self._rows[number]
+            results[number].resize(shape)
+            SparseRows(results[number], indices.snapshot(), values.snapshot(), scatter).leave()
+        return targets
+
+    def _with_rows(self, results: Sequence[Storage]) -> list[Storage]:
+        """What the program writes in place of `results`, some of which it gives as rows."""
+        targets = list(results)
+        for number, shape in self.part.sparse:
+            dtype = results[number].dtype
+            if number not in self._rows:
+                scatter = partial(
+                    _scatter, Executable(partial(_scattering, shape, dtype)), self._backend
+                )
+                self._rows[number] = Storage((), np.int64), Storage((), dtype), scatter
+            targets[number] = self._rows[number][1]
+            targets.append(self._rows[number][0])
         return targets
 
     def report(self, sizes: Sizes, alarms: list[Alarm] | None) -> None:
@@ -262,3 +321,15 @@ class _Stage:
                 alarms.append(Alarm(storage, partial(check.error, sizes=sizes)))
             elif (index := float(storage.read())) != NO_FAULT:
                 raise check.error(index, sizes)
+
+
+def _scattering(shape: tuple[int, ...], dtype: DType) -> Job:
+    from dragonlite.runtime.job import scattering
+
+    return scattering(shape, dtype)
+
+
+def _scatter(
+    program: Executable, backend: Backend, indices: Storage, values: Storage, target: Storage
+) -> None:
+    program(backend, [indices, values], [target])

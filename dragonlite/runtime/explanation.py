@@ -22,7 +22,7 @@ def forward_executable(stage: Stage) -> Executable:
 
 
 def kernel_lines(executable: Executable, backend: Backend) -> list[str]:
-    programs = backend.compile(executable.job.task)  # an image has no plans in it
+    programs = executable.compile_again(backend).programs
     if plans := [program.plan for program in programs if program.plan]:
         return plan_lines(plans, executable.last_sizes)
     return ["The reference runs each operator in NumPy, with no plan."]

@@ -27,6 +27,7 @@ from dragonlite.graph.op import is_tensor
 from dragonlite.graph.scopes import (
     Device,
     Mode,
+    chooses_to_recompute,
     chosen_precision,
     current_device,
     current_mode,
@@ -64,6 +65,7 @@ class Function:
         self.workspace = workspace or next(spaces, None) or get_default_workspace()
         scoped = (x.device for x in (*definition.outputs, *definition.inputs) if x.device)
         self.device = current_device() or next(scoped, None) or Device.default()
+        self._recomputes = chooses_to_recompute()
         self._resolved: FunctionGraph | None = None
         self._revision = revisions.latest
         #: The shapes of the last call's arguments.
@@ -148,7 +150,7 @@ class Function:
         if graph is None or revision != self._revision:
             pairs = list(self._updater.pairs) if self._updater else []
             if graph is None or pairs != graph.pairs or not graph.is_current():
-                graph = self._resolved = FunctionGraph(self._definition, pairs)
+                graph = self._resolved = FunctionGraph(self._definition, pairs, self._recomputes)
             self._revision = revision
         return graph
 

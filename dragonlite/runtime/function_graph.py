@@ -82,8 +82,13 @@ class Form:
 class FunctionGraph:
     """References resolve now, and not sooner: their tensors may be declared late."""
 
-    def __init__(self, definition: Definition, pairs: Sequence[tuple[Tensor, Tensor]]):
-        self._definition = definition
+    def __init__(
+        self,
+        definition: Definition,
+        pairs: Sequence[tuple[Tensor, Tensor]],
+        recomputes: bool = False,
+    ):
+        self._definition, self._recomputes = definition, recomputes
         self.pairs = pairs
         self.inputs = [x.resolved() for x in definition.inputs]
         #: Where a call puts the value of each input.
@@ -245,6 +250,7 @@ class FunctionGraph:
         operations = operations_of(sized, Results(values, updates, requirements, weights))
         if on_demand:  # nothing wants these, so they are dropped, and a look computes them
             operations.append(Subgraph(sized, Results(on_demand)))
+        scheduler = Scheduler(operations, values.keys(), recomputes=self._recomputes)
         return Form(
             inputs=inputs,
             outputs=outputs,
@@ -254,7 +260,7 @@ class FunctionGraph:
             weights=weights,
             updates=updates,
             results=results,
-            stages=Scheduler(operations, values.keys()).schedule(operations).stages,
+            stages=scheduler.schedule(operations).stages,
             sized=sized,
             binder=determined(list(sized.values()), requirements),
         )

@@ -49,6 +49,9 @@ class PartInterface(NamedTuple):
     #: The position of each input that is updated, and whether that is in place.
     updated: list[tuple[int, bool]]
     checks: list[IndexCheck]
+    #: The position and the whole shape of each output that is given as some of its rows. Their
+    #: indices follow the outputs.
+    sparse: Sequence[tuple[int, tuple[int, ...]]] = ()
 
 
 class Interface(NamedTuple):

@@ -56,6 +56,7 @@ class Sketch(NamedTuple):
     examples: Sequence[tuple[int, ...]]
     #: What every variant fills; None stands for everything.
     needed: Container[Storage] | None
+    recomputes: bool
 
 
 class ShapeTable(NamedTuple):
@@ -127,13 +128,13 @@ class Outline:
     def __init__(self, sketch: Sketch, inputs: Iterable[Storage]):
         self._sketch, self._inputs = sketch, list(inputs)
         self._graph = functools.cache(functools.partial(_graph_of, sketch))
-        self._key, self._members = None, []
+        self._key, self._members, self._examples = None, [], tuple(sketch.examples)
         if all(x.key for x in sketch.operations):
             self._members = list(dict.fromkeys(x for y in sketch.operations for x in y.members))
             needed = sketch.needed is None or [x in sketch.needed for x in self._members]
             keys = [operation.key for operation in sketch.operations]
             self._key = cache.key_of(
-                keys, sketch.settings, sketch.patterns, sketch.examples, needed
+                keys, sketch.settings, sketch.patterns, sketch.examples, needed, sketch.recomputes
             )
         self.forward = self._recall("forward", lambda graph: graph.forward_facts())
         self._optional = self._droppable(self.forward.outputs, set(self._inputs))
@@ -214,7 +215,9 @@ class Outline:
         name = way.name, [x in dropped for x in self._members], accumulates
         effects = self._recall(name, lambda graph: graph.variant(way, dropped, accumulates)[1:])
         executable = Executable(
-            lambda: graph().variant(way, dropped, accumulates)[0], self._named("job", name)
+            lambda: graph().variant(way, dropped, accumulates)[0],
+            self._named("job", name),
+            self._examples,
         )
         return Variant(executable, accumulates, *effects)
 
@@ -247,7 +250,9 @@ class Outline:
             graph = _graph_of(sketch._replace(operations=_alive(operations)))
             return graph.replay(_alive(storages), gradients)
 
-        return Replay(Executable(job, self._named("replay", len(dropped), gradients)), dropped)
+        return Replay(
+            Executable(job, self._named("replay", len(dropped), gradients), self._examples), dropped
+        )
 
 
 def _alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:

@@ -51,11 +51,18 @@ class Scheduler:
     """Schedules any stretch of `operations`, and shares segments between the schedules.
 
     A segment fills what is `wanted`, and what an operation outside it reads. It drops its other
-    outputs; if it `replays`, they are computed when someone looks at one.
+    outputs; if it `replays`, they are computed when someone looks at one. If it
+    `recomputes`, so are most activations when its backward pass needs them.
     """
 
-    def __init__(self, operations: Sequence[Operation], wanted: Set[Storage], replays: bool = True):
-        self._wanted, self._replays = wanted, replays
+    def __init__(
+        self,
+        operations: Sequence[Operation],
+        wanted: Set[Storage],
+        replays: bool = True,
+        recomputes: bool = False,
+    ):
+        self._wanted, self._replays, self._recomputes = wanted, replays, recomputes
         self._readers: dict[Storage, set[Operation]] = defaultdict(set)
         for operation in operations:
             for storage in (
@@ -87,7 +94,7 @@ class Scheduler:
     def alone(self, operation: GraphOperation) -> Segment:
         """The segment of one operation, which drops nothing."""
         if operation not in self._alone:
-            self._alone[operation] = Segment([operation], None, self._replays)
+            self._alone[operation] = Segment([operation], None, self._replays, self._recomputes)
         return self._alone[operation]
 
     def _segment(self, run: Sequence[GraphOperation]) -> Segment:
@@ -96,7 +103,7 @@ class Scheduler:
         if (segment := self._fused.get(tuple(run))) is None:
             inside = set(run)
             read_outside = {x for x, readers in self._readers.items() if not readers <= inside}
-            segment = Segment(run, read_outside | self._wanted, self._replays)
+            segment = Segment(run, read_outside | self._wanted, self._replays, self._recomputes)
             self._fused[tuple(run)] = segment
         return segment
 

@@ -35,8 +35,13 @@ class Segment:
     """
 
     def __init__(
-        self, operations: Sequence[GraphOperation], needed: Container[Storage] | None, replays: bool
+        self,
+        operations: Sequence[GraphOperation],
+        needed: Container[Storage] | None,
+        replays: bool,
+        recomputes: bool,
     ):
+        self._recomputes = recomputes
         self.operations, self._needed, self._replays = operations, needed, replays
         self.needs_backward = replays and any(x.needs_backward for x in operations)
         self.parameter_gradients = [x for each in operations for x in each.parameter_gradients]
@@ -59,7 +64,9 @@ class Segment:
                 usual = {x: s for each in operations[::-1] for x, s in each.usual_shapes.items()}
                 examples = [typical_shape(shape, usual.get(x)) for x, shape in free.items()]
                 settings = [operation.settings for operation in operations]
-                sketch = Sketch(operations, settings, patterns, examples, self._needed)
+                sketch = Sketch(
+                    operations, settings, patterns, examples, self._needed, self._recomputes
+                )
                 self._outlines[patterns] = Outline(sketch, self.inputs)
             self._last = shapes, self._outlines[patterns]
         return self._last[1]

@@ -14,7 +14,7 @@ from dragonlite.graph.primitives.views import Arange, Full, ViewOp
 from dragonlite.graph.requirements import Binder
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors, leaves, substitute
-from dragonlite.runtime.job import Job, Part
+from dragonlite.runtime.job import Job, Options, Part
 from dragonlite.runtime.operations import GraphOperation, Holder, Trace, inputs_of
 from dragonlite.runtime.outline import BackwardFacts, Effects, ForwardFacts, ShapeTable, Sketch, Way
 from dragonlite.runtime.signature import symbolic_shape
@@ -68,7 +68,7 @@ class SegmentGraph:
 
     def __init__(self, sketch: Sketch):
         self._inputs = inputs = _input_leaves(sketch)
-        self._lone = sketch.needed is None
+        self._lone, self._recomputes = sketch.needed is None, sketch.recomputes
         #: What the operations would leave in each storage.
         self._values: dict[Storage, Tensor] = {}
         self._updates: dict[Tensor, Tensor] = {}
@@ -162,7 +162,9 @@ class SegmentGraph:
                 second.reads, first.results + second.results, first.dropped + second.dropped
             )
             later, second = None, None
-        return Job(part, later, self._leaves[len(own) :], self._requirements), first, second
+        options = Options(sparse=True, recomputes=self._recomputes)
+        job = Job(part, later, self._leaves[len(own) :], self._requirements, options)
+        return job, first, second
 
     def _backward_part(
         self, dropped: Set[Storage], accumulates: bool, rereads: bool

@@ -135,6 +135,8 @@ class Step:
         distinct = len({ran.call.run for ran in entries}) == len(entries)
         if count < LEAST_REPEATS or not (distinct and work.can_repeat()):
             return None
+        if self.update and self.update.needs_python:
+            return None
         repetition = Repetition(entries, costs, self._guard.failed)
         before = rule.iteration, self._known_runs
 
@@ -224,7 +226,7 @@ class Step:
         rule.ranks.average(self.update.gradients, backend)
         if pairs:
             rule.prepare()
-        attempt.checkpoint.add(self.update.weights)
+        attempt.checkpoint.add(self.update.pick_rows(rule, backend))
         self.update(backend)
 
     def _launch_ahead(self, gpu: Accelerator, attempt: _Attempt) -> None:
@@ -247,6 +249,8 @@ class Step:
 
     def _finish(self, attempt: _Attempt) -> None:
         """Count a step whose update has run. This is safe to repeat."""
+        if self.update:
+            self.update.finish()
         self._rule.iteration, self._known_runs = attempt.iteration + 1, attempt.runs + 1
         if attempt.reports and attempt not in self._in_flight:
             attempt.reports[-1].send()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from dragonlite.backends.base import Backend
+from dragonlite.backends.base import Accelerator, Backend
 from dragonlite.core.dtypes import FLOAT64
 from dragonlite.core.sizes import symbol
 from dragonlite.core.storage import Storage
@@ -16,6 +17,9 @@ from dragonlite.graph.walk import leaves
 from dragonlite.ops.arithmetic import where
 from dragonlite.runtime.job import Job, Part
 from dragonlite.runtime.ranks import Ranks
+from dragonlite.runtime.sparse import Rows, SparseRows
+
+_PENDING = operator.attrgetter("pending")
 
 
 class Steps(NamedTuple):
@@ -23,6 +27,14 @@ class Steps(NamedTuple):
     amounts: list[Tensor]
     #: The next value of each leaf that holds the rule's own state.
     state: dict[Tensor, Tensor]
+
+
+class SparseHistory(NamedTuple):
+    """That of a weight whose rows stay as they are wherever the gradient is 0."""
+
+    storages: list[Storage]
+    #: Whether its own rows stay there too. Otherwise they become 0, and their past does not matter.
+    persists: bool
 
 
 class SavedWeight(NamedTuple):
@@ -64,11 +76,33 @@ class UpdateRule(Protocol):
     def prepare(self) -> None:
         """Called before each update, to store the rates that its graph reads."""
 
+    def _sparse_history(self, number: int) -> SparseHistory | None:
+        """For one of `pairs`. None unless a step may leave out the rows whose gradient is 0."""
+
 
 @runtime_checkable
 class SavableRule(Protocol):
     def _saved(self) -> SavedRule | None:
         """None if its rule is not one of ours."""
+
+
+class _RowUpdate:
+    """Stands in for a weight, its gradient and its history, with only the rows that were read."""
+
+    def __init__(self, weight: Storage, gradient: Storage, rows: Rows, history: SparseHistory):
+        self._indices, self.gradient = rows.indices, gradient
+        #: Those whose other rows stay.
+        self.persistent = [weight, *(history.storages if history.persists else ())]
+        self.stand_ins = {x: Storage(rows.values.shape, x.dtype) for x in history.storages}
+        self.stand_ins |= {x: Storage.of(x.read()[rows.indices]) for x in self.persistent}
+        self.stand_ins[gradient] = Storage.of(rows.values)
+
+    def write_back(self, leave_steps: bool) -> None:
+        for whole, rows in self.stand_ins.items():
+            if whole in self.persistent:
+                whole.write_rows(self._indices, rows.read())
+            elif leave_steps or whole is not self.gradient:
+                SparseRows(whole, Storage.of(self._indices), rows).leave()
 
 
 class UpdatePlan:
@@ -77,6 +111,9 @@ class UpdatePlan:
     With `leave_steps`, each gradient's storage ends up holding the step, as in Caffe. The program
     adds 1 to `runs`, which tells after an interrupt whether it ran. A gradient that is not finite
     sets the error word `failed`. While that holds True, the program changes nothing else.
+
+    Where a gradient is a few rows of a table and the rule allows it, the same program runs on
+    copies of those rows, which `finish` then writes back.
     """
 
     def __init__(
@@ -88,7 +125,8 @@ class UpdatePlan:
         failed: Storage,
     ):
         self.weights, self.gradients = _storages(pairs)
-        self._form = rule.form
+        self._form, self._leave_steps = rule.form, leave_steps
+        self._row_updates: list[_RowUpdate] = []
         for (x, _), weight, gradient in zip(pairs, self.weights, self.gradients, strict=True):
             if (weight.shape, weight.dtype) != (gradient.shape, gradient.dtype):
                 raise ShapeError(
@@ -117,8 +155,36 @@ class UpdatePlan:
         same_storages = _storages(pairs) == (self.weights, self.gradients)
         return same_storages and self._form == rule.form
 
+    def pick_rows(self, rule: UpdateRule, backend: Backend) -> list[Storage]:
+        """Choose the weights that the next call updates by rows, and give the others."""
+        self._row_updates = []
+        if not any(map(_PENDING, self.gradients)) or isinstance(backend, Accelerator):
+            return self.weights
+        for n, (weight, gradient) in enumerate(zip(self.weights, self.gradients, strict=True)):
+            rows = gradient.pending
+            if (
+                isinstance(rows, SparseRows)
+                and rows.is_few
+                and (history := rule._sparse_history(n))
+            ):
+                self._row_updates.append(_RowUpdate(weight, gradient, rows.summed(), history))
+        by_rows = {update.persistent[0] for update in self._row_updates}
+        return [weight for weight in self.weights if weight not in by_rows]
+
+    @property
+    def needs_python(self) -> bool:
+        return bool(self._row_updates)
+
     def __call__(self, backend: Backend) -> None:
-        self.executable(backend, self._sources, [])
+        sources = self._sources
+        for update in self._row_updates:
+            sources = [update.stand_ins.get(x, x) for x in sources]
+        self.executable(backend, sources, [])
+
+    def finish(self) -> None:
+        """Complete an update that has run and was not refused. This is safe to repeat."""
+        for update in self._row_updates:
+            update.write_back(self._leave_steps)
 
 
 def _storages(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[list[Storage], list[Storage]]:

@@ -12,7 +12,12 @@ from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, Error
 from dragonlite.graph.deferred import Pick, defer
 from dragonlite.graph.gradient import backpropagate
-from dragonlite.graph.scopes import chosen_precision, device_scope, phase_scope
+from dragonlite.graph.scopes import (
+    chooses_to_recompute,
+    chosen_precision,
+    device_scope,
+    phase_scope,
+)
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model, callables_of, state_of
 from dragonlite.nn.updaters import Updater
@@ -110,7 +115,8 @@ def pass_for(model: Model, phase: str, purpose: Hashable, build: Builder) -> Bat
     """`purpose` holds all that `build` depends on, but for the model."""
     passes = records_of(model).passes
     parts = [*callables_of(model), *state_of(model).values()]  # users swap layers
-    key = purpose, phase, model._device(), chosen_precision(), tuple(map(id, parts))
+    scopes = model._device(), chosen_precision(), chooses_to_recompute()
+    key = purpose, phase, scopes, tuple(map(id, parts))
     passes[key] = passes.pop(key) if key in passes else (BatchFunction(model, phase, build), parts)
     _keep_latest(passes, _KEPT_PASSES)
     return passes[key][0]

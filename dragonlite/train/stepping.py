@@ -13,7 +13,7 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model, training_of
 from dragonlite.nn.updaters import Updater
 from dragonlite.runtime.ranks import Ranks
-from dragonlite.runtime.update import Steps
+from dragonlite.runtime.update import SparseHistory, Steps
 from dragonlite.train.passes import gradients_or_zeros, records_of
 
 Optimizer: TypeAlias = Updater | Solver
@@ -100,3 +100,6 @@ class Descent:
         if isinstance(self._opt, Solver):
             self._updater.base_lr = self._opt.lr
         self._updater.prepare()
+
+    def _sparse_history(self, number: int) -> SparseHistory | None:
+        return self._updater._sparse_history(number)

@@ -17,6 +17,7 @@ from dragonlite.caffe.engine.mode import current_backend
 from dragonlite.caffe.engine.observers import Observers, around_net
 from dragonlite.core.revisions import revisions
 from dragonlite.core.storage import Storage
+from dragonlite.graph.scopes import chooses_to_recompute
 from dragonlite.nn.model import Model
 from dragonlite.runtime.executable import Alarm
 from dragonlite.runtime.operations import HostCall, Operation
@@ -47,13 +48,15 @@ class Engine:
         self.observers, self.losses = Observers(net.layers), Losses(net.layers)
         self.whole = range(len(net.layers))
         self._state = net.state()
+        self._recomputes = chooses_to_recompute()
         self._revision = -1
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         """Forget all that was compiled for the old settings."""
         results = [*self._net.outputs, *(top for _, top in self.losses.tops)]
-        self._scheduler = Scheduler(self.layers, {blob.data_storage for blob in results})
+        wanted = {blob.data_storage for blob in results}
+        self._scheduler = Scheduler(self.layers, wanted, recomputes=self._recomputes)
         self._schedules: Recent[object, Schedule] = Recent(_KEPT_SCHEDULES)
         self._cleared: tuple[Schedule | None, list[Storage]] = None, []
         self._habits = Habits(self._net.looks)
