@@ -36,6 +36,9 @@ class Target(Protocol):
         A rule for a kind of `Composite` claims it: it sees the operator before its expansion.
         """
 
+    def gathered(self, plan: Plan) -> Plan:
+        """`plan`, with those of its groups joined that the processor runs best in one launch."""
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -129,7 +132,8 @@ def make_plans(
     saved = [x for x in stored if x in wanted_later and x not in parts[0].outputs]
     plans.append(parts[0].plan(first, layout, offered, saved))
     offered = [*parts[0].inputs, *parts[0].outputs, *saved]
-    return plans + [parts[1].plan(groups, layout, offered, ()) for groups in later]
+    plans += [parts[1].plan(groups, layout, offered, ()) for groups in later]
+    return list(map(target.gathered, plans))
 
 
 def _touched(groups: Iterable[Group], layout: Layout) -> set[Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from dragonlite.compiler.fusion import Group
+from dragonlite.compiler.fusion import Group, takes_registers
 from dragonlite.compiler.lowered import Fold
 from dragonlite.compiler.plan import Plan
 from dragonlite.core.sizes import Dim, product
@@ -67,6 +67,12 @@ class Body:
         if node not in self._operands:
             self._operands[node] = Operand(self.k, self._plan, node, self.group.loop)
         return self._operands[node]
+
+    @property
+    def streams(self) -> bool:
+        """Whether it pays to `prefetch`."""
+        touched = self.group.reads if self.group.folds else self.group.stored
+        return any(self.operand(x).streams for x in touched)
 
     def merged_axes(self, axes: Sequence[int]) -> list[list[int]]:
         """`axes` without those of size 1, in runs that are contiguous in every operand."""
@@ -142,14 +148,14 @@ class Body:
                 values[node] = values[node].rounded_to(node.dtype)
         return values
 
-    def prefetch(self, place: Place) -> None:
-        """Prefetch what `run` will read and write at `place`, apart from broadcast operands."""
-        anchor = self.group.anchor
-        users = [node for node in self.group.nodes if node is not anchor]
+    def prefetch(self, place: Place, ahead: int = 0) -> None:
+        """Prefetch what the group reads and writes at `place`, or so many elements further on."""
+        users = [node for node in self.group.nodes if takes_registers(node)]
         touched = {x: None for node in users for x in node.inputs if x not in self.group.nodes}
-        for x in [*touched, *self.group.stored]:
-            if self.layout[x].in_memory and not self.layout[x].repeats:
-                there = self.operand(x).pointer + self.operand(x).offset(self.index(place))
+        index = [self.k.first_lane(self.k.value(i)) for i in self.index(place)]
+        for x in [*touched, *(() if self.group.folds else self.group.stored)]:
+            if self.layout[x].base in self._plan.buffers and not self.layout[x].repeats:
+                there = self.operand(x).pointer + self.operand(x).offset(index) + ahead
                 there.prefetch(to_write=x not in touched)
 
     def run(self, place: Place, anchor_value: Value | None = None) -> None:

@@ -202,6 +202,11 @@ class Pointer:
         args = self.address, self.kernel.value(offset)
         return self._moved("offset", args)
 
+    def view(self, dtype: DType) -> Pointer:
+        """The same address, for elements of another dtype. Only the CPU has this."""
+        address = self.kernel.pure("bitcast", (self.address,), TRAITS[dtype].storage, pointer=True)
+        return Pointer(self.kernel, address, TRAITS[dtype].compute)
+
     def unless(self, condition: Value, other: Pointer) -> Pointer:
         """`other` if `condition` holds, else this pointer."""
         return self._moved("select", (condition, other.address, self.address))

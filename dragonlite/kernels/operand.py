@@ -9,11 +9,14 @@ from dragonlite.compiler.lowered import Loop
 from dragonlite.compiler.memory import nbytes
 from dragonlite.compiler.plan import Plan
 from dragonlite.core.dtypes import TRAITS
-from dragonlite.core.sizes import linear_in
+from dragonlite.core.sizes import example, linear_in
 from dragonlite.graph.primitives.views import Arange, Full
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.language import Address, Kernel, Pointer
 from dragonlite.kernels.values import Index, Value, select
+
+# A tensor of so many elements has left a CPU's own caches by the time that it is used.
+_UNCACHED = 1 << 19
 
 
 def _depth(term: Index) -> tuple[bool, int]:
@@ -48,6 +51,9 @@ class Operand:
         #: The type of the values that it gives, which may be wider than the tensor's own.
         self.dtype = TRAITS[node.dtype].compute
         self.stored_dtype = node.dtype
+        #: Whether prefetching pays. A CPU's own guesses run too little ahead in a large tensor.
+        self.streams = not k.processor.is_gpu and example(node.size) >= _UNCACHED
+        self.streams &= self._view.base in plan.buffers and not self._view.repeats
 
     @cached_property
     def pointer(self) -> Pointer:

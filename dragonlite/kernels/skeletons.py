@@ -21,6 +21,8 @@ _SOURCE_COST = 4
 _FREE_OPERATIONS = 3
 # A fold down columns takes this many rows at a time, so that it reads memory almost in order.
 _BLOCK_TERMS = 16
+# How many elements ahead a map prefetches.
+_AHEAD = 512
 # In a fold's loops, the axis that counts the shares of a result.
 _PART = -2
 
@@ -104,6 +106,8 @@ def emit_map(body: Body) -> None:
     grain = max(k.processor.grain // max(cost, *map(_source_cost, group.sources), 1), 1)
     if (axes := _short_and_long(body)) is None:
         for place in _spread(k, body.span(order), grain)[1]():
+            if body.streams and not group.sources:
+                body.prefetch(place, _AHEAD)
             body.run(place)
         return
     short, long = axes
@@ -134,6 +138,8 @@ def emit_fold(body: Body) -> None:
     else:
         along_rows = lanes > 1 and not 2 * example(reduced.count) <= lanes <= example(results)
 
+    fetches = body.streams and not along_rows and example(results) >= 4 * lanes and reduced.axes
+
     def fold_at(part: Index, place: Place, start: Index, stop: Index, fresh: Value | None) -> None:
         """Reduce terms `start` to `stop` into the result at `place` of this `part`.
 
@@ -148,6 +154,9 @@ def emit_fold(body: Body) -> None:
         walk = _walk_in_vectors if along_rows else _walk
         for inner in walk(k, reduced, start, stop):
             values = body.evaluate({**place, **inner})
+            if fetches:
+                axis = reduced.axes[-1]
+                body.prefetch({**place, **inner, axis: inner[axis] + _BLOCK_TERMS})
             for node, reducer, total, neutral in zip(
                 folds, reducers, totals, neutrals, strict=True
             ):

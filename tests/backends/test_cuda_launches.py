@@ -19,8 +19,8 @@ MULTIPROCESSORS = 132
 
 def kernels(inputs, outputs, overwrites=None):
     task = Task(inputs, outputs, overwrites or {})
-    target = SimpleNamespace(lowerings=gpu_lowerings(MULTIPROCESSORS))
-    plan = gather_launches(make_plans(task, target)[0])
+    target = SimpleNamespace(lowerings=gpu_lowerings(MULTIPROCESSORS), gathered=gather_launches)
+    plan = make_plans(task, target)[0]
     return [kernel for wave in plan.groups for kernel in trace_wave(plan, wave)]
 
 

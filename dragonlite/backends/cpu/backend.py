@@ -13,6 +13,7 @@ from dragonlite.base.lazy import cached_property
 if TYPE_CHECKING:
     from dragonlite.backends.cpu.machine import Machine
     from dragonlite.backends.cpu.run.program import CpuProgram
+    from dragonlite.compiler.plan import Plan
     from dragonlite.compiler.rewrite import Rule
     from dragonlite.compiler.task import Task
 
@@ -39,6 +40,11 @@ class CpuBackend(Backend):
         from dragonlite.backends.cpu.codegen.compiling import lowerings_for
 
         return lowerings_for(self.machine)
+
+    def gathered(self, plan: Plan) -> Plan:
+        from dragonlite.backends.cpu.tuned.chains import gather_chains
+
+        return gather_chains(plan)
 
     def honours(self, precision: str) -> bool:
         return precision in self.machine.dots

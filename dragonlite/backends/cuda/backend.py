@@ -43,8 +43,11 @@ class CudaBackend(Accelerator):
         self.libraries = Libraries(self.gpu)
         self.lowerings = gpu_lowerings(self.gpu.multiprocessors)
 
+    def gathered(self, plan: Plan) -> Plan:
+        return gather_launches(plan)
+
     def compile(self, task: Task) -> list[CudaProgram]:
-        plans = list(map(gather_launches, make_plans(task, self)))
+        plans = make_plans(task, self)
         kernels = {group: trace_kernels(plan, group) for plan in plans for group in plan.groups}
         functions = iter(self.gpu.load([print_kernel(k) for run in kernels.values() for k in run]))
         ours = {

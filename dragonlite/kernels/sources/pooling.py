@@ -14,6 +14,9 @@ from dragonlite.kernels.sources.parts import accumulator, box, is_unrolled, mask
 from dragonlite.kernels.sources.registry import source
 from dragonlite.kernels.values import Value, fma, least, most, select
 
+# A pooling prefetches at least so many elements ahead.
+_AHEAD = 256
+
 
 def _windows_holding(
     k: Kernel, op: pooling.PoolPass, pixel: Sequence[Value]
@@ -70,9 +73,10 @@ def _share(k: Kernel, op: pooling.PoolPass, out: Sequence[Value], dtype: DType) 
 def _tap(
     k: Kernel, op: pooling.PoolPass, x: Operand, index: Sequence[Value], pixel: Sequence[Value]
 ) -> Value:
-    """The input at `pixel`. Hardware cannot follow a long window, so a CPU fetches the next one."""
-    if not (is_unrolled(op.window.kernel) or k.processor.is_gpu) and index[1].vector:
-        ahead = [index[0], k.first_lane(index[1]), *pixel[:-1], pixel[-1] + op.window.stride[-1]]
+    """The input at `pixel`. A CPU fetches that of a later window, if there is much to read."""
+    if index[1].vector and x.streams:
+        later = ceil_div(_AHEAD, x.shape[1] * op.window.stride[-1]) * op.window.stride[-1]
+        ahead = [index[0], k.first_lane(index[1]), *pixel[:-1], pixel[-1] + later]
         (x.pointer + x.offset(ahead)).prefetch()
     return x[[*index[:2], *pixel]]
 

@@ -33,6 +33,7 @@ from dragonlite.backends.cpu.tuned import (
     volumes,
     winograd_choice,
 )
+from dragonlite.backends.cpu.tuned.chains import Chain, trace_chain
 from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.plan import Plan
 from dragonlite.compiler.rewrite import Rule
@@ -90,7 +91,10 @@ def trace_kernels(plans: Sequence[Plan], machine: Machine, add: Callable[[str], 
     numbers: dict[Kernel, int] = {}
 
     def traced(plan: Plan, group: Group) -> Kernel:
-        kernel = trace(plan, group, machine.processor)
+        if isinstance(group, Chain):
+            kernel = trace_chain(plan, group, machine)
+        else:
+            kernel = trace(plan, group, machine.processor)
         numbers[kernel] = add(print_kernel(kernel))
         return kernel
 

@@ -113,7 +113,7 @@ class DirectForward(DirectPass):
 
     def emit(self, body: Body, x: Operand, w: Operand) -> None:
         k, tile, sweep = body.k, self.tile, self.sweep
-        groups, outputs, channels = self.filters
+        groups, outputs, _ = self.filters
         pixels, each = body.span((0, 2, 3)), sweep.tiles * tile.rows
         bands, sheets = ceil_div(pixels.count, each), tile.panels(outputs) // sweep.panels
         # Neighbouring tasks go to one thread.
@@ -122,8 +122,29 @@ class DirectForward(DirectPass):
         else:
             group, sheet, band = k.split_tasks(groups, sheets, bands)
         first = band * each
-        count = least(pixels.count - first, each)
+        self._emit_band(body, x, w, (first, least(pixels.count - first, each)), group, sheet)
 
+    def emit_rows(self, body: Body, start: Index, stop: Index, x: Operand, w: Operand) -> None:
+        """These rows of the result, counted through all its images, in all groups and sheets."""
+        k, each, width = body.k, MOST_TILES * self.tile.rows, self.out[1]
+        for first in k.loop(start * width, stop * width, each):
+            for group in k.loop(self.filters[0]):
+                for sheet in k.loop(self.tile.panels(self.filters[1]) // self.sweep.panels):
+                    band = first, least(stop * width - first, each)
+                    self._emit_band(body, x, w, band, group, sheet)
+
+    def _emit_band(
+        self,
+        body: Body,
+        x: Operand,
+        w: Operand,
+        band: tuple[Index, Index],
+        group: Index,
+        sheet: Index,
+    ) -> None:
+        """`band` is the first pixel and the count."""
+        k, tile, sweep, (first, count) = body.k, self.tile, self.sweep, band
+        pixels, (_, outputs, channels) = body.span((0, 2, 3)), self.filters
         table = k.scratch(MOST_TILES * tile.rows, INT64)
         block = k.scratch(tile.rows * tile.width, tile.dot.total)
         self.corners(k, table, x, self.out, first, count)

@@ -56,6 +56,12 @@ class DepthwisePass(Tiled):
         (height,) = constant_shape(self.window.kernel[:1])
         return range(height) if height <= 3 else k.loop(height)
 
+    def _ahead(self, x: Operand, r: Index) -> int:
+        """How far to prefetch under this row of the filter. Earlier rows have been read before."""
+        height, stride, _, _ = self._along(0)
+        fresh = isinstance(r, int) and r >= height - stride
+        return self.run * self._along(1)[1] if x.streams and fresh else 0
+
     def _taps(self, run: int) -> list[_Tap]:
         width, stride, pad, gap = self._along(1)
         return [_Tap(j, s, j * stride + s * gap - pad) for s in range(width) for j in range(run)]
@@ -91,15 +97,27 @@ class _Pixels:
         return (row >= 0) & (row < self._x.shape[2])
 
     def line(
-        self, image: Index, row: Value, left: Value, taps: list[_Tap], inside: range, c: Value
+        self,
+        image: Index,
+        row: Value,
+        left: Value,
+        taps: list[_Tap],
+        inside: range,
+        c: Value,
+        ahead: int,
     ) -> Iterator[tuple[_Tap, Value]]:
-        """In the order of the columns, so that each load is used up before the next."""
+        """In the order of the columns, so that each load is used up before the next.
+
+        Unless it is 0, it prefetches so many pixels `ahead`.
+        """
         k, x = self._k, self._x
         start: Pointer = x.pointer + x.offset([image, 0, row, left])
         for column in sorted({tap.column for tap in taps}):
             step = column * x.strides[3]
             if column in inside:  # a constant offset, which takes no register
-                value = (start + k.first_lane(c) + step)[k.across()]
+                value = (pixel := start + k.first_lane(c) + step)[k.across()]
+                if ahead:
+                    (pixel + ahead * x.strides[3]).prefetch()
             else:
                 outside = (left < -column) | (left >= x.shape[3] - column)
                 value = (start + step).unless(outside, self._zeros)[c]
@@ -138,6 +156,11 @@ class DepthwiseForward(DepthwisePass):
         certain = run if run > self._least_run else 1
         return range((certain + 2 * pad - (width - 1) * gap - 1) // stride + 1)
 
+    def _ahead(self, x: Operand, r: Index) -> int:
+        if not self.transposed:
+            return super()._ahead(x, r)
+        return self.run // self._least_run if x.streams and isinstance(r, int) and r == 0 else 0
+
     def _rows_under(self, k: Kernel, y: Value) -> Iterator[tuple[Index, Value]]:
         _, stride, pad, gap = self._along(0)
         for r in self._filter_rows(k):
@@ -152,12 +175,15 @@ class DepthwiseForward(DepthwisePass):
 
     def emit(self, body: Body, x: Operand, w: Operand) -> None:
         k, (batch, channels, height, width) = body.k, body.shape
-        rows, stride = batch * height, self._along(1)[1]
-        worthwhile = k.processor.grain // larger(2 * channels * width, 1)
-        each = larger(worthwhile, 1)
-        (band,) = k.split_tasks(ceil_div(rows, each))
-        source = _Pixels(k, x)
-        for row in k.loop(band * each, least((band + 1) * each, rows)):
+        each = larger(k.processor.grain // larger(2 * channels * width, 1), 1)
+        (band,) = k.split_tasks(ceil_div(batch * height, each))
+        self.emit_rows(body, band * each, least((band + 1) * each, batch * height), x, w)
+
+    def emit_rows(self, body: Body, start: Index, stop: Index, x: Operand, w: Operand) -> None:
+        """These rows of the result, which are counted through all its images."""
+        k, (batch, channels, height, width) = body.k, body.shape
+        source, stride = _Pixels(k, x), self._along(1)[1]
+        for row in k.loop(start, stop):
             image, y = unravel(k.value(row), [batch, height])
             for left, run in self._runs(k, width):
                 first = left // stride if self.transposed else left * stride
@@ -168,12 +194,14 @@ class DepthwiseForward(DepthwisePass):
                         with k.when(source.has(under)):
                             weights: dict[int, Value] = {}  # loaded late, to spare registers
                             for (j, s, _), value in source.line(
-                                image, under, first, taps, inside, c
+                                image, under, first, taps, inside, c, self._ahead(x, r)
                             ):
                                 if s not in weights:
                                     weights[s] = w[r, s, c]
                                 sums[j].set(fma(value, weights[s], sums[j].get()))
                     for j, total in enumerate(sums):
+                        if body.streams:
+                            body.prefetch({0: image, 1: c, 2: y, 3: left + (j + run)})
                         overhangs = j > 0 and run == self._least_run
                         with k.when(left < width - j) if overhangs else nullcontext():
                             body.run({0: image, 1: c, 2: y, 3: left + j}, total.get())
@@ -202,13 +230,15 @@ class DepthwiseFilterGrad(DepthwisePass):
                 for c in k.vectors(channels):
                     grads = dy.pointer + dy.offset([image, k.first_lane(c), y, left])
                     grad = [(grads + j * dy.strides[3])[k.across()] for j in range(run)]
+                    for j in range(run, 2 * run) if dy.streams else ():
+                        (grads + j * dy.strides[3]).prefetch()
                     for r in self._filter_rows(k):
                         under = y * stride + (r * gap - pad)
                         with k.when(source.has(under)):
                             places = {s: sums + (r * wide + s) * pitch for _, s, _ in taps}
                             totals: dict[int, Value] = {}
                             for (j, s, _), value in source.line(
-                                image, under, first, taps, inside, c
+                                image, under, first, taps, inside, c, self._ahead(x, r)
                             ):
                                 totals[s] = fma(value, grad[j], totals[s] if j else places[s][c])
                                 if j == run - 1:

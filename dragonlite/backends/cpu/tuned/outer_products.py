@@ -15,7 +15,7 @@ from dragonlite.backends.cpu.tuned.factors import dot_for, narrowed
 from dragonlite.backends.cpu.tuned.tile import LINE, Tile, steps_of
 from dragonlite.compiler.lowered import InMemory
 from dragonlite.core.dtypes import FLOAT32
-from dragonlite.core.sizes import ceil_div, clamp, constant_shape
+from dragonlite.core.sizes import ceil_div, clamp, constant_shape, example
 from dragonlite.graph.op import Contraction, Spec
 from dragonlite.graph.primitives.convolution import ConvFilterGrad
 from dragonlite.graph.primitives.matmul import MatMul
@@ -53,9 +53,12 @@ class OuterProducts(Tiled):
         rows, columns = constant_shape((a.shape[1], b.shape[1]))
         tall, wide = self._block(rows, columns)
         blocks = math.ceil(rows / tall) * math.ceil(columns / wide)
-        parts = clamp(
-            ceil_div(a.shape[0], _WORDS * self.tile.dot.depth), 1, math.ceil(self.tasks / blocks)
+        runs = ceil_div(a.shape[0], _WORDS * self.tile.dot.depth)
+        # Long parts repay their sums, and more of them let a faster thread take over from a slower.
+        wanted = clamp(
+            runs // 8, math.ceil(self.tasks / blocks), math.ceil(4 * self.tasks / blocks)
         )
+        parts = clamp(runs, 1, wanted)
         return Spec((parts, rows, columns), FLOAT32)
 
     def emit(self, body: Body, a: Operand, b: Operand) -> None:
@@ -139,7 +142,10 @@ def _product(machine: Machine, op: Contraction, a: Tensor, b: Tensor) -> Tensor 
 
 
 def lower_matmul(machine: Machine, op: MatMul, a: Tensor, b: Tensor) -> Tensor | None:
-    return _product(machine, op, a.inputs[0], b) if isinstance(a.op, Transpose) else None
+    # A short sum does not repay the copies.
+    if not isinstance(a.op, Transpose) or example(a.shape[1]) < 2 * _WORDS:
+        return None
+    return _product(machine, op, a.inputs[0], b)
 
 
 def lower_filter_grad(machine: Machine, op: ConvFilterGrad, x: Tensor, dy: Tensor) -> Tensor | None:

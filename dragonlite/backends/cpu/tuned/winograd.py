@@ -130,6 +130,8 @@ class WinogradPass(Tiled):
                         (row < 0) | (row >= x.shape[2]) | ((column < 0) | (column >= x.shape[3]))
                     )
                     pixel = corner + (channel + row * x.strides[2]) + column * x.strides[3]
+                    if j >= matrix.shape[1] - self.step:  # hardware does not foresee the next tile
+                        (pixel + self.step * self.gap * x.strides[3]).prefetch()
                     return pixel.unless(outside, zeros)[k.across()].astype(FLOAT32)
 
                 def store(i: int, j: Index, value: Value, c: Value = c) -> None:
@@ -278,7 +280,10 @@ class WinogradForward(WinogradPass):
             first = (where[0] * height + top + i * gap) * width + left
 
             def use(j: Index, column: Value, value: Value, first: Value = first) -> None:
-                body.run({**pixels.place(first + j * gap), 1: column + panel * tile.width}, value)
+                channel = column + panel * tile.width
+                if body.streams:
+                    body.prefetch({**pixels.place(first + (j + step) * gap), 1: channel})
+                body.run({**pixels.place(first + j * gap), 1: channel}, value)
 
             tile.finish(k, block + i * (step * tile.width), inside(width, left), columns, use)
 

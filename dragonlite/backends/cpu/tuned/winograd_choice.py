@@ -29,7 +29,7 @@ from dragonlite.ops.array import concat, split
 
 # Measured, in the cycles of `Tile.cycles`, for one vector of one point: to transform an image's
 # tile, to transform a filter, and to read a transformed filter from memory.
-_IMAGE_CYCLES, _FILTER_CYCLES, _READ_CYCLES = 2.5, 1.5, 2.5
+_IMAGE_CYCLES, _FILTER_CYCLES, _READ_CYCLES = 5, 3, 5
 # What each point adds to all the work, since more planes fit less well in the cache.
 _SPILL = 0.005
 # A task of the filter gradient: its channels on either side, and its tiles at a time.
