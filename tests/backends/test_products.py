@@ -43,7 +43,7 @@ def test_any_convolution_on_the_gpu(case):
 @every_machine
 def test_direct_convolution(machine):
     sizes = [(3, 21, 17), (1, 2, 1), (1, 150, 90), (0, 5, 5)]
-    kinds = check_convolution(cpu_backend(machine), (19, 5, 4, 3), sizes, stride=(2, 1), pad=1)
+    kinds = check_convolution(cpu_backend(machine), (19, 9, 4, 3), sizes, stride=(2, 1), pad=1)
     assert kinds >= {"DirectForward", "DirectDataGrad", "DirectFilterGrad"}
 
 

@@ -70,7 +70,7 @@ def test_a_result_that_only_leads_to_the_next_product_is_narrow():
 @pytest.mark.parametrize(
     "build",
     [
-        lambda y, _: ops.softmax(y),
+        lambda y, _: ops.softmax(y, 0),
         lambda y, labels: y - labels - y.mean(0),
         lambda y, _: (y + 300) - ops.floor(y + 300).mean(0),
     ],

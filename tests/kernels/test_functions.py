@@ -26,6 +26,8 @@ def apply(function, backend, array):
         ("exp", [np.linspace(-87, 88.7, 50_001), SMALL], 2),
         ("log", [np.geomspace(2e-38, 3e38, 50_001), np.linspace(0.5, 2, 50_001)], 3),
         ("tanh", [np.linspace(-12, 12, 50_001), np.linspace(-1, 1, 50_001), SMALL], 6),
+        ("sin", [np.linspace(-99, 99, 50_001), np.geomspace(1, 3e38, 5001), SMALL], 3),
+        ("cos", [np.linspace(-99, 99, 50_001), np.geomspace(1, 3e38, 5001), SMALL], 3),
     ],
 )
 def test_accuracy(name, points, last_places, machine):
@@ -35,10 +37,19 @@ def test_accuracy(name, points, last_places, machine):
     assert (error / np.spacing(np.abs(exact).astype(np.float32))).max() <= last_places
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "sqrt", "sigmoid", "relu", "elu", "sign"])
+@pytest.mark.parametrize(
+    "name", ["exp", "log", "tanh", "sin", "cos", "sqrt", "sigmoid", "relu", "elu", "sign"]
+)
 def test_special_values(name, compiled):
     actual, expected = (apply(getattr(ops, name), b, SPECIAL) for b in (compiled, REFERENCE))
     np.testing.assert_allclose(actual, expected, rtol=1e-6)
+
+
+def test_remainders_are_exact_however_far_apart_the_operands(compiled, rng):
+    a, b = (rng.choice([-1, 1], 3000) * np.exp2(rng.uniform(-30, 30, 3000)) for _ in range(2))
+    a[:1000] = b[:1000].astype("f4") * rng.integers(-9, 9, 1000)
+    x, y, a, b = leaf(3000), leaf(3000), a.astype("f4"), b.astype("f4")
+    np.testing.assert_array_equal(Graph([x, y], [x % y])(compiled, a, b)[0], a % b)
 
 
 def test_nan_wins_a_maximum_and_loses_in_pooling(compiled):

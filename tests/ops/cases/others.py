@@ -1,11 +1,11 @@
-"""Recurrent cells, and operators that run in Python."""
+"""Recurrent cells, attention, and operators that run in Python."""
 
 # ruff: noqa: E501
 
 import numpy as np
 
 from dragonlite import ops
-from tests.ops.cases.case import H, Input, N, W, X, case, real
+from tests.ops.cases.case import H, Input, N, W, X, case, in_torch, real
 
 
 def lstm_cell(sums, cell):
@@ -26,6 +26,8 @@ def propose(*inputs):
 
 # fmt: off
 CASES = {
+    "attention": case(lambda *a: ops.attention(*a, causal=True), in_torch(lambda F, *a: F.scaled_dot_product_attention(*a, is_causal=True)), real(N, 2, H, 5), real(N, 2, W, 5), real(N, 2, W, 3)),
+    "attention with a bias": case(lambda *a: ops.attention(*a, scale=0.3), in_torch(lambda F, *a: F.scaled_dot_product_attention(*a, scale=0.3)), real(N, 2, H, 5), real(N, 2, W, 5), real(N, 2, W, 3), real(2, 1, W)),
     "lstm_cell": case(lambda *a: ops.stack(ops.lstm_cell(*a)), lstm_cell, real(N, 76), X),
     "python_operator": case(lambda x: ops.python_operator(np.sinh, lambda dy, x: dy * np.cosh(x))(x), np.sinh, X, order=1),
     "proposal": case(

@@ -62,6 +62,11 @@ class _TiledPass(RowKernel):
     biased: bool
     masked: bool
 
+    @property
+    def spare_lines(self) -> int:
+        """How far a last vector and a last tile may reach beyond the end of a table."""
+        return self.tile.lanes + self.tile.rows
+
 
 class _Block:
     """A block of the queries of one head, and the steps that both passes take with it.
@@ -78,7 +83,7 @@ class _Block:
         self.queries = self.turned(x.q, x.scale[0, 0, 0, 0])
 
     def table(self, lines: Dim) -> Pointer:
-        return self._k.scratch((lines + 2 * self._tile.lanes) * self._tile.width)
+        return self._k.scratch((lines + self._kernel.spare_lines) * self._tile.width)
 
     def line(self, table: Pointer, number: Index = 0) -> list[Value]:
         return self._tile.line(self._k, table, number)
@@ -265,6 +270,10 @@ class TiledAttentionGrad(_TiledPass):
     #: For those gradients, whose rows are keys and whose columns are the width.
     key_tile: Tile
     parts: int
+
+    @property
+    def spare_lines(self) -> int:
+        return max(super().spare_lines, self.key_tile.rows)
 
     def shapes(self, q: Shape, k: Shape, v: Shape) -> list[Shape]:
         by_length = [(x[0], x[2], x[1], x[3]) for x in (q, k, v)]
