@@ -33,14 +33,22 @@ def columns_of(runs: list[dict]) -> Ratios:
     return medians
 
 
+def narrow_cell(runs: list[dict]) -> str:
+    """The time in a narrow precision, and the ratio of the fastest peer in that precision."""
+    if not runs:
+        return ""
+    peers = [ratio for name, ratio in columns_of(runs).items() if name != "DragonLite"]
+    return f"{median(run['seconds'] for run in runs) * 1e3:.3g} ms, {min(peers):.2f}"
+
+
 def draw(rows: dict[str, Ratios], path: Path) -> None:
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
     figure, axes = plt.subplots(figsize=(9, 3.2), layout="constrained")
     bars = {}
     for place, ratios in enumerate(rows.values()):
         for slot, (name, ratio) in enumerate(ratios.items()):
-            x = place + 0.14 * (slot - (len(ratios) - 1) / 2)
-            bars[name] = axes.bar(x, 1 / ratio, 0.13, color=COLUMNS[name][1])
+            x = place + 0.125 * (slot - (len(ratios) - 1) / 2)
+            bars[name] = axes.bar(x, 1 / ratio, 0.115, color=COLUMNS[name][1])
     axes.set_xticks(np.arange(len(rows)), [name.replace("-", "\n") for name in rows])
     axes.set_ylabel("Speed, as a share of DragonLite's")
     axes.spines[["top", "right"]].set_visible(False)
@@ -56,17 +64,19 @@ def main() -> None:
     parser.add_argument("results", nargs="+", type=Path)
     parser.add_argument("-o", "--output", type=Path, help="an SVG or PNG file for the chart")
     arguments = parser.parse_args()
-    runs: dict[str, list[dict]] = {}
+    by_precision: dict[str, dict[str, list[dict]]] = {"float32": {}}
     for path in arguments.results:
         for name, result in json.loads(path.read_text()).items():
-            runs.setdefault(name, []).append(result)
+            by_precision.setdefault(result["precision"], {}).setdefault(name, []).append(result)
+    runs = by_precision.pop("float32")
     rows = {name: columns_of(results) for name, results in runs.items()}
     peers = [x for x in COLUMNS if any(x in row for row in rows.values())][1:]
-    print("| Workload | ms | Of the peak |", " | ".join(peers), "|")
-    print("| --- " * (3 + len(peers)) + "|")
+    print("| Workload | ms | Of the peak |", " | ".join([*peers, *by_precision]), "|")
+    print("| --- " * (3 + len(peers) + len(by_precision)) + "|")
     for name, ratios in rows.items():
         seconds, share = (median(run[key] for run in runs[name]) for key in ("seconds", "share"))
         cells = [f"{ratios[peer]:.2f}" if peer in ratios else "" for peer in peers]
+        cells += [narrow_cell(others.get(name, [])) for others in by_precision.values()]
         print(f"| `{name}` | {seconds * 1e3:.3g} | {share:.0%} |", " | ".join(cells), "|")
     if arguments.output:
         draw(rows, arguments.output)

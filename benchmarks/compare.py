@@ -28,7 +28,7 @@ INFERENCE_PEERS = {
     "bfloat16": ["openvino"],
     "int8": ["onnxruntime", "openvino"],
 }
-SETS = {"headline": HEADLINE, "general": GENERAL}
+SETS = {"headline": [*HEADLINE, "gpt-train"], "general": GENERAL}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -81,7 +81,8 @@ def compare(name: str, peers: list[str], rounds: int, precision: str) -> dict[st
     fastest = min(peers, key=ratios.__getitem__)
     verdict = "the results agree" if agree else "THE RESULTS DISAGREE"
     print(f"  {SUBJECT} is {ratios[fastest]:.2f} times as fast as {fastest}; {verdict}", flush=True)
-    return {"agree": agree, "ratios": ratios, "seconds": median(subject.rounds)}
+    seconds = median(subject.rounds)
+    return {"agree": agree, "ratios": ratios, "seconds": seconds, "precision": precision}
 
 
 def main() -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from dragonlite.core.sizes import Dim, ceil_div, clamp, example, larger
 from dragonlite.graph.primitives.reduce import Max, Sum
@@ -117,80 +118,130 @@ def emit_map(body: Body) -> None:
             body.run({**place, short: i})
 
 
-def emit_fold(body: Body) -> None:
-    """Emit the kernel of a group of reductions, with the elementwise work before them.
+class _Folding:
+    """The loops over the terms of a group of reductions, with the elementwise work before them.
 
     If the innermost axis is reduced, vectors run along it, and their lanes are combined at the end.
-    Otherwise each lane has a result of its own, and a long reduction goes through memory in blocks
-    of rows, adding each block to the stored result.
+    Otherwise each lane has a result of its own.
     """
-    k, folds = body.k, body.group.folds
-    axes, parts = fold_of(folds[0]).reduce.axes, fold_of(folds[0]).parts
-    kept = body.span([axis for axis in body.order if axis not in axes])
-    reduced = body.span([axis for axis in body.order if axis in axes])
-    each = ceil_div(reduced.count, parts)
-    grain = clamp(k.processor.grain // larger(each, 1), 1, k.processor.grain)
-    innermost = [axis for axis in body.order if body.shape[axis] != 1][-1:]
-    lanes, terms, results = k.processor.lanes, *(x.split_last()[2] for x in (reduced, kept))
-    # Along a short axis most lanes would be idle. Loading a long one's elements singly is faster.
-    if set(innermost) & set(kept.axes):
-        along_rows = 4 * example(kept.count) <= lanes <= example(terms)
-    else:
-        along_rows = lanes > 1 and not 2 * example(reduced.count) <= lanes <= example(results)
 
-    fetches = body.streams and not along_rows and example(results) >= 4 * lanes and reduced.axes
+    def __init__(self, body: Body):
+        self._body, fold = body, fold_of(body.group.folds[0])
+        axes, self.parts = fold.reduce.axes, fold.parts
+        self.kept = kept = body.span([axis for axis in body.order if axis not in axes])
+        self.reduced = reduced = body.span([axis for axis in body.order if axis in axes])
+        #: The terms in each part.
+        self.each = ceil_div(reduced.count, self.parts)
+        innermost = [axis for axis in body.order if body.shape[axis] != 1][-1:]
+        lanes = body.k.processor.lanes
+        terms, results = (example(x.split_last()[2]) for x in (reduced, kept))
+        # Along a short axis most lanes would be idle. Loading a long one's singly is faster.
+        if set(innermost) & set(kept.axes):
+            self.along_rows = 4 * example(kept.count) <= lanes <= terms
+        else:
+            self.along_rows = lanes > 1 and not 2 * example(reduced.count) <= lanes <= results
+        # Totals that take turns hide the latency of adding, without an unrolled loop.
+        lone = self.along_rows and terms >= 16 * lanes and len(body.group.folds) == 1
+        self._totals = 3 if lone else 1
+        # With few terms, each is a stream that the processor follows by itself.
+        many = example(reduced.count) > _BLOCK_TERMS
+        self._fetches = body.streams and not self.along_rows and results >= 4 * lanes and many
 
-    def fold_at(part: Index, place: Place, start: Index, stop: Index, fresh: Value | None) -> None:
+    def share(self, part: Index, place: Place) -> None:
+        """Reduce all the terms of this `part` into its result at `place`."""
+        start, count = _share(part, self.each, self.reduced.count)
+        self.terms(part, place, start, start + count, None)
+
+    def terms(
+        self, part: Index, place: Place, start: Index, stop: Index, fresh: Value | None
+    ) -> None:
         """Reduce terms `start` to `stop` into the result at `place` of this `part`.
 
         Where `fresh` is given and false, they are combined with the result that is stored there.
         """
+        body, k, folds = self._body, self._body.k, self._body.group.folds
         reducers = [fold_of(node).reduce for node in folds]
         neutrals = [
             k.value(r.neutral(n.dtype), n.dtype) for r, n in zip(reducers, folds, strict=True)
         ]
         wide, index = k.processor.lanes > 1, [part, *body.index(place)]
-        totals = [k.variable(neutral.spread() if wide else neutral) for neutral in neutrals]
-        walk = _walk_in_vectors if along_rows else _walk
-        for inner in walk(k, reduced, start, stop):
+        rings = [
+            [k.variable(neutral.spread() if wide else neutral) for _ in range(self._totals)]
+            for neutral in neutrals
+        ]
+        walk = _walk_in_vectors if self.along_rows else _walk
+        for inner in walk(k, self.reduced, start, stop):
             values = body.evaluate({**place, **inner})
-            if fetches:
-                axis = reduced.axes[-1]
+            if self._fetches:
+                axis = self.reduced.axes[-1]
                 body.prefetch({**place, **inner, axis: inner[axis] + _BLOCK_TERMS})
-            for node, reducer, total, neutral in zip(
-                folds, reducers, totals, neutrals, strict=True
-            ):
+            for node, reducer, ring, neutral in zip(folds, reducers, rings, neutrals, strict=True):
                 value = values[node.inputs[0]]
-                value = in_active_lanes(k, value, neutral) if along_rows else value
-                total.set(COMBINE[type(reducer)](total.get(), value))
-        for node, reducer, total in zip(folds, reducers, totals, strict=True):
-            result, combine = total.get(), COMBINE[type(reducer)]
-            if along_rows:
+                value = in_active_lanes(k, value, neutral) if self.along_rows else value
+                oldest, *others = (total.get() for total in ring)
+                turned = [*others, COMBINE[type(reducer)](oldest, value)]
+                for total, new in zip(ring, turned, strict=True):
+                    total.set(new)
+        for node, reducer, ring in zip(folds, reducers, rings, strict=True):
+            combine = COMBINE[type(reducer)]
+            result = functools.reduce(combine, (total.get() for total in ring))
+            if self.along_rows:
                 result = across_lanes(k, result, combine)
             elif fresh is not None:
                 result = select(fresh, result, combine(body.operand(node)[index], result))
             body.operand(node)[index] = result
 
-    if along_rows:
+
+def emit_fold(body: Body) -> None:
+    """Emit the kernel of a group of reductions.
+
+    A long one down columns goes through memory in blocks of rows, and adds each block to the stored
+    result.
+    """
+    k, fold = body.k, _Folding(body)
+    kept, parts, each = fold.kept, fold.parts, fold.each
+    grain = clamp(k.processor.grain // larger(each, 1), 1, k.processor.grain)
+    if fold.along_rows:
         # A row's shares follow each other, as its terms do in memory.
         shares = kept if parts == 1 else Span([*kept.axes, _PART], [*kept.sizes, parts])
         (band,) = k.split_tasks(ceil_div(shares.count, grain))
         first, rows = _share(band, grain, shares.count)
         for place in _walk(k, shares, first, first + rows):
-            start, count = _share(part := place.get(_PART, 0), each, reduced.count)
-            fold_at(part, place, start, start + count, None)
+            fold.share(place.get(_PART, 0), place)
         return
     least_columns = k.processor.lanes * (4 if parts == 1 else 32)
     (part,), places = _spread(k, kept, larger(grain, least_columns), parts)
-    start, count = _share(part, each, reduced.count)
     if k.processor.lanes == 1 or (isinstance(each, int) and each <= 2 * _BLOCK_TERMS):
         for place in places():
-            fold_at(part, place, start, start + count, None)
+            fold.share(part, place)
         return
+    start, count = _share(part, each, fold.reduced.count)
     for top in k.loop(start, start + most(count, 1), _BLOCK_TERMS):
         for place in places():
             stop = least(top + _BLOCK_TERMS, start + count)
-            fold_at(part, place, top, stop, k.value(top).equal(start))
+            fold.terms(part, place, top, stop, k.value(top).equal(start))
+
+
+def emit_rows(body: Body, axes: Sequence[int], start: Index, stop: Index) -> None:
+    """Emit a map or a fold for iterations `start` to `stop` of these axes, which it keeps."""
+    k, rows = body.k, body.span(axes)
+    fold = _Folding(body) if body.group.folds else None
+    reduced = fold_of(body.group.folds[0]).reduce.axes if fold else ()
+    rest = body.span([axis for axis in body.order if axis not in (*axes, *reduced)])
+    walk = _walk if fold and fold.along_rows else _walk_in_vectors
+    if rest.axes:
+        each = _walk(k, rows, start, stop)
+        places = ({**row, **inner} for row in each for inner in walk(k, rest, 0, rest.count))
+    else:
+        places = (row for row in walk(k, rows, start, stop))
+    for place in places:
+        if fold:
+            for part in k.loop(fold.parts):
+                fold.share(part, place)
+            continue
+        if body.streams:
+            body.prefetch(place, _AHEAD)
+        body.run(place)
 
 
 def _walk_in_vectors(k: Kernel, span: Span, start: Index, stop: Index) -> Iterator[Place]:

@@ -6,6 +6,7 @@ import pytest
 import dragonlite as dg
 from dragonlite import ops
 from dragonlite.backends.cpu.backend import CpuBackend
+from dragonlite.backends.cpu.codegen.compiling import kernel_of
 from dragonlite.backends.cpu.codegen.llvm import CodeTarget, compile_object
 from dragonlite.backends.cpu.codegen.printer import print_kernel
 from dragonlite.backends.cpu.machine import Machine
@@ -63,7 +64,7 @@ def test_kernels_cross_compile(triple, cpu, features):
     target = CodeTarget(triple, cpu)
     machine = Machine.with_features(features.get, 4)
     plan = plan_of(*training_step(), CpuBackend(machine))
-    texts = {print_kernel(tracing.trace(plan, group, machine.processor)) for group in plan.groups}
+    texts = {print_kernel(kernel_of(plan, group, machine)) for group in plan.groups}
     for text in texts:
         assert b"KERNEL" in compile_object(text, target)
     assert b"serve" in compile_object(native_source(triple), target)

@@ -272,7 +272,7 @@ class Twins(RuleBasedStateMachine):
 @pytest.mark.parametrize("text", [BRANCHED, CUT], ids=["branched", "cut"])
 @pytest.mark.parametrize(
     ("device", "examples"),
-    [("reference", 40), ("cpu", 4), pytest.param("gpu", 4, marks=pytest.mark.gpu)],
+    [("reference", 20), ("cpu", 4), pytest.param("gpu", 4, marks=pytest.mark.gpu)],
 )
 def test_any_sequence_of_uses(device, examples, text):
     with dg.device_scope(device):

@@ -42,9 +42,10 @@ class CpuBackend(Backend):
         return lowerings_for(self.machine)
 
     def gathered(self, plan: Plan) -> Plan:
-        from dragonlite.backends.cpu.tuned.chains import gather_chains
+        from dragonlite.backends.cpu.tuned.chains import gather_layers
+        from dragonlite.backends.cpu.tuned.row_chains import gather_rows
 
-        return gather_chains(plan)
+        return gather_rows(gather_layers(plan), self.machine)
 
     def honours(self, precision: str) -> bool:
         return precision in self.machine.dots

@@ -33,7 +33,7 @@ from dragonlite.backends.cpu.tuned import (
     volumes,
     winograd_choice,
 )
-from dragonlite.backends.cpu.tuned.chains import Chain, trace_chain
+from dragonlite.backends.cpu.tuned.chains import Chain
 from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.plan import Plan
 from dragonlite.compiler.rewrite import Rule
@@ -86,15 +86,18 @@ class Traced(NamedTuple):
     numbers: dict[Kernel, int]
 
 
+def kernel_of(plan: Plan, group: Group, machine: Machine) -> Kernel:
+    if isinstance(group, Chain):
+        return group.trace(plan, machine)
+    return trace(plan, group, machine.processor)
+
+
 def trace_kernels(plans: Sequence[Plan], machine: Machine, add: Callable[[str], int]) -> Traced:
     """Trace the plans together, since they share many kernels. `add` numbers each text."""
     numbers: dict[Kernel, int] = {}
 
     def traced(plan: Plan, group: Group) -> Kernel:
-        if isinstance(group, Chain):
-            kernel = trace_chain(plan, group, machine)
-        else:
-            kernel = trace(plan, group, machine.processor)
+        kernel = kernel_of(plan, group, machine)
         numbers[kernel] = add(print_kernel(kernel))
         return kernel
 

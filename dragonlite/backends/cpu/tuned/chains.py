@@ -40,7 +40,17 @@ _MOST_WEIGHTS = 1 << 16
 
 @dataclass(eq=False)
 class Chain(Group):
+    """Groups that run in one kernel."""
+
     links: list[Group] = field(default_factory=list)
+
+    def trace(self, plan: Plan, machine: Machine) -> Kernel:
+        raise NotImplementedError
+
+
+class LayerChain(Chain):
+    def trace(self, plan: Plan, machine: Machine) -> Kernel:
+        return _trace(plan, self.links, machine)
 
 
 def _main(group: Group) -> Tensor | None:
@@ -84,8 +94,8 @@ def _can_follow(plan: Plan, readers: Counter[Tensor], run: list[Group], group: G
     return products <= _MOST_REPEATED_PRODUCTS or not _overlaps(group)
 
 
-def gather_chains(plan: Plan) -> Plan:
-    """`plan`, with each run of groups that gain from it as one `Chain`."""
+def gather_layers(plan: Plan) -> Plan:
+    """`plan`, with each run of groups that gain from it as one `LayerChain`."""
     reads = (
         x
         for group in plan.groups
@@ -103,7 +113,7 @@ def gather_chains(plan: Plan) -> Plan:
     if len(runs) == len(plan.groups):
         return plan
     groups = [
-        Chain(run[0].position, None, [x for y in run for x in y.nodes], run[-1].stored, run)
+        LayerChain(run[0].position, None, [x for y in run for x in y.nodes], run[-1].stored, run)
         if len(run) > 1
         else run[0]
         for run in runs
@@ -147,9 +157,9 @@ def _emit_rows(body: Body, start: Index, stop: Index) -> None:
                 body.run({0: image, 1: c, 2: y, 3: x})
 
 
-def trace_chain(plan: Plan, chain: Chain, machine: Machine) -> Kernel:
+def _trace(plan: Plan, links: list[Group], machine: Machine) -> Kernel:
     statistics.traced += 1
-    k, links, each = Kernel(machine.processor), chain.links, _band_height(chain.links, machine)
+    k, each = Kernel(machine.processor), _band_height(links, machine)
     batch, _, height, _ = links[-1].shape
     image, band = k.split_tasks(batch, ceil_div(height, each))
     bands = [(band * each, least((band + 1) * each, height))]
