@@ -180,7 +180,7 @@ GENERAL = {
 WORKLOADS = {
     **HEADLINE,
     "gpt-train": Gpt(),
-    "resnet50-train": Workload(nets.resnet50, (16, 3, 224, 224), trains=True),
+    "resnet50-train": Workload(nets.resnet50, (32, 3, 224, 224), trains=True),
     **GENERAL,
     "pnet-infer": Workload(nets.pnet, (1, 3, 180, 240), trains=False),
     "rnet-infer": Workload(nets.rnet, (32, 3, 24, 24), trains=False),
