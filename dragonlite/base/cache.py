@@ -97,8 +97,10 @@ def keep(key: str, value: _T) -> _T:
     return kept
 
 
-def recalled(key: str | None, make: Callable[[], _T]) -> _T:
-    """The value for `key`, or else `make()`. That is not kept if making it gave a warning."""
+def recalled(
+    key: str | None, make: Callable[[], _T], keeps: Callable[[_T], bool] = lambda value: True
+) -> _T:
+    """The value for `key`, or else `make()`. That is kept if it `keeps`, and gave no warning."""
     if key is None:
         return make()
     value: _T | None = recall(key)
@@ -106,7 +108,7 @@ def recalled(key: str | None, make: Callable[[], _T]) -> _T:
         return value
     warnings = errors.warnings_given()
     value = make()
-    return keep(key, value) if warnings == errors.warnings_given() else value
+    return keep(key, value) if warnings == errors.warnings_given() and keeps(value) else value
 
 
 def forget() -> None:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from dragonlite.caffe.engine.registry import layer_type_list
     from dragonlite.caffe.engine.tables import BlobVec
     from dragonlite.caffe.engine.timer import Timer
+    from dragonlite.caffe.formats.dialects.fork import Fork
     from dragonlite.caffe.net_spec import NetSpec, params, to_proto
     from dragonlite.caffe.solving.solver import (
         AdaDeltaSolver,
@@ -56,6 +57,7 @@ __all__ = [
     "BlobVec",
     "Classifier",
     "Detector",
+    "Fork",
     "Layer",
     "NesterovSolver",
     "Net",
@@ -126,5 +128,6 @@ _MEMBERS = {
         "RMSPropSolver SGDSolver Solver get_solver"
     ),
     "engine.timer": "Timer",
+    "formats.dialects.fork": "Fork",
 }
 import_on_use(__name__, _SUBMODULES, _MEMBERS)

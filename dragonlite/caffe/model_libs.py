@@ -1,18 +1,54 @@
-"""Where SSD's fork keeps the functions that write its training nets. Using one is an error."""
+"""The functions with which SSD's scripts write their nets, under the names that they import."""
 
-from typing import NoReturn
+from __future__ import annotations
 
-from dragonlite.caffe.formats.prototxt.foreign import SSD_TRAINING
-from dragonlite.errors import Error
+import os
+
+import dragonlite.caffe as caffe
+from dragonlite.caffe.compat.ssd_nets.blocks import (
+    ConvBNLayer,
+    InceptionTower,
+    ResBody,
+    UnpackVariable,
+)
+from dragonlite.caffe.compat.ssd_nets.bodies import (
+    InceptionV3Body,
+    ResNet101Body,
+    ResNet152Body,
+    VGGNetBody,
+    ZFNetBody,
+)
+from dragonlite.caffe.compat.ssd_nets.heads import CreateAnnotatedDataLayer, CreateMultiBoxHead
+from dragonlite.caffe.net_spec import layers as L
+from dragonlite.caffe.net_spec import params as P
+from dragonlite.proto import caffe_pb2
+
+# Scripts get `L`, `P`, `caffe_pb2` and `os` too from `from caffe.model_libs import *`.
+__all__ = [
+    "ConvBNLayer",
+    "CreateAnnotatedDataLayer",
+    "CreateMultiBoxHead",
+    "InceptionTower",
+    "InceptionV3Body",
+    "L",
+    "P",
+    "ResBody",
+    "ResNet101Body",
+    "ResNet152Body",
+    "UnpackVariable",
+    "VGGNetBody",
+    "ZFNetBody",
+    "caffe",
+    "caffe_pb2",
+    "check_if_exist",
+    "make_if_not_exist",
+    "os",
+]
 
 
-class _OutOfScopeError(Error, ImportError):
-    """pycaffe without the fork raises ImportError."""
+def check_if_exist(path: str) -> bool:
+    return os.path.exists(path)
 
 
-def __getattr__(name: str) -> NoReturn:
-    if name.startswith("_") and name != "__all__":  # Python's own probes, such as __path__
-        raise AttributeError(name)
-    raise _OutOfScopeError(
-        f"caffe.model_libs belongs to {SSD_TRAINING.name}", fix=SSD_TRAINING.advice
-    )
+def make_if_not_exist(path: str) -> None:
+    os.makedirs(path, exist_ok=True)

@@ -47,6 +47,7 @@ _STEMS = param_name_dict() | {
     "DepthwiseConvolution": "convolution",
     "Im2col": "convolution",
     "LSTM": "recurrent",
+    "Normalize": "norm",
     "RNN": "recurrent",
     "ROIAlign": "roi_pooling",
 }
@@ -108,9 +109,28 @@ class NetSpec:
 
     def __setattr__(self, name: str, top: Top | Function) -> None:
         self[name] = top
+        if name in ("keys", "vals", "update"):  # a top hides a method that BVLC's NetSpec lacks
+            vars(self)[name] = top
 
     def __getattr__(self, name: str) -> Any:
         return self[name]
+
+    def __delitem__(self, name: str) -> None:
+        self[name]  # raises if there is none
+        del self.tops[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tops
+
+    def keys(self) -> list[str]:
+        return list(self.tops)
+
+    def vals(self) -> list[Top | Function]:
+        return list(self.tops.values())
+
+    def update(self, name: str, params: Mapping[str, Any]) -> None:
+        """Set more fields of the layer that makes the top `name`."""
+        _layer_of(self[name], f"the NetSpec's {name!r}").params.update(params)
 
     def to_proto(self) -> Message:
         """A NetParameter of every named layer and all that they depend on."""
@@ -179,6 +199,8 @@ def _write_fields(layer: Message, fn: Function) -> None:
     """A keyword is a field of the type's own parameters if they have it, or else of the layer."""
     stem = _STEMS.get(fn.type_name)
     owners = [getattr(layer, f"{stem}_param"), layer] if stem else [layer]
+    if fn.type_name == "Normalize":  # happynear's and Dragon's have a block of their own
+        owners.append(layer.normalize_param)
     fields = dict(fn.params)
     if (block := block_of(fn.type_name)) is not None:
         owners = [layer.Extensions[block], layer]

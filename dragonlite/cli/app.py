@@ -13,6 +13,7 @@ from dragonlite import __version__
 from dragonlite.base.terminal import escape_what_cannot_be_encoded
 from dragonlite.cli.compile import compile
 from dragonlite.cli.compute_image_mean import compute_image_mean
+from dragonlite.cli.convert_annoset import convert_annoset
 from dragonlite.cli.convert_imageset import convert_imageset
 from dragonlite.cli.device_query import device_query
 from dragonlite.cli.draw import draw
@@ -39,7 +40,15 @@ app = typer.Typer(
 _PANELS: dict[str, tuple[Callable[..., None], ...]] = {
     "Run a net": (train, test, predict, extract_features, run),
     "See what it does": (summary, draw, plot, time, device_query),
-    "Data and files": (convert_imageset, compute_image_mean, quantize, export, compile, upgrade),
+    "Data and files": (
+        convert_imageset,
+        convert_annoset,
+        compute_image_mean,
+        quantize,
+        export,
+        compile,
+        upgrade,
+    ),
 }
 for panel, commands in _PANELS.items():
     for command in commands:
@@ -49,6 +58,7 @@ for panel, commands in _PANELS.items():
 #: A link to this program with the name of one of Caffe's tools stands in for that tool.
 _CAFFE_TOOLS: dict[str, Callable[..., None]] = {
     "convert_imageset": convert_imageset,
+    "convert_annoset": convert_annoset,
     "compute_image_mean": compute_image_mean,
     "extract_features": extract_features,
     "upgrade_net_proto_text": upgrade,

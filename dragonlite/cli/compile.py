@@ -39,6 +39,7 @@ def compile(
     precision: flags.Precision = "",
     level: flags.Level = None,
     stage: flags.Stages = "",
+    fork: flags.Fork = "",
 ) -> None:
     """Write a net as an object file, with a header, for a C or C++ program. Its sizes stay free."""
     from dragonlite.core.archive import is_saved_function
@@ -49,10 +50,10 @@ def compile(
 
     chosen = target_named(target)
     if not is_saved_function(model):
-        net, outputs = load_part(model, weights, starts, ends, level, stage, precision)
+        net, outputs = load_part(model, weights, starts, ends, level, stage, precision, fork)
         resize_input(net, size)
         graph = next(sources.of_net(net, outputs, fixed_size=False, fixed_batch=False))
-    elif weights or starts or ends or size or precision or level or stage:
+    elif weights or starts or ends or size or precision or level or stage or fork:
         message = f"{model!r} is a saved function, which has its own weights, sizes and outputs"
         raise ArgumentError(message, fix="give only --output, --name, --target and --threads")
     else:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from dragonlite.base.files import atomic_write
 from dragonlite.base.progress import tracked
-from dragonlite.caffe.data.database import naming_record, one_pass, open_database
 from dragonlite.caffe.data.datum import decode_datum
+from dragonlite.caffe.data.entries import naming_record, one_pass, open_database
 from dragonlite.caffe.data.records import RecordReader
 from dragonlite.cli import flags, messages
 from dragonlite.errors import ShapeError

@@ -53,19 +53,19 @@ def load_part(
     level: int | None,
     stage: str,
     precision: str = "",
+    fork: str = "",
 ) -> tuple[Net, list[str]]:
     """The net between `--from` and `--to`, with its weights; and the blobs to give, if not all."""
     from dragonlite.deploy.parts import part_of
 
     outputs: list[str] = []
     if not (starts or ends):
-        net = load_net(model, TEST, weights, level, stage, precision)
+        net = load_net(model, TEST, weights, level, stage, precision, fork)
     else:
         state = {"phase": TEST, "level": level or 0, "stage": comma_list(stage)}
-        part, outputs = part_of(
-            read_definition(model, TEST, state), comma_list(starts), comma_list(ends)
-        )
-        with building_with(precision):
+        with building_with(precision, fork):
+            whole = read_definition(model, TEST, state)
+            part, outputs = part_of(whole, comma_list(starts), comma_list(ends))
             net = net_from(part)
         for path in comma_list(weights) if net.params else ():
             net.copy_from(path)

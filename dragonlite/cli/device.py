@@ -30,7 +30,8 @@ def choose_device(gpu: str, solver: SolverSettings | None = None) -> None:
     elif solver is not None and solver.proto.HasField("solver_mode"):
         if solver.proto.solver_mode == solver.proto.GPU:
             with blaming(solver.source.child("solver_mode").origin()):
-                first = solver.proto.device_id
+                first = [*solver.proto.more_device_id, 0][0]
+                first = solver.proto.device_id if solver.proto.HasField("device_id") else first
                 _use_gpu((first + turn) % max(gpu_count(), 1) if turn else first)
         else:
             mode.set_mode_cpu()

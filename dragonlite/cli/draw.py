@@ -36,9 +36,11 @@ def draw(
     shapes: Shapes = None,
     level: flags.Level = None,
     stage: flags.Stages = "",
+    fork: flags.Fork = "",
 ) -> None:
     """Draw a net, with the shapes of its blobs."""
-    net, layers = surveyed(model, phase, shapes, level, stage, python=False)
+    with flags.building_with("", fork):
+        net, layers = surveyed(model, phase, shapes, level, stage, python=False)
     if problem := next((facts.problem for facts in layers if facts.problem), None):
         warnings.warn(f"some shapes are left out: {problem}", stacklevel=1)
     write_diagram(net_diagram(net.name, layers, display_lrm), output, rankdir)

@@ -32,6 +32,7 @@ def export(
     ] = True,
     level: flags.Level = None,
     stage: flags.Stages = "",
+    fork: flags.Fork = "",
     starts: Starts = "",
     ends: Ends = "",
 ) -> None:
@@ -40,7 +41,7 @@ def export(
     if os.path.realpath(output) in map(os.path.realpath, (model, *flags.comma_list(weights))):
         message = f"{output!r} is one of the files to read"
         raise ArgumentError(message, fix="name a new file last, such as net.onnx")
-    net, last = load_part(model, weights, starts, ends, level, stage)
+    net, last = load_part(model, weights, starts, ends, level, stage, fork=fork)
     resize_input(net, size)
     content = net_as_onnx(net, flags.comma_list(outputs) or last, bool(size), fixed_batch)
     verdict = "It was not checked."

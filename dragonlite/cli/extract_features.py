@@ -43,6 +43,7 @@ def extract_features(
     ] = Processor.CPU,
     device_id: Annotated[str, typer.Argument(metavar="[DEVICE_ID]", help="Which GPU.")] = "0",
     precision: flags.Precision = "",
+    fork: flags.Fork = "",
 ) -> None:
     """Run a trained net, and store each sample of the named blobs as a Datum."""
     names, paths = flags.comma_list(blobs), flags.comma_list(databases)
@@ -53,7 +54,7 @@ def extract_features(
         )
     # Caffe's usage line has `DEVICE_ID=0`, and scripts copy that.
     choose_device(device_id.removeprefix("DEVICE_ID=") if mode is Processor.GPU else "")
-    net = load_net(model, TEST, weights, None, "", precision)
+    net = load_net(model, TEST, weights, None, "", precision, fork)
     if unknown := next((name for name in names if name not in net.blobs), None):
         raise UnknownNameError(
             f"the net has no blob named {unknown!r} in the TEST phase",

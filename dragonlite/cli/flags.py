@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum, auto
 from typing import Annotated
 
 import typer
 
-from dragonlite.graph.scopes import PRECISIONS, checked_precision, precision_scope
+from dragonlite.caffe.formats.stated_fork import fork_scope
+from dragonlite.graph.scopes import PRECISIONS, Mode, checked_precision, mode_scope
 
 
 class Database(StrEnum):
     LMDB = auto()
     LEVELDB = auto()
+
+
+class ApVersion(StrEnum):
+    VOC07 = "11point"
+    COCO = "101point"
+    VOC12 = "MaxIntegral"
+    INTEGRAL = "Integral"
 
 
 class Phase(StrEnum):
@@ -35,6 +44,9 @@ Precision = Annotated[
     str,
     typer.Option(metavar="NAME", help=f"How products may round: {', '.join(PRECISIONS)}."),
 ]
+Fork = Annotated[
+    str, typer.Option(metavar="NAME", help="Read the net as this fork of Caffe does, such as ssd.")
+]
 Weights = Annotated[
     str, typer.Option(metavar="A,B", help="Load these .caffemodel files, in order, by layer name.")
 ]
@@ -46,11 +58,12 @@ Stages = Annotated[str, typer.Option(metavar="A,B", help="The stages for the lay
 Backend = Annotated[Database, typer.Option(case_sensitive=False, help="The kind of database.")]
 
 
-def building_with(precision: str) -> AbstractContextManager[object]:
-    """The scope in which to make nets, for this value of `--precision`."""
-    if not precision:
-        return nullcontext()
-    return precision_scope(checked_precision(precision, "--precision"))
+@contextmanager
+def building_with(precision: str, fork: str = "") -> Iterator[None]:
+    """The scope in which to make nets, for these values of `--precision` and `--fork`."""
+    name = checked_precision(precision, "--precision") if precision else None
+    with mode_scope(Mode(precision=name)), fork_scope(fork or None):
+        yield
 
 
 def comma_list(value: str) -> list[str]:

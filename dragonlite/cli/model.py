@@ -14,9 +14,15 @@ Iterations = Annotated[int, typer.Option(metavar="N", min=1, help="How many batc
 
 
 def load_net(
-    model: str, phase: int, weights: str, level: int | None, stage: str, precision: str = ""
+    model: str,
+    phase: int,
+    weights: str,
+    level: int | None,
+    stage: str,
+    precision: str = "",
+    fork: str = "",
 ) -> Net:
-    with building_with(precision):
+    with building_with(precision, fork):
         net = Net(model, phase, level or 0, comma_list(stage))
     for path in comma_list(weights):
         net.copy_from(path)

@@ -47,11 +47,12 @@ def predict(
     ] = ".",
     gpu: flags.Gpu = "",
     precision: flags.Precision = "",
+    fork: flags.Fork = "",
 ) -> None:
     """Show each image's top classes, or draw a detector's boxes on it."""
     if gpu:
         choose_device(gpu)
-    net = load_net(model, TEST, weights, None, "", precision)
+    net = load_net(model, TEST, weights, None, "", precision, fork)
     as_input = PictureInput(net, size, mean, scale, channels)
     names, (blob, detects) = _read_labels(labels) if labels else {}, _result(net, blob)
     stems: Counter[str] = Counter()

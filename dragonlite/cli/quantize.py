@@ -9,6 +9,7 @@ import typer
 from dragonlite.caffe import TEST
 from dragonlite.caffe.engine.net import engine_of
 from dragonlite.caffe.engine.transfer import save_int8
+from dragonlite.cli import flags
 from dragonlite.cli.deploy import Deploy, Size, Trained
 from dragonlite.cli.flags import comma_list
 from dragonlite.cli.model import load_net
@@ -35,11 +36,12 @@ def quantize(
     keep_float: Annotated[
         str, typer.Option("--keep-float", metavar="A,B", help="These layers stay in float too.")
     ] = "",
+    fork: flags.Fork = "",
 ) -> None:
     """Calibrate a net for int8, and write a file that stands in for its weights."""
     from dragonlite.quantization import quantizing
 
-    net = load_net(model, TEST, weights, None, "")
+    net = load_net(model, TEST, weights, None, "", fork=fork)
     as_input = PictureInput(net, size, mean, scale, channels)
     batches = [as_input(read_picture(path)) for path in images]
     report = quantizing.quantize(

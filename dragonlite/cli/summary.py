@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from dragonlite.caffe.formats.dialects.index import named
 from dragonlite.caffe.survey.summary import read_stored, summary_lines, summary_of
 from dragonlite.caffe.survey.walk import runs_user_code
 from dragonlite.cli import flags
@@ -26,9 +27,11 @@ def summary(
     shapes: Shapes = None,
     level: flags.Level = None,
     stage: flags.Stages = "",
+    fork: flags.Fork = "",
 ) -> None:
     """List a net's layers, with their shapes, parameters, FLOPs and memory."""
-    net, layers = surveyed(model, phase, shapes, level, stage, python=True)
+    with flags.building_with("", fork):
+        net, layers = surveyed(model, phase, shapes, level, stage, python=True)
     for facts in layers:
         if facts.problem and not runs_user_code(facts.spec):
             raise facts.problem
@@ -37,7 +40,10 @@ def summary(
     found = summary_of(net.name, layers, read_stored(weights) if weights else None)
     phase_name = caffe_pb2.Phase.Name(net.phase)
     if as_json:
-        print(json.dumps({"phase": phase_name, **found}, indent=2))
+        print(json.dumps({"phase": phase_name, "forks": dict(net.forks), **found}, indent=2))
     else:
-        print(f"{printable(net.name or model)}, {phase_name} phase\n")
+        print(f"{printable(net.name or model)}, {phase_name} phase")
+        for name, reason in net.forks:
+            print(f"Read as {named(name)}, since {printable(reason)}.")
+        print()
         print(*summary_lines(found), sep="\n")

@@ -36,6 +36,7 @@ def time(
     precision: flags.Precision = "",
     level: flags.Level = None,
     stage: flags.Stages = "",
+    fork: flags.Fork = "",
     trace: Annotated[
         str, typer.Option(metavar="FILE", help="Write a Chrome trace, for ui.perfetto.dev.")
     ] = "",
@@ -43,7 +44,7 @@ def time(
     """Time a net layer by layer, as Caffe does, and then fused, as it normally runs."""
     choose_device(gpu)
     loaded = load_net(
-        model, TRAIN if phase is Phase.TRAIN else TEST, weights, level, stage, precision
+        model, TRAIN if phase is Phase.TRAIN else TEST, weights, level, stage, precision, fork
     )
     net = engine_of(loaded)
     times = _time_layers(net, iterations)

@@ -60,6 +60,7 @@ def train(
     ] = False,
     level: flags.Level = None,
     stage: flags.Stages = "",
+    fork: flags.Fork = "",
     sigint_effect: Annotated[
         Effect,
         typer.Option("--sigint_effect", help="What Ctrl-C does. After stop, a second one aborts."),
@@ -70,7 +71,7 @@ def train(
 ) -> None:
     """Train or fine-tune a net: with a progress bar on a terminal, or else with Caffe's log."""
     lean = recompute_scope(recompute or chooses_to_recompute())
-    with as_one_job(), flags.building_with(precision), lean:
+    with as_one_job(), flags.building_with(precision, fork), lean:
         if snapshot and weights:
             raise NetError(
                 "--snapshot and --weights were both given",

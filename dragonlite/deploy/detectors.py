@@ -13,8 +13,10 @@ import numpy as np
 from dragonlite import ops
 from dragonlite.caffe.catalog.filtering import Filter
 from dragonlite.caffe.engine.operator_layer import LayerOp
-from dragonlite.caffe.forks.proposal import Proposal, PyramidProposal
-from dragonlite.caffe.forks.ssd import DetectionOutput
+from dragonlite.caffe.forks.boxes import decoded
+from dragonlite.caffe.forks.dragon.regions import PyramidProposal
+from dragonlite.caffe.forks.rcnn.proposal import Proposal
+from dragonlite.caffe.forks.ssd.output import DetectionOutput
 from dragonlite.core.dtypes import BOOL, FLOAT32
 from dragonlite.core.sizes import product, smaller
 from dragonlite.errors import blaming
@@ -22,7 +24,6 @@ from dragonlite.graph.multiple import Item
 from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.gather import Gather, ScatterAdd, take_unchecked
 from dragonlite.graph.primitives.nonzero import TruePlaces
-from dragonlite.graph.primitives.ranking import TopIndices
 from dragonlite.graph.primitives.suppression import Survivors
 from dragonlite.graph.primitives.views import narrow
 from dragonlite.graph.scopes import origin_scope
@@ -32,6 +33,7 @@ from dragonlite.graph.walk import ancestors, on_inputs
 from dragonlite.ops.array import along, arange, full
 from dragonlite.ops.detection import Detections
 from dragonlite.ops.proposals import AnchorGrid, Proposals, Propose
+from dragonlite.ops.ranking import best_indices
 
 _NEVER = -math.inf  # the score of a box that is out
 
@@ -48,12 +50,6 @@ def _moved(centre: Tensor, size: Tensor, moves: Tensor) -> Tensor:
     shift, growth = _halves(moves)
     centre, half = shift * size + centre, ops.exp(growth) * size / 2
     return _join(-1, centre - half, centre + half)
-
-
-def _best(scores: Tensor, count: int | None) -> Tensor:
-    """The indices of each row's `count` highest scores."""
-    length = scores.shape[1]
-    return TopIndices(1, smaller(length, count) if count is not None else length, False)(scores)  # type: ignore[arg-type]
 
 
 def _picked(boxes: Tensor, indices: Tensor) -> Tensor:
@@ -87,13 +83,7 @@ def _decoded(d: Detections, offsets: Tensor, priors: Tensor) -> Tensor:
     moves = moves.transpose((0, 2, 1, 3))
     if d.scaled:
         moves = moves * narrow(first, 1, 1, 1).reshape((count, 4))
-    prior = narrow(first, 1, 0, 1).reshape((count, 4))
-    low, high = _halves(prior)
-    size = high - low
-    if d.coding == "CENTER_SIZE":
-        boxes = _moved((low + high) / 2, size, moves)
-    else:
-        boxes = prior + (moves if d.coding == "CORNER" else moves * _join(1, size, size))
+    boxes = decoded(narrow(first, 1, 0, 1).reshape((count, 4)), moves, d.coding)
     return ops.clip(boxes, 0, 1) if d.clip else boxes
 
 
@@ -106,7 +96,7 @@ def _detections(d: Detections, offsets: Tensor, scores: Tensor, priors: Tensor) 
     scores = ops.where((scores > d.min_score) & is_object, scores, _NEVER)
     scores = scores.reshape((images * classes, count))
 
-    indices = _best(scores, d.per_class)
+    indices = best_indices(scores, d.per_class)
     each = indices.shape[1]
     scores = Gather(1)(scores, indices)
     if d.shared_boxes:
@@ -120,7 +110,7 @@ def _detections(d: Detections, offsets: Tensor, scores: Tensor, priors: Tensor) 
     )
     if d.per_image is not None:
         alive = ops.where(kept, scores, _NEVER).reshape((images, classes * each))
-        best = _best(alive, d.per_image)
+        best = best_indices(alive, d.per_image)
         ranked = ScatterAdd(1, classes * each)(full(1, best.shape, FLOAT32), best)
         kept = kept & (ranked > 0).reshape(kept.shape)
 
@@ -165,11 +155,11 @@ def _proposals(p: Proposals, inputs: Sequence[Tensor]) -> Tensor:
     large = (last - first + 1 >= p.min_size * scale).astype(FLOAT32).sum(2) > 1
 
     if p.keeps_small:
-        indices = _best(scores, p.before)
+        indices = best_indices(scores, p.before)
         boxes, scores = _picked(boxes, indices), Gather(1)(scores * large, indices)
     else:
         scores = ops.where(large, scores, _NEVER)
-    indices = _best(scores, p.before)
+    indices = best_indices(scores, p.before)
     boxes, scores = _picked(boxes, indices), Gather(1)(scores, indices)
     kept = _kept(boxes, scores, p.max_overlap, p.after, margin=1)
     return _rows(kept, along(arange(images), 0, 3), boxes, scores.reshape((*scores.shape, 1)))
@@ -188,7 +178,7 @@ def _at_level(op: PyramidProposal, level: int, regions: Tensor) -> Tensor:
 
 def _layer_results(op: LayerOp, inputs: Sequence[Tensor]) -> list[Tensor] | None:
     if isinstance(op, DetectionOutput):
-        return [_detections(op.detections, *inputs[:3])]
+        return [_detections(op.detections, *op.prepared(*inputs))]
     if isinstance(op, Proposal):
         rows = _proposals(op.proposals, inputs)
         if isinstance(op, PyramidProposal):

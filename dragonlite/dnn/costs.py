@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from dragonlite.caffe.catalog.window import window_setting
 from dragonlite.caffe.engine.layer import NetLayer
-from dragonlite.dnn.importer import ALIASES
+from dragonlite.caffe.forks.opencv.importer import ALIASES
 
 _PER_ELEMENT = {
     **dict.fromkeys(("ReLU", "PReLU", "TanH", "AbsVal", "Log", "Sqrt", "Reciprocal", "Sign"), 1),

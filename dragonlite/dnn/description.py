@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 from dragonlite.base.files import StrPath, atomic_write
 from dragonlite.caffe.engine.registry import LayerType
 from dragonlite.caffe.engine.transfer import set_grids
+from dragonlite.caffe.forks.opencv.importer import Imported, opencv_type
+from dragonlite.caffe.forks.opencv.settings import Extras, known_settings, warn_of_unread
 from dragonlite.caffe.formats.definition import NetDefinition
 from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.caffe.formats.weights import LayerWeights, by_name
@@ -20,10 +22,8 @@ from dragonlite.core.memory import Array
 from dragonlite.dnn import custom
 from dragonlite.dnn.costs import flops
 from dragonlite.dnn.engine import BuiltNet
-from dragonlite.dnn.importer import Imported, opencv_type
 from dragonlite.dnn.layer import Layer, as_mat
 from dragonlite.dnn.opencv import public
-from dragonlite.dnn.settings import Extras, known_settings, warn_of_unread
 from dragonlite.dnn.wiring import Wiring
 from dragonlite.errors import BadIndexError, ShapeError, UnknownNameError, did_you_mean
 from dragonlite.graph.scopes import Mode, chosen_precision, recorded_mode_scope

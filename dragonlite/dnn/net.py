@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from dragonlite.base.turns import WatchedTurn
 from dragonlite.caffe.engine.engine import REPLICA_FIX
 from dragonlite.caffe.engine.mode import chosen_device
+from dragonlite.caffe.forks.opencv.settings import Extras
 from dragonlite.caffe.formats.definition import NetDefinition
 from dragonlite.caffe.formats.weights import LayerWeights
 from dragonlite.core.arrays import as_array
@@ -25,7 +26,6 @@ from dragonlite.dnn.engine import BuiltNet, Route
 from dragonlite.dnn.images import channel_values
 from dragonlite.dnn.layer import as_mat
 from dragonlite.dnn.opencv import public
-from dragonlite.dnn.settings import Extras
 from dragonlite.errors import ArgumentError, DTypeError, NetError, ShapeError
 from dragonlite.graph.scopes import Device
 from dragonlite.runtime.devices import backend_for, gpu_or_host, host_device

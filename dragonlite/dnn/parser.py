@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
+from dragonlite.caffe.forks.opencv.settings import Extras
 from dragonlite.caffe.formats.prototxt import Source
 from dragonlite.caffe.formats.prototxt.parser import Parser
 from dragonlite.caffe.formats.prototxt.tokens import END, Token, is_string
-from dragonlite.dnn.settings import Extras
 from dragonlite.errors import FormatError
 from dragonlite.proto import Message
 
@@ -17,6 +17,11 @@ from dragonlite.proto import Message
 _UNTYPED_BLOCKS = (
     *("interp_param", "upsample_param", "shuffle_channel_param", "normalize_param"),
     *("resize_param", "swish_param", "clip_param", "bn_param", "crop_center_param"),
+)
+# Blocks of forks' types that OpenCV has too. It reads their fields by name alone.
+_FOREIGN_BLOCKS = (
+    *("accum_param", "augmentation_param", "correlation_param", "flow_warp_param"),
+    *("reorg_param", "resample_param"),
 )
 _OPENERS, _CLOSERS = ("{", "<"), ("}", ">")
 
@@ -38,6 +43,9 @@ class TolerantParser(Parser):
         self._open_layer = outer
 
     def _field(self, message: Message, field: Any, source: Source, line: int) -> None:
+        if field.name in _FOREIGN_BLOCKS and not field.is_extension:
+            self._unknown_field(Token(field.name, line), message, source)
+            return
         start, depth = self._position, len(self._blocks)
         try:
             super()._field(message, field, source, line)

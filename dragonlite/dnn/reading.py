@@ -9,6 +9,7 @@ import numpy as np
 
 from dragonlite.base.files import StrPath, decode_text, is_text, read_bytes, reject_impostor
 from dragonlite.caffe.formats.definition import define
+from dragonlite.caffe.formats.dialects.index import OPENCV
 from dragonlite.caffe.formats.hdf5_weights import read_hdf5_weights
 from dragonlite.caffe.formats.prototxt import MAX_PROTOTXT_BYTES
 from dragonlite.caffe.formats.weights import LayerWeights, StoredBlob, is_hdf5, read_caffemodel
@@ -72,7 +73,7 @@ def readNetFromCaffe(
         raise FormatError(f"{name!r} is a binary file, not a text prototxt", fix=fix) from None
     message.state.phase = caffe_pb2.TEST
     weights = _weights(caffeModel if bufferModel is None else bufferModel)
-    return Net(define(message, source, message.state), weights, parser.extras)
+    return Net(define(message, source, message.state, OPENCV), weights, parser.extras)
 
 
 @opencv.public

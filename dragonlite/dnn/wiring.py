@@ -6,16 +6,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 from dragonlite.caffe.formats.definition import NetDefinition
-from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.caffe.formats.splits import with_splits
 from dragonlite.errors import NetError, UnknownNameError
-from dragonlite.proto import caffe_pb2
-
-
-def _copy(spec: LayerSpec) -> LayerSpec:
-    proto = caffe_pb2.LayerParameter()
-    proto.CopyFrom(spec.proto)
-    return LayerSpec(proto, spec.source)
 
 
 class Wiring:
@@ -24,7 +16,7 @@ class Wiring:
     def __init__(self, definition: NetDefinition):
         with_splits(definition)  # raises on a bottom that nothing makes
         self._definition = definition
-        self._all = [_copy(spec) for spec in definition.layers]
+        self._all = [spec.copy() for spec in definition.layers]
         latest: dict[str, str] = {}
         for number, proto in enumerate(spec.proto for spec in self._all):
             read = list(proto.bottom)
@@ -76,7 +68,7 @@ class Wiring:
 
     def sized(self, shapes: Mapping[str, tuple[int, ...]]) -> NetDefinition:
         """The net, with these shapes for the inputs that they name."""
-        layers = [_copy(spec) if spec.proto.type == "Input" else spec for spec in self._all]
+        layers = [spec.copy() if spec.proto.type == "Input" else spec for spec in self._all]
         for proto in (spec.proto for spec in layers if spec.proto.type == "Input"):
             proto.ClearField("input_param")
             for name in proto.top:

@@ -12,6 +12,7 @@ from dragonlite.graph.op import Op
 from dragonlite.graph.primitives.bins import BinMaxIndex, BinSum, BinSumGrad
 from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad
 from dragonlite.graph.primitives.gather import Gather
+from dragonlite.graph.primitives.matching import GreedyPicks
 from dragonlite.graph.primitives.matmul import BatchMatMul
 from dragonlite.graph.primitives.pooling import PoolPass
 from dragonlite.graph.primitives.ranking import TopIndices
@@ -20,6 +21,7 @@ from dragonlite.graph.primitives.suppression import Survivors
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.bins import FindBinMaxima, SpreadBins, SumBins
 from dragonlite.kernels.language import Processor
+from dragonlite.kernels.matching import PickInRounds
 from dragonlite.kernels.pooling_rules import pooling_rules
 from dragonlite.kernels.ranking import HeapTop
 from dragonlite.kernels.scatter import scatter, scatter_onto
@@ -109,5 +111,6 @@ def shared_lowerings(processor: Processor) -> list[Rule]:
         scatter,
         scatter_onto,
         Rule(Survivors, lambda op, boxes, scores: GreedySuppression(op).stored(boxes, scores)),
+        Rule(GreedyPicks, lambda op, *inputs: PickInRounds(op).stored(*inputs)),
         Rule(TopIndices, lambda op, x: HeapTop(op).stored(x)),
     ]

@@ -17,7 +17,7 @@ from dragonlite.core.revisions import revisions
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, FormatError, GraphError
 from dragonlite.graph.tensor import Tensor
-from dragonlite.ops.arithmetic import sign, sqrt, where
+from dragonlite.ops.arithmetic import equal, sign, sqrt, where
 from dragonlite.ops.array import element, full
 from dragonlite.runtime.mpi import world
 from dragonlite.runtime.ranks import ALONE
@@ -99,6 +99,8 @@ class Updater(CheckedSettings):
         self.iteration = 0
         #: Weights whose gradients count in the clipped norm even while `lr_mult` is 0.
         self.always_counted: Container[Tensor] = ()
+        #: Weights whose elements of 0 have been pruned, and stay 0.
+        self._keeps_zeros: Container[Tensor] = ()
         self.appended: dict[Tensor, _Entry] = {}
         self._active: tuple[int, list[_Entry], list[float]] = -1, [], []
         self._history: dict[Tensor, list[Storage]] = {}
@@ -208,15 +210,20 @@ class Updater(CheckedSettings):
                 steps.amounts.append(full(0, w.shape, w.dtype))
                 continue
             rate, decay = (element(vector, count + 2 * index + i) for i in range(2))
+            rate = self._own_rate(rate, w, g * scale, settings)
             pull = decay * (w if self.regularization == "L2" else sign(w))
             g = g * scale if self.decoupled else g * scale + pull
             old = [Tensor.leaf(w.shape, w.dtype, s) for s in self.history(entry.weight)]
             amount, *new = (x.astype(w.dtype) for x in self._rule(g, rate, old, settings))
-            steps.amounts.append(
-                amount + (rate * pull).astype(w.dtype) if self.decoupled else amount
-            )
+            amount = amount + (rate * pull).astype(w.dtype) if self.decoupled else amount
+            pruned = entry.weight in self._keeps_zeros
+            steps.amounts.append(where(equal(w, 0), 0, amount) if pruned else amount)
             steps.state.update(zip(old, new, strict=True))
         return steps
+
+    def _own_rate(self, rate: Tensor, w: Tensor, g: Tensor, settings: list[Tensor]) -> Tensor:
+        """The rate for one weight, which is `rate` unless the rule looks at its values."""
+        return rate
 
     def _saved(self) -> SavedRule | None:
         kind = type(self).__name__

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dragonlite.core.dtypes import INT64
+from dragonlite.core.dtypes import FLOAT32, INT64
 from dragonlite.core.sizes import Dim, smaller
 from dragonlite.errors import ShapeError
 from dragonlite.graph.checks import CheckedIndices, graph_function
@@ -13,8 +13,9 @@ from dragonlite.graph.requirements import require_at_least, require_equal, requi
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import log_softmax
 from dragonlite.ops.arithmetic import equal, exp, log, maximum, not_equal, stop_gradient, where
-from dragonlite.ops.array import arange, full, stack
+from dragonlite.ops.array import arange, concat, full, stack
 from dragonlite.ops.loss import reduced
+from dragonlite.ops.ranking import argmax, best_indices
 from dragonlite.ops.scan import scan
 from dragonlite.ops.settings import whole_number
 
@@ -111,3 +112,24 @@ def ctc_loss(
     top = stop_gradient(ends.max(1, keepdims=True))
     total = top[:, 0] + log(exp(ends - top).sum(1))
     return reduced(where(total < _NEVER / 2, float("inf"), -total), reduction)
+
+
+def compacted(rows: Tensor, kept: Tensor) -> Tensor:
+    """Each row's `kept` elements at its start, in order, and then -1."""
+    order = best_indices(kept.astype(FLOAT32))
+    return Gather(1)(where(kept, rows, _PADDING), order)
+
+
+def greedy_labels(
+    scores: Tensor, blank: Dim, merges: bool = True, live: Tensor | None = None
+) -> Tensor:
+    """The likeliest class at each `live` step of (T, N, C) `scores`, less blanks and repeats.
+
+    The result is int64, of shape (N, T), and padded with -1.
+    """
+    best = argmax(scores, 2).T
+    kept = not_equal(best, blank) if live is None else not_equal(best, blank) & live.T
+    if merges:
+        before = concat([full(_PADDING, (best.shape[0], 1), INT64), best[:, :-1]], 1)
+        kept = kept & not_equal(best, before)
+    return compacted(best, kept)

@@ -21,7 +21,6 @@ from dragonlite.ops.suppression import best_first, moved, suppress, suppress_ada
 _CANDIDATES_PER_BOX = 4
 # With more boxes wanted than this, comparing across classes costs more than stopping early saves.
 _MOST_FOR_ONE_PASS = 512
-_NO_DETECTIONS = np.empty((0, 7), np.float32)
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,8 @@ class Detections:
     margin: float = 0
     #: The largest x and y that `clip` leaves.
     corner: tuple[float, float] = (1, 1)
+    #: Whether each row ends with the number of its prior.
+    gives_priors: bool = False
 
     @property
     def _object_classes(self) -> int:
@@ -82,7 +83,11 @@ class Detections:
                 self._in_image(image, offsets[image].reshape(-1, 4), scores[image].ravel(), priors)
                 for image in range(len(scores))
             ]
-        return found[0] if len(found) == 1 else np.concatenate([_NO_DETECTIONS, *found])
+        return found[0] if len(found) == 1 else np.concatenate([self._no_rows, *found])
+
+    @property
+    def _no_rows(self) -> Array:
+        return np.empty((0, 7 + self.gives_priors), np.float32)
 
     def _in_image(self, image: int, offsets: Array, scores: Array, priors: Array) -> Array:
         passing, classes = scores > self.min_score, self.classes
@@ -93,7 +98,7 @@ class Detections:
         if self.per_class is not None:
             most = min(most, self.per_class * self._object_classes)
         if not most:
-            return _NO_DETECTIONS
+            return self._no_rows
         # A box's fate depends only on better boxes, so the best few give a start of the result.
         for count in (None,) if wanted is None else (_CANDIDATES_PER_BOX * wanted, None):
             indices = self._within_quota(candidates[best_first(scores[candidates], count)])
@@ -102,9 +107,11 @@ class Detections:
             if len(kept) == wanted or len(indices) == most or (count or 0) >= len(candidates):
                 break
         kept = kept[labels[kept].argsort(kind="stable")]
-        rows = np.empty((len(kept), 7), np.float32)
+        rows = np.empty((len(kept), 7 + self.gives_priors), np.float32)
         rows[:, 0], rows[:, 1] = image, labels[kept]
-        rows[:, 2], rows[:, 3:] = scores[indices[kept]], boxes.take(kept, 1).T
+        rows[:, 2], rows[:, 3:7] = scores[indices[kept]], boxes.take(kept, 1).T
+        if self.gives_priors:
+            rows[:, 7] = indices[kept] // classes
         return rows
 
     def _within_quota(self, indices: Array) -> Array:

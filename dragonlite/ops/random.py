@@ -17,6 +17,8 @@ from dragonlite.ops.arithmetic import where
 from dragonlite.ops.array import arange, element
 from dragonlite.ops.settings import number
 
+_STREAM_GAP = 2**27
+
 
 def advanced(stream: Tensor) -> Tensor:
     """The state that follows `stream`'s: the same key and the next counter."""
@@ -27,6 +29,11 @@ def new_random_stream() -> Tensor:
     """A stream for a scripted operator. Each call of a function that draws from it advances it."""
     stream = Tensor.leaf((2,), UINT32, new_stream())
     return with_update(stream, stream, advanced(stream))
+
+
+def substream(stream: Tensor, number: int) -> Tensor:
+    """A stream that draws other numbers than `stream` does, or one with another `number`."""
+    return stream + (number * _STREAM_GAP + number // 32) % 2**32
 
 
 def uniform(stream: Tensor, shape: Shape, draw: int = 0) -> Tensor:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.sizes import Dim, smaller
 from dragonlite.errors import ShapeError
 from dragonlite.graph.checks import graph_function
 from dragonlite.graph.op import normalize_axis
 from dragonlite.graph.primitives.arithmetic import mirrored
-from dragonlite.graph.primitives.gather import Gather
+from dragonlite.graph.primitives.gather import Gather, ScatterAdd
 from dragonlite.graph.primitives.ranking import TopIndices
 from dragonlite.graph.requirements import require_at_least
 from dragonlite.graph.tensor import Tensor
@@ -30,6 +35,25 @@ def _top_indices(x: Tensor, k: int, axis: int, last_wins: bool) -> Tensor:
     if last_wins:
         return where(winners, places, 0).max(axis, keepdims=True)
     return -where(winners, -places, -size).max(axis, keepdims=True)
+
+
+def best_indices(rows: Tensor, count: Dim | None = None) -> Tensor:
+    """The indices of each row's highest elements, best first: all, or at most `count`."""
+    size = rows.shape[-1]
+    most: Any = size if count is None else smaller(size, count)
+    return TopIndices(rows.ndim - 1, most, False)(rows)
+
+
+def among_best(rows: Tensor, count: Tensor | Dim, most: Dim | None = None) -> Tensor:
+    """A mask of each row's `count` highest elements, of which none is -inf.
+
+    A tensor has a count for each row, with a last axis of 1; none is above `most`.
+    """
+    axis, order = rows.ndim - 1, best_indices(rows, most if isinstance(count, Tensor) else count)
+    chosen = Gather(axis)(rows, order) > -math.inf
+    if isinstance(count, Tensor):
+        chosen = chosen & (arange(order.shape[axis]) + 1 <= count)
+    return ScatterAdd(axis, rows.shape[axis])(chosen.astype(FLOAT32), order) > 0
 
 
 @graph_function

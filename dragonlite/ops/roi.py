@@ -27,7 +27,7 @@ from dragonlite.ops.settings import whole_number
 _SAMPLES_NEAR_A_PIXEL = 6
 
 
-def _regions(x: Tensor, rois: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def regions_of(x: Tensor, rois: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Each region's image, and its corners in pixels of `x`, as (regions, 4)."""
     if x.ndim != 4:
         raise ShapeError(f"the images must be (batch, channels, height, width), not {x.shape}")
@@ -53,7 +53,7 @@ def roi_pool(x: Tensor, rois: Tensor, size: Ints, spatial_scale: float = 1.0) ->
     `rois` has rows of (image, x1, y1, x2, y2). Corners are scaled and rounded, and lie inside.
     """
     x, bins = floating(x), per_axis(size, 2, "the pooled size", 1)
-    images, corners = _regions(x, rois, spatial_scale)
+    images, corners = regions_of(x, rois, spatial_scale)
     rounded = floor(abs(corners) + 0.5)
     corners = where(corners < 0, -rounded, rounded)
 
@@ -99,7 +99,7 @@ def roi_align(
     """
     x, bins = floating(x), per_axis(size, 2, "the pooled size", 1)
     ratio = whole_number(sampling_ratio, "sampling_ratio", 0)
-    images, corners = _regions(x, rois, spatial_scale)
+    images, corners = regions_of(x, rois, spatial_scale)
     x1, y1, x2, y2 = corners.astype(x.dtype).T
     rows, down = _interpolation(y1, y2, bins[0], x.shape[2], ratio)
     columns, across = _interpolation(x1, x2, bins[1], x.shape[3], ratio)
@@ -113,7 +113,7 @@ def psroi_pool(x: Tensor, rois: Tensor, size: int, spatial_scale: float = 1.0) -
     Output d of bin (i, j) reads channel (d * size + i) * size + j. An empty bin gives 0.
     """
     x, (size,) = floating(x), per_axis(size, 1, "the pooled size", 1)
-    images, corners = _regions(x, rois, 1)
+    images, corners = regions_of(x, rois, 1)
     batch, channels, height, width = x.shape
     outputs, count, bins = channels // size**2, images.size, size**2
     message = f"{{}} channels cannot be shared among {size}x{size} bins"

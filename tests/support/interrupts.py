@@ -1,6 +1,12 @@
 """Ctrl-C at a chosen line of Python."""
 
+import linecache
 import sys
+
+
+def _enters_or_leaves_a_block(frame):
+    """Python looks for no signal between a `with` block's end and the release of its lock."""
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
 
 
 def interrupted(action, line):
@@ -17,7 +23,7 @@ def interrupted(action, line):
             untraced = caller is not here and caller is not None and caller.f_trace is None
             if untraced or "simulated_gpu" in frame.f_code.co_filename:
                 return None
-        elif event == "line":
+        elif event == "line" and not _enters_or_leaves_a_block(frame):
             remaining -= 1
             if remaining < 0:
                 raise KeyboardInterrupt  # which also ends the tracing

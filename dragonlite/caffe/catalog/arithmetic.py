@@ -33,6 +33,8 @@ def eltwise(ctx: LayerContext, *xs: Tensor) -> Tensor:
         return functools.reduce(operator.mul, xs)
     if p.operation == p.SUM:
         return functools.reduce(operator.add, map(operator.mul, xs, p.coeff) if p.coeff else xs)
+    if len(xs) == 1:  # FlowNet allows it
+        return xs[0]
     # In Caffe the second bottom wins a tie with the first, and later ones lose their ties.
     return functools.reduce(lambda best, x: ops.maximum(x, best), xs[2:], ops.maximum(*xs[:2]))
 

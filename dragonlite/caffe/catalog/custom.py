@@ -6,16 +6,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from dragonlite.caffe.engine.context import LayerContext
-from dragonlite.caffe.engine.registry import Count, LayerType, find_type, register_type
+from dragonlite.caffe.engine.registry import (
+    Count,
+    LayerType,
+    find_type,
+    is_users_type,
+    register_type,
+)
+from dragonlite.caffe.formats.dialects.index import BUILT_IN
 from dragonlite.caffe.formats.prototxt.user_blocks import define_block, forget_block
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.errors import ArgumentError, Error
 from dragonlite.graph.tensor import Tensor
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-
-#: These may be registered again, as when a notebook's cell is run twice.
-_registered: set[str] = set()
 
 
 def register_layer(
@@ -27,18 +31,23 @@ def register_layer(
     loss: bool = False,
     constants: Collection[int] = (),
     replace: bool = False,
+    fork: str | None = None,
 ) -> Callable[[_F], _F]:
     """Decorate `build(ctx, *bottoms)`, which returns the tops, to make it the layer type `name`.
 
     `schema` describes the layer's block in a prototxt, such as `{"reorg_param": {"stride": 2}}`;
     its values are then in `ctx.params`. `bottoms` and `tops` are counts, or (least, most).
     `loss` gives the first top a loss weight of 1. `constants` numbers the bottoms that get no
-    gradient. Only with `replace` can `name` be a built-in type.
+    gradient. Only with `replace` can `name` be a built-in type. With `fork`, the name of a
+    `Fork` that lists it, the type serves only the nets that are read as that fork's.
     """
     if not isinstance(name, str) or not name:
         message = f"a layer type needs a name, not {name!r}"
         raise ArgumentError(message, fix='write @register_layer("Name")')
-    if find_type(name) and name not in _registered and not replace:
+    if fork is not None and (fork in BUILT_IN or not isinstance(fork, str)):
+        message = f"the fork is {fork!r}"
+        raise ArgumentError(message, fix="give the name of your own Fork, or pass replace=True")
+    if not (fork or replace or is_users_type(name)) and find_type(name):
         message = f"{name!r} is a built-in layer type"
         raise ArgumentError(message, fix="choose another name, or pass replace=True")
     if schema is not None and not (
@@ -79,8 +88,7 @@ def register_layer(
             stand_in=None,
             built_in=False,
         )
-        register_type(name, own)
-        _registered.add(name)
+        register_type(name, own, fork)
         return build
 
     return register

@@ -35,7 +35,7 @@ def input_layer(ctx: LayerContext) -> list[tuple[int, ...]]:
     return shapes * ctx.top_count if len(shapes) == 1 else shapes
 
 
-def _read_ahead(ctx: LayerContext, source: BatchSource) -> BatchSource:
+def read_ahead(ctx: LayerContext, source: BatchSource) -> BatchSource:
     """Put `source` behind a prefetcher. As in Caffe, its depth is always in data_param."""
     depth = min(ctx.proto.data_param.prefetch, _MAX_PREFETCH)
     # The thread starts to read at once. One more batch is being made, and one is in the tops.
@@ -64,13 +64,13 @@ def _warn_if_misplaced(ctx: LayerContext, block: str, fields: tuple[str, ...], o
 @layer("Data", bottoms=0, tops=(1, 2), kind="source", source_block="data_param")
 def data(ctx: LayerContext) -> BatchSource:
     _warn_if_misplaced(ctx, "data_param", TRANSFORM_FIELDS, "transform_param")
-    return _read_ahead(ctx, DatabaseSource(ctx.proto, ctx.phase, new_generator()))
+    return read_ahead(ctx, DatabaseSource(ctx.proto, ctx.phase, new_generator()))
 
 
 @layer("ImageData", bottoms=0, tops=2, kind="source", source_block="image_data_param")
 def image_data(ctx: LayerContext) -> BatchSource:
     _warn_if_misplaced(ctx, "image_data_param", TRANSFORM_FIELDS, "transform_param")
-    return _read_ahead(ctx, ImageFileSource(ctx.proto, ctx.phase, new_generator()))
+    return read_ahead(ctx, ImageFileSource(ctx.proto, ctx.phase, new_generator()))
 
 
 @layer("WindowData", bottoms=0, tops=2, kind="source", source_block="window_data_param")
@@ -78,7 +78,7 @@ def window_data(ctx: LayerContext) -> BatchSource:
     others = tuple(field for field in TRANSFORM_FIELDS if field != "scale")
     _warn_if_misplaced(ctx, "window_data_param", others, "transform_param")
     _warn_if_misplaced(ctx, "transform_param", ("scale",), "window_data_param")
-    return _read_ahead(ctx, WindowSource(ctx.proto, new_generator()))
+    return read_ahead(ctx, WindowSource(ctx.proto, new_generator()))
 
 
 @layer("DummyData", bottoms=0, tops=(1, None), kind="host", synthetic=True)

@@ -9,6 +9,7 @@ from dragonlite.graph.checks import CheckedIndices
 from dragonlite.graph.op import normalize_axis
 from dragonlite.graph.primitives.gather import take_unchecked
 from dragonlite.graph.tensor import Tensor
+from dragonlite.proto import Message
 
 
 @layer("InnerProduct", bottoms=1, tops=1, optional_bias=True)
@@ -41,9 +42,9 @@ def embed(ctx: LayerContext, words: Tensor) -> Tensor:
 
 
 @layer("Parameter", bottoms=0, tops=1)
-def parameter(ctx: LayerContext) -> Tensor:
+def parameter(ctx: LayerContext, filler: Message | None = None) -> Tensor:
     shape = tuple(ctx.proto.parameter_param.shape.dim)
     if any(dim < 0 for dim in shape):
         message = f"shape {shape} has a negative size"
         raise ctx.error(message, "parameter_param.shape", "give every size")
-    return ctx.add_blob(shape)
+    return ctx.add_blob(shape, filler)

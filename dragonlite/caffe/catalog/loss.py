@@ -24,18 +24,18 @@ from dragonlite.ops.loss import picked, read_labels
 from dragonlite.proto import Message
 
 # Caffe takes no probability as smaller than the least normal float32.
-_LARGEST_LOSS = -math.log(np.finfo(np.float32).tiny)
+LARGEST_LOSS = -math.log(np.finfo(np.float32).tiny)
 # InfogainLoss and MultinomialLogisticLoss have a higher floor.
 _LEAST_PROBABILITY = 1e-20
 # As in Caffe, ContrastiveLoss's gradient fades out below this distance, where direction is noise.
 _SOFTENING = 1e-4
 
 
-def _ignored(p: Message) -> int | None:
+def ignored_label(p: Message) -> int | None:
     return int(p.ignore_label) if p.HasField("ignore_label") else None
 
 
-def _normalized(
+def normalized(
     ctx: LayerContext, total: Tensor, counted: Tensor, batch: Dim, default: str = "VALID"
 ) -> Tensor:
     """A loss's `total`, divided as `loss_param.normalization` says.
@@ -50,10 +50,12 @@ def _normalized(
         mode = p.VALID if p.normalize else p.BATCH_SIZE
     if mode == p.VALID:
         return total / ops.maximum(counted.sum(), 1)
+    if mode == p.PRE_FIXED:  # R-FCN's
+        return total / max(float(p.pre_fixed_normalizer), 1)
     return total / larger({p.FULL: counted.size, p.BATCH_SIZE: batch, p.NONE: 1}[mode], 1)
 
 
-def _shaped_like(a: Tensor, b: Tensor) -> Tensor:
+def shaped_like(a: Tensor, b: Tensor) -> Tensor:
     """The targets `b` in the shape of `a`, for each of whose elements they have one."""
     message = "its bottoms have shapes {} and {}, which differ in batch size or in count"
     require_at_least(min(a.ndim, b.ndim), 1, message, a.shape, b.shape)
@@ -64,20 +66,29 @@ def _shaped_like(a: Tensor, b: Tensor) -> Tensor:
     return b.reshape(a.shape)
 
 
-def _rows(x: Tensor) -> Tensor:
+def as_rows(x: Tensor) -> Tensor:
     """`x` as a matrix with one row for each item of the batch."""
     return x.reshape((product(x.shape[:1]), product(x.shape[1:])))
 
 
-@layer("SoftmaxWithLoss", bottoms=2, tops=(1, 2), loss=True, constants=[1], softmax=True)
-def softmax_with_loss(ctx: LayerContext, scores: Tensor, truth: Tensor) -> list[Tensor]:
+def softmax_losses(
+    ctx: LayerContext, scores: Tensor, truth: Tensor, class_weights: Tensor | None = None
+) -> list[Tensor]:
+    """SoftmaxWithLoss's loss and probabilities, and then each prediction's own loss."""
     axis = normalize_axis(ctx.proto.softmax_param.axis, scores.ndim)
-    labels = read_labels(scores, truth, axis, _ignored(ctx.proto.loss_param))
+    labels = read_labels(scores, truth, axis, ignored_label(ctx.proto.loss_param))
     logs = ops.log_softmax(scores, axis)
     losses = -picked(logs, labels, axis)
-    capped = StraightThrough()(ops.minimum(losses, _LARGEST_LOSS), losses)
-    loss = _normalized(ctx, capped.sum(), labels.counted, product(scores.shape[:axis]))
-    return [loss, ops.stop_gradient(ops.exp(logs))][: ctx.top_count]
+    capped = StraightThrough()(ops.minimum(losses, LARGEST_LOSS), losses)
+    if class_weights is not None:
+        capped = capped * take_unchecked(class_weights, labels.numbers, 0)
+    loss = normalized(ctx, capped.sum(), labels.counted, product(scores.shape[:axis]))
+    return [loss, *map(ops.stop_gradient, (ops.exp(logs), capped.reshape(truth.shape)))]
+
+
+@layer("SoftmaxWithLoss", bottoms=2, tops=(1, 2), loss=True, constants=[1], softmax=True)
+def softmax_with_loss(ctx: LayerContext, scores: Tensor, truth: Tensor) -> list[Tensor]:
+    return softmax_losses(ctx, scores, truth)[: ctx.top_count]
 
 
 @layer("InfogainLoss", bottoms=(2, 3), tops=(1, 2), loss=True, constants=[1, 2])
@@ -96,51 +107,51 @@ def infogain_loss(
     message = "the gain matrix has shape {}, but there are {} classes"
     fix = "give it a row and a column for each class"
     require_equal(gains.size, classes * classes, message, gains.shape, classes, fix=fix)
-    labels = read_labels(scores, truth, axis, _ignored(ctx.proto.loss_param))
+    labels = read_labels(scores, truth, axis, ignored_label(ctx.proto.loss_param))
     numbers = labels.numbers.reshape(scores.shape[:axis] + scores.shape[axis + 1 :])
     rows = take_unchecked(gains.reshape((classes, classes)), numbers, 0)
     weights = rows.transpose((*range(axis), rows.ndim - 1, *range(axis, rows.ndim - 1)))
     logs = ops.log_softmax(scores, axis)
     capped = StraightThrough()(ops.maximum(logs, math.log(_LEAST_PROBABILITY)), logs)
     total = -ops.where(labels.counted, weights * capped, 0).sum()
-    loss = _normalized(ctx, total, labels.counted, product(scores.shape[:axis]))
+    loss = normalized(ctx, total, labels.counted, product(scores.shape[:axis]))
     return [loss, ops.stop_gradient(ops.exp(logs))][: ctx.top_count]
 
 
 @layer("MultinomialLogisticLoss", bottoms=2, tops=1, loss=True, constants=[1])
 def multinomial_logistic_loss(ctx: LayerContext, chances: Tensor, truth: Tensor) -> Tensor:
-    rows = _rows(chances)
+    rows = as_rows(chances)
     chance = picked(rows, read_labels(rows, truth, 1, None), 1)
     return -ops.log(StraightThrough()(ops.maximum(chance, _LEAST_PROBABILITY), chance)).mean()
 
 
 @layer("SigmoidCrossEntropyLoss", bottoms=2, tops=1, loss=True, constants=[1])
 def sigmoid_cross_entropy_loss(ctx: LayerContext, logits: Tensor, truth: Tensor) -> Tensor:
-    targets, ignored = _shaped_like(logits, truth), _ignored(ctx.proto.loss_param)
+    targets, ignored = shaped_like(logits, truth), ignored_label(ctx.proto.loss_param)
     losses = ops.sigmoid_cross_entropy(logits, targets, reduction="none")
     counted = full(True, logits.shape, BOOL)
     if ignored is not None:
         counted = ops.not_equal(targets.astype(INT32), ignored)
         losses = ops.where(counted, losses, 0)
-    return _normalized(ctx, losses.sum(), counted, logits.shape[0], default="BATCH_SIZE")
+    return normalized(ctx, losses.sum(), counted, logits.shape[0], default="BATCH_SIZE")
 
 
 @layer("HingeLoss", bottoms=2, tops=1, loss=True, constants=[1])
 def hinge_loss(ctx: LayerContext, scores: Tensor, truth: Tensor) -> Tensor:
-    p, rows = ctx.proto.hinge_loss_param, _rows(scores)
+    p, rows = ctx.proto.hinge_loss_param, as_rows(scores)
     margins = ops.relu(ops.where(read_labels(rows, truth, 1, None).chosen, 1 - rows, 1 + rows))
     return (margins * margins if p.norm == p.L2 else margins).sum() / rows.shape[0]
 
 
 @layer("EuclideanLoss", bottoms=2, tops=1, loss=True)
 def euclidean_loss(ctx: LayerContext, a: Tensor, b: Tensor) -> Tensor:
-    error = a - _shaped_like(a, b)
+    error = a - shaped_like(a, b)
     return (error * error).sum() / (2 * a.shape[0])
 
 
 @layer("ContrastiveLoss", bottoms=3, tops=1, loss=True, constants=[2])
 def contrastive_loss(ctx: LayerContext, a: Tensor, b: Tensor, similar: Tensor) -> Tensor:
-    p, gap = ctx.proto.contrastive_loss_param, _rows(a - _shaped_like(a, b))
+    p, gap = ctx.proto.contrastive_loss_param, as_rows(a - shaped_like(a, b))
     pairs = gap.shape[0]
     message = "there are {} pairs, but the third bottom has shape {}"
     fix = "give one number for each pair: 1 if it is similar, else 0"
@@ -162,7 +173,7 @@ def accuracy(ctx: LayerContext, scores: Tensor, truth: Tensor) -> list[Tensor]:
     axis = normalize_axis(p.axis, scores.ndim)
     message = f"top_k is {p.top_k}, but there are only {{}} classes"
     require_at_least(scores.shape[axis], p.top_k, message, scores.shape[axis], fix="lower top_k")
-    labels = read_labels(scores, truth, axis, _ignored(p))
+    labels = read_labels(scores, truth, axis, ignored_label(p))
     # The true class counts itself, and loses its ties. With NaN it does not even do that.
     rank = (scores >= picked(scores, labels, axis)).astype(scores.dtype).sum(axis, keepdims=True)
     right = labels.counted & (rank <= p.top_k) & (rank > 0)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dragonlite import ops
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.batch_norm import has_scale_and_bias, nvidia_batch_norm
 from dragonlite.core.sizes import larger, product
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.array import along, full
@@ -13,10 +12,9 @@ from dragonlite.ops.norm import standardize
 
 
 @layer("BatchNorm", bottoms=1, tops=1, batch_norm=True, gains_only=True)
-def batch_norm(ctx: LayerContext, x: Tensor) -> Tensor:
+def batch_norm(ctx: LayerContext, x: Tensor, parts: int = 1) -> Tensor:
+    """Intel's fork normalises so many `parts` of the batch each by itself."""
     p = ctx.proto.batch_norm_param
-    if has_scale_and_bias(p):
-        return nvidia_batch_norm(ctx, x)
     shape = x.shape
     if x.ndim < 2:
         x = x.reshape((x.size, 1))
@@ -30,8 +28,12 @@ def batch_norm(ctx: LayerContext, x: Tensor) -> Tensor:
         return ((x - along(means * share, 1, x.ndim)) * along(scale, 1, x.ndim)).reshape(shape)
 
     axes = (0, *range(2, x.ndim))
+    if parts > 1:
+        x, axes = x.reshape((parts, x.shape[0] // parts, *x.shape[1:])), tuple(a + 1 for a in axes)
     y, mean, variance = standardize(x, axes, p.eps)
     count = product(x.shape[axis] for axis in axes)
+    if parts > 1:
+        mean, variance = mean.mean(0), variance.mean(0)
     unbiased = variance * (full(count, variance.shape, x.dtype) / larger(count - 1, 1))
     keep = p.moving_average_fraction
     ctx.update(means, means * keep + mean.reshape(means.shape))

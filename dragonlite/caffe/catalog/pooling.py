@@ -8,12 +8,11 @@ from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops import pool
+from dragonlite.ops.random import substream
 from dragonlite.proto import Message
 
 # A taller pyramid has more bins than an int32 can number.
 _MAX_PYRAMID_HEIGHT = 16
-# Between the random streams of a pyramid's levels, so that they do not draw the same numbers.
-_STREAM_GAP = 2**27
 
 
 def _require_images(ctx: LayerContext, x: Tensor) -> None:
@@ -22,7 +21,7 @@ def _require_images(ctx: LayerContext, x: Tensor) -> None:
         raise ctx.error(message, "bottom", "reshape the bottom to 3 or more axes")
 
 
-def _pooled(
+def pooled(
     ctx: LayerContext, p: Message, x: Tensor, geometry: pool.Geometry, level: int = 0
 ) -> Tensor:
     if p.pool == p.MAX:
@@ -30,7 +29,7 @@ def _pooled(
     if p.pool == p.AVE:
         return pool.averaged(x, geometry)
     if ctx.training:
-        return pool.sampled_pool(x, geometry, ctx.random_stream() + level * _STREAM_GAP)
+        return pool.sampled_pool(x, geometry, substream(ctx.random_stream(), level))
     return pool.expected_pool(x, geometry)
 
 
@@ -50,7 +49,7 @@ def pooling(ctx: LayerContext, x: Tensor) -> list[Tensor]:
         raise ctx.error("ceil_mode and round_mode disagree", f"{block}.ceil_mode", "keep one")
     geometry = pool.pool_geometry(x, kernel, stride, pad, ceil_mode)
     if ctx.top_count == 1:
-        return [_pooled(ctx, p, x, geometry)]
+        return [pooled(ctx, p, x, geometry)]
     if p.pool != p.MAX:
         raise ctx.error("only MAX pooling has a second top, its mask", "top", "remove that top")
     y, index = pool.max_pool_with_index(x, geometry)
@@ -65,7 +64,7 @@ def spp(ctx: LayerContext, x: Tensor) -> Tensor:
         message, fix = f"pyramid_height is {p.pyramid_height}", f"use 1 to {_MAX_PYRAMID_HEIGHT}"
         raise ctx.error(message, "spp_param.pyramid_height", fix)
     levels = [
-        _pooled(ctx, p, x, pool.pyramid_geometry(x, 2**level), level)
+        pooled(ctx, p, x, pool.pyramid_geometry(x, 2**level), level)
         for level in range(p.pyramid_height)
     ]
     # Caffe flattens the levels only if there are several to join.

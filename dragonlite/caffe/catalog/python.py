@@ -7,14 +7,19 @@ import importlib
 import os
 import warnings
 
+from dragonlite.base.lazy import resolved
 from dragonlite.caffe.compat.alias import install_for_this_process
 from dragonlite.caffe.compat.python2 import note_python2, python2_remedy
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.python_layer import Layer
 from dragonlite.caffe.engine.registry import LayerType, layer
-from dragonlite.caffe.forks.proposal import STAND_INS
 from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.errors import did_you_mean
+
+# Python layers that we have built in, by module and class.
+_STAND_INS = {
+    ("rpn.proposal_layer", "ProposalLayer"): "dragonlite.caffe.forks.rcnn.proposal:PYTHON_PROPOSAL"
+}
 
 
 def _switch() -> str:
@@ -28,8 +33,11 @@ def _switch() -> str:
 def _stand_in(spec: LayerSpec) -> LayerType | None:
     """The built-in type for a well-known Python layer whose module cannot or may not run."""
     p = spec.proto.python_param
-    found = STAND_INS.get((p.module, p.layer))
-    return None if found and _switch() == "1" and _importable(spec, p.module) else found
+    found = _STAND_INS.get((p.module, p.layer))
+    if found is None or (_switch() == "1" and _importable(spec, p.module)):
+        return None
+    kind: LayerType = resolved(found)
+    return kind
 
 
 @layer("Python", (0, None), (0, None), kind="host", user_code=True, stand_in=_stand_in)

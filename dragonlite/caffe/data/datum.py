@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from dragonlite.caffe.data.images import decode_image
 from dragonlite.caffe.formats.wire import delimited_field
 from dragonlite.errors import FormatError
-from dragonlite.proto import caffe_pb2
+from dragonlite.proto import Message, caffe_pb2
 
 _HOW_TO_WRITE = "write each record as caffe.io.array_to_datum(image, label).SerializeToString()"
 # A negative label takes 11 bytes, and `encoded: false` two more.
@@ -23,13 +23,20 @@ _LONGEST_TAIL = 13
 
 def decode_datum(record: bytes, color: bool | None = None) -> tuple[NDArray[Any], int]:
     """The CHW image and the label of a record. `color` applies to encoded images only."""
+    datum = parse_datum(record)
+    return image_of(datum, color), datum.label
+
+
+def parse_datum(record: bytes) -> Message:
     try:
-        datum = caffe_pb2.Datum.FromString(record)
+        return caffe_pb2.Datum.FromString(record)
     except DecodeError:
         raise FormatError("it is not a Datum", fix=_HOW_TO_WRITE) from None
-    if datum.encoded:
-        return decode_image(datum.data, color), datum.label
 
+
+def image_of(datum: Message, color: bool | None = None) -> NDArray[Any]:
+    if datum.encoded:
+        return decode_image(datum.data, color)
     shape = (datum.channels, datum.height, datum.width)
     values: NDArray[Any] = np.frombuffer(datum.data, np.uint8)
     if not values.size:
@@ -39,7 +46,7 @@ def decode_datum(record: bytes, color: bool | None = None) -> tuple[NDArray[Any]
             f"its channels, height and width are {shape}, but it has {values.size:,} values",
             fix=f"{_HOW_TO_WRITE}; `data` takes uint8 only, and image files need `encoded`",
         )
-    return values.reshape(shape), datum.label
+    return values.reshape(shape)
 
 
 class RawLayout:

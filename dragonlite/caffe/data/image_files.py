@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from dragonlite.caffe.data.entries import Listed
 from dragonlite.caffe.data.image_list import ListedImage, read_image_list
 from dragonlite.caffe.data.images import read_image
 from dragonlite.caffe.data.place import Place
@@ -28,12 +29,12 @@ class ImageFileSource:
             )
         self._transform = ImageTransform(layer.transform_param, phase)
         self.place = Place.first(rng)
-        self._images = read_image_list(settings.source, settings.root_folder)
-        #: The order of the images in the current pass, under that pass's key and number.
-        self._orders: dict[tuple[int, int], NDArray[np.int64]] = {}
-        first = self._entry(self.place.first_sample(settings.batch_size, settings.rand_skip))
-        with naming(first.location):
-            shape = self._transform.output_shape(self._read(first).shape)
+        images = read_image_list(settings.source, settings.root_folder)
+        self._images = Listed([(image.location, image) for image in images], settings.shuffle)
+        start = self.place.first_sample(settings.batch_size, settings.rand_skip)
+        ((location, first),) = self._images.read(self.place, start, 1)
+        with naming(location):
+            shape = self._transform.shape_for(self._read(first))
         self.shapes: list[tuple[int, ...]] = [(settings.batch_size, *shape), (settings.batch_size,)]
 
     def next_batch(self) -> Batch:
@@ -43,22 +44,15 @@ class ImageFileSource:
         start = self.place.first_sample(count, self._settings.rand_skip)
         self._transform.begin_batch(self.place)
         self.place = self.place.following()
-        for entry in map(self._entry, range(start, start + count)):
-            with naming(entry.location):
-                images.append(self._transform(self._read(entry)[np.newaxis]))
+        for location, entry in self._images.read(self.place, start, count):
+            with naming(location):
+                images.append(self._transform.single(self._read(entry)))
                 require_same_shape(images[-1], images[0], "set new_height and new_width")
             labels.append(entry.label)
         return [np.concatenate(images), np.array(labels, np.float32)]
 
     def close(self) -> None:
         """No file stays open."""
-
-    def _entry(self, sample: int) -> ListedImage:
-        epoch, position = divmod(sample, len(self._images))
-        key = self.place.key, epoch
-        if key not in self._orders:
-            self._orders = {key: self.place.order(len(self._images), self._settings.shuffle, epoch)}
-        return self._images[int(self._orders[key][position])]
 
     def _read(self, entry: ListedImage) -> NDArray[np.uint8]:
         settings = self._settings

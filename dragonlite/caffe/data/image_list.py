@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from dragonlite.base.files import read_lines
 from dragonlite.errors import FormatError
@@ -13,6 +14,7 @@ from dragonlite.errors import FormatError
 _LABEL = r"[+-]?[0-9]+(?:\.0*)?|[+-]?[0-9](?:\.[0-9]+)?[eE]\+?[0-9]{1,2}"
 _LABELLED = re.compile(rf'(.*\S)\s+"?({_LABEL})"?')
 _SEVERAL_LABELS = re.compile(r".+\s[+-]?[0-9.]+")
+_FIELD = re.compile(r'"[^"]*"|\S+')
 
 
 class ListedImage(NamedTuple):
@@ -35,6 +37,35 @@ def read_image_list(path: str, root: str) -> list[ListedImage]:
         raise FormatError(f"{path!r} lists no images", fix="write `path label` on each line")
     labelled = any(_LABELLED.fullmatch(line) for _, line in lines)
     return [_entry(location, line, root, labelled) for location, line in lines]
+
+
+def read_fields(
+    path: str, kind: str, form: str, *parsers: Callable[[str], Any]
+) -> list[tuple[str, list[Any]]]:
+    """Each line of a list whose lines have a `form` such as "name height width", after its place.
+
+    There is a parser for each field. A field with spaces goes in quotes.
+    """
+    rows = []
+    for number, line in enumerate(map(str.strip, read_lines(path, kind)), start=1):
+        if not line or line.startswith("#"):
+            continue
+        words = [word.strip('"') for word in _FIELD.findall(line)]
+        try:
+            rows.append((f"{path}:{number}", [f(x) for f, x in zip(parsers, words, strict=True)]))
+        except ValueError:
+            fix = f"write `{form}` on each line, with quotes round a path that has spaces"
+            raise FormatError(f"{path}:{number}: {line[:200]!r} cannot be read", fix=fix) from None
+    if not rows:
+        raise FormatError(f"the {kind} {path!r} is empty", fix=f"write `{form}` on each line")
+    return rows
+
+
+def whole_number(text: str) -> int:
+    """ "3.0" is 3 too, as NumPy saves it."""
+    if not (value := float(text)).is_integer() or abs(value) >= 2**31:
+        raise ValueError(text)
+    return int(value)
 
 
 def under(root: str, name: str) -> str:

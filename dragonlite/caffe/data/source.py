@@ -40,7 +40,7 @@ def require_settings(layer: Message, block: str, *names: str) -> None:
     """Raise unless each of these fields of the layer's `block` is neither zero nor empty."""
     for name in names:
         if not getattr(getattr(layer, block), name):
-            wanted = "a path" if name == "source" else "a positive number"
+            wanted = "a path" if name == "source" or name.endswith("path") else "a positive number"
             raise NetError(f"{block} needs a {name}", fix=f"set {name} to {wanted} in {block}")
 
 

@@ -169,7 +169,8 @@ class Assembly:
             layer.set_up()
             if self._key and kind.built_in and kind.kind in ("graph", "input"):
                 tops = [top.shape for top in layer.tops]
-                record = SetUp(shapes, by_name(layer.type), tops, layer.owned.record())
+                named = by_name(layer.type, layer.spec.header.fork)
+                record = SetUp(shapes, named, tops, layer.owned.record())
                 self._set_ups[number] = record
         if isinstance(layer, GraphLayer):
             layer.usual_shapes = {

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from dragonlite.caffe.engine.declarations import Declarations
@@ -54,6 +56,7 @@ class LayerContext:
         self._state = state
         self._leaves: dict[Tensor, Tensor] = {}
         self._declared = 0
+        self._prepare: Callable[[int, Tensor], Tensor] = lambda index, parameter: parameter
 
     def add_blob(
         self,
@@ -89,7 +92,15 @@ class LayerContext:
         leaf = owned.parameters[index].tensor
         tensor = self._state.get(leaf, leaf).reshape(owned.shapes[index])
         self._leaves[tensor] = leaf
-        return tensor
+        return self._prepare(index, tensor)
+
+    def preparing(self, prepare: Callable[[int, Tensor], Tensor]) -> Self:
+        """This context, whose `add_blob` now gives `prepare(index, parameter)`.
+
+        So a fork can change the weights that one of BVLC's layers computes with.
+        """
+        self._prepare = prepare
+        return self
 
     def carried(self, shape: Sequence[Dim]) -> Tensor:
         """State that one forward pass leaves to the next. It starts at 0, and is in no file."""
@@ -100,6 +111,19 @@ class LayerContext:
         self.carried_leaves.append(leaf)
         self._leaves[leaf] = leaf
         return leaf
+
+    def counter(self) -> Callable[[int, int], int]:
+        """For a host layer, a count that snapshots keep. `advance(step, period)` gives it first."""
+        storage = self.carried((1,)).storage
+        assert storage is not None
+        storage.write(np.zeros(1))
+
+        def advance(step: int, period: int) -> int:
+            count = int(storage.read()[0])
+            storage.write(np.array([(count + step) % period]))
+            return count
+
+        return advance
 
     def update(self, blob: Tensor, value: Tensor) -> None:
         """Give a tensor from `add_blob` or `carried` a new value after each forward pass."""

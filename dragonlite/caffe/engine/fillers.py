@@ -40,6 +40,9 @@ class Start(NamedTuple):
         if filler.type not in _TYPES:
             fix = did_you_mean(filler.type, _TYPES) or f"use one of {', '.join(_TYPES)}"
             raise NetError(f"unknown filler type {filler.type!r}", fix=fix)
+        if filler.type == "msra" and filler.alpha:  # happynear's, for a leaky ReLU
+            options = {"variance_norm": filler.variance_norm, "scale": 2 / (1 + filler.alpha**2)}
+            return cls(filler.type, options)
         return cls(filler.type, {name: getattr(filler, name) for name in _TYPES[filler.type]})
 
     @property

@@ -39,6 +39,7 @@ from dragonlite.caffe.engine.transfer import (
 )
 from dragonlite.caffe.formats.definition import NetDefinition
 from dragonlite.caffe.formats.layer_spec import PHASES
+from dragonlite.caffe.formats.stated_fork import fork_scope
 from dragonlite.core.arrays import as_array
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
@@ -77,6 +78,7 @@ _LEVEL = _Unstated(0)
 class Net(Model):
     """A net from a prototxt. Its tensors join `workspace` if one is given.
 
+    `fork` names the fork of Caffe that the net is from, where the prototxt does not show it.
     The older `Net(file, weights, phase)` works too, and so does a phase of "TRAIN" or "TEST".
 
     `net(*feeds, outputs=None, **blobs)` is the net as part of a scripted graph. `feeds` stand for
@@ -91,6 +93,8 @@ class Net(Model):
     blob_loss_weights: Table[float] = read_only("write a loss's weight to net.blobs[name].diff")
     bottom_names: Table[list[str]] = read_only(_EDIT_THE_FILE)
     top_names: Table[list[str]] = read_only(_EDIT_THE_FILE)
+    #: A solver's `ignore_shape_mismatch`: layers whose stored weights do not fit keep their own.
+    _skips_misfits = False
 
     def __init__(
         self,
@@ -101,6 +105,7 @@ class Net(Model):
         weights: StrPath | None = None,
         *,
         workspace: Workspace | None = None,
+        fork: str | None = None,
     ):
         phase = _phase_number(phase)
         if isinstance(phase, str | os.PathLike):
@@ -113,7 +118,7 @@ class Net(Model):
                 f"the phase is {phase!r}", fix="write Net(file, caffe.TEST, weights=...)"
             )
         state = {"phase": phase, "level": level, "stage": list(stages or ())}
-        with collector_paused():
+        with collector_paused(), fork_scope(fork):
             self._set_up(read_definition(network_file, phase, state), workspace)
             if weights is not None:
                 self.copy_from(weights)
@@ -339,11 +344,11 @@ class Net(Model):
     def copy_from(self, weights_file: StrPath) -> None:
         """Load the layers that have the same names in a caffemodel, an HDF5 or an int8 file."""
         with self._turn.lock:
-            load_weights(self._engine.layers, weights_file)
+            load_weights(self._engine.layers, weights_file, self._skips_misfits)
 
     def load_hdf5(self, weights_file: StrPath) -> None:
         with self._turn.lock:
-            load_weights(self._engine.layers, weights_file)
+            load_weights(self._engine.layers, weights_file, self._skips_misfits)
 
     def share_with(self, other: Net) -> None:
         """Use `other`'s very weights in the layers that have the same names."""

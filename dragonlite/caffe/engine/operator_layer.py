@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
 
 from dragonlite.caffe.engine.layer import HostLayer
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
+from dragonlite.core.sizes import Dim, constant_shape, symbol
 from dragonlite.errors import blaming
 from dragonlite.graph.host import HostOp
 from dragonlite.graph.multiple import Item, ItemGradients, MultipleResults
-from dragonlite.graph.op import Gradients
+from dragonlite.graph.op import Gradients, Spec
 from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.array import full
@@ -37,6 +41,30 @@ class LayerOp(HostOp, MultipleResults):
     ) -> Sequence[Array]:
         """`grad` on arrays: the diffs of the first bottoms, given all the bottoms' `shapes`."""
         return ()
+
+
+@dataclass(frozen=True, eq=False)
+class HostFunction(LayerOp):
+    """A host layer that is one function of arrays, and has no gradient."""
+
+    #: (*bottoms): the tops.
+    run: Callable[..., Sequence[Array]]
+    #: (*bottoms' shapes): the tops' shapes, with None for a size that depends on values.
+    #: It raises if the bottoms do not fit.
+    shapes: Callable[..., Sequence[Sequence[Dim | None]]]
+
+    def initial_shapes(self, *shapes: tuple[int, ...]) -> Sequence[tuple[int, ...]]:
+        tops = self.shapes(*shapes)
+        return [constant_shape(tuple(1 if x is None else x for x in top)) for top in tops]
+
+    def results(self, *inputs: Tensor) -> Sequence[Spec]:
+        count, tops = symbol("the count of rows", 1), self.shapes(*(x.shape for x in inputs))
+        return [Spec(tuple(count if x is None else x for x in top), FLOAT32) for top in tops]
+
+    def reference(self, *inputs: Array) -> Any:
+        self.shapes(*(x.shape for x in inputs))
+        with np.errstate(all="ignore"):
+            return [np.asarray(top, np.float32) for top in self.run(*inputs)]
 
 
 class OperatorLayer(HostLayer):

@@ -10,13 +10,15 @@ from dragonlite.base.files import StrPath, read_bytes
 from dragonlite.caffe.engine.registry import has_users_types
 from dragonlite.caffe.formats import MAX_PROTOTXT_BYTES
 from dragonlite.caffe.formats.definition import NetDefinition, define
+from dragonlite.caffe.formats.stated_fork import stated_fork
 from dragonlite.proto import caffe_pb2
 
 
 def read_definition(path: StrPath, phase: int, stated: Mapping[str, object]) -> NetDefinition:
     """The file's own `state` overrides `phase`, and the fields of a `NetState` in `stated` both."""
     content = read_bytes(path, "prototxt", MAX_PROTOTXT_BYTES)
-    key = cache.key_of("definition", os.fspath(path), cache.digest(content), phase, stated)
+    parts = os.fspath(path), cache.digest(content), phase, stated, stated_fork()
+    key = cache.key_of("definition", *parts)
 
     def parsed() -> NetDefinition:
         from dragonlite.caffe.formats.prototxt import read_prototxt
@@ -30,4 +32,10 @@ def read_definition(path: StrPath, phase: int, stated: Mapping[str, object]) -> 
         return definition._replace(key=key, wired=with_splits(definition))
 
     # A registered type brings a block of its own, which changes how the text is parsed.
-    return cache.recalled(None if has_users_types() else key, parsed)
+    return cache.recalled(None if has_users_types() else key, parsed, _has_only_our_forks)
+
+
+def _has_only_our_forks(definition: NetDefinition) -> bool:
+    from dragonlite.caffe.formats.dialects.index import BUILT_IN
+
+    return all(name in BUILT_IN for name, _ in definition.forks)

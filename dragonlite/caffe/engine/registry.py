@@ -8,8 +8,11 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from dragonlite.caffe.formats.layer_spec import LayerSpec
+from dragonlite.core.memory import Array
 from dragonlite.errors import did_you_mean
+from dragonlite.proto import Message
 
+_ALL_TYPES = "layer_type_list() gives the known types."
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 #: An exact number, or the least and the most; None is no limit.
@@ -40,6 +43,8 @@ class LayerType(NamedTuple):
     accuracy: bool = False
     #: The top has SSD's rows of (image, class, score, box).
     detects: bool = False
+    #: The top has SSD's rows of hits and misses, from which a solver works out the mAP.
+    scores_detections: bool = False
     #: The first two parameters that no solver trains are running statistics.
     batch_norm: bool = False
     #: The parameters are gains and shifts, whatever their rank: none is a matrix to initialise.
@@ -60,6 +65,10 @@ class LayerType(NamedTuple):
     built_in: bool = False
     #: For a layer that reads files, the block that has its `source` and `batch_size`.
     source_block: str = ""
+    #: (layer, its first top's likely shape): all its tops' likely shapes, if its files are absent.
+    assumed_shapes: Callable[[Message, tuple[int, ...]], Sequence[tuple[int, ...]]] | None = None
+    #: (stored arrays, the parameters' shapes): the arrays that its fork would load in their place.
+    adapts_weights: Callable[[list[Array], list[tuple[int, ...]]], list[Array]] | None = None
     #: Gives the shapes that size the tops until the first pass, from the bottoms' declared ones.
     #: Those may be placeholders, where the layer's fork checks nothing as the net is built.
     first_shapes: Callable[[Sequence[tuple[int, ...]]], Sequence[tuple[int, ...]]] = list
@@ -67,61 +76,82 @@ class LayerType(NamedTuple):
     stand_in: Callable[[LayerSpec], LayerType | None] | None = None
 
 
-_TYPES: dict[str, LayerType] = {}
-#: Ours, even where a user has replaced one.
-_BUILT_IN: dict[str, LayerType] = {}
+#: By fork and name. The fork is "" for BVLC's.
+_TYPES: dict[tuple[str, str], LayerType] = {}
+#: The types that users register outside any fork. They replace all others of their names.
+_USERS: dict[str, LayerType] = {}
 
 
-def register_type(name: str, layer_type: LayerType) -> None:
-    _TYPES[name] = layer_type
+def register_type(name: str, layer_type: LayerType, fork: str | None = None) -> None:
+    if fork is None:
+        _USERS[name] = layer_type
+    else:
+        _TYPES[fork, name] = layer_type
 
 
 def layer(
     name: str, bottoms: Count, tops: Count, *, kind: str = "graph", **traits: Any
 ) -> Callable[[_F], _F]:
-    """Register the decorated function as a type's `build`. `traits` are fields of `LayerType`."""
+    """Register the decorated function as a type's `build`. `traits` are fields of `LayerType`.
+
+    The type is that of the fork whose module has the function.
+    """
 
     def register(build: _F) -> _F:
+        from dragonlite.caffe.formats.dialects.index import BVLC, owner
+
         ours = build.__module__.startswith("dragonlite.")
-        register_type(name, LayerType(kind, build, bottoms, tops, built_in=ours, **traits))
-        if ours:
-            _BUILT_IN[name] = _TYPES[name]
+        fork = owner(name, build.__module__).name if ours else None
+        found = LayerType(kind, build, bottoms, tops, built_in=ours, **traits)
+        register_type(name, found, "" if fork == BVLC.name else fork)
         return build
 
     return register
 
 
-def _known_types() -> dict[str, LayerType]:
-    """Every type. The built-in ones are imported by name, since they import this package."""
-    for package in ("catalog", "forks"):
-        importlib.import_module(f"dragonlite.caffe.{package}")
-    return _TYPES
-
-
 def has_users_types() -> bool:
-    return not all(kind.built_in for kind in _TYPES.values())
+    return bool(_USERS)
 
 
 def is_users_type(name: str) -> bool:
-    return name in _TYPES and not _TYPES[name].built_in
+    return name in _USERS
 
 
-def by_name(name: str) -> LayerType:
+def by_name(name: str, fork: str) -> LayerType:
     """A built-in type as data: its traits, and a `build` that imports the real one when called."""
-    return _BUILT_IN[name]._replace(build=functools.partial(_build, name), first_shapes=list)
+    build = functools.partial(_build, name, fork)
+    return _TYPES[fork, name]._replace(build=build, first_shapes=list)
 
 
-def _build(name: str, *arguments: Any) -> Any:
-    _known_types()
-    return _BUILT_IN[name].build(*arguments)
+def _build(name: str, fork: str, *arguments: Any) -> Any:
+    found = forks_type(name, fork)
+    assert found is not None
+    return found.build(*arguments)
 
 
 def layer_type_list() -> list[str]:
-    return sorted(_known_types())
+    from dragonlite.caffe.formats.dialects.index import BUILT_IN, installed
+
+    forks = [*BUILT_IN.values(), *installed().values()]
+    return sorted(set(_USERS).union(*(fork.types for fork in forks)))
 
 
-def find_type(name: str) -> LayerType | None:
-    return _known_types().get(name)
+def forks_type(name: str, fork: str = "") -> LayerType | None:
+    """A fork's type, whatever users have registered. Without `fork`, the first to have one.
+
+    The fork's module is imported by name, since it imports this one.
+    """
+    from dragonlite.caffe.formats.dialects.index import BUILT_IN, BVLC, defining, named
+
+    found = named(fork) if fork else next(iter(defining(name, BUILT_IN.values())), None)
+    if found is None:
+        return None
+    importlib.import_module(found.module)
+    return _TYPES.get(("" if found is BVLC else found.name, name))
+
+
+def find_type(name: str, fork: str = "") -> LayerType | None:
+    return _USERS.get(name) or forks_type(name, fork)
 
 
 def type_of(spec: LayerSpec) -> LayerType:
@@ -133,14 +163,17 @@ def type_of(spec: LayerSpec) -> LayerType:
 def declared_type(spec: LayerSpec) -> LayerType:
     """The type that the layer names, after checking its numbers of bottoms and tops."""
     proto = spec.proto
-    found = find_type(proto.type)
+    found = find_type(proto.type, proto.fork)
     if found is None:
+        from dragonlite.caffe.formats.dialects.index import OWN_LAYER
         from dragonlite.caffe.formats.prototxt.complaints import foreign_layer
-        from dragonlite.caffe.formats.prototxt.foreign import OWN_LAYER
 
+        if proto.fork:
+            message = f"the module of the fork {proto.fork!r} does not register this type"
+            raise spec.error(message, "type", fix=f"add register_layer(..., fork={proto.fork!r})")
         if foreign := foreign_layer(proto.type):
             raise spec.error(foreign.problem, "type", fix=foreign.fix)
-        guess = did_you_mean(proto.type, _TYPES) or "layer_type_list() gives the known types."
+        guess = did_you_mean(proto.type, layer_type_list()) or _ALL_TYPES
         fix = f"{guess} If it comes from a fork of Caffe, {OWN_LAYER}"
         raise spec.error(f"unknown layer type {proto.type!r}", "type", fix=fix)
     require_counts(spec, found)

@@ -30,6 +30,8 @@ from dragonlite.errors import NetError, warn
 _Blobs = dict[int, StoredBlob]
 
 _MOST_NAMED = 20
+# Types that say nothing of a fork. Most files have no others that their deploy nets lack.
+_USUAL_IN_TRAINING = {"", "Accuracy", "Data", "Input", "SoftmaxWithLoss", "Split"}
 
 
 def _by_name(layers: Sequence[NetLayer]) -> dict[str, NetLayer]:
@@ -41,10 +43,31 @@ def _by_name(layers: Sequence[NetLayer]) -> dict[str, NetLayer]:
 
 
 def _mismatch(layer: NetLayer, problem: str, source: str) -> NetError:
-    return layer.spec.error(
-        f"{problem} in {source}",
-        fix="use the weights that belong to this net; to train this layer afresh, rename it",
-    )
+    from dragonlite.caffe.formats.dialects.index import BUILT_IN
+
+    fix = "use the weights that belong to this net; to train this layer afresh, rename it"
+    own = layer.spec.header.fork
+    others = [x.name for x in BUILT_IN.values() if layer.type in x.layers.split() and x.name != own]
+    if own and others:
+        fix += f". It was read as in the fork {own!r}: fork= chooses {' or '.join(others)} instead"
+    return layer.spec.error(f"{problem} in {source}", fix=fix)
+
+
+def _warn_of_another_fork(
+    layers: Sequence[NetLayer], entries: Sequence[LayerWeights], source: str
+) -> None:
+    """Warn if the file's layer types show a fork in which one of the net's means something else."""
+    types = {x.stored_type for x in entries if isinstance(x.stored_type, str)} - {
+        layer.type for layer in layers
+    }
+    if types <= _USUAL_IN_TRAINING:
+        return
+    from dragonlite.caffe.formats.dialects.choice import contradiction
+
+    stored = {(entry.name, entry.stored_type) for entry in entries}
+    specs = [layer.spec for layer in layers if (layer.name, layer.type) in stored]
+    if found := contradiction(specs, types, source):
+        warn(*found)
 
 
 def _owned(layers: Sequence[NetLayer]) -> dict[NetLayer, set[int]]:
@@ -126,7 +149,14 @@ def _load_grids(layers: Sequence[NetLayer], entries: Sequence[LayerWeights], sou
     set_grids(layers, grids)
 
 
-def load_weights(layers: Sequence[NetLayer], path: StrPath) -> None:
+def _adapted(layer: NetLayer, blobs: _Blobs) -> _Blobs:
+    if layer.kind.adapts_weights is None or list(blobs) != list(range(len(blobs))):
+        return blobs
+    arrays = layer.kind.adapts_weights([blob.data for blob in blobs.values()], layer.owned.shapes)
+    return dict(enumerate(map(StoredBlob, arrays)))
+
+
+def load_weights(layers: Sequence[NetLayer], path: StrPath, skips_misfits: bool = False) -> None:
     """Stored layers that the net lacks are skipped. On a mismatch, nothing is changed."""
     targets, source = _by_name(layers), os.fspath(path)
     entries: list[LayerWeights] = []
@@ -140,15 +170,18 @@ def load_weights(layers: Sequence[NetLayer], path: StrPath) -> None:
         needed = {layer: set(range(len(layer.blobs))) for layer in layers}
     weighted = {name for name, blobs in stored if blobs}
     matches = [
-        (targets[name], blobs)
+        (targets[name], _adapted(targets[name], blobs))
         for name, blobs in stored
         if name in targets and (blobs or name not in weighted)
     ]
+    if skips_misfits:
+        matches = [(x, blobs) for x, blobs in matches if not _misfit(x, blobs, needed[x])]
     for layer, blobs in matches:
         if problem := _misfit(layer, blobs, needed[layer]):
             raise _mismatch(layer, problem, source)
     _assign(matches)
     _load_grids(layers, entries, source)
+    _warn_of_another_fork(layers, entries, source)
 
     waiting = [name for name, layer in targets.items() if layer.parameters]
     if waiting and weighted.isdisjoint(waiting):

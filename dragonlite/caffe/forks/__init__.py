@@ -1,14 +1,4 @@
-"""Layer types from Caffe's forks. Importing a family registers its layers."""
+"""Caffe's forks, each in a module that is imported only when a net needs it.
 
-from dragonlite.caffe.forks import (
-    batch_norm,
-    dragon,
-    losses,
-    mobile,
-    proposal,
-    rcnn,
-    segmentation,
-    ssd,
-)
-
-__all__ = ["batch_norm", "dragon", "losses", "mobile", "proposal", "rcnn", "segmentation", "ssd"]
+`formats/dialects/index.py` says which has which layer types.
+"""

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from dragonlite.caffe.engine.context import LayerContext
+from dragonlite.core.sizes import Dim, product
+from dragonlite.graph.requirements import require_equal
 from dragonlite.graph.tensor import Tensor
 
 
@@ -33,3 +36,16 @@ def require_positive(ctx: LayerContext, block: str, *names: str) -> None:
 def given(ctx: LayerContext, block: str, *names: str) -> list[str]:
     """The names, among these singular fields of `block`, that the prototxt sets."""
     return [name for name in names if getattr(ctx.proto, block).HasField(name)]
+
+
+def require_shape(x: Tensor, shape: Sequence[Dim], what: str, fix: str) -> Tensor:
+    """`x` in this shape, whose count it must have. `what` names it, as "the labels"."""
+    message = f"{what} have shape {{}}, which does not fit {{}}"
+    require_equal(x.size, product(shape), message, x.shape, tuple(shape), fix=fix)
+    return x.reshape(shape)
+
+
+def require_choice(ctx: LayerContext, block: str, name: str, *choices: object) -> None:
+    if (value := getattr(getattr(ctx.proto, block), name)) not in choices:
+        fix = f"use {' or '.join(map(repr, choices))}"
+        raise ctx.error(f"{name} is {value!r}, which is not supported", f"{block}.{name}", fix)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence, Set
 from typing import TYPE_CHECKING, NamedTuple
 
+from dragonlite.base.lazy import resolved
 from dragonlite.caffe.formats.layer_spec import LayerSpec
+from dragonlite.caffe.formats.stated_fork import stated_fork
 from dragonlite.errors import NetError
 from dragonlite.proto import Message
 
 if TYPE_CHECKING:
+    from dragonlite.caffe.formats.dialects.fork import Fork
     from dragonlite.caffe.formats.prototxt import Source
 
 
@@ -26,9 +28,13 @@ class NetDefinition(NamedTuple):
     key: str | None = None
     #: `layers` with their Splits, if they have been worked out.
     wired: list[LayerSpec] | None = None
+    #: The name of each fork that it was read as, and why.
+    forks: tuple[tuple[str, str], ...] = ()
 
 
-def define(net: Message, source: Source, state: Message) -> NetDefinition:
+def define(net: Message, source: Source, state: Message, fork: Fork | None = None) -> NetDefinition:
+    """Without a `fork`, it is the one that the user has asked for, if any."""
+    from dragonlite.caffe.formats.dialects.choice import checked_fork
     from dragonlite.caffe.formats.upgrade import upgrade_net
 
     named_only = bool(net.input) and not (net.input_shape or net.input_dim)
@@ -43,7 +49,34 @@ def define(net: Message, source: Source, state: Message) -> NetDefinition:
     if named_only and kept[1:]:  # Caffe drops such an `input`; here it stays if the net needs it
         kept[:1] = with_tops(kept[0], _read_before_made(kept[1:]))
     kept = _without_repeated_inputs(kept)
-    return NetDefinition(net.name, net.force_backward, state.phase, kept, excluded, net.debug_info)
+    definition = NetDefinition(
+        net.name, net.force_backward, state.phase, kept, excluded, net.debug_info
+    )
+    if fork is None and (name := stated_fork()) is not None:
+        fork = checked_fork(name)
+    return _with_forks(definition, net, fork)
+
+
+def _with_forks(definition: NetDefinition, net: Message, stated: Fork | None) -> NetDefinition:
+    """The net with each layer's `fork` set, and then amended as its forks would."""
+    from dragonlite.caffe.formats.dialects.choice import choose
+    from dragonlite.caffe.formats.dialects.index import lineage, named
+
+    choice = choose(net, definition.layers, definition.excluded, stated)
+    if not choice.reasons:
+        return definition
+    layers = [spec.copy() for spec in definition.layers]
+    for spec, name in zip(layers, choice.layers, strict=True):
+        spec.proto.ClearField("fork")
+        if name:
+            spec.proto.fork = name
+    definition = definition._replace(layers=layers, forks=tuple(choice.reasons.items()))
+    forks = (x for name in choice.reasons if (fork := named(name)) for x in lineage(fork))
+    for fork in dict.fromkeys(x for x in forks if x.amend):
+        resolved(f"{fork.module}:{fork.amend}")(definition, net)
+    for spec in layers:
+        spec.note_edit()
+    return definition
 
 
 def _read_before_made(layers: Sequence[LayerSpec]) -> set[str]:
@@ -83,7 +116,7 @@ def with_tops(spec: LayerSpec, names: Set[str]) -> list[LayerSpec]:
     """An Input layer with only those of its tops that are in `names`, once each, or no layer."""
     shapes = {name: x for name, x in _input_shapes(spec.proto).items() if name in names}
     if len(shapes) < len(spec.proto.top):
-        spec = LayerSpec(copy.deepcopy(spec.proto), spec.source)
+        spec = spec.copy()
         spec.proto.top[:] = shapes
         spec.proto.input_param.ClearField("shape")
         spec.proto.input_param.shape.extend(x for x in shapes.values() if x is not None)

@@ -13,7 +13,7 @@ from dragonlite.base.files import StrPath
 from dragonlite.base.limits import require_memory
 from dragonlite.caffe.formats.hdf5_files import read_floats, reading_hdf5, writing_hdf5
 from dragonlite.caffe.formats.stored_blob import StoredBlob
-from dragonlite.caffe.formats.weights import SolverState
+from dragonlite.caffe.formats.weights import Plateau, SolverState
 from dragonlite.errors import FormatError
 
 _RUN_STATE = "dragonlite_run_state"
@@ -78,7 +78,14 @@ def read_hdf5_state(path: StrPath) -> SolverState:
         iteration, step = (_member(file, name, "iu").item() for name in ("iter", "current_step"))
         weights = _member(file, "learned_net", "SO").item() if "learned_net" in file else b""
         run = _member(file, _RUN_STATE, "u").tobytes() if _RUN_STATE in file else b""
-        return SolverState(iteration, os.fsdecode(weights), arrays, step, run)
+        state = SolverState(iteration, os.fsdecode(weights), arrays, step, run)
+        if "minimum_loss" in file:
+            lowest, since = (
+                _member(file, "minimum_loss", "f"),
+                _member(file, "iter_last_event", "iu"),
+            )
+            state.plateau = Plateau(lowest.item(), since.item())
+        return state
 
 
 def _member(file: Any, name: str, kinds: str) -> NDArray[Any]:
@@ -94,6 +101,9 @@ def write_hdf5_state(path: StrPath, state: SolverState) -> None:
     with writing_hdf5(path) as file:
         file["iter"] = np.array([state.iteration], np.int32)
         file["current_step"] = np.array([state.current_step], np.int32)
+        if state.plateau != Plateau():
+            file["minimum_loss"] = np.array([state.plateau.lowest_loss], np.float32)
+            file["iter_last_event"] = np.array([state.plateau.since], np.int32)
         if state.learned_net:
             # Caffe reads a C string of fixed length, which must include its terminator.
             name = os.fsencode(state.learned_net)

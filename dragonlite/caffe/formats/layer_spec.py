@@ -38,6 +38,8 @@ class Header(NamedTuple):
     propagate_down: list[bool]
     param: list[ParamBlock]
     has_blobs: bool
+    #: The fork whose meaning of `type` applies; "" for BVLC's.
+    fork: str
 
     def block(self, index: int) -> ParamBlock:
         return self.param[index] if index < len(self.param) else _NO_BLOCK
@@ -70,6 +72,11 @@ class LayerSpec:
         source: Source = pickle.loads(self._encoded[1])
         return source
 
+    def copy(self) -> LayerSpec:
+        proto = caffe_pb2.LayerParameter()
+        proto.CopyFrom(self.proto)
+        return LayerSpec(proto, self.source)
+
     def note_edit(self) -> None:
         """Have `header` read the message again."""
         vars(self).pop("header", None)
@@ -96,6 +103,7 @@ class LayerSpec:
             propagate_down=list(p.propagate_down),
             param=blocks,
             has_blobs=bool(p.blobs),
+            fork=p.fork,
         )
 
     @cached_property

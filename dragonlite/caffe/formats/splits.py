@@ -25,9 +25,8 @@ def with_splits(net: NetDefinition) -> list[LayerSpec]:
         return f"{producer.top[top[1]]}_{producer.name}_{top[1]}_split"
 
     for number, spec in enumerate(net.layers):
-        layer = caffe_pb2.LayerParameter()
-        layer.CopyFrom(spec.proto)
-        layers.append(LayerSpec(layer, spec.source))
+        layers.append(spec.copy())
+        layer = layers[-1].proto
         for index, top in enumerate(sources[number]):
             if uses[top] > 1:
                 layer.bottom[index] = f"{split_name(top)}_{handed_out[top]}"

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dragonlite.caffe.formats.wire import (
     DELIMITED,
+    VARINT,
     Chunks,
     Field,
     WireError,
@@ -40,7 +41,7 @@ class StoredBlob(NamedTuple):
 
     def fits(self, shape: Sequence[int]) -> bool:
         """Whether Caffe would load this into a blob of `shape`."""
-        padding = (1,) * (4 - len(shape)) if self.legacy else ()
+        padding = (1,) * (self.data.ndim - len(shape)) if self.legacy else ()
         return self.data.shape == (*padding, *shape)
 
 
@@ -58,6 +59,8 @@ def decode_blob(encoded: memoryview) -> StoredBlob:
     """The array in a serialised BlobProto, which may be a view of it. Raises WireError."""
     fields: dict[int, list[Field]] = {}
     for field in read_fields(encoded):
+        if field.number == DATA and field.wire_type == VARINT:
+            return _c3d_blob(encoded)
         if field.number in (DATA, _DIFF, _DOUBLE_DATA) and field.wire_type != DELIMITED:
             return decode_blob(_packed(encoded))
         fields.setdefault(field.number, []).append(field)
@@ -76,6 +79,17 @@ def decode_blob(encoded: memoryview) -> StoredBlob:
     if len(raw := _joined(fields.get(_DIFF, []))) == values.nbytes > 0:
         diff = np.frombuffer(raw, "<f4").astype(np.float32).reshape(shape)
     return StoredBlob(values.reshape(shape), legacy, diff)
+
+
+def _c3d_blob(encoded: memoryview) -> StoredBlob:
+    """C3D 1.0 has five sizes, so its values come one field later than Caffe's."""
+    fields = list(read_fields(encoded))
+    sizes = {field.number: field.integer() for field in fields if field.number <= DATA}
+    shape = tuple(sizes.get(number, 0) for number in range(1, DATA + 1))
+    values = _values({DATA: [field for field in fields if field.number == DATA + 1]})
+    if not _is_possible(shape) or math.prod(shape) != values.size:
+        raise WireError(f"a blob of shape {shape} has {values.size:,} values")
+    return StoredBlob(values.reshape(shape), legacy=True)
 
 
 def _is_possible(shape: tuple[int, ...]) -> bool:

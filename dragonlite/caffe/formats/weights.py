@@ -31,6 +31,7 @@ from dragonlite.caffe.formats.stored_blob import (
 )
 from dragonlite.caffe.formats.wire import (
     DELIMITED,
+    FIXED32,
     VARINT,
     Field,
     WireError,
@@ -80,6 +81,7 @@ _LAYER, _V1_LAYERS = 100, 2  # of NetParameter
 _V0_LAYER = 1  # of V1LayerParameter
 _LAYER_SYNTAXES = {_LAYER: _CURRENT, _V1_LAYERS: _V1}
 _ITER, _LEARNED_NET, _HISTORY, _CURRENT_STEP = 1, 2, 3, 4  # of SolverState
+_MINIMUM_LOSS, _LAST_EVENT = 5, 6  # in SSD's fork
 # A field of a solver state that Caffe passes over, far beyond those that its forks have added.
 _RUN_STATE_FIELD = 17484
 
@@ -111,6 +113,13 @@ def by_name(layers: Iterable[LayerWeights]) -> Mapping[str, Iterator[LayerWeight
     return defaultdict(lambda: iter(()), {name: iter(some) for name, some in lists.items()})
 
 
+class Plateau(NamedTuple):
+    """What lr_policy "plateau" remembers: the lowest loss so far, and when it last acted."""
+
+    lowest_loss: float = 1e38
+    since: int = 0
+
+
 @dataclass(eq=False)
 class SolverState:
     """What a solver needs to resume, beside the weights in the caffemodel at `learned_net`."""
@@ -121,6 +130,7 @@ class SolverState:
     current_step: int = 0
     #: An encoded RunState of resume.proto, which Caffe's own files lack.
     run_state: bytes = b""
+    plateau: Plateau = field(default_factory=Plateau)
 
 
 def is_hdf5(path: StrPath) -> bool:
@@ -209,6 +219,11 @@ def read_solverstate(path: StrPath) -> SolverState:
                 state.history.append(decode_blob(part.content()).data.copy())
             elif part.number == _CURRENT_STEP:
                 state.current_step = part.integer()
+            elif (part.number, part.wire_type) == (_MINIMUM_LOSS, FIXED32):
+                lowest = np.frombuffer(part.payload, "<f4").item()
+                state.plateau = state.plateau._replace(lowest_loss=lowest)
+            elif (part.number, part.wire_type) == (_LAST_EVENT, VARINT):
+                state.plateau = state.plateau._replace(since=part.integer())
             elif part.number == _RUN_STATE_FIELD:
                 state.run_state = bytes(part.content())
     return state
@@ -224,7 +239,10 @@ def write_solverstate(path: StrPath, state: SolverState) -> None:
             file.writelines(delimited_field(_LEARNED_NET, [learned_net]))
         for array in state.history:
             file.writelines(delimited_field(_HISTORY, encode_blob(array)))
-        file.write(caffe_pb2.SolverState(current_step=state.current_step).SerializeToString())
+        last = caffe_pb2.SolverState(current_step=state.current_step)
+        if state.plateau != Plateau():
+            last.minimum_loss, last.iter_last_event = state.plateau
+        file.write(last.SerializeToString())
 
 
 def read_blob_file(path: StrPath) -> NDArray[np.float32]:

@@ -11,6 +11,7 @@ from dragonlite.caffe.solving import non_finite
 from dragonlite.caffe.solving.display import Display
 from dragonlite.caffe.solving.progress import Progress
 from dragonlite.caffe.solving.rates import LearningRates
+from dragonlite.caffe.solving.rules import follow_policies, varies
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
@@ -43,10 +44,13 @@ class Update(Work):
 
     def __init__(self, parts: SolverParts):
         self._parts, self._engine = parts, parts.engine
-        self._number, self._rate_drops = parts.updater.iteration, parts.rates.current_step
+        self._number, self._param = parts.updater.iteration, parts.settings.proto
+        self._rate_state = parts.rates.current_step, parts.rates.plateau
 
     def before_update(self, loss: float | None) -> None:
         self._parts.updater.base_lr = self._parts.rates.rate(self._number)
+        if varies(self._param, self._number):
+            follow_policies(self._parts.updater, self._param, self._number)
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         return self._parts.updater.pairs
@@ -55,7 +59,7 @@ class Update(Work):
         return non_finite.gradient_error(self._engine, gradients, self._number)
 
     def undone(self) -> None:
-        self._parts.rates.current_step = self._rate_drops
+        self._parts.rates.current_step, self._parts.rates.plateau = self._rate_state
 
 
 class Iteration(Update):
@@ -69,13 +73,14 @@ class Iteration(Update):
         self.passes, self.state = param.iter_size, self._engine.state
 
     def can_run_ahead(self) -> bool:
-        looks = self._displays or self._parts.callbacks
+        looks = self._displays or self._parts.callbacks or self._param.lr_policy == "plateau"
         return not looks and self._engine.trains_in_one_program()
 
     def can_repeat(self) -> bool:
         parts = self._parts
         return (
             self.passes == 1
+            and not (varies(self._param, self._number) or self._param.sparse_mode)
             and self.can_run_ahead()
             and type(parts.display.progress).stepped is Progress.stepped
             and bool(pairs := self.pairs())
@@ -104,6 +109,8 @@ class Iteration(Update):
         return non_finite.loss_error(self._engine, total_loss(costs), self._number, origin)
 
     def before_update(self, loss: float | None) -> None:
+        if loss is not None and self._param.lr_policy == "plateau":
+            self._parts.rates.follow_loss(self._number, self._parts.display.smoothed_loss(loss))
         super().before_update(loss)
         if loss is not None:
             if self._displays:

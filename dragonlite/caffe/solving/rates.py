@@ -6,19 +6,29 @@ import sys
 
 import numpy as np
 
+from dragonlite.caffe.formats.weights import Plateau
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.errors import did_you_mean
+from dragonlite.proto import Message
 
-_POLICIES = ("fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid")
+_POLICIES = ("fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid", "plateau", "multifixed")
+
+
+def warm_up_rate(p: Message, iteration: int) -> float:
+    return float(p.warmup_start_lr + (p.base_lr - p.warmup_start_lr) * iteration / p.warmup_iter)
 
 
 class LearningRates:
-    """The rate at each iteration."""
+    """The rate at each iteration. `plateau` is SSD's, and `multifixed` and the warm-up are Intel's.
+
+    The ramp-up and `min_lr` are NVIDIA's.
+    """
 
     def __init__(self, settings: SolverSettings):
         self._settings = settings
         #: How many times the rate has dropped. Snapshots keep it.
         self.current_step = 0
+        self.plateau = Plateau()
 
     def check(self) -> None:
         settings, p = self._settings, self._settings.proto
@@ -29,16 +39,43 @@ class LearningRates:
         if needed and getattr(p, needed) <= 0:
             message = f"lr_policy {p.lr_policy!r} needs a {needed}"
             raise settings.error("lr_policy", message, f"set {needed} above 0")
+        if p.lr_policy == "multifixed" and not 0 < len(p.stagelr) == len(p.stageiter):
+            message = "lr_policy 'multifixed' lacks some stagelr or stageiter"
+            raise settings.error("lr_policy", message, "give as many of one as of the other")
+
+    def follow_loss(self, iteration: int, smoothed: float) -> None:
+        """Drop the rate of `plateau` if this loss ends a window with no better one."""
+        windows, (lowest, since) = self._settings.proto.plateau_winsize, self.plateau
+        if smoothed < lowest:  # as a snapshot has it
+            lowest, since = float(np.float32(smoothed)), iteration
+        if self.current_step < len(windows) and iteration >= since + windows[self.current_step]:
+            self.current_step, since = self.current_step + 1, iteration
+        self.plateau = Plateau(lowest, since)
 
     def rate(self, iteration: int) -> float:
         self.check()
-        p = self._settings.proto
         with np.errstate(all="ignore"):
-            return float(p.base_lr * self._factor(iteration, np.float64(p.gamma)))
+            return self._rate(iteration)
+
+    def _rate(self, iteration: int) -> float:
+        p = self._settings.proto
+        if iteration < p.warmup_iter:
+            rate = warm_up_rate(p, iteration)
+        elif iteration < p.rampup_interval:
+            rate = p.rampup_lr + (p.base_lr - p.rampup_lr) * (iteration / p.rampup_interval) ** 2
+        elif p.lr_policy == "multifixed":
+            stages = zip(p.stagelr, p.stageiter, strict=True)
+            rate = next((x for x, last in stages if iteration <= last), p.stagelr[-1])
+        else:
+            floor = p.min_lr if p.lr_policy == "poly" else 0
+            rate = (p.base_lr - floor) * self._factor(iteration, np.float64(p.gamma)) + floor
+        return float(max(rate, p.min_lr) if p.min_lr else rate)
 
     def until_a_drop(self, iteration: int) -> int:
         """How many iterations from this one on leave `current_step` as this one does."""
         p = self._settings.proto
+        if iteration < (warm := max(p.warmup_iter, p.rampup_interval)):
+            return int(warm - iteration)
         if p.lr_policy == "step":
             return int(p.stepsize - iteration % p.stepsize)
         if p.lr_policy == "multistep" and self.current_step < len(p.stepvalue):
@@ -48,11 +85,11 @@ class LearningRates:
     def ahead(self, first: int, count: int) -> list[float]:
         """The rates for so many iterations from `first`, among which there is no drop."""
         p = self._settings.proto
-        if p.lr_policy in ("fixed", "step", "multistep"):
+        is_warm = first >= max(p.warmup_iter, p.rampup_interval)
+        if p.lr_policy in ("fixed", "step", "multistep") and is_warm:
             return [self.rate(first)] * count
-        base, gamma = p.base_lr, np.float64(p.gamma)
         with np.errstate(all="ignore"):
-            return [base * self._factor(first + step, gamma) for step in range(count)]
+            return [self._rate(first + step) for step in range(count)]
 
     def _factor(self, iteration: int, gamma: np.float64) -> np.float64 | float:
         p = self._settings.proto
@@ -66,6 +103,8 @@ class LearningRates:
                     and iteration >= p.stepvalue[self.current_step]
                 ):
                     self.current_step += 1
+                return gamma**self.current_step
+            case "plateau":
                 return gamma**self.current_step
             case "exp":
                 return gamma**iteration

@@ -12,14 +12,23 @@ from dragonlite.caffe.engine.reading import read_definition
 from dragonlite.caffe.formats.definition import NetDefinition, define
 from dragonlite.caffe.formats.prototxt import read_prototxt
 from dragonlite.caffe.formats.upgrade import upgrade_solver
-from dragonlite.errors import NetError, blaming
+from dragonlite.errors import NetError, blaming, warn
 from dragonlite.proto import Message, caffe_pb2
 
 _TRAIN_FIELDS = ("net", "net_param", "train_net", "train_net_param")
 _READ_ONCE = (
     *(*_TRAIN_FIELDS, "test_net", "test_net_param", "train_state", "test_state"),
     *("type", "solver_type", "random_seed", "weights"),
+    *("larc", "larc_policy", "local_lr_auto", "sparse_mode", "ignore_shape_mismatch"),
 )
+# The forks' fields that take one of a few words.
+_CHOICES = {
+    "eval_type": ("classification", "detection"),
+    "ap_version": ("11point", "101point", "MaxIntegral", "Integral"),
+    "larc_policy": ("scale", "clip"),
+    "momentum_policy": ("fixed", "poly", "opt"),
+    "weight_decay_policy": ("fixed", "poly"),
+}
 
 
 class SolverSettings:
@@ -29,6 +38,10 @@ class SolverSettings:
         upgrade_solver(self.proto, self.source)
         self._check()
         self._taken: Message = None
+        if self.proto.test_and_snapshot_last_epochs:
+            where = self.source.child("test_and_snapshot_last_epochs").origin()
+            problem = f"{where}: NVIDIA's test_and_snapshot_last_epochs has no effect"
+            warn(problem, "`--keep_best` keeps the snapshot with the best test")
 
     def has_changed(self) -> bool:
         """Whether `proto` has changed since `note_taken`. It raises for a change made too late."""
@@ -52,6 +65,17 @@ class SolverSettings:
             self.require(
                 getattr(self.proto, name) >= 1, name, f"{name} is below 1", "make it 1 or more"
             )
+        for name, choices in _CHOICES.items():
+            value, fix = getattr(self.proto, name), f"use one of {', '.join(choices)}"
+            self.require(value in choices, name, f"unknown {name} {value!r}", fix)
+        prunes = self.proto.sparse_mode and self.proto.sparsity_target > 0
+        message = "sparsity_step_iter is below 1"
+        self.require(
+            not prunes or self.proto.sparsity_step_iter >= 1,
+            "sparsity_step_iter",
+            message,
+            "make it 1 or more",
+        )
 
     def error(self, field: str, message: str, fix: str | None) -> NetError:
         return NetError(message, origin=self.source.child(field).origin(), fix=fix)

@@ -18,7 +18,8 @@ from dragonlite.caffe.engine.engine import Engine
 from dragonlite.caffe.engine.mode import current_backend
 from dragonlite.caffe.engine.net import Net, engine_of, net_from
 from dragonlite.caffe.engine.parallel import NCCL
-from dragonlite.caffe.formats.weights import SolverState
+from dragonlite.caffe.formats.stated_fork import fork_scope
+from dragonlite.caffe.formats.weights import Plateau, SolverState
 from dragonlite.caffe.solving import non_finite, snapshots, testing
 from dragonlite.caffe.solving.best import Best
 from dragonlite.caffe.solving.continuity import Continuity
@@ -56,6 +57,7 @@ class Solver:
     """Trains `net`, and tests `test_nets`, as a solver prototxt says.
 
     With `parallel`, it does so together with the other processes that mpiexec started.
+    `fork` is as for `Net`.
     """
 
     #: A subclass's rule, which overrides the prototxt's `type`.
@@ -65,7 +67,13 @@ class Solver:
     test_nets: list[Net] = read_only("name the test nets in the solver's prototxt")
     param: Message = read_only("change its fields, as in solver.param.base_lr = 0.01")
 
-    def __init__(self, solver_file: StrPath | SolverSettings, *, parallel: bool = False):
+    def __init__(
+        self,
+        solver_file: StrPath | SolverSettings,
+        *,
+        parallel: bool = False,
+        fork: str | None = None,
+    ):
         ranks = world() if parallel else ALONE
         self._settings = settings = (
             solver_file if isinstance(solver_file, SolverSettings) else SolverSettings(solver_file)
@@ -80,9 +88,11 @@ class Solver:
             snapshots.check_writable(settings)
         if p.random_seed >= 0:
             set_random_seed(p.random_seed)
-        self.net = net_from(settings.train_net())
-        self.test_nets = [net_from(net) for net in settings.test_nets()]
+        with fork_scope(fork):
+            self.net = net_from(settings.train_net())
+            self.test_nets = [net_from(net) for net in settings.test_nets()]
         for net in (self.net, *self.test_nets):
+            net._skips_misfits = p.ignore_shape_mismatch
             for path in (path.strip() for paths in p.weights for path in paths.split(",")):
                 if not ranks.rank or os.path.exists(path):  # all take rank 0's before a step
                     net.copy_from(path)
@@ -95,6 +105,9 @@ class Solver:
         for x in engine_of(self.net).parameters:
             if x.differentiable:
                 self._updater.append((x.tensor, x.gradient), x.lr_mult, x.decay_mult)
+        if p.sparse_mode:
+            filters = (x for x in engine_of(self.net).layers if x.type == "Convolution")
+            self._updater._keeps_zeros = {layer.parameters[0].tensor for layer in filters}
         self._stepper = Step(self._updater, leave_steps=True)
         self._turn = engine_of(self.net).turn
         self._display = Display(p, self.net)
@@ -177,12 +190,14 @@ class Solver:
         try:
             remaining = operator.index(iters)
             while remaining > 0:
-                if self._due(p.test_interval) and (self.iter > 0 or p.test_initialization):
+                if self._test_is_due() and (self.iter > 0 or p.test_initialization):
                     self._stepper.settle()
                     self._test_all(tolerant)
                 if self._agreed_request() in _STOPS:
                     break
                 remaining -= self._turn.run(self._iterate, remaining)
+                if p.sparse_mode and is_due(p.sparsity_step_iter, self.iter - 1):
+                    self._prune()
                 asked = self._agreed_request() == "snapshot"
                 if asked and self.request == "snapshot":
                     self.request = None
@@ -196,7 +211,8 @@ class Solver:
         """Take one iteration, or several where nothing falls due among them. Says how many."""
         p, backend, following = self.param, current_backend(), self.iter + 1
         # The last is left to Python, which sees to the blobs that a user holds or will look at.
-        quiet = [most - 2, *(-following % x for x in (p.test_interval, p.display) if x > 0)]
+        events = (p.test_offset, p.test_interval), (0, p.display)
+        quiet = [most - 2, *((first - following) % x for first, x in events if x > 0)]
         quiet += [-following % p.snapshot - 1] if p.snapshot > 0 else []
         # The rate's drops are counted by the iterations that Python takes.
         quiet += [self._rates.until_a_drop(self.iter) - 1]
@@ -259,7 +275,7 @@ class Solver:
             smoothed = self._display.smoothed_loss(loss)
             self.progress.note(f"Iteration {self.iter}, loss = {smoothed:g}")
             self._display.losses.append(loss)
-        if self._due(p.test_interval):
+        if self._test_is_due():
             self._test_all(tolerant=False)
         self.progress.note("Optimization Done.")
 
@@ -311,6 +327,7 @@ class Solver:
         snapshots.load(snapshot, self.net, self._history())
         self.iter = snapshot.state.iteration
         self._rates.current_step = snapshot.state.current_step
+        self._rates.plateau = snapshot.state.plateau
         self._continuity.restore(snapshot.run)
 
     def _run_state(self, together: bool) -> Message:
@@ -322,7 +339,9 @@ class Solver:
         non_finite.require_finite_weights(engine_of(self.net), self.iter)
         snapshots.check_writable(self._settings)
         history = [storage.read() for storage in self._history()]
-        state = SolverState(self.iter, "", history, self._rates.current_step)
+        state = SolverState(
+            self.iter, "", history, self._rates.current_step, b"", self._rates.plateau
+        )
         label = "best" if best else f"iter_{self.iter}"
         snapshots.save(self._settings, label, self.net, state, run, self.progress.note)
         self._saved = self._saved if best else self.iter
@@ -348,11 +367,15 @@ class Solver:
         """Before the first step, every rank takes what rank 0 has built, loaded or restored."""
         if self.ranks.size > 1 and (again or not self._synchronized):
             self._synchronized = True
-            counts = Storage.of(np.array([self.iter, self._rates.current_step]))
+            counts = Storage.of(
+                np.array([self.iter, self._rates.current_step, *self._rates.plateau])
+            )
             nets = [self.net, *self.test_nets]
             weights = [x.blob.data_storage for net in nets for x in engine_of(net).parameters]
             self.ranks.broadcast([counts, *dict.fromkeys(weights), *self._history()])
-            self.iter, self._rates.current_step = counts.read().tolist()
+            iteration, drops, lowest, since = counts.read().tolist()
+            self.iter, self._rates.current_step = int(iteration), int(drops)
+            self._rates.plateau = Plateau(lowest, int(since))
             self._continuity.share_out()
 
     def _agreed_request(self) -> str | None:
@@ -374,6 +397,15 @@ class Solver:
     def _due(self, interval: int) -> bool:
         return is_due(interval, self.iter)
 
+    def _test_is_due(self) -> bool:
+        return is_due(self.param.test_interval, self.iter - self.param.test_offset)
+
+    def _prune(self) -> None:
+        from dragonlite.caffe.forks.ti.sparsity import prune
+
+        self._stepper.settle()
+        self._turn.run(prune, engine_of(self.net).layers, self.param, self.iter - 1)
+
     def _test_all(self, tolerant: bool) -> None:
         if not self.test_nets:
             return
@@ -386,12 +418,16 @@ class Solver:
         ):
             self.progress.testing(self.iter, index)
             net.share_with(self.net)
-            scores = testing.run_test(net, count, self.ranks, lambda: self.request in _STOPS)
+            tally = testing.Tally(net, self.param.ap_version, self.param.eval_type == "detection")
+            scores = testing.run_test(tally, net, count, self.ranks, lambda: self.request in _STOPS)
             if scores is None:
                 self.progress.note("Test interrupted.")
                 return
             if self.param.test_compute_loss:
                 self.progress.note(f"Test loss: {scores.loss:g}")
+            for classes in scores.precisions.values() if self.param.show_per_class_result else ():
+                for label, precision in classes.items():
+                    self.progress.note(f"class{label}: {precision:g}")
             self.progress.tested(self.iter, index, scores.outputs)
             if self._best and self._best.net == index:
                 self._judge(self._best, scores, tolerant)
@@ -440,7 +476,7 @@ def parts_of(solver: Solver) -> SolverParts:
     return solver._parts
 
 
-def get_solver(solver_file: StrPath, *, parallel: bool = False) -> Solver:
+def get_solver(solver_file: StrPath, *, parallel: bool = False, fork: str | None = None) -> Solver:
     """The solver of the type that the file names."""
     settings = SolverSettings(solver_file)
-    return _SOLVERS.get(settings.type, Solver)(settings, parallel=parallel)
+    return _SOLVERS.get(settings.type, Solver)(settings, parallel=parallel, fork=fork)

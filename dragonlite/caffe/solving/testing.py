@@ -14,12 +14,15 @@ from dragonlite.caffe.engine.layer import NetLayer, SourceLayer
 from dragonlite.caffe.engine.net import Net, engine_of
 from dragonlite.caffe.solving.progress import Output
 from dragonlite.core.memory import Array
+from dragonlite.errors import ShapeError
 from dragonlite.runtime.ranks import Ranks
 
 
 class Scores(NamedTuple):
     loss: float
     outputs: list[Output]
+    #: For each output that scores detections, the average precision of each class.
+    precisions: dict[str, dict[int, float]]
 
 
 def can_be_shared(net: Net) -> bool:
@@ -65,20 +68,65 @@ def _share(net: Net, count: int, ranks: Ranks) -> int:
     return len(range(turn, count, ranks.size))
 
 
-def run_test(net: Net, count: int, ranks: Ranks, stopping: Callable[[], bool]) -> Scores | None:
+class Tally:
+    """What a test keeps of a net's outputs: sums, but for the rows of scored detections."""
+
+    def __init__(self, net: Net, ap_version: str = "Integral", all_detect: bool = False):
+        """With `all_detect`, any output with rows of 5 has scored detections, whatever made it."""
+        self._net, self._version, self._batches = net, ap_version, 0
+        scored = {x.name for y in engine_of(net).layers if y.kind.scores_detections for x in y.tops}
+        self._rows: dict[str, list[Array]] = {
+            name: []
+            for name in net.outputs
+            if name in scored or (all_detect and net.blobs[name].shape[-1:] == (5,))
+        }
+        self._sums = {name: np.zeros(()) for name in net.outputs}
+
+    def add(self) -> list[Output]:
+        """Count the outputs as they are now. It gives those that are to be averaged."""
+        plain = []
+        for name, values in zip(self._net.outputs, _arrays(self._net), strict=True):
+            if name in self._rows:
+                self._rows[name].append(values.reshape(-1, 5).astype(float))
+                continue
+            if self._batches and self._sums[name].size != values.size:
+                raise ShapeError(
+                    f"output {name!r} has {values.size} values in batch {self._batches}, but had"
+                    f" {self._sums[name].size}, so it has no mean",
+                    fix="reduce it to a fixed size, or end it with a Silence layer",
+                )
+            self._sums[name] = self._sums[name] + values.ravel().astype(float)
+            plain += [Output(name, value, 0) for value in values.ravel().tolist()]
+        self._batches += 1
+        return plain
+
+    def figures(self, count: int) -> tuple[list[Array], dict[str, dict[int, float]]]:
+        """Each output's share of a mean over `count` batches, or its mAP; and each class's AP."""
+        means, classes = {name: x / max(count, 1) for name, x in self._sums.items()}, {}
+        for name, rows in self._rows.items():
+            from dragonlite.caffe.forks.ssd.precision import precisions
+
+            mean, classes[name] = precisions(np.vstack([np.empty((0, 5)), *rows]), self._version)
+            means[name] = np.array(mean)
+        return list(means.values()), classes
+
+
+def run_test(
+    tally: Tally, net: Net, count: int, ranks: Ranks, stopping: Callable[[], bool]
+) -> Scores | None:
     """The means over `count` batches, or None if a rank was told to stop."""
-    loss, means = 0.0, [np.zeros(()) for _ in net.outputs]
-    interrupted = False
+    loss, interrupted = 0.0, False
     for _ in range(_share(net, count, ranks)):
         if interrupted := stopping():
             break
         loss += forward(net) / count
-        means = [
-            mean + x.astype(float) / count for mean, x in zip(means, _arrays(net), strict=True)
-        ]
+        tally.add()
+    means, classes = tally.figures(count)
     if ranks.size > 1:
         mine = json.dumps([interrupted, loss, *(mean.tolist() for mean in means)])
         flags, losses, *parts = zip(*map(json.loads, ranks.gather(mine.encode())), strict=True)
         interrupted, loss = any(flags), sum(losses)
         means = [sum(map(np.array, part), np.zeros(())) for part in parts]
-    return None if interrupted else Scores(loss, outputs_of(net, means) if count > 0 else [])
+    return (
+        None if interrupted else Scores(loss, outputs_of(net, means) if count > 0 else [], classes)
+    )

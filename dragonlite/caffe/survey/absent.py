@@ -4,26 +4,31 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from dragonlite.caffe.data.transform import crop_of
+from dragonlite.caffe.engine.registry import LayerType
 from dragonlite.caffe.formats.weights import read_blob_file
 from dragonlite.errors import Error
 from dragonlite.proto import Message
 
 # By a word in the source's path. Nets for these sets seldom crop, so nothing else gives the size.
-_WELL_KNOWN = {"mnist": (1, 28, 28), "cifar": (3, 32, 32)}
+_WELL_KNOWN = {"mnist": (1, 28, 28), "cifar": (3, 32, 32), "camvid": (3, 360, 480)}
 _USUAL = (3, 224, 224)
 
 
 def assumed_shapes(
-    layer: Message, block: str, first: tuple[int, ...] | None
+    layer: Message, kind: LayerType, first: tuple[int, ...] | None
 ) -> list[tuple[int, ...]]:
-    """The tops' shapes: images (or `first`, if given), then labels. `block` has the batch size."""
-    settings = getattr(layer, block)
-    first = first or (settings.batch_size, *_image(settings, layer.transform_param))
-    return [first] + [first[:1]] * (len(layer.top) - 1)
+    """The tops' shapes: images (or `first`, if given), then labels."""
+    settings = getattr(layer, kind.source_block)
+    image = first or (settings.batch_size, *_image(settings, layer.transform_param))
+    if kind.assumed_shapes:
+        return list(kind.assumed_shapes(layer, image))[: len(layer.top)]
+    return [image] + [image[:1]] * (len(layer.top) - 1)
 
 
 def _image(settings: Message, transform: Message) -> tuple[int, int, int]:
-    named = (shape for word, shape in _WELL_KNOWN.items() if word in settings.source.lower())
+    source = getattr(settings, "source", "").lower()
+    named = (shape for word, shape in _WELL_KNOWN.items() if word in source)
     channels, height, width = next(named, _USUAL)
     if transform.mean_file:
         with suppress(Error, ValueError):
@@ -32,6 +37,7 @@ def _image(settings: Message, transform: Message) -> tuple[int, int, int]:
         channels = len(transform.mean_value)
     if transform.force_gray or not getattr(settings, "is_color", True):
         channels = 1
-    height = transform.crop_size or getattr(settings, "new_height", 0) or height
-    width = transform.crop_size or getattr(settings, "new_width", 0) or width
+    crop, resized = crop_of(transform), transform.resize_param
+    height = crop[0] or resized.height or getattr(settings, "new_height", 0) or height
+    width = crop[1] or resized.width or getattr(settings, "new_width", 0) or width
     return channels, height, width

@@ -83,7 +83,7 @@ def _spare_stream() -> Storage:
 
 def runs_user_code(spec: LayerSpec) -> bool:
     """Whether building this layer would import a module of the user's."""
-    kind = find_type(spec.proto.type)
+    kind = find_type(spec.proto.type, spec.proto.fork)
     return kind is not None and kind.user_code
 
 
@@ -140,7 +140,7 @@ def _tops(
                 shapes = source.shapes
         except FileError:
             facts.assumed = proto.top[0] not in given
-            shapes = assumed_shapes(proto, kind.source_block, given.get(proto.top[0]))
+            shapes = assumed_shapes(proto, kind, given.get(proto.top[0]))
     return [given.get(name, shape) for name, shape in zip(proto.top, shapes, strict=True)]
 
 

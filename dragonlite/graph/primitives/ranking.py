@@ -24,7 +24,7 @@ class TopIndices(Op, saved_as="top_indices"):
 
     def infer(self, x: Tensor) -> Spec:
         self.require_axis(self.axis, x)
-        # The count is a symbol only in the graphs that stand for exported detectors.
+        # `ops.ranking.best_indices` may make the count a symbol.
         if isinstance(self.count, int) and self.count < 1:
             raise self.invalid("it takes no element")
         size = x.shape[self.axis]

@@ -14,7 +14,7 @@ from dragonlite.graph.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class Survivors(Op):
+class Survivors(Op, saved_as="survivors"):
     """Marks the first `limit` boxes in each group that no earlier survivor overlaps too much.
 
     Its inputs are boxes of shape (groups, count, 4), best first, and their scores. A score of

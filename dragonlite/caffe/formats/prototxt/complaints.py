@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from google.protobuf.descriptor import FieldDescriptor
 
 from dragonlite.base.files import decode_name
-from dragonlite.caffe.formats.prototxt.foreign import OWN_LAYER, fork_of_field, fork_of_layer
+from dragonlite.caffe.formats.dialects.index import OWN_LAYER, lacking_field, lacking_layer
 from dragonlite.caffe.formats.prototxt.tokens import END, INTEGER_RANGES, is_string
 from dragonlite.caffe.formats.prototxt.user_blocks import block_of
 from dragonlite.errors import did_you_mean
@@ -110,10 +110,10 @@ def stray_token(token: str) -> Complaint:
 
 def foreign_layer(layer_type: str | None) -> Complaint | None:
     """The complaint about an unsupported layer type, if its fork is known."""
-    fork = fork_of_layer(layer_type or "")
+    fork = lacking_layer(layer_type or "")
     if fork is None:
         return None
-    problem = f"layer type {layer_type!r} comes from {fork.name}, and is not supported"
+    problem = f"layer type {layer_type!r} comes from {fork}, and is not supported"
     return Complaint(problem, fork.advice or OWN_LAYER)
 
 
@@ -174,8 +174,8 @@ def unknown_field(
             return Complaint(problem, f"the one in their schema is {registered.name!r}")
     elif foreign := foreign_layer(layer_type):
         return Complaint(f"{foreign.problem}; nor is its field {name!r}", foreign.fix)
-    if fork := fork_of_field(message.name, name):
-        problem = f"field {name!r} comes from {fork.name}, and is not supported"
+    if fork := lacking_field(message.name, name):
+        problem = f"field {name!r} comes from {fork}, and is not supported"
         return Complaint(problem, fork.advice or "remove it, if the net can do without it")
     if not open_blocks:
         return _unknown_top_level_field(name, message)

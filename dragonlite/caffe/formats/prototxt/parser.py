@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from google.protobuf.descriptor import FieldDescriptor
 
 from dragonlite.base.limits import require_memory
+from dragonlite.caffe.formats.dialects.index import load_installed
 from dragonlite.caffe.formats.prototxt import complaints
 from dragonlite.caffe.formats.prototxt.complaints import Complaint
 from dragonlite.caffe.formats.prototxt.harmless import OTHER_ENGINES, is_harmless
@@ -26,6 +27,11 @@ from dragonlite.proto import Message
 _PARSED_BYTES = 48  # for each character: its share of the tokens and their positions
 _CLOSER_OF = {"{": "}", "<": ">"}
 _LAYER_MESSAGES = ("LayerParameter", "V1LayerParameter", "V0LayerParameter")
+# Fields that only some forks repeat, and where the further values go.
+_REPEATED_IN_FORKS = {
+    "caffe.TransformationParameter.resize_param": "more_resize_param",
+    "caffe.SolverParameter.device_id": "more_device_id",
+}
 
 
 class _Block(NamedTuple):
@@ -120,13 +126,19 @@ class Parser:
         return token
 
     def _registered_block(self, message: Message, name: str) -> Any:
-        if message.DESCRIPTOR.name != "LayerParameter" or not is_block_name(name):
+        if message.DESCRIPTOR.name != "LayerParameter":
+            return None
+        if name.endswith("_param") and name not in message.DESCRIPTOR.fields_by_name:
+            load_installed(self._layer().get("type", ""))
+        if not is_block_name(name):
             return None
         block = block_of(self._layer().get("type"))
         return block if block is not None and block.name == name else None
 
     def _field(self, message: Message, field: Any, source: Source, line: int) -> None:
         """Read all that follows a field's name: one value, or a list of them."""
+        if more := _REPEATED_IN_FORKS.get(field.full_name):
+            field = self._first_or_more(message, field, more, source)
         occurrences = source.children.setdefault(field.name, [])
         repeated = _is_repeated(field)
         if occurrences and not repeated:
@@ -142,6 +154,12 @@ class Parser:
                 occurrences.append(self._value(message, field, self._token.line))
             if not self._accept("]"):
                 raise self._error(self._token.line, complaints.open_list(field, self._token.text))
+
+    def _first_or_more(self, message: Message, field: Any, more: str, source: Source) -> Any:
+        """`field` for its first value, and the field `more` for a list or a later one."""
+        listed = "[" in (token.text for token in self._tokens[self._position : self._position + 2])
+        later = listed or field.name in source.children
+        return message.DESCRIPTOR.fields_by_name[more] if later else field
 
     def _value(self, message: Message, field: Any, line: int) -> Source:
         source = Source(self._file, line)

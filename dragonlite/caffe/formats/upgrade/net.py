@@ -47,9 +47,12 @@ def _input_layers(net: Located) -> list[Located]:
         return []
     where = net.source.child("input")
     shapes = [list(shape.dim) for shape in message.input_shape]
-    shapes += [message.input_dim[i : i + 4] for i in range(0, len(message.input_dim), 4)]
     count = len(message.input)
-    if len(shapes) not in (0, count) or len(message.input_dim) % 4:
+    # C3D gives each input a length too.
+    in_time = any(layer.type == layer.CONVOLUTION3D for layer in message.layers)
+    rank = 5 if in_time and len(message.input_dim) == 5 * count else 4
+    shapes += [message.input_dim[i : i + rank] for i in range(0, len(message.input_dim), rank)]
+    if len(shapes) not in (0, count) or len(message.input_dim) % rank:
         error = NetError(
             f"{count} inputs have {len(message.input_shape)} input_shape and "
             f"{len(message.input_dim)} input_dim fields",

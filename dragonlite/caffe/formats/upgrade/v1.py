@@ -11,11 +11,14 @@ _IRREGULAR = {
     "ABSVAL": "AbsVal",
     "ARGMAX": "ArgMax",
     "BNLL": "BNLL",
+    "CONVOLUTION3D": "Convolution3D",
+    "DECONVOLUTION3D": "Deconvolution3D",
     "HDF5_DATA": "HDF5Data",
     "HDF5_OUTPUT": "HDF5Output",
     "LRN": "LRN",
     "MVN": "MVN",
     "NONE": "",
+    "POOLING3D": "Pooling3D",
     "RELU": "ReLU",
     "SOFTMAX_LOSS": "SoftmaxWithLoss",
     "TANH": "TanH",
@@ -30,6 +33,7 @@ _PER_PARAMETER = {
 _DATA_BLOCKS = {
     "Data": "data_param",
     "ImageData": "image_data_param",
+    "VideoData": "image_data_param",
     "WindowData": "window_data_param",
 }
 #: Settings that data layers had of their own, before there was a `transform_param`.

@@ -1,0 +1,1 @@
+"""What `caffe.model_libs` holds. Layers have the names that SSD's published weights need."""

@@ -1,0 +1,1 @@
+"""OpenCV's reading of Caffe's nets, which `dragonlite.dnn` follows."""
