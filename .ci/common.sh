@@ -58,6 +58,13 @@ conformance() {
     DRAGONLITE_STRICT=1 "${launcher[@]}" python "$suite" check --names "$scratch/cases" "$@"
 }
 
+# ssd [OPTION...]: the cases of SSD's training, with conformance's options.
+ssd() {
+    local launcher=()
+    [[ " $* " != *" --device gpu "* ]] || launcher=("$root/tests/cuda_on_host/run")
+    DRAGONLITE_STRICT=1 "${launcher[@]}" python "$shared/conformance/run.py" check --cases "$shared/ssd" "$@"
+}
+
 zoo() {
     DRAGONLITE_STRICT=1 python "$shared/zoo/check.py" | grep -v '^ok '
 }

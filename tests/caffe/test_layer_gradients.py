@@ -16,8 +16,8 @@ every_case = pytest.mark.parametrize("name", CASES)
 def test_every_bvlc_layer_with_a_gradient_has_a_case():
     bvlc = {
         name
-        for name, entry in registry._TYPES.items()
-        if entry.kind == "graph" and ".forks" not in entry.build.__module__
+        for (fork, name), entry in registry._TYPES.items()
+        if entry.kind == "graph" and not fork
     }
     assert bvlc - {name.split()[0] for name in CASES} == {"Accuracy", "ArgMax", "Threshold"}
 

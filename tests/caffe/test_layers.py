@@ -40,7 +40,7 @@ def test_accuracy(tmp_path, backend):
 
 
 def test_add_blob_names_parameters_in_the_workspace(tmp_path, monkeypatch, workspace):
-    monkeypatch.setattr(registry, "_TYPES", dict(registry._known_types()))
+    monkeypatch.setattr(registry, "_USERS", {})
 
     @registry.layer("Affine", bottoms=1, tops=1)
     def affine(ctx, x):

@@ -79,7 +79,7 @@ def test_settings_that_change_no_result(tmp_path):
     np.testing.assert_array_equal(*(x.net.params["conv1"][0].data for x in solvers))
 
 
-@pytest.mark.parametrize("setting", ["larc: true", "min_lr: 0.1", "richness:", "engine {"])
+@pytest.mark.parametrize("setting", ["larc_turbo: true", "stage_lr: 0.1", "richness:", "engine {"])
 def test_settings_that_would_matter_are_refused(setting, tmp_path):
     with pytest.raises(FormatError, match=setting.split()[0].strip(":")):
         make_solver(tmp_path, settings=f"{SGD} {setting}")

@@ -210,7 +210,7 @@ def test_a_field_with_no_effect_is_named_in_a_warning():
     ("kind", "settings", "message"),
     [
         ("Celu", "a_param { alpha: big }", "alpha is big"),
-        ("Reorg", "a_param { reorg_stride: 0 }", "reorg_stride is 0"),
+        ("Reorg", "a_param { reorg_stride: 0 }", "stride is 0"),
         ("Resize", "a_param { interpolation: 'cubic' zoom_factor: 2 }", "cannot interpolate"),
         ("Pooling", "pooling_param { kernel_size: 2 pad_mode: 'SAME' }", "pad_mode is not supp"),
         ("Pooling", "a_param { kernel_size: 2 pool: MEDIAN }", "pool is MEDIAN"),

@@ -65,6 +65,13 @@ def test_saliency(tmp_path):
     assert is_a_picture(tmp_path / "saliency.png")
 
 
+@pytest.mark.slow
+def test_shapes_detector(tmp_path):
+    result = python(ROOT / "examples/shapes_detector/train.py", cwd=tmp_path)
+    assert float(re.findall(r"mAP = ([\d.]+)", result.stderr)[-1]) > 0.85
+    assert is_a_picture(tmp_path / "detections.png")
+
+
 def test_lenet_on_the_sample(tmp_path):
     result = python(LENET, "--iterations", "200", cwd=tmp_path)
     assert "6,900 training and 1,000 test images" in result.stdout

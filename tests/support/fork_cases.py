@@ -34,8 +34,8 @@ def length(x, axes, eps):
 case("Permute", "permute_param { order: [2, 0] }", lambda x: x.transpose(2, 0, 1, 3))
 case(
     "Normalize",
-    "norm_param { across_spatial: false channel_shared: false eps: 0.5 }",
-    lambda x, scale: x / length(x, 1, 0.5) * f.channelwise(scale),
+    "norm_param { across_spatial: false eps: 0.5 }",
+    lambda x, scale: x / length(x, 1, 0.5) * scale,
 )
 case("Normalize by default", "", lambda x, scale: x / length(x, (1, 2, 3), 0) * scale)
 case(

@@ -14,7 +14,7 @@ from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.core.arrays import as_array
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
-from dragonlite.core.sizes import Dim, constant_shape
+from dragonlite.core.sizes import Dim, Shape, constant_shape
 from dragonlite.core.storage import Storage
 from dragonlite.errors import NetError, Origin
 from dragonlite.graph.requirements import require_same_shape
@@ -151,6 +151,12 @@ class LayerContext:
         if self._owned.constant is None:
             self._owned.constant = Storage.of(as_array(values(), None, "a constant"))
         return self._leaf_for(self._owned.constant)
+
+    def first_sizes(self, sizes: Shape) -> list[int]:
+        """What these sizes were as the net was built. They take the place of a `constant`."""
+        return list(
+            self.constant(lambda: np.array(constant_shape(sizes), np.int64)).get_value().tolist()
+        )
 
     def _leaf_for(self, storage: Storage) -> Tensor:
         leaf = Tensor.leaf(storage.shape, storage.dtype, storage)

@@ -174,6 +174,7 @@ def load_weights(layers: Sequence[NetLayer], path: StrPath, skips_misfits: bool 
         for name, blobs in stored
         if name in targets and (blobs or name not in weighted)
     ]
+    _warn_of_another_fork(layers, entries, source)
     if skips_misfits:
         matches = [(x, blobs) for x, blobs in matches if not _misfit(x, blobs, needed[x])]
     for layer, blobs in matches:
@@ -181,7 +182,6 @@ def load_weights(layers: Sequence[NetLayer], path: StrPath, skips_misfits: bool 
             raise _mismatch(layer, problem, source)
     _assign(matches)
     _load_grids(layers, entries, source)
-    _warn_of_another_fork(layers, entries, source)
 
     waiting = [name for name, layer in targets.items() if layer.parameters]
     if waiting and weighted.isdisjoint(waiting):

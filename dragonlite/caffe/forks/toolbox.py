@@ -31,7 +31,7 @@ from dragonlite.caffe.forks.ssd.output import DetectionOutput, as_top, detection
 from dragonlite.caffe.forks.ssd.priors import box_sizes, priors, stated_sizes
 from dragonlite.caffe.forks.ssd.results import detection_files
 from dragonlite.core.memory import Array
-from dragonlite.core.sizes import Dim, Shape, constant_shape
+from dragonlite.core.sizes import Dim, Shape
 from dragonlite.graph.requirements import require_equal
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.array import along, arange
@@ -114,16 +114,20 @@ def scale_filter(ctx: LayerContext, x: Tensor) -> Tensor:
     return x * factors.reshape(x.shape[:2] + (1,) * (x.ndim - 2))
 
 
-def _blank(p: Message, scores: Tensor) -> int:
+def _blank(ctx: LayerContext, p: Message, scores: Tensor) -> int:
     """The last class, unless `blank_index` names another."""
-    stated = p.HasField("blank_index") and p.blank_index >= 0
-    return int(p.blank_index) if stated else constant_shape(scores.shape[2:])[0] - 1
+    if p.HasField("blank_index") and p.blank_index >= 0:
+        return int(p.blank_index)
+    (classes,) = ctx.first_sizes(scores.shape[2:])
+    message = f"the scores have shape {{}}, but the net was built for {classes} classes"
+    require_equal(scores.shape[2], classes, message, scores.shape, fix="set blank_index")
+    return classes - 1
 
 
 @layer("CTCLoss", bottoms=3, tops=1, loss=True, constants=[1, 2], recurrent=True)
 def ctc_loss(ctx: LayerContext, x: Tensor, marks: Tensor, labels: Tensor) -> Tensor:
     scores = as_scores(x)
-    blank = _blank(ctx.proto.ctc_loss_param, scores)
+    blank = _blank(ctx, ctx.proto.ctc_loss_param, scores)
     return mean_loss(scores, by_steps(labels, scores), blank, durations(marks, scores))
 
 
@@ -134,7 +138,7 @@ def ctc_greedy_decoder(
     """The sequences; perhaps minus the sums of their scores; and, given labels, the accuracy."""
     p, scores = ctx.proto.ctc_decoder_param, ops.stop_gradient(as_scores(x))
     live = along(arange(scores.shape[0]), 0, 2) < durations(marks, scores)
-    found = greedy_labels(scores, _blank(p, scores), p.ctc_merge_repeated, live)
+    found = greedy_labels(scores, _blank(ctx, p, scores), p.ctc_merge_repeated, live)
     tops = [decoded_top(found), -ops.where(live, scores.max(2), 0).sum(0).reshape((-1, 1, 1, 1))]
     if labels is None:
         if ctx.top_count > 2:

@@ -286,7 +286,8 @@ def _kind_of(content: memoryview) -> str | None:
     tags = set()
     for part in read_fields(content):
         tag = (part.number, part.wire_type)
-        if part.number == DATA and part.wire_type != VARINT:
+        # After its history, SSD's solver state has a float with the number of a blob's values.
+        if part.number == DATA and part.wire_type != VARINT and (_HISTORY, DELIMITED) not in tags:
             return _BLOB_FILE
         tags.add(tag)
     if (_LAYER, DELIMITED) in tags:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+import dragonlite.graph.primitives.matching
+import dragonlite.graph.primitives.nonzero
 import dragonlite.graph.primitives.quantization
 import dragonlite.ops  # noqa: F401  (importing an operator registers its saved name)
 from dragonlite.core.archive import Archive, stored_dtype

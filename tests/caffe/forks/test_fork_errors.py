@@ -5,7 +5,7 @@ import re
 import pytest
 
 import dragonlite as dg
-from tests.support.nets import inputs, layer, make_net, make_solver
+from tests.support.nets import inputs, layer, make_net
 
 X = inputs(x=(1, 4, 5, 5), rois=(1, 5))
 
@@ -20,13 +20,10 @@ def complaint(tmp_path, text):
 @pytest.mark.parametrize(
     ("kind", "settings", "words"),
     [
-        ("AnnotatedData", "transform_param { resize_param {} }", "SSD.*resize_param.*out of scope"),
-        ("MultiBoxLoss", "", "weiliu89.*out of scope"),
-        ("Data", "transform_param { distort_param {} }", "distort_param.*SSD.*out of scope"),
-        ("MPIGather", "mpi_param { root: 0 }", "Dragon.*MPI ranks"),
-        ("DenseImageData", "", "SegNet.*register_layer"),
-        ("SoftmaxWithLoss", "loss_param { class_weighting: 2 }", "class_weighting.*SegNet"),
-        ("Pooling", "pooling_param { avg_include_pad: false }", "avg_include_pad.*Intel"),
+        ("MPIGather", "mpi_param { root: 0 }", "'dragon'.*not supported"),
+        ("FixedNeuron", "", "'xilinx'.*dragonlite quantize"),
+        ("MultiStageMeanfield", "", "'crf-as-rnn'.*register_layer"),
+        ("Pooling", "pooling_param { avg_include_pad: false }", "avg_include_pad.*'intel'"),
         ("Wavelet", "", "unknown layer type 'Wavelet'.*register_layer"),
         ("Wavelet", "wavelet_param {}", "wavelet_param.*register_layer"),
     ],
@@ -37,16 +34,7 @@ def test_what_we_lack_is_named(kind, settings, words, tmp_path):
 
 
 def test_a_forks_type_in_the_older_syntax_is_named(tmp_path):
-    assert "C3D" in complaint(tmp_path, 'layers { name: "y" type: POOLING3D }')
-
-
-def test_ssds_solver_and_model_libs_are_out_of_scope(tmp_path):
-    with pytest.raises(dg.Error, match=r"(?s)solver.prototxt:3.*eval_type.*out of scope"):
-        make_solver(tmp_path, settings='eval_type: "detection"')
-    with pytest.raises(ImportError, match="out of scope"):
-        from dragonlite.caffe.model_libs import VGGNetBody  # noqa: F401
-    with pytest.raises(dg.Error, match="out of scope"):
-        exec("from dragonlite.caffe.model_libs import *", {})
+    assert "C3D" in complaint(tmp_path, 'layers { name: "y" type: VOXEL_SOFTMAX }')
 
 
 @pytest.mark.parametrize(
@@ -73,7 +61,12 @@ def test_ssds_solver_and_model_libs_are_out_of_scope(tmp_path):
         ("Interp", "x", "interp_param { height: 3 }", "no size"),
         ("Interp", "x", "interp_param { zoom_factor: 2 pad_beg: -5 }", "leave nothing"),
         ("Upsample", "x", "upsample_param { scale: 0 }", "scale is 0"),
-        ("BN", "x", "bn_param { frozen: true bn_mode: LEARN }", "SegNet's bn_mode and PSPNet's"),
+        (
+            "BN",
+            "x",
+            "bn_param { frozen: true bn_mode: LEARN }",
+            "pspnet's frozen, and segnet's bn_mode",
+        ),
         ("ConvolutionDepthwise", "x", "convolution_param { num_output: 3 kernel_size: 1 }", "4 ch"),
         ("ShuffleChannel", "x", "shuffle_channel_param { group: 3 }", "3 groups"),
         ("Axpy", "x x x", "", "a factor for each image and channel"),

@@ -8,7 +8,6 @@ import pytest
 
 import dragonlite as dg
 import dragonlite.caffe as caffe
-from dragonlite.caffe.catalog import custom
 from dragonlite.caffe.engine import registry
 from dragonlite.caffe.formats.prototxt import user_blocks
 from dragonlite.proto import caffe_pb2
@@ -21,8 +20,7 @@ DOCS = Path(__file__).resolve().parents[3] / "docs/layers.md"
 
 @pytest.fixture(autouse=True)
 def _private_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_TYPES", dict(registry._known_types()))
-    monkeypatch.setattr(custom, "_registered", set())
+    monkeypatch.setattr(registry, "_USERS", {})
     monkeypatch.setattr(user_blocks, "_blocks", {})
 
 

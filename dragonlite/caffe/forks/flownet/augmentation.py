@@ -20,7 +20,7 @@ from dragonlite.caffe.forks.flownet.layers import pixel_grid, require_flow
 from dragonlite.caffe.forks.gradients import passes_so_far
 from dragonlite.core.dtypes import FLOAT32, INT64
 from dragonlite.core.memory import Array
-from dragonlite.core.sizes import Dim, constant_shape
+from dragonlite.core.sizes import Dim
 from dragonlite.graph.primitives.gather import Gather
 from dragonlite.graph.requirements import require_at_least, require_equal
 from dragonlite.graph.tensor import Tensor
@@ -76,7 +76,7 @@ def _augmented(ctx: LayerContext, x: Tensor, table: Tensor, draws: Draws) -> Ten
         raise ctx.error(
             f"{others[0]} needs chromatic_eigvec", f"{_BLOCK}.{others[0]}", "give its 9 numbers"
         )
-    if ctx.constant(lambda: np.array(constant_shape(x.shape[1:2]))).get_value().item() == 3:
+    if ctx.first_sizes(x.shape[1:2]) == [3]:
         y = recolored(y, table, p.max_multiplier)
     return with_effects(y, table, draws.normal(y.shape), p.max_multiplier)
 
@@ -137,11 +137,7 @@ def generate_parameters(ctx: LayerContext, *bottoms: Tensor) -> Tensor:
         (p.bottomheight, p.bottomwidth),
         (p.crop_height, p.crop_width),
     )
-    from_image = (
-        len(bottoms) == 1
-        and ctx.constant(lambda: np.array(constant_shape(bottoms[0].shape[2:]))).get_value().max()
-        > 1
-    )
+    from_image = len(bottoms) == 1 and max(ctx.first_sizes(bottoms[0].shape[2:])) > 1
     if len(bottoms) == 3:
         size, crop = _sides(bottoms[1]), _sides(bottoms[2])
     elif from_image:

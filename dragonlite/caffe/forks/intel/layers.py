@@ -22,7 +22,6 @@ from dragonlite.caffe.forks.yolov2 import grid_evaluation
 from dragonlite.caffe.formats.definition import NetDefinition
 from dragonlite.core.memory import Array
 from dragonlite.core.quantization import WEIGHT_ZERO, Grid
-from dragonlite.core.sizes import constant_shape
 from dragonlite.graph.quantizing import quantized, sites_in
 from dragonlite.graph.requirements import require_equal
 from dragonlite.graph.tensor import Tensor
@@ -73,7 +72,7 @@ def batch_norm_in_parts(ctx: LayerContext, x: Tensor) -> Tensor:
         p.use_global_stats if p.HasField("use_global_stats") else None
     )
     each = 0 if stored else p.stats_batch_size
-    first = ctx.constant(lambda: np.array(constant_shape(x.shape[:1]) or (0,))).get_value().item()
+    (first,) = ctx.first_sizes(x.shape[:1] or (0,))
     if not each or first <= each or first % each:
         return batch_norm(ctx, x)
     message = f"a batch of {{}} is not the {first} that stats_batch_size was applied to"

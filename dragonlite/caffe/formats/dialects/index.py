@@ -411,7 +411,7 @@ _VENDORS = (
     ),
 )
 
-_GROUPS = _CLASSIFIERS, _FACES, _SINGLE_SHOT, _TWO_STAGE, _PIXELS, _SEQUENCES, _VENDORS
+_GROUPS = _CLASSIFIERS, _SINGLE_SHOT, _FACES, _TWO_STAGE, _PIXELS, _SEQUENCES, _VENDORS
 BUILT_IN = {x.name: x for x in (BVLC, *(fork for group in _GROUPS for fork in group), OPENCV)}
 
 
