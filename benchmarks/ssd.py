@@ -6,11 +6,10 @@ import contextlib
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import torch
-from timing import describe_machine, time_round
+from timing import describe_machine, race
 from torch import nn
 from torch.nn import functional
 from workloads import Blobs, Step
@@ -18,7 +17,7 @@ from workloads import Blobs, Step
 import dragonlite.caffe as caffe
 from dragonlite.caffe.model_libs import ConvBNLayer, CreateMultiBoxHead, L, P
 
-BATCH, SIDE, CLASSES, ROUNDS, LEAST_RATIO = 8, 300, 21, 7, 1.5
+BATCH, SIDE, CLASSES, LEAST_RATIO = 8, 300, 21, 1.5
 VARIANCES = [0.1, 0.1, 0.2, 0.2]
 
 
@@ -185,20 +184,7 @@ def main() -> int:
         "torch-nhwc": torch_step(solver.net, torch.channels_last),
         "dragonlite": our_step(solver),
     }
-    losses = {name: float(step(batches[0])["loss"]) for name, step in steps.items()}
-    for batch in batches * 2:  # compiles for any count of objects
-        steps["dragonlite"](batch)
-    times = np.array(
-        [[time_round(step, batches) for step in steps.values()] for _ in range(ROUNDS)]
-    ).T
-    ratios = [median(own / times[-1]) for own in times]
-    print(f"{'':12}{'ms a step':>10}{'ratio':>7}{'first loss':>12}")
-    for name, own, ratio in zip(steps, times, ratios, strict=True):
-        print(f"{name:12}{median(own) * 1e3:10.1f}{ratio:7.2f}{losses[name]:12.4f}")
-    return int(
-        min(ratios[:-1]) < LEAST_RATIO
-        or np.ptp(list(losses.values())) > 1e-3 * losses["dragonlite"]
-    )
+    return int(not race(steps, batches, LEAST_RATIO))
 
 
 if __name__ == "__main__":

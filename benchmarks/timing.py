@@ -7,16 +7,17 @@ import math
 import platform
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 from workloads import Blobs, Step
 
 from dragonlite.backends.cpu.run.threads import thread_count
 
-ROUND_SECONDS = 0.3
+ROUND_SECONDS, ROUNDS = 0.3, 7
 
 
 def time_step(step: Step, batch: Blobs) -> float:
@@ -32,6 +33,20 @@ def time_round(step: Step, batches: Sequence[Blobs]) -> float:
     while time.perf_counter() < end:
         times.append(time_step(step, next(turns)))
     return median(times)
+
+
+def race(steps: Mapping[str, Step], batches: Sequence[Blobs], least_ratio: float) -> bool:
+    """Print the times of training steps. Whether the last is so much faster, with the same loss."""
+    losses = [float(step(batches[0])["loss"]) for step in steps.values()]
+    for batch in [*batches] * 2:  # compiles for each of their shapes
+        [*steps.values()][-1](batch)
+    rounds = [[time_round(step, batches) for step in steps.values()] for _ in range(ROUNDS)]
+    times = np.array(rounds).T
+    ratios = [median(own / times[-1]) for own in times]
+    print(f"{'':12}{'ms a step':>10}{'ratio':>7}{'first loss':>12}")
+    for name, own, ratio, loss in zip(steps, times, ratios, losses, strict=True):
+        print(f"{name:12}{median(own) * 1e3:10.1f}{ratio:7.2f}{loss:12.4f}")
+    return bool(min(ratios[:-1]) >= least_ratio and np.ptp(losses) <= 1e-3 * losses[-1])
 
 
 def peak_megabytes() -> float:

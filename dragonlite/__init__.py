@@ -20,12 +20,15 @@ if TYPE_CHECKING:
     from dragonlite.graph.seeds import set_random_seed
     from dragonlite.graph.tensor import Tensor, constant
     from dragonlite.graph.workspace import Workspace, reset_default_workspace, shared
-    from dragonlite.nn import updaters
+    from dragonlite.nn import schedules, updaters
+    from dragonlite.nn.checkpoints import load_checkpoint, save_checkpoint
     from dragonlite.nn.saved import load_function
+    from dragonlite.ops.control import cond, custom_gradient, scan
     from dragonlite.quantization.quantizing import quantize
     from dragonlite.runtime.devices import get_num_threads, set_num_threads
     from dragonlite.runtime.function import function
     from dragonlite.runtime.immediate import run_operator
+    from dragonlite.runtime.while_loop import while_loop
 
 __version__ = _version.VERSION
 
@@ -34,7 +37,9 @@ __all__ = [
     "Tensor",
     "Workspace",
     "caffe",
+    "cond",
     "constant",
+    "custom_gradient",
     "device_scope",
     "dnn",
     "function",
@@ -42,6 +47,7 @@ __all__ = [
     "get_num_threads",
     "gpu",
     "grad",
+    "load_checkpoint",
     "load_function",
     "name_scope",
     "nn",
@@ -53,14 +59,29 @@ __all__ = [
     "recompute_scope",
     "reset_default_workspace",
     "run_operator",
+    "save_checkpoint",
+    "scan",
+    "schedules",
     "set_num_threads",
     "set_random_seed",
     "shared",
     "train",
     "updaters",
+    "while_loop",
 ]
 
-_SUBMODULES = ("caffe", "dnn", "errors", "gpu", "nn", "nn.updaters", "onnx", "ops", "train")
+_SUBMODULES = (
+    "caffe",
+    "dnn",
+    "errors",
+    "gpu",
+    "nn",
+    "nn.schedules",
+    "nn.updaters",
+    "onnx",
+    "ops",
+    "train",
+)
 _MEMBERS = {
     "errors": "Error",
     "graph.defaults": "get_default_workspace",
@@ -69,6 +90,9 @@ _MEMBERS = {
     "graph.seeds": "set_random_seed",
     "graph.tensor": "Tensor constant",
     "graph.workspace": "Workspace reset_default_workspace shared",
+    "nn.checkpoints": "load_checkpoint save_checkpoint",
+    "ops.control": "cond custom_gradient scan",
+    "runtime.while_loop": "while_loop",
     "nn.saved": "load_function",
     "quantization.quantizing": "quantize",
     "runtime.devices": "get_num_threads set_num_threads",

@@ -39,6 +39,7 @@ FUNCTION = Format("saved function", b"DragonLite graph", 1, graph_pb2.GraphDef, 
 WORKSPACE = Format(
     "saved workspace", b"DragonLite state", 1, graph_pb2.WorkspaceDef, "Workspace.restore"
 )
+CHECKPOINT = Format("checkpoint", b"DragonLite check", 1, graph_pb2.WorkspaceDef, "load_checkpoint")
 
 
 @dataclass
@@ -79,7 +80,9 @@ def read_archive(path: StrPath, form: Format, content: memoryview | None = None)
     name = _name_of(path)
     content = memoryview(read_bytes(name, form.kind)) if content is None else content
     if (signature := content[: len(form.signature)]) != form.signature:
-        other = next((x for x in (FUNCTION, WORKSPACE) if signature == x.signature), None)
+        other = next(
+            (x for x in (FUNCTION, WORKSPACE, CHECKPOINT) if signature == x.signature), None
+        )
         raise FormatError(
             f"{name!r} is not a {form.kind}" + (f" but a {other.kind}" if other else ""),
             fix=f"read it with {other.reader}"

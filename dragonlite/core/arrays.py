@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dragonlite.core.dtypes import FLOAT32, DType, as_dtype, is_float, is_supported
+from dragonlite.core.dtypes import FLOAT32, DType, as_dtype, is_float
 from dragonlite.core.memory import Array
 from dragonlite.errors import DeviceError, DTypeError, Error, ShapeError
 
@@ -42,7 +42,7 @@ def as_array(value: object, dtype: DType | None, what: str) -> Array:
         array = np.asarray(value)
     except ValueError as error:
         raise ShapeError(f"{what} is not a rectangular array: {error}") from None
-    if array.dtype.kind not in "biuf" and not is_supported(array.dtype):
+    if array.dtype.kind not in "biuf" and not np.can_cast(array.dtype, FLOAT32):  # such as bfloat16
         raise DTypeError(f"{what} must be an array of numbers, not {type(value).__name__}")
     if dtype is None:
         plain_floats = array.dtype.kind == "f" and not isinstance(value, np.ndarray | np.generic)

@@ -59,6 +59,11 @@ class CheckedIndices(Elementwise, PassThrough, saved_as="checked_indices"):
         """`indices` with this check on them, as int64. Caffe keeps indices in floats."""
         return self(indices if is_float(indices.dtype) else indices.astype(INT64)).astype(INT64)
 
+    @property
+    def harmless(self) -> int:
+        """An index that passes the check."""
+        return 0 if self.ignored is None else self.ignored
+
     def good(self, indices: Tensor) -> Tensor:
         """A mask of the indices that are in range or ignored."""
         good = (indices > -1 - self.count * self.from_end) & (indices < self.count)

@@ -32,6 +32,8 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
         return type(value)(mapped(item, change) for item in value)
     if isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple
         return value._make(mapped(item, change) for item in value)
+    if isinstance(value, slice):
+        return slice(*mapped((value.start, value.stop, value.step), change))
     if isinstance(value, dict):
         return {key: mapped(item, change) for key, item in value.items()}
     return change(value)
@@ -103,7 +105,10 @@ def _unknown(values: Iterable[Any]) -> bool:
         if is_tensor(value):
             if value.spec is None:
                 return True
-        elif isinstance(value, (list, tuple)) and _unknown(value):
+        elif isinstance(value, (list, tuple)):
+            if _unknown(value):
+                return True
+        elif type(value) is slice and _unknown((value.start, value.stop)):
             return True
     return False
 

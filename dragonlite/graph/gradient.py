@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 from dragonlite.core.dtypes import is_float
 from dragonlite.errors import DTypeError, Error, GraphError
 from dragonlite.graph.deferred import Pick, defer
+from dragonlite.graph.primitives.arithmetic import zeros_like
 from dragonlite.graph.primitives.elementwise import Identity
 from dragonlite.graph.primitives.views import Full
 from dragonlite.graph.scopes import current_origin, origin_scope
@@ -100,7 +101,7 @@ def grad(cost: Tensor | Sequence[Tensor], wrt: Any) -> Any:
     for x, gradient in zip(targets, results, strict=True):
         gradient.gradient_of = cost, x
         if x.name and (workspace := x.workspace):  # asking names a computed tensor
-            gradient.name = workspace.add(gradient, f"{x.name}_grad")
+            gradient.name = workspace._add_gradient(gradient, x)
     for y in costs:
         y.gradients += tuple(gradient for gradient in results if gradient.stated_name)
     if isinstance(wrt, Tensor):
@@ -108,3 +109,26 @@ def grad(cost: Tensor | Sequence[Tensor], wrt: Any) -> Any:
     if isinstance(wrt, Mapping):
         return dict(zip(wrt, results, strict=True))
     return tuple(results) if isinstance(wrt, tuple) else results
+
+
+def gradients_or_zeros(
+    cost: Tensor, wrt: Sequence[Tensor], needs_one: bool = False
+) -> list[Tensor]:
+    """Like `grad`, but zeros where no gradient arrives, and leaving `w_grad` to the user.
+
+    They are deferred, so that they follow hooks and frozen layers that come later.
+    """
+    call = defer(_backpropagated, cost, list(wrt), needs_one)
+    gradients = [Tensor.node(Pick(index), (call,), None) for index in range(len(wrt))]
+    for x, gradient in zip(wrt, gradients, strict=True):
+        gradient.gradient_of = cost, x
+    return gradients
+
+
+def _backpropagated(cost: Tensor, wrt: list[Tensor], needs_one: bool) -> list[Tensor]:
+    found = backpropagate({cost: Tensor.apply(Full(1, cost.shape, cost.dtype))}, wrt)
+    if needs_one and all(gradient is None for gradient in found):
+        fix = "give the parameters of the model that it comes from"
+        raise GraphError(f"the cost depends neither on {wrt[0].label} nor on the others", fix=fix)
+    pairs = zip(wrt, found, strict=True)
+    return [zeros_like(x) if gradient is None else gradient for x, gradient in pairs]

@@ -26,10 +26,10 @@ from dragonlite.core.sizes import (
 from dragonlite.errors import ArgumentError, BadIndexError, DTypeError
 from dragonlite.graph.checks import CheckedIndices, graph_function
 from dragonlite.graph.op import is_tensor
-from dragonlite.graph.primitives.elementwise import Where
+from dragonlite.graph.primitives.elementwise import Add, Subtract, Where
 from dragonlite.graph.primitives.gather import take_unchecked
 from dragonlite.graph.primitives.nonzero import TruePlaces
-from dragonlite.graph.primitives.views import Arange, Slice
+from dragonlite.graph.primitives.views import Arange, Full, Slice
 from dragonlite.graph.requirements import require_at_least, require_same_shape
 
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ class AxisRange(NamedTuple):
     first: Dim
     length: Dim
     step: int = 1
+    #: The indices themselves, where a slice's bounds are tensors. `step` is then 0.
+    places: Tensor | None = None
 
 
 class Selection(NamedTuple):
@@ -135,7 +137,7 @@ def _slice_range(cut: slice, size: Dim) -> AxisRange:
     if any(a is None and b is not None for a, b in zip(parts, given, strict=True)):
         raise DTypeError(
             f"a slice needs whole numbers, not {cut}",
-            fix="for places that are computed, index with a tensor of integers",
+            fix="only its start and its stop can be tensors",
         )
     start, stop = (max(min(x, _FAR), -_FAR) if isinstance(x, int) else x for x in (start, stop))
     step = 1 if step is None else max(min(step, _FAR), -_FAR) if isinstance(step, int) else step
@@ -158,6 +160,43 @@ def _slice_range(cut: slice, size: Dim) -> AxisRange:
     if trims and isinstance(first, int) and isinstance(last, int) and last <= 0 <= first:
         length = shortened(size, first - last)
     return AxisRange(low if step > 0 else high - 1, ceil_div(compact(length), abs(step)), step)
+
+
+def _fixed_length(start: Any, stop: Any) -> Dim | None:
+    """That of a slice which is written as `i : i + n` or as `i - n : i`."""
+    for bound, other, kind in (stop, start, Add), (start, stop, Subtract):
+        if is_tensor(bound) and type(bound.op) is kind:
+            for a, b in (bound.inputs, bound.inputs[::-1])[: 2 if kind is Add else 1]:
+                if a is other and isinstance(b.op, Full) and not isinstance(b.op.value, float):
+                    return larger(b.op.value, 0)
+    return None
+
+
+def _computed_range(x: Tensor, cut: slice, size: Dim, axis: int) -> AxisRange:
+    """The indices of a slice with a tensor for a bound."""
+    for bound in filter(is_tensor, (cut.start, cut.stop)):
+        if bound.ndim or is_float(bound.dtype):
+            message = f"a slice's bound is {bound.dtype} of shape {bound.shape}"
+            raise BadIndexError(message, fix="give one whole number, with no axes")
+    if (
+        (step := 1 if cut.step is None else _whole(cut.step)) is None
+        or isinstance(step, Size)
+        or step < 1
+    ):
+        raise ArgumentError(
+            f"a slice's step is {cut.step}", fix="with a tensor as a bound, use a number above 0"
+        )
+    if (length := _fixed_length(cut.start, cut.stop)) is not None:
+        places = _checked_indices(
+            x, x.apply(Arange(ceil_div(length, step))) * step + cut.start, size, axis
+        )
+    else:  # the length depends on values, so the host counts them
+        bounds = 0 if cut.start is None else cut.start, size if cut.stop is None else cut.stop
+        given = (x.apply(Full(0, (), INT64)) + bound for bound in bounds)
+        start, stop = (Where()(n < 0, Where()(n + size < 0, 0, n + size), n) for n in given)
+        every = x.apply(Arange(size))
+        places = TruePlaces()((every >= start) & (every < stop) & ((every - start) % step < 1))
+    return AxisRange(0, places.shape[0], 0, places)
 
 
 def _require_within(place: Dim, size: Dim, axis: int) -> None:
@@ -214,7 +253,10 @@ def select(x: Tensor, index: Any) -> Selection:
             ranges += [AxisRange(0, dim) for dim in kept]
         elif isinstance(entry, slice):
             shape.append(size)
-            ranges.append(_slice_range(entry, size))
+            computed = is_tensor(entry.start) or is_tensor(entry.stop)
+            ranges.append(
+                _computed_range(x, entry, size, axis) if computed else _slice_range(entry, size)
+            )
         else:
             taken, places = AxisRange(0, size), None
             if isinstance(entry, int | Size):
@@ -247,7 +289,9 @@ def selected(x: Tensor, selection: Selection) -> Tensor:
     if box.shape != y.shape:
         y = box(y)
     for axis, taken in enumerate(selection.ranges):
-        if taken.step != 1:
+        if taken.places is not None:
+            y = take_unchecked(y, taken.places, axis)
+        elif taken.step != 1:
             y = take_unchecked(y, y.apply(Arange(taken.length)) * taken.step + taken.first, axis)
     others = [axis for axis in range(y.ndim) if axis not in indexed]
     sizes = [y.shape[axis] for axis in others]

@@ -8,10 +8,10 @@ from __future__ import annotations
 import operator
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,10 +29,15 @@ class _State:
         self.entropy = int.from_bytes(os.urandom(16)) if seed is None else seed
         self.draws = 0
         self.stream_count = 0
+        #: From a checkpoint: the states of streams, by their numbers.
+        self.resumed: dict[int, list[int]] = {}
 
     def start(self, stream: Storage) -> None:
-        sequence = np.random.SeedSequence(self.entropy, spawn_key=(self.streams[stream],))
-        stream.write(sequence.generate_state(2, np.uint32))
+        number = self.streams[stream]
+        first = np.random.SeedSequence(self.entropy, spawn_key=(number,)).generate_state(
+            2, np.uint32
+        )
+        stream.write(np.array(self.resumed.pop(number, first), np.uint32))
 
 
 _state, _turn = _State(), Turn()
@@ -42,6 +47,25 @@ _parent: ContextVar[np.random.Generator | None] = ContextVar("parent", default=N
 def set_random_seed(seed: int) -> None:
     """Make every later draw repeatable, on every back end alike."""
     _state.reset(operator.index(seed) % 2**64)
+    for stream in list(_state.streams):
+        _state.start(stream)
+
+
+def random_state() -> dict[str, Any]:
+    """What all later draws depend on. A stream goes by its place in the order of their making."""
+    streams = _state.resumed | {
+        number: x.read().tolist() for x, number in list(_state.streams.items())
+    }
+    return {"entropy": _state.entropy, "draws": _state.draws, "streams": sorted(streams.items())}
+
+
+def set_random_state(saved: Mapping[str, Any]) -> None:
+    """A stream that a function has yet to make takes its state when it is made."""
+    _state.entropy, _state.draws, _state.resumed = (
+        saved["entropy"],
+        saved["draws"],
+        dict(saved["streams"]),
+    )
     for stream in list(_state.streams):
         _state.start(stream)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import importlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
@@ -25,6 +26,18 @@ from dragonlite.graph.scopes import current_origin, current_prefix
 from dragonlite.graph.variable import VariableNode
 
 Axes = int | Sequence[int] | None
+
+
+def _operator(name: str) -> Callable[..., Tensor]:
+    """The method that NumPy's arrays have for the operator of this name, which loads on use."""
+
+    def method(x: Tensor, /, *arguments: Any, **options: Any) -> Tensor:
+        y: Tensor = getattr(importlib.import_module("dragonlite.ops"), name)(
+            x, *arguments, **options
+        )
+        return y
+
+    return method
 
 
 class Tensor(VariableNode):
@@ -224,11 +237,11 @@ class Tensor(VariableNode):
         """Normal, with values beyond two sigma drawn again."""
         return self.Fill("truncated_normal", mean=mu, std=sigma)
 
-    def GlorotUniform(self, scale: float = 3) -> Self:
-        return self.Fill("glorot_uniform", scale=scale)
+    def GlorotUniform(self, scale: float = 3, mode: str = "fan_in") -> Self:
+        return self.Fill("glorot_uniform", scale=scale, mode=mode)
 
-    def GlorotNormal(self, scale: float = 2) -> Self:
-        return self.Fill("glorot_normal", scale=scale)
+    def GlorotNormal(self, scale: float = 2, mode: str = "fan_in") -> Self:
+        return self.Fill("glorot_normal", scale=scale, mode=mode)
 
     def copy(self) -> Tensor:
         """An equal tensor that is a node of its own, for `grad` or a function to refer to."""
@@ -242,9 +255,9 @@ class Tensor(VariableNode):
         return self if wanted == self.dtype else self.apply(elementwise.Cast(wanted), self)
 
     @deferrable
-    def reshape(self, shape: Sequence[Dim]) -> Tensor:
+    def reshape(self, shape: Dim | Sequence[Dim], *more: Dim) -> Tensor:
         """One size may be -1, for whatever remains."""
-        dims = list(as_dims(shape, "a shape"))
+        dims = list(as_dims((shape, *more) if more else shape, "a shape"))
         negative = [dim for dim in dims if isinstance(dim, int) and dim < 0]
         if negative not in ([], [-1]):
             raise ShapeError(f"cannot reshape to {tuple(dims)}: only one size may be -1")
@@ -258,8 +271,9 @@ class Tensor(VariableNode):
         return self if tuple(dims) == self.shape else views.Reshape(tuple(dims))(self)
 
     @deferrable
-    def transpose(self, axes: Sequence[int] | None = None) -> Tensor:
-        listed = reversed(range(self.ndim)) if axes is None else axes
+    def transpose(self, axes: int | Sequence[int] | None = None, *more: int) -> Tensor:
+        given: Any = (axes, *more) if more or isinstance(axes, int) else axes
+        listed = reversed(range(self.ndim)) if axes is None else given
         order = tuple(normalize_axis(axis, self.ndim) for axis in listed)
         return self if order == tuple(range(self.ndim)) else views.Transpose(order)(self)
 
@@ -277,6 +291,23 @@ class Tensor(VariableNode):
     @property
     def T(self) -> Tensor:
         return self.transpose()
+
+    @property
+    def mT(self) -> Tensor:
+        """Each matrix in the last two axes, transposed."""
+        return self.swapaxes(-1, -2)
+
+    def ravel(self) -> Tensor:
+        return self.reshape(-1)
+
+    flatten = ravel
+    all, any, argmax, argmin, argsort = map(
+        _operator, ("all", "any", "argmax", "argmin", "argsort")
+    )
+    clip, cumsum, prod, repeat, round = map(
+        _operator, ("clip", "cumsum", "prod", "repeat", "round")
+    )
+    squeeze, std, swapaxes, var = map(_operator, ("squeeze", "std", "swapaxes", "var"))
 
     @deferrable
     def broadcast_to(self, shape: Sequence[Dim]) -> Tensor:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
-from dragonlite.graph.op import Op
+from dragonlite.graph.op import Op, is_tensor
 from dragonlite.graph.tensor import Tensor
 
 
@@ -53,3 +54,13 @@ class Either:
 
     def __contains__(self, x: object) -> bool:
         return x in self._first or x in self._second
+
+
+@dataclass(frozen=True)
+class OlderThan:
+    """The set of tensors that were made before the one with this serial number."""
+
+    serial: int
+
+    def __contains__(self, x: object) -> bool:
+        return is_tensor(x) and x.serial < self.serial

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeAlias
 
@@ -27,9 +28,11 @@ from dragonlite.errors import (
     UnknownNameError,
     blaming,
     did_you_mean,
+    warn,
 )
 from dragonlite.graph.defaults import Defaults
 from dragonlite.graph.deferred import Reference
+from dragonlite.graph.names import Names
 from dragonlite.graph.scopes import current_origin, setting
 from dragonlite.graph.tensor import Tensor
 
@@ -47,13 +50,13 @@ class Workspace:
 
     def __init__(self, name: str = ""):
         self.name = name
-        self._tensors: dict[str, Tensor] = {}
+        self._tensors = Names()
         self._last_number: dict[tuple[str, str], int] = {}
         self._promised: set[str] = set()
         #: What makes the tensor for a name when it is asked for, as a net's blobs are.
         self._offered: dict[str, Callable[[], Tensor]] = {}
         #: For a name `<x>_grad`: the one of x's gradients that a function has computed last.
-        self.latest_gradients: dict[str, Tensor] = {}
+        self.latest_gradients = weakref.WeakValueDictionary[str, Tensor]()
 
     def _reference(self) -> Workspace | weakref.ref[Workspace]:
         """The reference that a tensor keeps to this workspace.
@@ -105,7 +108,7 @@ class Workspace:
         return iter(self.names())
 
     def names(self) -> list[str]:
-        return list(self._tensors | self._offered)
+        return list(self._tensors.alive() | self._offered)
 
     def _find(self, tensor: TensorOrName) -> Tensor:
         return tensor.resolved() if isinstance(tensor, Tensor) else self[tensor]
@@ -114,7 +117,7 @@ class Workspace:
         """The first of base, base_1, base_2, and so on that is not in use, nor was given before."""
         with _naming.lock:
             name = _checked_name(base) + suffix
-            while name in self._tensors or name in self._promised:
+            while self._tensors.was_given(name) or name in self._promised:
                 number = self._last_number.get((base, suffix), 0) + 1
                 name, self._last_number[base, suffix] = f"{base}_{number}{suffix}", number
             self._promised.add(name)
@@ -123,10 +126,22 @@ class Workspace:
     def add(self, tensor: Tensor, base: str, suffix: str = "") -> str:
         """Register `tensor` under this name or, if that is taken, under a unique one."""
         with _naming.lock:
-            taken = base + suffix in self._tensors
+            taken = self._tensors.was_given(base + suffix)
             name = self.unique_name(base, suffix) if taken else base + suffix
             self._promised.discard(name)
             self._tensors[name] = tensor
+        return name
+
+    def _leave_to_others(self, tensor: Tensor) -> None:
+        """Keep the tensor's name only for as long as something else holds the tensor."""
+        self._tensors.loosen(tensor.name)
+
+    def _add_gradient(self, gradient: Tensor, of: Tensor) -> str:
+        """Name a gradient `<x>_grad`. It lasts as long as the name of x does."""
+        name = self.add(gradient, f"{of.name}_grad")
+        if self._tensors.is_loose(of.name):
+            of.owner = of.owner, gradient
+            self._tensors.loosen(name)
         return name
 
     def feed(
@@ -181,7 +196,7 @@ class Workspace:
     def clear(self) -> None:
         """Forget every name. A tensor's value then lasts only while something else holds it."""
         with _naming.lock:
-            self._tensors, self._last_number, self._promised = {}, {}, set()
+            self._tensors, self._last_number, self._promised = Names(), {}, set()
             self._offered = {}
             self.latest_gradients.clear()
 
@@ -190,13 +205,16 @@ class Workspace:
         if not isinstance(other, Workspace):
             raise DTypeError(f"merge_from takes a workspace, not {type(other).__name__}")
         with _naming.lock:
-            self._tensors |= {name: x for name, x in other._tensors.items() if name not in self}
+            theirs = other._tensors.alive()
+            self._tensors.update({name: x for name, x in theirs.items() if name not in self})
             self._offered = other._offered | self._offered
 
     def save(self, path: StrPath, tensors: Iterable[TensorOrName] | None = None) -> None:
         """Write the values of `tensors`, or else of every variable, by name."""
         if tensors is None:
-            tensors = [n for n, x in self._tensors.items() if is_state(x) and self._owns(n, x)]
+            tensors = [
+                n for n, x in self._tensors.alive().items() if is_state(x) and self._owns(n, x)
+            ]
         values: dict[str, Tensor] = {}
         for tensor in [tensors] if isinstance(tensors, Tensor | str) else tensors:
             x = self._find(tensor)
@@ -225,11 +243,30 @@ class Workspace:
         if saved and not values:
             raise UnknownNameError(
                 f"the workspace has none of the tensors in {file!r}, such as {next(iter(saved))!r}",
-                fix="declare them first, under the same names",
+                fix="declare them first, under the same names; or use a model's load_weights",
             )
+        self._warn_of_namesakes(saved, file)
         for name, array in values.items():
             self.feed(name, array)
         return list(values)
+
+    def _warn_of_namesakes(self, saved: Mapping[str, Array], file: str) -> None:
+        """A model that is built again gets numbered names, which its predecessor's file lacks."""
+        plain = {(plain_name(name), array.shape): name for name, array in saved.items()}
+        for name, x in self._tensors.alive().items():
+            twin = x.storage and is_state(x) and plain.get((plain_name(name), x.storage.shape))
+            if twin and name not in saved and (twin not in self or self[twin].serial < x.serial):
+                return warn(
+                    f"{file!r} has a value for {twin!r}, but none for the newer {name!r}",
+                    "if the model was built again, use its save_weights and load_weights; or "
+                    "call reset_default_workspace() before building it",
+                )
+        return None
+
+
+def plain_name(name: str) -> str:
+    """A name without the numbers that made it unique."""
+    return re.sub(r"(_[0-9]+)+$", "", name)
 
 
 class OwnedWorkspace(Workspace):

@@ -84,6 +84,7 @@ FORMULAS: dict[type[Op], Callable[..., Any]] = {
     arithmetic.FloorDivide: lambda k, op, a, b: functions.floor_divmod(k, a, b)[0],
     arithmetic.Remainder: lambda k, op, a, b: functions.floor_divmod(k, a, b)[1],
     arithmetic.Floor: lambda k, op, x: x.call("floor") if is_float(x.dtype) else x,
+    arithmetic.Erf: lambda k, op, x: functions.erf(k, x),
     arithmetic.Sin: lambda k, op, x: functions.sine(k, x, "sin"),
     arithmetic.Cos: lambda k, op, x: functions.sine(k, x, "cos"),
     arithmetic.Maximum: lambda k, op, a, b: maximum(a, b),

@@ -21,6 +21,13 @@ _QUARTER_TURN_LOW = 6.077100506506192e-11
 _LARGEST_ANGLE = 2.0**20
 # Beyond this exponent, a chain of products is no faster than exp and log.
 _MAX_MULTIPLIED = 32
+# Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7.
+_ERF_STEP, _ERF_TAIL = (
+    0.3275911,
+    (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429),
+)
+# From here on erf rounds to 1 in float64, and up to here so many terms of its series are enough.
+_ERF_IS_ONE, _ERF_TERMS = 6.0, 110
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -85,6 +92,27 @@ def tanh(k: Kernel, x: Value) -> Value:
     series = x * _polynomial(square, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
     limit = 0.1 if x.dtype == FLOAT32 else 0.003
     return select(square < limit, series, 1.0 - 2.0 / (exp(k, x + x) + 1.0))
+
+
+def erf(k: Kernel, x: Value) -> Value:
+    if k.processor.is_gpu:
+        return x.call("erf")
+    size, scale = absolute(x), 2 / math.sqrt(math.pi)
+    size = select(size > _ERF_IS_ONE, _ERF_IS_ONE, size)
+    square = size * size
+    if x.dtype == FLOAT32:
+        t = 1.0 / fma(size, _ERF_STEP, 1.0)
+        tail = 1.0 - t * _polynomial(t, _ERF_TAIL) * exp_below_zero(-square)
+        # The tail's error is absolute, so near 0 Taylor's series takes over.
+        taylor = [scale * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)]
+        y = select(size < 0.5, size * _polynomial(square, taylor), tail)
+    else:  # a series whose terms are all positive, so that nothing cancels
+        term, total = k.variable(size), k.variable(size)
+        for n in k.loop(1, _ERF_TERMS):
+            term.set(term.get() * square / (k.value(n).astype(x.dtype) + 0.5))
+            total.set(total.get() + term.get())
+        y = total.get() * exp(k, -square) * scale
+    return select(x < 0.0, -y, y)
 
 
 def _unless(

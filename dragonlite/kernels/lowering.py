@@ -16,7 +16,7 @@ from dragonlite.graph.primitives.matching import GreedyPicks
 from dragonlite.graph.primitives.matmul import BatchMatMul
 from dragonlite.graph.primitives.pooling import PoolPass
 from dragonlite.graph.primitives.ranking import TopIndices
-from dragonlite.graph.primitives.reduce import Reduce
+from dragonlite.graph.primitives.reduce import Reduce, RunningSum
 from dragonlite.graph.primitives.suppression import Survivors
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.bins import FindBinMaxima, SpreadBins, SumBins
@@ -24,6 +24,7 @@ from dragonlite.kernels.language import Processor
 from dragonlite.kernels.matching import PickInRounds
 from dragonlite.kernels.pooling_rules import pooling_rules
 from dragonlite.kernels.ranking import HeapTop
+from dragonlite.kernels.running_sums import running_sum
 from dragonlite.kernels.scatter import scatter, scatter_onto
 from dragonlite.kernels.suppression import GreedySuppression
 
@@ -112,5 +113,6 @@ def shared_lowerings(processor: Processor) -> list[Rule]:
         scatter_onto,
         Rule(Survivors, lambda op, boxes, scores: GreedySuppression(op).stored(boxes, scores)),
         Rule(GreedyPicks, lambda op, *inputs: PickInRounds(op).stored(*inputs)),
+        Rule(RunningSum, lambda op, x: running_sum(op, x, processor)),
         Rule(TopIndices, lambda op, x: HeapTop(op).stored(x)),
     ]

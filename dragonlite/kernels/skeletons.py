@@ -7,14 +7,18 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 
 from dragonlite.core.sizes import Dim, ceil_div, clamp, example, larger
-from dragonlite.graph.primitives.reduce import Max, Sum
+from dragonlite.graph.primitives.reduce import Max, Prod, Sum
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body, Place, Span, fold_of
 from dragonlite.kernels.elementwise import maximum
 from dragonlite.kernels.language import Kernel, in_active_lanes
 from dragonlite.kernels.values import Index, Value, least, most, select
 
-COMBINE: dict[type, Callable[[Value, Value], Value]] = {Sum: operator.add, Max: maximum}
+COMBINE: dict[type, Callable[[Value, Value], Value]] = {
+    Sum: operator.add,
+    Prod: operator.mul,
+    Max: maximum,
+}
 
 # A source does several loads for each element, so fewer elements make a task.
 _SOURCE_COST = 4

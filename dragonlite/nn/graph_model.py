@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,8 @@ from dragonlite.graph.scopes import current_mode
 from dragonlite.graph.seeds import is_stream, new_stream
 from dragonlite.graph.specialization import Resolution
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.workspace import is_state
-from dragonlite.nn.model import Model
+from dragonlite.graph.workspace import is_state, plain_name
+from dragonlite.nn.model import Entry, Model
 
 
 class Graph(Model):
@@ -44,6 +45,15 @@ class Graph(Model):
         nodes = Resolution(self._outputs, inputs).nodes
         variables = [x for x in nodes if is_state(x) and x not in inputs]
         return {x.name or f"variable:{index}": x for index, x in enumerate(variables)}
+
+    def _entries(self) -> dict[str, Entry]:
+        """The numbers in the variables' names depend on what else their workspace has held."""
+        entries, counts = {}, Counter[str]()
+        for name, x in self._own_state().items():
+            key = plain_name(name).replace("/", ".")
+            entries[f"{key}_{counts[key]}" if counts[key] else key] = Entry(x)
+            counts[key] += 1
+        return entries
 
     def _last_change(self) -> int:
         return revisions.latest  # the copy no longer knows the models that were called in it

@@ -1,28 +1,16 @@
-"""Small models to build others from. Weights have the shapes that Caffe's layers give them."""
+"""Dense layers, embeddings, dropout and pooling."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
 from dragonlite import ops
-from dragonlite.base.attributes import CheckedSettings
-from dragonlite.errors import ArgumentError, DTypeError
-from dragonlite.graph.checks import plain
-from dragonlite.graph.scopes import current_origin, name_scope
+from dragonlite.graph.fillers import fill
+from dragonlite.graph.primitives.window import Ints
 from dragonlite.graph.tensor import Tensor
-from dragonlite.nn.model import Model
+from dragonlite.nn.layer import StandardLayer
 from dragonlite.ops.settings import number, whole_number
 
 
-class _Weighted(CheckedSettings, Model):
-    def _declare(self, shape: tuple[int, ...], bias: bool, name: str | None) -> None:
-        with name_scope(name or type(self).__name__):
-            self.weight = Tensor("weight", shape).GlorotUniform()
-            self.bias = Tensor("bias", shape[:1]).Constant(0) if bias else None
-
-
-class Dense(_Weighted):
+class Dense(StandardLayer):
     """A fully connected layer on `x` flattened from `axis` on. For sequences, `axis` is -1."""
 
     def __init__(
@@ -34,84 +22,70 @@ class Dense(_Weighted):
         name: str | None = None,
     ):
         self.axis = axis
-        rows = whole_number(output_size, "output_size", 1)
-        self._declare((rows, whole_number(input_size, "input_size", 1)), bias, name)
+        shape = (
+            whole_number(output_size, "output_size", 1),
+            whole_number(input_size, "input_size", 1),
+        )
+        self.weight = self._variable("weight", shape, name).GlorotUniform()
+        self.bias = self._variable("bias", shape[:1], name).Constant(0) if bias else None
 
     def build(self, x: Tensor) -> Tensor:
         return ops.fully_connected(x, self.weight, self.bias, self.axis)
 
 
-class Conv2d(_Weighted):
-    """A convolution of (N, C, H, W) images. A size is one number, or (height, width)."""
+class Linear(Dense):
+    """A `Dense` layer on the last axis, as in PyTorch."""
 
     def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel: int | Sequence[int],
-        stride: int | Sequence[int] = 1,
-        pad: int | Sequence[int] = 0,
-        dilation: int | Sequence[int] = 1,
-        group: int = 1,
-        bias: bool = True,
-        name: str | None = None,
+        self, input_size: int, output_size: int, bias: bool = True, name: str | None = None
     ):
-        self.stride, self.pad, self.dilation = stride, pad, dilation
-        self.group = whole_number(group, "group", 1)
-        inputs = whole_number(in_channels, "in_channels", 1)
-        outputs = whole_number(out_channels, "out_channels", 1)
-        if inputs % group or outputs % group:
-            raise ArgumentError(
-                f"{inputs} and {outputs} channels cannot be split into {group} groups",
-                origin=current_origin(),
-                fix="use a number of groups that divides both",
-            )
-        sizes = kernel if isinstance(kernel := plain(kernel), Sequence) else (kernel, kernel)
-        if len(sizes) != 2:
-            fix = "give one size, or (height, width)"
-            raise ArgumentError(f"the kernel is {kernel}", origin=current_origin(), fix=fix)
-        window = (whole_number(size, "kernel", 1) for size in sizes)
-        self._declare((outputs, inputs // group, *window), bias, name)
-
-    def build(self, x: Tensor) -> Tensor:
-        settings = self.stride, self.pad, self.dilation, self.group
-        return ops.conv2d(x, self.weight, self.bias, *settings)
+        super().__init__(input_size, output_size, bias, -1, name)
 
 
-class BatchNorm(CheckedSettings, Model):
-    """`ops.batch_norm` along axis 1. `weight` and `bias` train; `mean` and `variance` follow."""
+class Embedding(StandardLayer):
+    """A row of `weight` for each index. That of `padding_index` starts at 0, and does not train."""
 
     def __init__(
-        self, channels: int, momentum: float = 0.9, eps: float = 1e-5, name: str | None = None
+        self, count: int, width: int, padding_index: int | None = None, name: str | None = None
     ):
-        self.momentum, self.eps = number(momentum, "momentum", 0, 1), number(eps, "eps", 0)
-        shape = (whole_number(channels, "channels", 1),)
-        with name_scope(name or type(self).__name__):
-            self.weight = Tensor("weight", shape).Constant(1)
-            self.bias = Tensor("bias", shape).Constant(0)
-            self.mean = Tensor("mean", shape).Constant(0)
-            self.variance = Tensor("variance", shape).Constant(1)
-        self.mean.trainable = self.variance.trainable = False
+        shape = whole_number(count, "count", 1), whole_number(width, "width", 1)
+        self.padding_index, values = padding_index, fill("normal", shape)
+        if padding_index is not None:
+            values[int(number(padding_index, "padding_index", 0, count - 1))] = 0
+        self.weight = self._variable("weight", shape, name).set_value(values)
+
+    def build(self, indices: Tensor) -> Tensor:
+        rows = ops.take(self.weight, indices)
+        if self.padding_index is None:
+            return rows
+        return ops.where(
+            ops.equal(indices, self.padding_index)[..., None], ops.stop_gradient(rows), rows
+        )
+
+
+class Dropout(StandardLayer):
+    def __init__(self, ratio: float = 0.5):
+        self.ratio = number(ratio, "the ratio", 0, 1)
 
     def build(self, x: Tensor) -> Tensor:
-        state = self.mean, self.variance, self.weight, self.bias
-        return ops.batch_norm(x, *state, momentum=self.momentum, eps=self.eps)
+        return ops.dropout(x, self.ratio)
 
 
-class Sequential(CheckedSettings, Model):
-    """Calls models and plain functions in turn, each on the result of the one before."""
+class _Pool(StandardLayer):
+    """Pooling with PyTorch's defaults: the stride is the kernel, and sizes round down."""
 
-    def __init__(self, *layers: Callable[..., Any]):
-        for position, layer in enumerate(layers):
-            if isinstance(layer, type) or not callable(layer):
-                raise DTypeError(
-                    f"step {position} of a Sequential is {layer!r}, not a model or a function",
-                    origin=current_origin(),
-                    fix="write Sequential(Dense(4, 8), ops.relu, ...)",
-                )
-        self.layers = list(layers)
+    def __init__(
+        self, kernel: Ints, stride: Ints | None = None, pad: Ints = 0, ceil_mode: bool = False
+    ):
+        self.kernel, self.stride = kernel, kernel if stride is None else stride
+        self.pad, self.ceil_mode = pad, ceil_mode
 
-    def build(self, x: Any) -> Any:
-        for layer in self.layers:
-            x = layer(x)
-        return x
+
+class MaxPool(_Pool):
+    def build(self, x: Tensor) -> Tensor:
+        return ops.max_pool(x, self.kernel, self.stride, self.pad, self.ceil_mode)
+
+
+class AvgPool(_Pool):
+    def build(self, x: Tensor) -> Tensor:
+        return ops.avg_pool(x, self.kernel, self.stride, self.pad, self.ceil_mode)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +14,7 @@ from dragonlite.graph.scopes import Device, current_device
 
 # A net that only runs builds no graph, so that is imported where it is used.
 if TYPE_CHECKING:
+    from dragonlite.base.files import StrPath
     from dragonlite.graph.tensor import Tensor
     from dragonlite.nn.hooked import Attachment
 
@@ -35,6 +37,20 @@ class Training(NamedTuple):
     gradient: Tensor | None = None
     lr_mult: float = 1
     decay_mult: float = 1
+
+
+class Entry(NamedTuple):
+    """Where the value of one key of a `state_dict` lies."""
+
+    #: None for a count that PyTorch keeps and we need not. It reads as 0.
+    variable: Tensor | None
+    #: For a part of a vector: where it starts, and its shape.
+    part: tuple[int, tuple[int, ...]] | None = None
+
+
+class Mismatch(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 class Model:
@@ -69,6 +85,34 @@ class Model:
     def parameters(self) -> dict[str, Tensor]:
         """The part of the state that gradients train."""
         return parameters_of(self)
+
+    def state_dict(self) -> dict[str, Array]:
+        """A copy of its state by path, with PyTorch's keys and layouts."""
+        from dragonlite.nn import state_dicts
+
+        return state_dicts.state_dict(self)
+
+    def load_state_dict(self, values: Mapping[str, Any], strict: bool = True) -> Mismatch:
+        """Take the values of a `state_dict`, all or none.
+
+        Without `strict`, keys may be missing or unexpected; the result lists those.
+        """
+        from dragonlite.nn import state_dicts
+
+        return state_dicts.load_state_dict(self, values, strict, "the state")
+
+    def save_weights(self, path: StrPath) -> None:
+        """Write its `state_dict` as a safetensors file."""
+        from dragonlite.nn import safetensors_files
+
+        safetensors_files.write_weights(path, self.state_dict())
+
+    def load_weights(self, path: StrPath, strict: bool = True) -> Mismatch:
+        """`load_state_dict` from a safetensors file."""
+        from dragonlite.nn import safetensors_files, state_dicts
+
+        values = safetensors_files.read_weights(path)
+        return state_dicts.load_state_dict(self, values, strict, repr(os.fspath(path)))
 
     def __str__(self) -> str:
         parts = descendants(self)
@@ -105,6 +149,14 @@ class Model:
 
         tensors = ((name, x) for name, x in _attributes(self) if isinstance(x, Tensor))
         return {name: x for name, x in tensors if is_state(x) or x.filler}
+
+    def _entries(self) -> dict[str, Entry]:
+        """Its own part of a `state_dict`."""
+        return {name.replace("/", "."): Entry(x) for name, x in self._own_state().items()}
+
+    def _key_of(self, child: str) -> str:
+        """What one of `children` is called in a `state_dict`."""
+        return child.replace("/", ".")
 
     def _own_training(self) -> dict[Tensor, Training]:
         return dict.fromkeys(self._own_state().values(), Training())

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from dragonlite import ops
-from dragonlite.base.attributes import CheckedSettings
 from dragonlite.core.arrays import as_array
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Shape
 from dragonlite.errors import ArgumentError, ShapeError, blaming
-from dragonlite.graph.checks import require_tensor
+from dragonlite.graph.checks import graph_function, require_tensor
 from dragonlite.graph.deferred import call_for_several
 from dragonlite.graph.fillers import fill
 from dragonlite.graph.primitives.views import narrow
-from dragonlite.graph.scopes import current_origin, name_scope
+from dragonlite.graph.scopes import current_origin
 from dragonlite.graph.specialization import StandIn
 from dragonlite.graph.tensor import Tensor
-from dragonlite.nn.model import Model
+from dragonlite.nn.layer import StandardLayer
+from dragonlite.nn.model import Entry
 from dragonlite.ops.array import full
+from dragonlite.ops.ctc import checked_lengths
 from dragonlite.ops.recurrent import gates_of, lstm_step
 from dragonlite.ops.scan import scan
 from dragonlite.ops.settings import whole_number
@@ -31,7 +33,7 @@ from dragonlite.ops.settings import whole_number
 _NONLINEARITIES = {"relu": ops.relu, "tanh": ops.tanh}
 
 
-class _Packed(CheckedSettings, Model):
+class _Packed(StandardLayer):
     """Keeps all weights in one vector, as cuDNN does: every matrix, and then every bias."""
 
     _gates: ClassVar[int]
@@ -52,8 +54,7 @@ class _Packed(CheckedSettings, Model):
         }
         *starts, total = itertools.accumulate(map(math.prod, self._shapes.values()), initial=0)
         self._starts = dict(zip(self._shapes, starts, strict=True))
-        with name_scope(name or type(self).__name__):
-            self.weights = Tensor("weights", (total,), dtype).Constant(0)
+        self.weights = self._variable("weights", (total,), name, dtype).Constant(0)
         self._redraw_matrices(lambda shape: fill("orthogonal", shape))
 
     def _view(self, layer_id: int, param_id: int, param_type: str) -> Array:
@@ -90,20 +91,38 @@ class _Packed(CheckedSettings, Model):
             if kind == "matrix":
                 self.set_param(layer_id, param_id, kind, draw(shape))
 
+    def _blocks(self) -> Iterator[tuple[str, int, int, tuple[int, ...]]]:
+        """For all the gates together: PyTorch's name, the `layer_id`, the start and the shape."""
+        for (kind, layer_id, param_id), (rows, *columns) in self._shapes.items():
+            if param_id % self._gates == 0:
+                name = ("weight" if kind == "matrix" else "bias") + ("_hh" if param_id else "_ih")
+                yield (
+                    name,
+                    layer_id,
+                    self._starts[kind, layer_id, param_id],
+                    (rows * self._gates, *columns),
+                )
+
+    def _entries(self) -> dict[str, Entry]:
+        others = {key: x for key, x in super()._entries().items() if key != "weights"}
+        blocks = sorted(self._blocks(), key=lambda block: block[1])
+        return others | {
+            name + self._suffix(layer_id): Entry(self.weights, (start, shape))
+            for name, layer_id, start, shape in blocks
+        }
+
+    def _suffix(self, layer_id: int) -> str:
+        return ""
+
     def _unpacked(self) -> list[list[Tensor]]:
         """For each `layer_id`: the input's and the state's matrix, and their biases.
 
         They are cut in order, so that their gradients are written side by side.
         """
         parts: dict[int, list[Tensor]] = {}
-        for (kind, layer_id, param_id), (rows, *columns) in self._shapes.items():
-            if param_id % self._gates == 0:
-                shape, start = (
-                    (rows * self._gates, *columns),
-                    self._starts[kind, layer_id, param_id],
-                )
-                part = narrow(self.weights, 0, start, math.prod(shape)).reshape(shape)
-                parts.setdefault(layer_id, []).append(part)
+        for _, layer_id, start, shape in self._blocks():
+            part = narrow(self.weights, 0, start, math.prod(shape)).reshape(shape)
+            parts.setdefault(layer_id, []).append(part)
         return list(parts.values())
 
     def _stepper(self, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Callable[..., Any]]:
@@ -186,14 +205,20 @@ class _Sequence(_Packed):
         dropout: float = 0,
         name: str | None = None,
         dtype: DTypeLike = "float32",
+        batch_first: bool = False,
     ):
         if not 0 <= dropout < 1:
             message, fix = f"the dropout ratio is {dropout}", "make it at least 0 and below 1"
             raise ArgumentError(message, origin=current_origin(), fix=fix)
         self.num_layers, self.dropout = whole_number(num_layers, "num_layers", 1), dropout
+        self.batch_first = batch_first
         self.num_directions = directions = 2 if bidirectional else 1
         sizes = [input_size, *[hidden_size * directions] * num_layers][:num_layers]
         self._declare([size for size in sizes for _ in range(directions)], hidden_size, name, dtype)
+
+    def _suffix(self, layer_id: int) -> str:
+        layer, backwards = divmod(layer_id, self.num_directions)
+        return f"_l{layer}" + "_reverse" * backwards
 
     def build(
         self,
@@ -202,21 +227,33 @@ class _Sequence(_Packed):
         cx: Tensor | None = None,
         required_hidden: bool = True,
         required_cell: bool = False,
+        lengths: Tensor | None = None,
     ) -> Any:
         """y, [y, hy] or [y, hy, cy].
 
         `x` is (steps, batch, input_size) and y (steps, batch, directions * hidden_size).
         States are (layers * directions, batch, hidden_size), and start as zeros if not given.
+        `batch_first` swaps the first two axes of `x` and y. Beyond its one of `lengths`, a sequence
+        keeps its states, and gives zeros.
         """
         if self._states == 1 and (cx is not None or required_cell):
             message = f"{type(self).__name__} has no cell state"
             raise ArgumentError(message, origin=current_origin(), fix="use an LSTM")
-        y, *final = call_for_several(1 + self._states, self._run, x, [hx, cx][: self._states])
+        if not (lengths is None or isinstance(lengths, Tensor)):
+            lengths = Tensor.of(lengths)
+        y, *final = call_for_several(
+            1 + self._states, self._run, x, [hx, cx][: self._states], lengths
+        )
         wanted = itertools.compress(final, [required_hidden, required_cell])
         return [y, *wanted] if required_hidden or required_cell else y
 
-    def _run(self, x: Tensor, initial: Sequence[Tensor | None]) -> list[Tensor]:
-        x = self._checked_input(x, ("steps", "batch"))
+    def _run(
+        self, x: Tensor, initial: Sequence[Tensor | None], lengths: Tensor | None
+    ) -> list[Tensor]:
+        x = self._checked_input(x, ("batch", "steps") if self.batch_first else ("steps", "batch"))
+        x = x.swapaxes(0, 1) if self.batch_first else x
+        live = None if lengths is None else _live_steps(x, lengths)
+        x = x if live is None else ops.where(live, x, 0)  # padding may hold anything
         weights, shape = self._unpacked(), (x.shape[1], self.hidden_size)
         stacks = [self._fitted(state, (len(weights), *shape)) for state in initial]
         final: list[list[Tensor]] = [[] for _ in initial]
@@ -227,12 +264,33 @@ class _Sequence(_Packed):
                 layer_id = layer * self.num_directions + direction
                 sums, step = self._stepper(x, weights[layer_id])
                 states = [narrow(stack, 0, layer_id, 1).reshape(shape) for stack in stacks]
-                scanned = scan(step, [sums], states, reverse=direction == 1)
+                if live is None:
+                    scanned = scan(step, [sums], states, direction == 1)
+                else:
+                    scanned = scan(
+                        functools.partial(_while_live, step), [sums, live], states, direction == 1
+                    )
                 outputs.append(scanned.after_each_step(0))
                 for index, finals in enumerate(final):
                     finals.append(scanned.final(index).reshape((1, *shape)))
             x = ops.concat(outputs, 2)
-        return [x, *map(ops.concat, final)]
+        x = x if live is None else ops.where(live, x, 0)
+        return [x.swapaxes(0, 1) if self.batch_first else x, *map(ops.concat, final)]
+
+
+@graph_function
+def _live_steps(x: Tensor, lengths: Tensor) -> Tensor:
+    """A mask of shape (steps, batch, 1)."""
+    steps, batch, _ = x.shape
+    return (ops.arange(steps)[:, None] < checked_lengths(lengths, batch, steps, "length"))[
+        ..., None
+    ]
+
+
+def _while_live(
+    step: Callable[..., Any], sums: Tensor, live: Tensor, *states: Tensor
+) -> list[Tensor]:
+    return [ops.where(live, new, old) for new, old in zip(step(sums, *states), states, strict=True)]
 
 
 class RNN(_Plain, _Sequence):
@@ -248,9 +306,12 @@ class RNN(_Plain, _Sequence):
         dropout: float = 0,
         name: str | None = None,
         dtype: DTypeLike = "float32",
+        batch_first: bool = False,
     ):
         self._choose(nonlinearity)
-        super().__init__(input_size, hidden_size, num_layers, bidirectional, dropout, name, dtype)
+        super().__init__(
+            input_size, hidden_size, num_layers, bidirectional, dropout, name, dtype, batch_first
+        )
 
 
 class LSTM(_LongMemory, _Sequence):

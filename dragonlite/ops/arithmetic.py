@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from dragonlite.core.dtypes import is_float
 from dragonlite.graph.checks import graph_function
 from dragonlite.graph.primitives.arithmetic import (
@@ -106,3 +108,25 @@ def where(condition: Tensor, a: TensorLike, b: TensorLike) -> Tensor:
 
 def stop_gradient(x: Tensor) -> Tensor:
     return StopGradient()(x)
+
+
+def rsqrt(x: Tensor) -> Tensor:
+    return 1 / sqrt(x)
+
+
+@graph_function
+def round(x: Tensor) -> Tensor:
+    """The nearest whole number. A half goes to the even one."""
+    if not is_float(x.dtype):
+        return x
+    below = floor(x)
+    rest, odd = stop_gradient(x) - below, not_equal(floor(below * 0.5) * 2, below)
+    return where((rest > 0.5) | (equal(rest, 0.5) & odd), below + 1, below)
+
+
+def isnan(x: Tensor) -> Tensor:
+    return not_equal(x, x)
+
+
+def isfinite(x: Tensor) -> Tensor:
+    return abs(x) < math.inf

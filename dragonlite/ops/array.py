@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -11,7 +12,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dragonlite.core.dtypes import FLOAT32, INT64, DType, as_dtype
-from dragonlite.core.sizes import Dim, Shape, Size, ceil_div, larger, product, replaced
+from dragonlite.core.sizes import (
+    Dim,
+    Shape,
+    Size,
+    ceil_div,
+    constant_shape,
+    larger,
+    product,
+    replaced,
+)
 from dragonlite.errors import ArgumentError, DTypeError, ShapeError
 from dragonlite.graph.checks import graph_function, plain, require_tensor
 from dragonlite.graph.op import (
@@ -22,9 +32,12 @@ from dragonlite.graph.op import (
 )
 from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.elementwise import common_dtype
+from dragonlite.graph.primitives.gather import take_unchecked
 from dragonlite.graph.primitives.views import Arange, Full, narrow
 from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
+from dragonlite.graph.scopes import current_origin
 from dragonlite.graph.tensor import Tensor
+from dragonlite.ops.arithmetic import equal, where
 from dragonlite.ops.settings import number, whole_number
 
 
@@ -106,8 +119,26 @@ def flatten(x: Tensor, axis: int = 1, end_axis: int = -1) -> Tensor:
     return x.reshape((*x.shape[:first], product(x.shape[first : last + 1]), *x.shape[last + 1 :]))
 
 
-def split(x: Tensor, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """`x` cut along `axis`: into so many equal parts, or before each of a list of indices."""
+def split(
+    x: Tensor,
+    sections: int | Sequence[int] | None = None,
+    axis: int = 0,
+    *,
+    sizes: int | Sequence[int] | None = None,
+) -> list[Tensor]:
+    """`x` cut along `axis`: into so many equal parts, or before each of a list of indices.
+
+    `sizes` gives the parts' lengths instead: a list, or one for all but a shorter last.
+    """
+    if (sections is None) == (sizes is None):
+        message = "split needs either sections or sizes"
+        raise ArgumentError(message, origin=current_origin(), fix="give one of the two")
+    if isinstance(sizes := plain(sizes), Sequence):
+        *sections, total = itertools.accumulate(sizes)
+        x = _of_length(x, axis, total)
+    elif sizes is not None:
+        length = len(swapaxes(x, 0, axis))
+        sections = range(whole_number(sizes, "sizes", 1), length, sizes)
     if not isinstance(sections := plain(sections), Sequence):
         if sections < 1:
             raise ShapeError(f"cannot split into {sections} parts", fix="ask for 1 or more")
@@ -117,6 +148,13 @@ def split(x: Tensor, sections: int | Sequence[int], axis: int = 0) -> list[Tenso
         raise ShapeError(f"cannot split at {list(sections)}", fix="give rising places, from 0 up")
     bounds = zip(starts, [*starts[1:], None], strict=True)
     return [_part(x, axis, start, stop, starts[-1]) for start, stop in bounds]
+
+
+@graph_function
+def _of_length(x: Tensor, axis: int, length: int) -> Tensor:
+    message = f"the sizes add up to {length}, which axis {axis} of shape {{}} does not have"
+    require_equal(x.shape[normalize_axis(axis, x.ndim)], length, message, x.shape)
+    return x
 
 
 @graph_function
@@ -210,3 +248,73 @@ def arange(
     if (first, step) != (0, 1):
         y = y * step + first
     return y.astype(natural if dtype is None else as_dtype(dtype))
+
+
+@graph_function
+def swapaxes(x: Tensor, axis1: int, axis2: int) -> Tensor:
+    order, (a, b) = list(range(x.ndim)), (normalize_axis(axis, x.ndim) for axis in (axis1, axis2))
+    order[a], order[b] = b, a
+    return x.transpose(order)
+
+
+@graph_function
+def flip(x: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
+    axes = normalize_axes(axis, x.ndim)
+    return x[tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]
+
+
+@graph_function
+def roll(x: Tensor, shift: int | Sequence[int], axis: int | Sequence[int] | None = None) -> Tensor:
+    """Elements moved on by `shift`, and round from the end. With no `axis`, as if flattened."""
+    if axis is None:
+        return roll(x.reshape((x.size,)), shift, 0).reshape(x.shape)
+    shifts, axes = as_dims(shift, "shift"), constant_shape(as_dims(axis, "axis"))
+    if len(shifts) not in (1, len(axes)):
+        raise ShapeError(
+            f"there are {len(shifts)} shifts for {len(axes)} axes", fix="give one each"
+        )
+    for distance, each in zip(itertools.cycle(shifts), axes):
+        size = x.shape[each := normalize_axis(each, x.ndim)]
+        x = take_unchecked(x, (arange(size) - distance) % larger(size, 1), each)
+    return x
+
+
+def _above_diagonal(rows: Dim, columns: Dim) -> Tensor:
+    """For each element of a matrix, the number of its diagonal."""
+    return arange(columns) - arange(rows)[:, None]
+
+
+def _diagonals_of(x: Tensor) -> Tensor:
+    require_at_least(x.ndim, 2, "a tensor of shape {} has no diagonal", x.shape)
+    return _above_diagonal(*x.shape[-2:])
+
+
+@graph_function
+def tril(x: Tensor, k: int = 0) -> Tensor:
+    """`x` with zeros above diagonal `k` of its last two axes."""
+    return where(_diagonals_of(x) <= k, x, False)
+
+
+@graph_function
+def triu(x: Tensor, k: int = 0) -> Tensor:
+    """`x` with zeros below diagonal `k` of its last two axes."""
+    return where(_diagonals_of(x) >= k, x, False)
+
+
+@graph_function
+def eye(rows: Dim, columns: Dim | None = None, k: int = 0, dtype: DTypeLike = "float32") -> Tensor:
+    sides = as_dims((rows, rows if columns is None else columns), "a size")
+    for side in sides:
+        require_at_least(side, 0, "a matrix cannot have shape {}", sides)
+    return equal(_above_diagonal(*sides), k).astype(dtype)
+
+
+@graph_function
+def pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    """(N, C * factor ** 2, H, W) images as (N, C, H * factor, W * factor)."""
+    require_equal(x.ndim, 4, "pixel_shuffle needs (N, C, H, W), got shape {}", x.shape)
+    (batch, channels, height, width), side = x.shape, whole_number(factor, "factor", 1)
+    fewer, message = channels // side**2, f"{{}} channels are no multiple of {side} squared"
+    require_equal(fewer * side**2, channels, message, channels)
+    blocks = x.reshape((batch, fewer, side, side, height, width)).transpose((0, 1, 4, 2, 5, 3))
+    return blocks.reshape((batch, fewer, height * side, width * side))

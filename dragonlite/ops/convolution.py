@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dragonlite.core.sizes import Dim, Shape, Size, constant_shape, product
+from dragonlite.core.sizes import Dim, Shape, Size, ceil_div, constant_shape, larger, product
 from dragonlite.errors import ShapeError
 from dragonlite.graph.checks import graph_function, plain
 from dragonlite.graph.primitives.convolution import (
@@ -20,7 +20,7 @@ from dragonlite.graph.requirements import require_at_least, require_equal
 from dragonlite.graph.scopes import current_mode
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.array import along, arange, per_channel
-from dragonlite.ops.settings import whole_number
+from dragonlite.ops.settings import one_of, whole_number
 from dragonlite.ops.sizing import channels_of, outputs_of, require_outputs, sizes, stated
 
 
@@ -40,6 +40,21 @@ def _window(x: Tensor, w: Tensor, stride: Ints, pad: Ints, dilation: Ints, group
     if group < 1 or constant_shape(w.shape)[0] % group:
         raise ShapeError(f"{w.shape[0]} filters cannot be split into {group} groups")
     return Window.of(w.shape[2:], stride, pad, dilation)
+
+
+def padded_to_keep_size(
+    x: Tensor, window: Window, extra_first: bool = False
+) -> tuple[Tensor, tuple[int, ...]]:
+    """`x` with the padding that a window cannot add by itself, and what is left to the window."""
+    totals = [
+        larger((ceil_div(size, step) - 1) * step + window.span(axis) - size, 0)
+        for axis, (size, step) in enumerate(zip(x.shape[2:], window.stride, strict=True))
+    ]
+    even = tuple(total // 2 if isinstance(total, int) else 0 for total in totals)
+    rests = [total - 2 * each for total, each in zip(totals, even, strict=True)]
+    starts = (0, 0, *((rest + extra_first) // 2 for rest in rests))
+    shape = (*x.shape[:2], *(size + rest for size, rest in zip(x.shape[2:], rests, strict=True)))
+    return x if shape == x.shape else Pad(starts, shape)(x), even
 
 
 def _applied(op: Conv | ConvDataGrad, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
@@ -88,14 +103,24 @@ def conv(
     w: Tensor,
     bias: Tensor | None = None,
     stride: Ints = 1,
-    pad: Ints = 0,
+    pad: Ints | str = 0,
     dilation: Ints = 1,
     group: int = 1,
     *,
     num_output: int | None = None,
     kernel: Ints | None = None,
 ) -> Tensor:
-    """Cross-correlate (N, C, ...) images with (K, C / group, ...) filters, in any dimension."""
+    """Cross-correlate (N, C, ...) images with (K, C / group, ...) filters, in any dimension.
+
+    A `pad` of "same" keeps each size, over the stride. An odd total puts its extra pixel last.
+    """
+    if isinstance(pad, str):
+        one_of(pad, "pad", ("same", "valid"))
+        x, pad = (
+            padded_to_keep_size(x, _window(x, w, stride, 0, dilation, group))
+            if pad == "same"
+            else (x, 0)
+        )
     window = _window(x, w, stride, pad, dilation, group)
     _require_stated(w, w.shape[0], num_output, kernel)
     return _applied(Conv(window, group), x, w, bias)
@@ -108,7 +133,7 @@ def conv2d(
     w: Tensor,
     bias: Tensor | None = None,
     stride: Ints = 1,
-    pad: Ints = 0,
+    pad: Ints | str = 0,
     dilation: Ints = 1,
     group: int = 1,
     *,
@@ -136,17 +161,21 @@ def conv_transpose(
     *,
     num_output: int | None = None,
     kernel: Ints | None = None,
+    output_padding: Ints = 0,
 ) -> Tensor:
     """The transpose of `conv`, from (N, C, ...) images with (C, K / group, ...) filters.
 
-    A size n becomes (n - 1) * stride + (kernel - 1) * dilation + 1 - 2 * pad.
+    A size n becomes (n - 1) * stride + (kernel - 1) * dilation + 1 - 2 * pad + output_padding.
     """
     window = _window(x, w, stride, pad, dilation, group)
     _require_stated(w, w.shape[1] * group, num_output, kernel)
     message = "the input of shape {} has {} channels, but the filters take {}"
     require_equal(x.shape[1], w.shape[0], message, x.shape, x.shape[1], w.shape[0])
+    extra = per_axis(output_padding, window.rank, "output_padding", 0)
+    if any(more >= step for more, step in zip(extra, constant_shape(window.stride), strict=True)):
+        raise ShapeError(f"output_padding is {extra}", fix="keep it below the stride")
     size = tuple(
-        (dim - 1) * window.stride[axis] + window.span(axis) - 2 * window.pad[axis]
+        (dim - 1) * window.stride[axis] + window.span(axis) - 2 * window.pad[axis] + extra[axis]
         for axis, dim in enumerate(x.shape[2:])
     )
     for dim in (*size, *x.shape[2:]):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from dragonlite.core.dtypes import FLOAT32, INT64
 from dragonlite.core.sizes import Dim, smaller
 from dragonlite.errors import ShapeError
@@ -15,7 +17,7 @@ from dragonlite.ops.activation import log_softmax
 from dragonlite.ops.arithmetic import equal, exp, log, maximum, not_equal, stop_gradient, where
 from dragonlite.ops.array import arange, concat, full, stack
 from dragonlite.ops.loss import reduced
-from dragonlite.ops.ranking import argmax, best_indices
+from dragonlite.ops.ranking import argmax, argsort
 from dragonlite.ops.scan import scan
 from dragonlite.ops.settings import whole_number
 
@@ -32,12 +34,16 @@ class CheckedLabels(CheckedIndices, saved_as="checked_labels"):
             raise self.invalid("it has no blank")
         return super().infer(*inputs)
 
+    @property
+    def harmless(self) -> int:
+        return int(self.ignored == 0)
+
     def good(self, indices: Tensor) -> Tensor:
         assert self.ignored is not None
         return (indices > -1) & (indices < self.count) & not_equal(indices, self.ignored)
 
 
-def _lengths(given: Tensor, batch: Dim, most: Dim, name: str) -> Tensor:
+def checked_lengths(given: Tensor, batch: Dim, most: Dim, name: str) -> Tensor:
     message = f"the {name}s have shape {{}}, but the batch has {{}} sequences"
     require_same_shape(given.shape, (batch,), message, given.shape, batch)
     fix = "give lengths that do not exceed the padded length"
@@ -64,11 +70,13 @@ def ctc_loss(
     label_lengths: Tensor | None = None,
     blank: int = 0,
     reduction: str = "mean",
+    zero_infinity: bool = False,
 ) -> Tensor:
     """-log of the chance that (T, N, C) `logits` spell each row of (N, L) `labels`.
 
     Without `label_lengths`, a short row is padded with -1. The mean is over the batch. A row that
-    its input is too short to spell has an infinite loss, and no gradient.
+    its input is too short to spell has no gradient, and a loss of infinity or, with
+    `zero_infinity`, of 0.
     """
     if logits.ndim != 3 or labels.ndim != 2:
         raise ShapeError(
@@ -83,10 +91,10 @@ def ctc_loss(
     if label_lengths is None:
         lengths = not_equal(labels, _PADDING).sum(1)
     else:
-        lengths = _lengths(label_lengths, batch, longest, "label length")
+        lengths = checked_lengths(label_lengths, batch, longest, "label length")
     durations = full(steps, (batch,), INT64)
     if input_lengths is not None:
-        durations = _lengths(input_lengths, batch, steps, "input length")
+        durations = checked_lengths(input_lengths, batch, steps, "input length")
     fix = "use the classes other than the blank, and pad short rows with -1 at the end"
     labels = where(arange(longest) < lengths[:, None], labels, int(blank == 0))
     labels = CheckedLabels(classes, blank, "label", "classes", fix).whole_numbers(labels)
@@ -111,12 +119,24 @@ def ctc_loss(
     ends = where(equal(place, last) | equal(place, last - 1), reached, _NEVER)
     top = stop_gradient(ends.max(1, keepdims=True))
     total = top[:, 0] + log(exp(ends - top).sum(1))
-    return reduced(where(total < _NEVER / 2, float("inf"), -total), reduction)
+    return reduced(where(total < _NEVER / 2, 0.0 if zero_infinity else math.inf, -total), reduction)
+
+
+@graph_function
+def ctc_decode(logits: Tensor, input_lengths: Tensor | None = None, blank: int = 0) -> Tensor:
+    """What the likeliest path through (T, N, C) `logits` spells: int64 (N, T), padded with -1."""
+    require_equal(
+        logits.ndim, 3, "ctc_decode needs (time, batch, classes), got shape {}", logits.shape
+    )
+    (steps, batch, _), live = logits.shape, None
+    if input_lengths is not None:
+        live = arange(steps)[:, None] < checked_lengths(input_lengths, batch, steps, "input length")
+    return greedy_labels(logits, whole_number(blank, "blank", 0), live=live)
 
 
 def compacted(rows: Tensor, kept: Tensor) -> Tensor:
     """Each row's `kept` elements at its start, in order, and then -1."""
-    order = best_indices(kept.astype(FLOAT32))
+    order = argsort(kept.astype(FLOAT32), descending=True)
     return Gather(1)(where(kept, rows, _PADDING), order)
 
 

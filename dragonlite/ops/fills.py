@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from numpy.typing import DTypeLike
 
 from dragonlite.core.arrays import as_array
-from dragonlite.core.dtypes import DType, as_dtype, is_float
+from dragonlite.core.dtypes import INT64, DType, as_dtype, is_float
 from dragonlite.core.sizes import Dim, Shape, Size, constant_shape
-from dragonlite.errors import DTypeError, ShapeError
+from dragonlite.errors import ArgumentError, DTypeError, ShapeError
 from dragonlite.graph.checks import graph_function
 from dragonlite.graph.fillers import fan
 from dragonlite.graph.op import as_dims
 from dragonlite.graph.primitives.random import RANDOM_BITS
 from dragonlite.graph.requirements import require_at_least
+from dragonlite.graph.scopes import current_origin
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import clip, cos, log, maximum, sqrt, where
 from dragonlite.ops.array import full
@@ -28,6 +29,7 @@ ShapeLike = int | Size | Sequence[Dim] | Tensor
 
 # A normal draw lies beyond two sigma once in 22 times, so all of these do once in 5 million.
 _TRUNCATED_ATTEMPTS = 5
+_WIDEST_RANGE = 2**40
 
 
 def _shape(given: ShapeLike) -> Shape:
@@ -125,3 +127,21 @@ def _multinomial(logits: Tensor, samples: int, stream: Tensor) -> Tensor:
 def multinomial(logits: Tensor, samples: int = 1) -> Tensor:
     """Classes drawn, with replacement, from the softmax of the last axis: int64 (..., samples)."""
     return _multinomial(logits, whole_number(samples, "samples", 1), new_random_stream())
+
+
+@graph_function
+def _whole_numbers(stream: Tensor, shape: ShapeLike, count: int) -> Tensor:
+    """Two draws make one, since a float32 has too few bits for a wide range."""
+    dims, unit = _shape(shape), 2**RANDOM_BITS
+    coarse, fine = ((uniform(stream, dims, draw) * unit).astype(INT64) for draw in range(2))
+    wide: Tensor = coarse * unit + fine
+    return wide % count
+
+
+def randint(shape: ShapeLike, low: int, high: int) -> Tensor:
+    """Random int64 from `low` up to `high`, which is left out."""
+    low = whole_number(low, "low", -(2**62))
+    if (count := whole_number(high, "high", low + 1) - low) > _WIDEST_RANGE:
+        message = f"a range of {count} numbers is too wide to draw evenly from"
+        raise ArgumentError(message, origin=current_origin(), fix="join two narrower draws")
+    return _whole_numbers(new_random_stream(), shape, count) + low

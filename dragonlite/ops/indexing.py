@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from dragonlite.core.arrays import as_array
 from dragonlite.core.dtypes import BOOL, INT64, as_dtype
-from dragonlite.core.sizes import Shape, Size, replaced, row_major_strides
+from dragonlite.core.sizes import Dim, Shape, Size, replaced, row_major_strides
 from dragonlite.graph.checks import CheckedIndices, graph_function
 from dragonlite.graph.indexing import select, selected
 from dragonlite.graph.op import is_tensor, normalize_axis
@@ -16,7 +16,7 @@ from dragonlite.graph.primitives.elementwise import TensorLike
 from dragonlite.graph.primitives.gather import Gather, ScatterAdd, take_unchecked
 from dragonlite.graph.primitives.nonzero import TruePlaces
 from dragonlite.graph.primitives.views import Pad
-from dragonlite.graph.requirements import require_same_shape
+from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import equal, where
 from dragonlite.ops.array import along, arange, concat, full, stack
@@ -51,6 +51,33 @@ def index_add(x: Tensor, indices: Tensor, values: Tensor, axis: int = 0) -> Tens
     rows = values.reshape(replaced(x.shape, axis, indices.size))
     index = along(CheckedIndices(size).whole_numbers(indices), axis, x.ndim)
     return x + ScatterAdd(axis, size)(rows.astype(INT64) if rows.dtype == BOOL else rows, index)
+
+
+@graph_function
+def segment_sum(values: Tensor, segments: Tensor, count: Dim) -> Tensor:
+    """For each of `count` segments, the sum of the rows of `values` that have its number."""
+    require_at_least(count, 0, "there cannot be {} segments", count)
+    return index_add(
+        full(0, (count, *values.shape[segments.ndim :]), values.dtype), segments, values
+    )
+
+
+@graph_function
+def put_along_axis(x: Tensor, indices: Tensor, values: TensorLike, axis: int = -1) -> Tensor:
+    """`x` with `values` where `take_along_axis` would read. Of several for one place, the last."""
+    axis = normalize_axis(axis, x.ndim)
+    require_equal(
+        indices.ndim, x.ndim, "indices of shape {} do not fit shape {}", indices.shape, x.shape
+    )
+    shape, size = replaced(x.shape, axis, indices.shape[axis]), x.shape[axis]
+    turns = along(arange(shape[axis]) + 1, axis, x.ndim).broadcast_to(shape)
+    writers = ScatterAdd(axis, size, overwrite=True)(
+        turns, CheckedIndices(size).whole_numbers(indices)
+    )
+    numbered = concat(
+        [full(0, replaced(shape, axis, 1), x.dtype), _as_values(values, x, shape)], axis
+    )
+    return where(writers > 0, Gather(axis)(numbered, writers), x)
 
 
 def _as_values(value: TensorLike, x: Tensor, shape: Shape) -> Tensor:

@@ -19,8 +19,8 @@ from dragonlite.graph.requirements import require_at_least, require_equal, requi
 from dragonlite.graph.scopes import current_origin
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import floating, log_softmax, sigmoid, softplus
-from dragonlite.ops.arithmetic import equal, exp, maximum, not_equal, where
-from dragonlite.ops.array import along, arange, full, squeeze
+from dragonlite.ops.arithmetic import equal, exp, log, maximum, not_equal, where
+from dragonlite.ops.array import along, arange, full, per_channel, squeeze
 from dragonlite.ops.settings import number, one_of, whole_number
 
 # The least base of a focal weight: at 0, a gamma below 1 would have an infinite gradient.
@@ -114,7 +114,10 @@ def reduced(losses: Tensor, reduction: str, counted: Tensor | None = None) -> Te
         return losses.sum()
     if reduction == "batch_mean":
         return losses.sum() / larger(product(losses.shape[:1]), 1)
-    return losses.sum() / (larger(losses.size, 1) if counted is None else maximum(counted.sum(), 1))
+    if counted is None:
+        return losses.sum() / larger(losses.size, 1)
+    count = counted.sum()
+    return losses.sum() / where(count > 0, count, 1)
 
 
 def _targets_for(x: Tensor, targets: Tensor) -> Tensor:
@@ -135,12 +138,27 @@ def nll_loss(
     axis: int = 1,
     ignore_label: int | None = None,
     reduction: str = "mean",
+    *,
+    class_weights: Tensor | None = None,
+    label_smoothing: float = 0.0,
 ) -> Tensor:
-    """-log_probs[label], for each label that is not ignored."""
+    """-log_probs[label], for each label that is not ignored.
+
+    Each class's term is multiplied by its weight, and a mean is over the labels' weights. A share
+    `label_smoothing` of each label goes to all the classes alike.
+    """
     axis = normalize_axis(axis, log_probs.ndim)
     masks = read_labels(log_probs, labels, axis, ignore_label)
-    losses = -picked(floating(log_probs), masks, axis)
-    return reduced(squeeze(losses, axis), reduction, masks.counted)
+    logs, counted = floating(log_probs), masks.counted
+    if class_weights is not None:
+        weights = per_channel(class_weights.astype(logs.dtype), logs, axis, "class_weights")
+        logs, counted = logs * weights, picked(weights, masks, axis)
+    losses = -picked(logs, masks, axis)
+    if share := number(label_smoothing, "label_smoothing", 0, 1):
+        losses = (
+            losses * (1 - share) - where(masks.counted, logs.mean(axis, keepdims=True), 0) * share
+        )
+    return reduced(squeeze(losses, axis), reduction, counted)
 
 
 @graph_function
@@ -150,9 +168,20 @@ def softmax_cross_entropy(
     axis: int = 1,
     ignore_label: int | None = None,
     reduction: str = "mean",
+    *,
+    class_weights: Tensor | None = None,
+    label_smoothing: float = 0.0,
 ) -> Tensor:
-    """-log softmax(logits)[label], for each label that is not ignored."""
-    return nll_loss(log_softmax(logits, axis), labels, axis, ignore_label, reduction)
+    """`nll_loss` of the log softmax of `logits`."""
+    return nll_loss(
+        log_softmax(logits, axis),
+        labels,
+        axis,
+        ignore_label,
+        reduction,
+        class_weights=class_weights,
+        label_smoothing=label_smoothing,
+    )
 
 
 @graph_function
@@ -238,6 +267,21 @@ def l1_loss(x: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
 def l2_loss(x: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
     """Half the squared error."""
     return reduced(_errors(x, targets) ** 2 * 0.5, reduction)
+
+
+@graph_function
+def mse_loss(x: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
+    return reduced(_errors(x, targets) ** 2, reduction)
+
+
+@graph_function
+def kl_div(log_probs: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
+    """targets * (log(targets) - log_probs). The divergence itself is its "batch_mean"."""
+    targets = _targets_for(floating(log_probs), targets)
+    absent = equal(targets, 0)
+    return reduced(
+        targets * where(absent, 0, log(where(absent, 1, targets)) - log_probs), reduction
+    )
 
 
 @graph_function

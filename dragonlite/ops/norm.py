@@ -17,6 +17,7 @@ from dragonlite.errors import ShapeError
 from dragonlite.graph.calls import modal
 from dragonlite.graph.checks import graph_function
 from dragonlite.graph.op import Composite, Gradients, Spec, normalize_axis
+from dragonlite.graph.primitives.elementwise import common_shape
 from dragonlite.graph.primitives.views import Pad, Slice, narrow
 from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
 from dragonlite.graph.scopes import current_mode, current_phase
@@ -182,11 +183,7 @@ def layer_norm(
 ) -> Tensor:
     """`x` standardised over the axes from `axis` on. `gamma` and `beta` have the shape of those."""
     axis = normalize_axis(axis, x.ndim)
-    for name, values in (("gamma", gamma), ("beta", beta)):
-        if values is not None:
-            shapes = values.shape, x.shape[axis:]
-            message = f"{name} has shape {{}}, but the normalised axes have {{}}"
-            require_same_shape(*shapes, message, *shapes)
+    _require_trailing(x, axis, gamma=gamma, beta=beta)
     y = standardize(floating(x), tuple(range(axis, x.ndim)), number(eps, "eps", 0)).y
     y = y if gamma is None else y * gamma
     return y if beta is None else y + beta
@@ -277,3 +274,30 @@ def mvn(x: Tensor, axes: int | Sequence[int], eps: float = 1e-9) -> Tensor:
     centred = x - x.mean(axes, keepdims=True)
     deviation = sqrt_flat_at_zero((centred * centred).mean(axes, keepdims=True))
     return centred * (1 / (deviation + eps))
+
+
+@sizes(gamma=lambda x, axis: x.shape[axis:])
+@graph_function
+def rms_norm(x: Tensor, gamma: Tensor | None = None, axis: int = -1, eps: float = 1e-6) -> Tensor:
+    """`x` over its root mean square on the axes from `axis` on, whose shape `gamma` has."""
+    x, axis = floating(x), normalize_axis(axis, x.ndim)
+    _require_trailing(x, axis, gamma=gamma)
+    y = x * (1 / sqrt((x * x).mean(range(axis, x.ndim), keepdims=True) + number(eps, "eps", 0)))
+    return y if gamma is None else y * gamma
+
+
+def _require_trailing(x: Tensor, axis: int, **weights: Tensor | None) -> None:
+    for name, values in weights.items():
+        if values is not None:
+            shapes = values.shape, x.shape[axis:]
+            message = f"{name} has shape {{}}, but the normalised axes have {{}}"
+            require_same_shape(*shapes, message, *shapes)
+
+
+@graph_function
+def cosine_similarity(a: Tensor, b: Tensor, axis: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between vectors along `axis`. A length counts as at least `eps`."""
+    shape = common_shape([a.shape, b.shape])
+    a, b = (floating(x).broadcast_to(shape) for x in (a, b))
+    first, second = (sqrt(maximum((x * x).sum(axis), number(eps, "eps", 0) ** 2)) for x in (a, b))
+    return (a * b).sum(axis) / (first * second)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dragonlite.core.sizes import Dim, Shape, ceil_div, smaller
 from dragonlite.errors import ShapeError
 from dragonlite.graph.checks import graph_function
+from dragonlite.graph.primitives.gather import take_unchecked
 from dragonlite.graph.primitives.pooling import (
     AvgPool,
     IndexedMaxPool,
@@ -17,6 +18,7 @@ from dragonlite.graph.requirements import require_at_least
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.activation import floating
 from dragonlite.ops.arithmetic import where
+from dragonlite.ops.array import arange
 from dragonlite.ops.random import uniform
 
 #: The fields of a `PoolPass`.
@@ -102,3 +104,20 @@ def avg_pool(
 ) -> Tensor:
     """The mean of each window, padding included. A `kernel` of None covers the image."""
     return averaged(floating(x), pool_geometry(x, kernel, stride, pad, ceil_mode))
+
+
+@graph_function
+def adaptive_avg_pool(x: Tensor, size: Ints) -> Tensor:
+    """(N, C, ...) images averaged down to `size`. Windows overlap where it does not divide them."""
+    require_at_least(x.ndim, 3, "pooling needs (batch, channels, ...), got shape {}", x.shape)
+    x, wanted = floating(x), per_axis(size, x.ndim - 2, "the size", 1)
+    if set(wanted) == {1}:
+        return x.mean(range(2, x.ndim), keepdims=True)
+    for axis, new in enumerate(wanted, 2):
+        old, bins = x.shape[axis], arange(new)[:, None]
+        start, stop = bins * old // new, ((bins + 1) * old + new - 1) // new
+        places = start + arange(ceil_div(old, new) + 1)
+        tail = (..., *[None] * (x.ndim - 1 - axis))
+        seen = where((places < stop)[tail], take_unchecked(x, places, axis), 0)
+        x = seen.sum(axis + 1) / (stop - start)[:, 0][tail]
+    return x

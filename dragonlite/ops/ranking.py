@@ -5,18 +5,20 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.dtypes import FLOAT32, INT64
 from dragonlite.core.sizes import Dim, smaller
 from dragonlite.errors import ShapeError
 from dragonlite.graph.checks import graph_function
 from dragonlite.graph.op import normalize_axis
 from dragonlite.graph.primitives.arithmetic import mirrored
-from dragonlite.graph.primitives.gather import Gather, ScatterAdd
+from dragonlite.graph.primitives.gather import Gather, ScatterAdd, take_unchecked
 from dragonlite.graph.primitives.ranking import TopIndices
-from dragonlite.graph.requirements import require_at_least
+from dragonlite.graph.primitives.suppression import Survivors
+from dragonlite.graph.requirements import require_at_least, require_equal, require_same_shape
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import equal, not_equal, where
-from dragonlite.ops.array import along, arange
+from dragonlite.ops.array import along, arange, flip, full
+from dragonlite.ops.settings import number, whole_number
 
 
 @graph_function
@@ -84,3 +86,35 @@ def argmax(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor
 @graph_function
 def argmin(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
     return argmax(mirrored(x), axis, keepdims)
+
+
+@graph_function
+def argsort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
+    """The int64 indices that sort `x` along `axis`. Equal elements keep their order."""
+    axis = normalize_axis(axis, x.ndim)
+    size: Any = x.shape[axis]
+    if size == 0:
+        return full(0, x.shape, INT64)
+    falling = TopIndices(axis, size, not descending)(x)
+    return falling if descending else flip(falling, axis)
+
+
+def sort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
+    return _values_at(x, argsort(x, axis, descending), axis)
+
+
+@graph_function
+def nms(boxes: Tensor, scores: Tensor, max_overlap: float, limit: int | None = None) -> Tensor:
+    """The indices of the boxes that no better survivor overlaps by more, best first.
+
+    `boxes` are rows of (left, top, right, bottom). An overlap is intersection over union.
+    """
+    message, fix = "the boxes have shape {}, and the scores {}", "give (count, 4) and (count,)"
+    require_same_shape(
+        boxes.shape, (*scores.shape[:1], 4), message, boxes.shape, scores.shape, fix=fix
+    )
+    require_equal(scores.ndim, 1, message, boxes.shape, scores.shape, fix=fix)
+    order, count = argsort(scores, descending=True), scores.shape[0]
+    most = count if limit is None else smaller(count, whole_number(limit, "limit", 0))
+    ranked = (take_unchecked(x, order, 0)[None].astype(FLOAT32) for x in (boxes, scores))
+    return order[Survivors(number(max_overlap, "max_overlap", 0), most)(*ranked)[0]]

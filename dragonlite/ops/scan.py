@@ -5,23 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass
 
 from dragonlite.graph.primitives.scan import Scanned, close_scan
 from dragonlite.graph.scopes import setting
 from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.walk import OlderThan
 from dragonlite.ops.array import full
-
-
-@dataclass(frozen=True)
-class _OlderThan:
-    """The set of tensors that were made before the one with this serial number."""
-
-    serial: int
-
-    def __contains__(self, x: object) -> bool:
-        return isinstance(x, Tensor) and x.serial < self.serial
-
 
 _probes: ContextVar[list[Tensor] | None] = ContextVar("probes", default=None)
 
@@ -56,5 +45,5 @@ def scan(
     first, *others = step(*present[:count], *states)
     first = sum(present[count:], first)
     return close_scan(
-        steps, states, [first, *others], [], _OlderThan(present[0].serial), reverse, {}
+        steps, states, [first, *others], [], OlderThan(present[0].serial), reverse, {}
     )

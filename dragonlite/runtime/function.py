@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
@@ -32,6 +34,7 @@ from dragonlite.graph.scopes import (
     current_device,
     current_mode,
     current_origin,
+    phase_scope,
 )
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.workspace import Workspace
@@ -39,14 +42,15 @@ from dragonlite.runtime.devices import backend_for
 from dragonlite.runtime.executable import Alarm, Shapes
 from dragonlite.runtime.function_graph import Definition, Form, FunctionGraph
 from dragonlite.runtime.gpu_arrays import GpuArray, is_on_gpu
+from dragonlite.runtime.non_finite import explained
 from dragonlite.runtime.saved.writer import save_form
 from dragonlite.runtime.step import Step, Work
-from dragonlite.runtime.update import UpdateRule
+from dragonlite.runtime.update import SeveralRules, UpdateRule
 
 if TYPE_CHECKING:
     from dragonlite.report.diagram import Diagram
 
-Tensors: TypeAlias = Tensor | Sequence[Tensor] | None
+Tensors: TypeAlias = Tensor | Sequence[Tensor] | Mapping[str, Tensor] | None
 Pairs: TypeAlias = Mapping[Tensor, Tensor] | Iterable[tuple[Tensor, Tensor]] | None
 
 
@@ -86,8 +90,8 @@ class Function:
 
     @property
     def updater(self) -> Any:
-        """The updater that it was given or loaded with, or None."""
-        return self._updater
+        """The updater or the list of them that it was given or loaded with, or None."""
+        return self._updater.rules if isinstance(self._updater, SeveralRules) else self._updater
 
     def save(self, path: StrPath) -> None:
         """Write all that the next call depends on, as data, for `load_function`.
@@ -95,7 +99,7 @@ class Function:
         An input that was declared with no shape needs an earlier call, whose rank and axis 1 stay.
         """
         with self._turn.lock, blaming(current_origin()):
-            save_form(path, self._present_form(), self._returns, self._updater)
+            save_form(path, self._present_form(), self._definition, self._returns, self._updater)
 
     # What follows imports on use, since most scripts never look at their functions.
     def explain(self) -> None:
@@ -154,10 +158,31 @@ class Function:
             self._revision = revision
         return graph
 
-    def __call__(self, *arguments: ArrayLike) -> Any:
+    def __call__(self, /, *arguments: ArrayLike, **named: ArrayLike) -> Any:
         with self._turn.lock:
-            values = self._run(arguments)
+            values = self._run(self._in_order(arguments, named) if named else arguments)
+        if names := self._definition.output_names:
+            return dict(zip(names, values, strict=True))
         return values[0] if self._returns is Tensor else values if self._returns else None
+
+    def _in_order(
+        self, arguments: Sequence[ArrayLike], named: Mapping[str, ArrayLike]
+    ) -> list[ArrayLike]:
+        """A keyword is an input's key, or else the name that it was declared with."""
+        stated = [x.stated_name.rpartition("/")[2] for x in self._graph().inputs]
+        names = list(self._definition.input_names) or [
+            name if name in named else _without_number(name, named) for name in stated
+        ]
+        wanted = names[len(arguments) :]
+        if sorted(wanted) != sorted(named):
+            raise DTypeError(
+                (
+                    f"the function takes ({', '.join(x or '?' for x in names)}), got "
+                    f"{len(arguments)} arguments and {', '.join(named)}"
+                ),
+                fix="give each once; to choose their names, give function its inputs as a dict",
+            )
+        return [*arguments, *(named[name] for name in wanted)]
 
     def _run(self, arguments: Sequence[ArrayLike]) -> list[Any]:
         graph = self._graph()
@@ -194,6 +219,12 @@ class Function:
         return [gpu.copy_out(x) if gpu else x.read().copy() for x in results]
 
 
+def _without_number(name: str, known: Container[str]) -> str:
+    """A tensor that is declared again, as in a notebook, gets a number after its name."""
+    base, _, number = name.rpartition("_")
+    return base if number.isdecimal() and base in known else name
+
+
 class _Call(Work):
     """A call of a function that has an updater, as the work of a `Step`."""
 
@@ -218,23 +249,29 @@ class _Call(Work):
     def loss_error(self, costs: Sequence[Array]) -> NonFiniteError:
         values = dict(zip(self._costs, costs, strict=True))
         y = min(values, key=lambda y: bool(np.isfinite(values[y]).all()))
-        return NonFiniteError(
+        error = NonFiniteError(
             f"the cost is {values[y].sum()}, so the weights were not updated",
             origin=y.origin,
-            fix="lower the learning rate, and look for NaN in the inputs",
+            fix="keep that operator's inputs in its range; if they grew, lower the learning rate",
         )
+        return explained(error, self._form, self._form.costs[self._graph.costs.index(y)])
 
     def gradient_error(self, gradients: Sequence[Tensor]) -> NonFiniteError:
         weight = next((w for w, gradient in self.pairs()[::-1] if gradient in gradients), None)
         what = "a gradient" if weight is None else f"the gradient of {weight.label}"
-        return NonFiniteError(
+        error = NonFiniteError(
             f"{what} has a NaN or an infinity, so the weights were not updated",
             origin=current_origin(),
             fix="look for a sqrt, log, power or division at 0, and add a small number there",
         )
+        if weight is None:
+            return error
+        return explained(error, self._form, self._form.gradients[self._graph.weights.index(weight)])
 
 
 def _listed(tensors: Tensors, role: str) -> list[Tensor]:
+    if isinstance(tensors, Mapping) and all(isinstance(key, str) for key in tensors):
+        tensors = list(tensors.values())
     listed: Any = [] if tensors is None else [tensors] if isinstance(tensors, Tensor) else tensors
     if not isinstance(listed, Sequence) or not all(isinstance(x, Tensor) for x in listed):
         raise DTypeError(f"a function's {role} must be tensors")
@@ -257,7 +294,9 @@ def internals_of(call: Function) -> Internals:
 def redefine(call: Function, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     """Have `call` compute this graph, which is specialised already, in place of its own."""
     with call._turn.lock:
-        call._definition = Definition(inputs, outputs, {}, {}, call._definition.mode)
+        call._definition = dataclasses.replace(
+            call._definition, inputs=inputs, outputs=outputs, givens={}, updates={}, costs=()
+        )
         call._resolved = None
 
 
@@ -283,27 +322,39 @@ def function(
     inputs: Tensors = None,
     outputs: Tensors = None,
     givens: Pairs = None,
-    updater: UpdateRule | None = None,
+    updater: UpdateRule | Sequence[UpdateRule] | None = None,
     updates: Pairs = None,
+    *,
+    phase: str | None = None,
 ) -> Function:
     """A callable that takes a value for each of `inputs` and returns those of `outputs`.
 
     Any tensor can be an input. Each value of `givens` is read in place of its key. After the
-    outputs are computed, each key of `updates` takes its value, and `updater` makes its step.
+    outputs are computed, each key of `updates` takes its value, and `updater` makes its step,
+    or each of a list does. Outputs that are given as a dict come back as one. `phase` does what a
+    `phase_scope` round this call would.
     """
-    with blaming(current_origin()):
-        if updater is not None and (isinstance(updater, type) or not hasattr(updater, "pairs")):
-            raise DTypeError(
-                f"a function's updater cannot be {updater!r}",
-                fix="make one, such as updaters.SGD(0.01), and append the weights to it",
-            )
+    with blaming(current_origin()), nullcontext() if phase is None else phase_scope(phase):
+        rules = (
+            [] if updater is None else list(updater) if isinstance(updater, Sequence) else [updater]
+        )
+        for rule in rules:
+            if isinstance(rule, type) or not hasattr(rule, "pairs"):
+                raise DTypeError(
+                    f"a function's updater cannot be {rule!r}",
+                    fix="make one, such as updaters.SGD(0.01).minimize(loss, model)",
+                )
         definition = Definition(
             _listed(inputs, "inputs"),
             _listed(outputs, "outputs"),
             _paired(givens, "givens"),
             _paired(updates, "updates"),
             current_mode().over(Mode(precision=chosen_precision())),
+            input_names=list(inputs) if isinstance(inputs, Mapping) else (),
+            output_names=list(outputs) if isinstance(outputs, Mapping) else (),
         )
         _require_distinct([*definition.inputs, *definition.givens], "inputs and givens")
     returns = None if outputs is None else Tensor if isinstance(outputs, Tensor) else list
-    return Function(definition, updater, returns)
+    return Function(
+        definition, SeveralRules(rules) if rules[1:] else next(iter(rules), None), returns
+    )

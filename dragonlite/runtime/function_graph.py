@@ -9,7 +9,7 @@ from typing import Any
 
 from dragonlite.backends.base import Backend
 from dragonlite.base.recent import Recent
-from dragonlite.core.sizes import Size
+from dragonlite.core.sizes import Size, Sizes
 from dragonlite.core.storage import Storage
 from dragonlite.errors import GraphError, ShapeError, warn
 from dragonlite.graph.requirements import Binder
@@ -48,6 +48,9 @@ class Definition:
     mode: Mode
     #: Costs of the updater's gradients that their graph does not tell, as after loading.
     costs: Sequence[Tensor] = ()
+    #: The keys of inputs, and of outputs, that were given as a dict.
+    input_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
 
 
 @dataclass
@@ -70,6 +73,12 @@ class Form:
     #: The arguments, and the variables whose shapes vary, with what checks their shapes.
     sized: dict[Storage, Tensor]
     binder: Binder
+
+    def sizes(self) -> Sizes:
+        """Those of the present arguments."""
+        return self.binder.bind(
+            [x.shape for x in self.sized], [x.label for x in self.sized.values()]
+        )
 
     def run(self, backend: Backend, alarms: list[Alarm] | None = None) -> None:
         for stage in self.stages:

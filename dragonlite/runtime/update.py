@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -11,7 +12,7 @@ from dragonlite.backends.base import Accelerator, Backend
 from dragonlite.core.dtypes import FLOAT64
 from dragonlite.core.sizes import symbol
 from dragonlite.core.storage import Storage
-from dragonlite.errors import ShapeError
+from dragonlite.errors import GraphError, ShapeError
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
 from dragonlite.ops.arithmetic import where
@@ -84,6 +85,66 @@ class UpdateRule(Protocol):
 class SavableRule(Protocol):
     def _saved(self) -> SavedRule | None:
         """None if its rule is not one of ours."""
+
+
+class SeveralRules:
+    """Rules for different weights, which make their steps together."""
+
+    def __init__(self, rules: Sequence[UpdateRule]):
+        self.rules = rules
+        if len({rule.ranks.size for rule in rules}) > 1:
+            raise GraphError(
+                "only some of the updaters are parallel", fix="make all of them so, or none"
+            )
+        self._leads = [0] * len(rules)
+
+    @property
+    def iteration(self) -> int:
+        """That of the first.
+
+        Setting it keeps the others as far from it as when it was last read.
+        """
+        first = self.rules[0].iteration
+        self._leads = [rule.iteration - first for rule in self.rules]
+        return first
+
+    @iteration.setter
+    def iteration(self, count: int) -> None:
+        for rule, lead in zip(self.rules, self._leads, strict=True):
+            rule.iteration = count + lead
+
+    @property
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        pairs = [pair for rule in self.rules for pair in rule.pairs]
+        if twice := [x for x, count in Counter(x for x, _ in pairs).items() if count > 1]:
+            message = f"{twice[0].label} is in two of a function's updaters"
+            raise GraphError(message, fix="give each weight to one, or make two functions")
+        return pairs
+
+    @property
+    def form(self) -> Hashable:
+        return tuple([rule.form for rule in self.rules])
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.rules[0].ranks
+
+    def steps(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> Steps:
+        steps = Steps([], {})
+        for rule in self.rules:
+            if count := len(rule.pairs):
+                own = slice(len(steps.amounts), len(steps.amounts) + count)
+                amounts, state = rule.steps(weights[own], gradients[own])
+                steps = Steps(steps.amounts + amounts, steps.state | state)
+        return steps
+
+    def prepare(self) -> None:
+        for rule in self.rules:
+            rule.prepare()
+
+    def _sparse_history(self, number: int) -> SparseHistory | None:
+        places = [(rule, index) for rule in self.rules for index in range(len(rule.pairs))]
+        return places[number][0]._sparse_history(places[number][1])
 
 
 class _RowUpdate:

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from typing import Any
+
 from dragonlite.core.memory import Array
 from dragonlite.errors import ArgumentError, warn
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model
 from dragonlite.ops.settings import number, whole_number
 from dragonlite.runtime.function import Function, function
-from dragonlite.train.batches import BatchSource, float_type_of, next_batch, require_batcher
+from dragonlite.train.batches import (
+    BatchSource,
+    epoch_of,
+    float_type_of,
+    next_batch,
+)
 from dragonlite.train.passes import pass_for, records_of
 from dragonlite.train.scoring import Criterion, score
 from dragonlite.train.stepping import Descent, Optimizer, check_fit, updater_of
@@ -33,7 +41,7 @@ def run_minibatch(net: Model, batcher: BatchSource, trainable: bool = False) -> 
 def run_data(
     net: Model,
     opt: Optimizer | None,
-    batcher: BatchSource,
+    batcher: BatchSource | Iterable[Any],
     criterion: Criterion | None = None,
     trainable: bool = False,
     verbose: bool = False,
@@ -42,6 +50,8 @@ def run_data(
 ) -> tuple[float, float]:
     """One epoch. Returns the loss and the accuracy, as means over all its labels.
 
+    `batcher` may also be any iterable of (x, y), such as PyTorch's DataLoader.
+
     With `trainable`, `opt` updates after each batch, on gradients whose L1 norm together is at
     most `grad_clip`. It is a solver or an updater; an empty updater gets the model's parameters.
     Without, the phase is TEST and the first `min_context` time steps are not scored.
@@ -49,8 +59,7 @@ def run_data(
     With no `criterion`, the loss is a net's own, or else the softmax cross-entropy.
     """
     records = records_of(net)
-    require_batcher(batcher)
-    batches = whole_number(batcher.batches, "batcher.batches", 0)
+    epoch, expected = epoch_of(batcher, float_type_of(net))
     start = whole_number(min_context, "min_context", 0) * (not trainable)
     if grad_clip is not None and number(grad_clip, "grad_clip") <= 0:
         raise ArgumentError(f"grad_clip is {grad_clip}", fix="make it positive, or None")
@@ -72,15 +81,20 @@ def run_data(
 
     purpose = run_data, opt, criterion, grad_clip, start
     run = pass_for(net, "TRAIN" if trainable else "TEST", purpose, build)
-    floats, losses, hits, labels = float_type_of(net), 0.0, 0.0, 0
+    losses, hits, labels, batches, shown = 0.0, 0.0, 0, 0, 0
     records.clipped.zero()
-    for done in range(batches):
-        loss, right, count = (x.item() for x in run(next_batch(batcher, floats)))
+    for batches, batch in enumerate(epoch, 1):
+        loss, right, count = (x.item() for x in run(batch))
         if count:
             losses, hits, labels = losses + loss * count, hits + right, labels + count
-        if verbose:
-            marks = (done + 1) * _MARKS // batches - done * _MARKS // batches
-            print("#" * marks, end="\n" if done + 1 == batches else "", flush=True)
+        if verbose and expected:
+            marks = min(batches * _MARKS // expected, _MARKS)
+            print("#" * (marks - shown), end="", flush=True)
+            shown = marks
+    if verbose and batches:
+        print("#" * (_MARKS - shown), flush=True)
+    if not batches and isinstance(batcher, Iterator):
+        warn("run_data was given an iterator with no batches left", "make a new one for each epoch")
     if grad_clip == _DEFAULT_CLIP and records.clipped.read() > _MOST_CLIPPED * batches:
         warn(
             f"the default grad_clip, an L1 norm of {_DEFAULT_CLIP:g} for all gradients together, "

@@ -12,13 +12,14 @@ from dragonlite.core.memory import Array
 from dragonlite.core.revisions import revisions
 from dragonlite.core.storage import Storage
 from dragonlite.errors import ArgumentError, GraphError
+from dragonlite.graph.gradient import gradients_or_zeros
 from dragonlite.graph.primitives.views import Full
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model, descendants, is_learning, parameters_of, training_of
 from dragonlite.ops.settings import number
 from dragonlite.runtime.function import Function, function
 from dragonlite.train.batches import BatchSource, float_type_of, next_batch
-from dragonlite.train.passes import gradients_or_zeros, pass_for, require_model
+from dragonlite.train.passes import pass_for, require_model
 from dragonlite.train.scoring import LAST_STEP, Criterion, score
 
 

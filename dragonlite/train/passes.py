@@ -10,8 +10,6 @@ from dragonlite.core.dtypes import INT64
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, Error
-from dragonlite.graph.deferred import Pick, defer
-from dragonlite.graph.gradient import backpropagate
 from dragonlite.graph.scopes import (
     chooses_to_recompute,
     chosen_precision,
@@ -21,7 +19,6 @@ from dragonlite.graph.scopes import (
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model, callables_of, state_of
 from dragonlite.nn.updaters import Updater
-from dragonlite.ops.array import full
 from dragonlite.runtime.function import Function
 from dragonlite.runtime.signature import Pattern, symbolic_shape
 
@@ -129,21 +126,3 @@ def running(model: Model | None, phase: str) -> Iterator[None]:
     on_device = device_scope(device.kind, device.index) if device else contextlib.nullcontext()
     with on_device, phase_scope(phase):
         yield
-
-
-def gradients_or_zeros(cost: Tensor, wrt: Sequence[Tensor]) -> list[Tensor]:
-    """Like `grad`, but zeros where no gradient arrives, and leaving `w_grad` to the user.
-
-    They are deferred, so that they follow hooks and frozen layers that come later.
-    """
-    call = defer(_backpropagated, cost, list(wrt))
-    gradients = [Tensor.node(Pick(index), (call,), None) for index in range(len(wrt))]
-    for x, gradient in zip(wrt, gradients, strict=True):
-        gradient.gradient_of = cost, x
-    return gradients
-
-
-def _backpropagated(cost: Tensor, wrt: list[Tensor]) -> list[Tensor]:
-    found = backpropagate({cost: full(1, cost.shape, cost.dtype)}, wrt)
-    pairs = zip(wrt, found, strict=True)
-    return [full(0, x.shape, x.dtype) if gradient is None else gradient for x, gradient in pairs]

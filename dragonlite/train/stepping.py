@@ -9,12 +9,13 @@ from typing import TypeAlias
 from dragonlite import ops
 from dragonlite.caffe.solving.solver import Solver, parts_of
 from dragonlite.errors import ArgumentError, DTypeError
+from dragonlite.graph.gradient import gradients_or_zeros
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model, training_of
 from dragonlite.nn.updaters import Updater
 from dragonlite.runtime.ranks import Ranks
 from dragonlite.runtime.update import SparseHistory, Steps
-from dragonlite.train.passes import gradients_or_zeros, records_of
+from dragonlite.train.passes import records_of
 
 Optimizer: TypeAlias = Updater | Solver
 

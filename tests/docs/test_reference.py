@@ -17,7 +17,8 @@ def names_under(heading):
 
 
 @pytest.mark.parametrize(
-    ("heading", "module"), [("dragonlite", dg), ("nn", dg.nn), ("updaters", dg.updaters)]
+    ("heading", "module"),
+    [("dragonlite", dg), ("nn", dg.nn), ("updaters", dg.updaters), ("schedules", dg.schedules)],
 )
 def test_it_lists_every_public_name(heading, module):
     assert set(module.__all__) - names_under(heading) == set()

@@ -54,6 +54,15 @@ def test_char_lstm(tmp_path):
     assert is_a_picture(tmp_path / "char_lstm_gradients.png")
 
 
+@pytest.mark.slow
+def test_gpt(tmp_path):
+    progress, *texts = python(
+        ROOT / "examples/gpt.py", "--steps", "100", cwd=tmp_path
+    ).stdout.split("\n\n", 1)
+    assert float(progress.split()[-1]) < 2.6
+    assert "And therefore " in texts[0]
+
+
 def test_fine_tuning(tmp_path):
     result = example("fine_tuning", "1", cwd=tmp_path)
     assert "The frozen layers moved by 0\n" in result.stdout

@@ -10,6 +10,13 @@ from dragonlite.ops.suppression import suppress_adaptively
 from tests.support.graphs import MACHINES, Graph, cpu_backend, leaf
 
 
+def test_on_each_device(compiled, rng):
+    corners = rng.random((2, 40, 2), np.float32)
+    inputs = leaf(2, 40, 4), leaf(2, 40)
+    arrays = np.concatenate([corners, corners + 0.4], 2), np.ones((2, 40), np.float32)
+    Graph(inputs, [Survivors(0.3, 9)(*inputs)]).check(compiled, *arrays)
+
+
 @settings(max_examples=20)
 @given(
     machine=st.sampled_from(MACHINES),

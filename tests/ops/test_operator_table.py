@@ -17,11 +17,12 @@ from dragonlite import ops
 from dragonlite.core.sizes import Size, symbol
 from dragonlite.graph.host import HostOp
 from dragonlite.graph.walk import ancestors
-from tests.ops.cases import arithmetic, array, loss, others, random, vision
+from tests.ops.cases import arithmetic, array, loss, others, random, special, vision
 from tests.ops.cases.case import H, N, W
 from tests.support.graphs import MACHINES, REFERENCE, Graph, assert_close, cpu_backend, leaf
 
 CASES = arithmetic.CASES | array.CASES | vision.CASES | loss.CASES | random.CASES | others.CASES
+CASES |= special.CASES
 
 SIZES = {N: 3, H: 7, W: 9}
 # Lengths that leave partial vectors and tiles, a batch of one, and an empty batch.

@@ -192,7 +192,7 @@ def test_a_batcher_gives_each_row_once_an_epoch():
 def test_mistakes(case, data, tmp_path):
     case.epoch()
     with pytest.raises(DTypeError, match=r"train\.Batcher"):
-        train.run_data(case.net, None, [data])
+        train.run_data(case.net, None, data[0])
     with pytest.raises(DTypeError, match="an updater or a solver"):
         train.run_data(case.net, None, listed(data), trainable=True)
     with pytest.raises(ArgumentError, match="none of this model's"):

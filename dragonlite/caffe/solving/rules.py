@@ -9,6 +9,7 @@ from dragonlite.caffe.solving.rates import warm_up_rate
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.errors import blaming, did_you_mean
 from dragonlite.nn import updaters
+from dragonlite.nn.updater import setting_names
 from dragonlite.proto import Message
 
 #: Each type's updater, and the solver's fields that are its arguments after the rate.
@@ -25,7 +26,7 @@ _RULES: dict[str, tuple[type[updaters.Updater], tuple[str, ...]]] = {
 def follow_settings(updater: updaters.Updater, settings: SolverSettings, rule: str) -> None:
     """Give `updater` the numbers that `settings` has now."""
     fresh = updater_for(settings, rule)
-    for name in updaters.setting_names(type(fresh)):
+    for name in setting_names(type(fresh)):
         setattr(updater, name, getattr(fresh, name))
 
 

@@ -147,6 +147,16 @@ class Cos(Elementwise, saved_as="cos"):
         return [-dy * Sin()(x)]
 
 
+class Erf(Elementwise, saved_as="erf"):
+    floating = True
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [dy * Exp()(-x * x) * (2 / math.sqrt(math.pi))]
+
+
 class Maximum(Elementwise, saved_as="maximum"):
     """The larger operand, or NaN if either is. A tie gives the gradient to the second."""
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from dragonlite.core.dtypes import INT64
 from dragonlite.core.memory import Array
-from dragonlite.core.sizes import replaced
+from dragonlite.core.sizes import Dim, constant_shape, replaced
 from dragonlite.graph.op import Op, Spec
 from dragonlite.graph.requirements import require_at_least
 from dragonlite.graph.tensor import Tensor
@@ -19,12 +19,11 @@ class TopIndices(Op, saved_as="top_indices"):
     """The indices of the `count` largest elements along `axis`, best first."""
 
     axis: int
-    count: int
+    count: Dim
     last_wins: bool
 
     def infer(self, x: Tensor) -> Spec:
         self.require_axis(self.axis, x)
-        # `ops.ranking.best_indices` may make the count a symbol.
         if isinstance(self.count, int) and self.count < 1:
             raise self.invalid("it takes no element")
         size = x.shape[self.axis]
@@ -36,5 +35,5 @@ class TopIndices(Op, saved_as="top_indices"):
         # A stable, rising sort that is read backwards puts the last of equals first.
         rows = x if self.last_wins else np.flip(x, self.axis)
         order = np.flip(np.argsort(rows, self.axis, kind="stable"), self.axis)
-        best = order.take(range(self.count), self.axis)
+        best = order.take(range(*constant_shape((self.count,))), self.axis)
         return np.asarray(best if self.last_wins else x.shape[self.axis] - 1 - best)

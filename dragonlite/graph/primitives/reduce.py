@@ -11,7 +11,7 @@ from dragonlite.core.dtypes import ANY_KIND, BOOL, NUMBERS, DType, Kind, is_floa
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim
 from dragonlite.graph.op import Gradients, Op, Spec
-from dragonlite.graph.primitives.elementwise import Compare
+from dragonlite.graph.primitives.elementwise import Compare, Where
 
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
@@ -67,3 +67,44 @@ class Max(Reduce, saved_as="max"):
     def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         winners = Compare("equal")(x, y).astype(x.dtype)  # ties share the gradient
         return [winners * (dy / winners.sum(self.axes, keepdims=True))]
+
+
+class Prod(Reduce, saved_as="prod"):
+    kinds = NUMBERS
+
+    def neutral(self, dtype: DType) -> float:
+        return 1
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(np.prod(x, self.axes, x.dtype, keepdims=True))
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        """The product of the others, which a zero must not be divided out of."""
+        zero = Compare("equal")(x, 0)
+        safe, others = Where()(zero, 1, x), zero.sum(self.axes, keepdims=True) - zero
+        return [Where()(others > 0, 0, dy * self(safe) / safe)]
+
+
+@dataclass(frozen=True)
+class RunningSum(Op, saved_as="running_sum"):
+    """The sum of each element and those before it along `axis`; with `reverse`, those after it."""
+
+    axis: int
+    reverse: bool = False
+
+    def infer(self, x: Tensor) -> Spec:
+        self.require_axis(self.axis, x)
+        return Spec(x.shape, self.require_dtype(NUMBERS, x))
+
+    def flops(self, y: Tensor) -> Dim:
+        return y.size
+
+    def reference(self, x: Array) -> Array:
+        turned = (self.axis,) * self.reverse
+        sums = np.cumsum(
+            np.flip(x, turned), self.axis, np.float64 if is_float(x.dtype) else x.dtype
+        )
+        return np.flip(sums, turned).astype(x.dtype)
+
+    def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
+        return [RunningSum(self.axis, not self.reverse)(dy)]

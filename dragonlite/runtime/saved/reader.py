@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+import dragonlite.graph.primitives.markers
 import dragonlite.graph.primitives.matching
 import dragonlite.graph.primitives.nonzero
 import dragonlite.graph.primitives.quantization
@@ -146,7 +147,11 @@ class SavedFunction:
         updates = {self._variable(x.variable): self._tensor(x.value) for x in graph.updates}
         costs = self._tensors(graph.updater.costs)
         mode = Mode(precision=chosen_precision())
-        self.definition = Definition(inputs, outputs, {}, updates, mode, costs)
+        names = list(graph.input_names), list(graph.output_names)
+        for own, tensors in zip(names, (inputs, outputs), strict=True):
+            if own and not len(own) == len(set(own)) == len(tensors):
+                raise FormatError(f"it has the names {own} for {len(tensors)} tensors")
+        self.definition = Definition(inputs, outputs, {}, updates, mode, costs, *names)
 
         updater = graph.updater
         self.pairs = [self._pair(saved) for saved in updater.weights]

@@ -11,24 +11,26 @@ from dragonlite.core.sizes import Dim, Shape
 from dragonlite.core.storage import Storage
 from dragonlite.errors import FormatError, GraphError, Origin
 from dragonlite.graph.host import HostOp
+from dragonlite.graph.op import PassThrough
 from dragonlite.graph.primitives.elementwise import Identity
 from dragonlite.graph.primitives.scan import Scan
 from dragonlite.graph.requirements import Requirement
 from dragonlite.graph.seeds import is_stream
-from dragonlite.graph.state import WithUpdate
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.proto import Message, graph_pb2
-from dragonlite.runtime.function_graph import Form
+from dragonlite.runtime.function_graph import Definition, Form
 from dragonlite.runtime.saved.attributes import fields_of, write_attribute, write_attributes
 from dragonlite.runtime.saved.reader import RETURNS, NodeReader
 from dragonlite.runtime.saved.sizes import SizeWriter, valid_utf8
-from dragonlite.runtime.update import SavableRule, UpdateRule
+from dragonlite.runtime.update import SavableRule, SeveralRules, UpdateRule
 
 _NodeDef = graph_pb2.NodeDef
 
 
-def save_form(path: StrPath, form: Form, returns: type | None, rule: UpdateRule | None) -> None:
+def save_form(
+    path: StrPath, form: Form, definition: Definition, returns: type | None, rule: UpdateRule | None
+) -> None:
     writer = _Writer()
     graph = writer.graph
     roots = [*form.returned, *form.costs, *form.gradients, *form.updates, *form.updates.values()]
@@ -38,9 +40,14 @@ def save_form(path: StrPath, form: Form, returns: type | None, rule: UpdateRule 
     numbers = writer.nodes(form.inputs, [*roots, *form.weights], graph.nodes)
     graph.inputs.extend(numbers[x] for x in form.inputs)
     graph.outputs.extend(numbers[y] for y in form.returned)
+    graph.input_names.extend(map(valid_utf8, definition.input_names))
+    graph.output_names.extend(map(valid_utf8, definition.output_names))
     graph.returns = RETURNS.index(returns)
     for x, new in form.updates.items():
         graph.updates.add(variable=numbers[x], value=numbers[new])
+    if isinstance(rule, SeveralRules):
+        message = "the function cannot be saved, since it has several updaters"
+        raise GraphError(message, fix="use dragonlite.save_checkpoint")
     if rule is not None:
         saved, updater = rule._saved() if isinstance(rule, SavableRule) else None, graph.updater
         if saved is None:
@@ -117,7 +124,8 @@ class _Writer:
     def _computed(self, x: Tensor, node: Message, inputs: list[int]) -> None:
         op = x.op
         assert op is not None
-        if isinstance(op, WithUpdate):  # the graph lists its updates
+        # The graph lists its updates, and has all the gradients that it needs.
+        if isinstance(op, PassThrough) and op.saved_name is None:
             op, inputs = Identity(), inputs[:1]
         if op.saved_name is None:
             raise _is_code(getattr(op, "name", type(op).__name__), x.origin)

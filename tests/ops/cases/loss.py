@@ -2,6 +2,7 @@
 
 # ruff: noqa: E501
 
+import itertools
 from functools import partial
 
 import numpy as np
@@ -29,6 +30,11 @@ def top_two(x, labels):
 def padded(draws, sizes):
     """Rows of 3 labels, then of 2, 1 and 0. Few classes make repeats common."""
     return np.where(np.arange(3) < 3 - np.arange(len(draws))[:, None] % 4, np.floor(draws), -1)
+
+
+def spelled(logits):
+    rows = ([x for x, _ in itertools.groupby(path) if x] for path in logits.argmax(2).T)
+    return np.array([row + [-1] * (len(logits) - len(row)) for row in rows])
 
 
 LABELS, PIXEL_LABELS, CHANCES = (
@@ -59,6 +65,19 @@ CASES = {
         partial(ops.ctc_loss, blank=3),
         in_torch(lambda F, x, y, *lengths: F.ctc_loss(x.log_softmax(2), y, *lengths, 3, "none").mean()),
         SPOKEN, whole((N, 2), 0, 3), whole((N,), 3, 8), whole((N,), 0, 3),
+    ),
+    "ctc_loss with no infinity": case(
+        partial(ops.ctc_loss, reduction="none", zero_infinity=True),
+        in_torch(lambda F, x, y: F.ctc_loss(x.log_softmax(2), y.clamp(0), [2] * len(y), (y >= 0).sum(1).tolist(), reduction="none", zero_infinity=True)),
+        real(2, N, 4), Input((N, 3), 1, 3, "int64", shaped=padded),
+    ),
+    "ctc_decode": case(ops.ctc_decode, spelled, SPOKEN, order=0),
+    "mse_loss": case(ops.mse_loss, in_torch(lambda F, x, t: F.mse_loss(x, t)), X, X),
+    "kl_div": case(partial(ops.kl_div, reduction="batch_mean"), in_torch(lambda F, x, t: F.kl_div(x, t, reduction="batchmean")), X, CHANCES),
+    "softmax_cross_entropy weighted and smoothed": case(
+        lambda x, i, w: ops.softmax_cross_entropy(x, i, ignore_label=5, class_weights=w, label_smoothing=0.1),
+        in_torch(lambda F, x, i, w: F.cross_entropy(x, i.long(), w, ignore_index=5, label_smoothing=0.1)),
+        CUBE, PIXEL_LABELS, Input((5,), 0.5, 2, varies=False),
     ),
     "accuracy": case(partial(ops.accuracy, top_k=2, ignore_label=5), top_two, CUBE, PIXEL_LABELS, order=0, tolerance=1e-6),
 }

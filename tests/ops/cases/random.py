@@ -41,6 +41,7 @@ def frequencies(y, x):
 
 # fmt: off
 CASES = {
+    "randint": draws(lambda x: ops.randint(x, -2, 3), 0, math.sqrt(2), 2),
     "random_uniform": draws(lambda x: ops.random_uniform(x, 1, 4), 2.5, 0.75**0.5, 1.5),
     "random_normal": draws(lambda x: ops.random_normal(x, -1, 2), -1, 2),
     "truncated_normal": draws(lambda x: ops.truncated_normal(x, 1, 0.5, "float64"), 1, 0.5 * 0.8796, 1),

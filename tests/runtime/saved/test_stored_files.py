@@ -17,7 +17,7 @@ from dragonlite.core.archive import FUNCTION
 from dragonlite.graph.op import SAVED_OPERATORS, Op
 from dragonlite.graph.primitives.activation import Tanh
 from dragonlite.graph.primitives.window import Window
-from dragonlite.nn.updaters import setting_names
+from dragonlite.nn.updater import setting_names
 from dragonlite.ops.proposals import AnchorGrid, Proposals
 from dragonlite.proto import graph_pb2
 from dragonlite.runtime.saved import migrations
@@ -38,7 +38,10 @@ def test_no_name_or_field_changes_without_a_migration():
         node = graph_pb2.NodeDef(op=name, attributes={x: graph_pb2.Attribute() for x in settings})
         migrations.migrate(node, 1)
         if node.op in dg.updaters.__all__:
-            assert set(setting_names(getattr(dg.updaters, node.op))) == set(node.attributes)
+            assert set(setting_names(getattr(dg.updaters, node.op))) == {
+                *node.attributes,
+                "arithmetic",
+            }
         elif node.op != "scan":  # its fields are in the schema
             fields = dataclasses.fields(kinds[node.op])
             required = {field.name for field in fields if field.default is dataclasses.MISSING}
@@ -84,7 +87,8 @@ def test_every_operator_is_saved_or_is_known_not_to_be():
     unsaved = {kind.__name__ for kind in ours if kind.saved_name is None}
     bases = {"Contraction", "ConvPass", "MatrixProduct"}
     # The first stands only in a detector that is being exported.
-    assert unsaved - bases - {"Survivors"} == {"PythonCall", "WithUpdate"}
+    markers = {"_Marker", "Gate", "WithGradient", "WithUpdate"}  # each is saved as an identity
+    assert unsaved - bases - {"Survivors"} == {"PythonCall", *markers}
 
 
 def test_the_stored_function_trains_on(backend):

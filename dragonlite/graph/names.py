@@ -1,0 +1,53 @@
+"""A workspace's table of names."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
+from collections.abc import MutableMapping
+
+
+class Names(MutableMapping[str, "Tensor"]):
+    """Tensors by name, in the order of their coming.
+
+    Some are listed only while others hold them.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[str, Tensor | weakref.ref[Tensor]] = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        held = self._held[name]
+        if (tensor := held() if isinstance(held, weakref.ref) else held) is None:
+            raise KeyError(name)
+        return tensor
+
+    def __setitem__(self, name: str, tensor: Tensor) -> None:
+        self._held[name] = tensor
+
+    def __delitem__(self, name: str) -> None:
+        del self._held[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.alive())
+
+    def __len__(self) -> int:
+        return len(self.alive())
+
+    def alive(self) -> dict[str, Tensor]:
+        return {name: x for name in list(self._held) if (x := self.get(name)) is not None}
+
+    def was_given(self, name: str) -> bool:
+        """Whether a tensor has had this name, which is so whenever Python collects the tensor."""
+        return name in self._held
+
+    def loosen(self, name: str) -> None:
+        """Stop keeping this tensor alive."""
+        self._held[name] = weakref.ref(self[name])
+
+    def is_loose(self, name: str) -> bool:
+        return isinstance(self._held.get(name), weakref.ref)
