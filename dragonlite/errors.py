@@ -138,6 +138,10 @@ class ExportError(Error, NotImplementedError):
     """ONNX or compiled code cannot express a graph, or gives other results for it."""
 
 
+class UnsupportedError(Error, NotImplementedError):
+    """An imported model has an operator, a setting or a type that we lack."""
+
+
 class FallbackWarning(UserWarning):
     """Something other than what was asked for will run."""
 

@@ -20,8 +20,9 @@ from dragonlite.graph.primitives.elementwise import Add, Multiply
 from dragonlite.graph.primitives.matmul import MatMul
 from dragonlite.graph.primitives.pooling import AvgPool, MaxPool
 from dragonlite.graph.primitives.quantization import Dequantize, Quantize
-from dragonlite.graph.primitives.views import Broadcast, Reshape, Slice, Transpose
+from dragonlite.graph.primitives.views import Broadcast, Full, Reshape, Slice, Transpose
 from dragonlite.graph.tensor import Tensor
+from dragonlite.ops.array import full
 
 #: What only moves or picks elements, and so gives the same on levels as on their values.
 _SELECTIONS = (Reshape, Transpose, Slice, MaxPool)
@@ -80,6 +81,15 @@ def saturate_for_relu(op: Quantize, x: Tensor) -> Tensor | None:
     return op(x.inputs[0]) if x.op == Relu(0) and not op.zero else None
 
 
+@rule(Transpose)
+def transpose_weight_levels(op: Transpose, w: Tensor) -> Tensor | None:
+    """Imported weights are levels times scales before they are transposed."""
+    if not (isinstance(w.op, Multiply) and w.inputs[0].op == Dequantize(1, WEIGHT_ZERO)):
+        return None
+    levels, spread = w.inputs
+    return op(levels) * op(spread.inputs[0] if isinstance(spread.op, Broadcast) else spread)
+
+
 def _contract_levels(op: Contraction, x: Tensor, w: Tensor) -> Tensor | None:
     """`w` must be as `FakeQuantizeWeights` expands: levels, times a scale for each output."""
     if not (isinstance(x.op, Dequantize) and isinstance(w.op, Multiply)):
@@ -89,10 +99,12 @@ def _contract_levels(op: Contraction, x: Tensor, w: Tensor) -> Tensor | None:
         return None
     scales = spread.inputs[0] if isinstance(spread.op, Broadcast) else spread
     ones, axis = (1,) * w.ndim, 0 if isinstance(op, Conv) else 1
-    if scales.shape != replaced(ones, axis, w.shape[axis]):
+    if isinstance(scales.op, Full):
+        scales = full(scales.op.value, ones, scales.dtype)
+    if scales.shape not in (ones, replaced(ones, axis, w.shape[axis])):
         return None
     sums = replace(op, precision=INTEGER_PRECISION)(Dequantize(1, x.op.zero)(*x.inputs), levels)
-    return sums * (scales.reshape(replaced(ones, 1, w.shape[axis])) * x.op.scale)
+    return sums * (scales.reshape(replaced(ones, 1, scales.size)) * x.op.scale)
 
 
 INTEGER_RULES = (
@@ -102,6 +114,7 @@ INTEGER_RULES = (
     quantize_before_selecting,
     fold_scale,
     saturate_for_relu,
+    transpose_weight_levels,
     Rule(Conv, _contract_levels),
     Rule(MatMul, _contract_levels),
 )

@@ -59,8 +59,9 @@ def of_function(call: Function, examples: Sequence[ArrayLike] | None = None) -> 
         fix = "declare its shape, call the function once, or pass examples=[array, ...]"
         raise ExportError(f"the shape of {unknown.label} is not known", fix=fix)
     outputs = form.outputs[: len(definition.outputs)]
-    names = _names(graph.inputs, "input"), _names(definition.outputs, "output")
-    return ExportGraph(form.inputs, outputs, *names)
+    input_names = list(definition.input_names) or _names(graph.inputs, "input")
+    output_names = list(definition.output_names) or _names(definition.outputs, "output")
+    return ExportGraph(form.inputs, outputs, input_names, output_names)
 
 
 def of_model(model: Model, examples: Sequence[ArrayLike] | None) -> ExportGraph:

@@ -252,7 +252,7 @@ class _Sequence(_Packed):
     ) -> list[Tensor]:
         x = self._checked_input(x, ("batch", "steps") if self.batch_first else ("steps", "batch"))
         x = x.swapaxes(0, 1) if self.batch_first else x
-        live = None if lengths is None else _live_steps(x, lengths)
+        live = None if lengths is None else live_steps(x, lengths)
         x = x if live is None else ops.where(live, x, 0)  # padding may hold anything
         weights, shape = self._unpacked(), (x.shape[1], self.hidden_size)
         stacks = [self._fitted(state, (len(weights), *shape)) for state in initial]
@@ -268,7 +268,7 @@ class _Sequence(_Packed):
                     scanned = scan(step, [sums], states, direction == 1)
                 else:
                     scanned = scan(
-                        functools.partial(_while_live, step), [sums, live], states, direction == 1
+                        functools.partial(while_live, step), [sums, live], states, direction == 1
                     )
                 outputs.append(scanned.after_each_step(0))
                 for index, finals in enumerate(final):
@@ -279,7 +279,7 @@ class _Sequence(_Packed):
 
 
 @graph_function
-def _live_steps(x: Tensor, lengths: Tensor) -> Tensor:
+def live_steps(x: Tensor, lengths: Tensor) -> Tensor:
     """A mask of shape (steps, batch, 1)."""
     steps, batch, _ = x.shape
     return (ops.arange(steps)[:, None] < checked_lengths(lengths, batch, steps, "length"))[
@@ -287,7 +287,7 @@ def _live_steps(x: Tensor, lengths: Tensor) -> Tensor:
     ]
 
 
-def _while_live(
+def while_live(
     step: Callable[..., Any], sums: Tensor, live: Tensor, *states: Tensor
 ) -> list[Tensor]:
     return [ops.where(live, new, old) for new, old in zip(step(sums, *states), states, strict=True)]

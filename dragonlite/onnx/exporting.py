@@ -20,6 +20,7 @@ from dragonlite.nn.model import Model
 from dragonlite.onnx import rules  # noqa: F401
 from dragonlite.onnx.graph import OnnxNode, OnnxValue
 from dragonlite.onnx.idioms import use_idioms
+from dragonlite.onnx.importing import ImportedModel, as_function
 from dragonlite.onnx.lowering import lowered
 from dragonlite.onnx.model import onnx_package, serialized
 from dragonlite.onnx.writer import Writer
@@ -57,6 +58,8 @@ def export(
         raise ArgumentError(
             "only a net takes outputs and fixed sizes, and it takes no examples", fix=fix
         )
+    elif isinstance(model, ImportedModel):
+        content = _as_onnx(sources.of_function(as_function(model), examples))
     elif isinstance(model, Function):
         content = _as_onnx(sources.of_function(model, examples))
     else:

@@ -12,7 +12,7 @@ from dragonlite.graph.primitives.elementwise import Divide
 from dragonlite.graph.primitives.reduce import Sum
 from dragonlite.graph.primitives.views import Full, Reshape
 from dragonlite.graph.tensor import Tensor
-from dragonlite.onnx.rules.arrays import Mean
+from dragonlite.onnx.rules.reductions import Mean
 from dragonlite.onnx.writer import rule_for
 
 

@@ -23,7 +23,7 @@ def onnx_package() -> Any:
         return importlib.import_module("onnx")
     except ImportError:
         fix = 'pip install "dragonlite[onnx]"'
-        raise ExportError("exporting needs the onnx package", fix=fix) from None
+        raise ExportError("ONNX files need the onnx package", fix=fix) from None
 
 
 def serialized(

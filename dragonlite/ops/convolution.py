@@ -42,17 +42,20 @@ def _window(x: Tensor, w: Tensor, stride: Ints, pad: Ints, dilation: Ints, group
     return Window.of(w.shape[2:], stride, pad, dilation)
 
 
-def padded_to_keep_size(
-    x: Tensor, window: Window, extra_first: bool = False
-) -> tuple[Tensor, tuple[int, ...]]:
-    """`x` with the padding that a window cannot add by itself, and what is left to the window."""
-    totals = [
-        larger((ceil_div(size, step) - 1) * step + window.span(axis) - size, 0)
-        for axis, (size, step) in enumerate(zip(x.shape[2:], window.stride, strict=True))
+def padding_to_keep(size: Shape, window: Window) -> list[Dim]:
+    """For each axis, the total with which the result has this size over the stride."""
+    return [
+        larger((ceil_div(dim, step) - 1) * step + window.span(axis) - dim, 0)
+        for axis, (dim, step) in enumerate(zip(size, window.stride, strict=True))
     ]
+
+
+def padded_to_keep_size(x: Tensor, window: Window) -> tuple[Tensor, tuple[int, ...]]:
+    """`x` with the padding that a window cannot add by itself, and what is left to the window."""
+    totals = padding_to_keep(x.shape[2:], window)
     even = tuple(total // 2 if isinstance(total, int) else 0 for total in totals)
     rests = [total - 2 * each for total, each in zip(totals, even, strict=True)]
-    starts = (0, 0, *((rest + extra_first) // 2 for rest in rests))
+    starts = (0, 0, *(rest // 2 for rest in rests))
     shape = (*x.shape[:2], *(size + rest for size, rest in zip(x.shape[2:], rests, strict=True)))
     return x if shape == x.shape else Pad(starts, shape)(x), even
 

@@ -71,15 +71,15 @@ def roi_pool(x: Tensor, rois: Tensor, size: Ints, spatial_scale: float = 1.0) ->
 
 
 def _interpolation(
-    start: Tensor, end: Tensor, bins: int, size: Dim, sampling_ratio: int
+    start: Tensor, length: Tensor, bins: int, size: Dim, sampling_ratio: int
 ) -> tuple[Tensor, Tensor]:
     """Along one axis: the extent of each bin, and each pixel's weight in its samples' mean."""
-    each = (maximum(end - start, 1) / bins)[:, None]
+    each = (length / bins)[:, None]
     origin = start[:, None] + arange(bins) * each
     extents = _extents(clip(floor(origin), None, size - 1), floor(origin + each) + 2, size)
 
     origin, each, pixel = origin[..., None], each[..., None], arange(size)
-    count = sampling_ratio or ceil(each)
+    count = sampling_ratio or maximum(ceil(each), 1)
     step = each / count
     sample = along(arange(sampling_ratio or _SAMPLES_NEAR_A_PIXEL), 0, 4).astype(start.dtype)
     if not sampling_ratio:
@@ -91,18 +91,28 @@ def _interpolation(
 
 @graph_function
 def roi_align(
-    x: Tensor, rois: Tensor, size: Ints, spatial_scale: float = 1.0, sampling_ratio: int = 0
+    x: Tensor,
+    rois: Tensor,
+    size: Ints,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    aligned: bool = False,
 ) -> Tensor:
     """Mask R-CNN's pooling, as in Caffe2: the mean of a grid of bilinear samples in each bin.
 
     The grid has `sampling_ratio` samples a side; with 0, as many as the bin has pixels.
+    If `aligned`, corners move by half a pixel, and a region may be smaller than one.
     """
     x, bins = floating(x), per_axis(size, 2, "the pooled size", 1)
     ratio = whole_number(sampling_ratio, "sampling_ratio", 0)
     images, corners = regions_of(x, rois, spatial_scale)
     x1, y1, x2, y2 = corners.astype(x.dtype).T
-    rows, down = _interpolation(y1, y2, bins[0], x.shape[2], ratio)
-    columns, across = _interpolation(x1, x2, bins[1], x.shape[3], ratio)
+    if aligned:
+        x1, y1, width, height = x1 - 0.5, y1 - 0.5, relu(x2 - x1), relu(y2 - y1)
+    else:
+        width, height = maximum(x2 - x1, 1), maximum(y2 - y1, 1)
+    rows, down = _interpolation(y1, height, bins[0], x.shape[2], ratio)
+    columns, across = _interpolation(x1, width, bins[1], x.shape[3], ratio)
     return BinSum()(x, images, rows, columns, down, across)
 
 

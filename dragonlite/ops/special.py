@@ -18,7 +18,7 @@ from dragonlite.ops.activation import floating, sigmoid, tanh
 from dragonlite.ops.arithmetic import abs, equal, exp, log, maximum, minimum, sqrt, where
 from dragonlite.ops.settings import one_of
 
-_GELU_CUBIC = 0.044715
+GELU_CUBIC = 0.044715
 
 
 class _Function(Composite):
@@ -92,13 +92,13 @@ class Gelu(_Function, saved_as="gelu"):
     def reference(self, x: Array) -> Array:
         if self.approximate:
             return np.asarray(
-                x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + _GELU_CUBIC * x**3)))
+                x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + GELU_CUBIC * x**3)))
             )
         return np.asarray(x / 2 * (1 + Erf().reference(np.asarray(x * math.sqrt(0.5)))))
 
     def _gate(self, x: Tensor) -> Tensor:
         if self.approximate:
-            return sigmoid(x * (x * x * _GELU_CUBIC + 1) * math.sqrt(8 / math.pi))
+            return sigmoid(x * (x * x * GELU_CUBIC + 1) * math.sqrt(8 / math.pi))
         return erf(x * math.sqrt(0.5)) * 0.5 + 0.5
 
     def expand(self, x: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ class Gelu(_Function, saved_as="gelu"):
     def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
         gate = self._gate(x)
         if self.approximate:
-            slope = gate * (1 - gate) * (x * x * (3 * _GELU_CUBIC) + 1) * math.sqrt(8 / math.pi)
+            slope = gate * (1 - gate) * (x * x * (3 * GELU_CUBIC) + 1) * math.sqrt(8 / math.pi)
         else:
             slope = exp(x * x * -0.5) * (1 / math.sqrt(math.tau))
         return [dy * (gate + x * slope)]

@@ -1,5 +1,40 @@
-"""How each of our operators is written in ONNX. Importing a module registers its rules."""
+"""How each of our operators is written in ONNX, beside how ONNX's are read.
 
-from dragonlite.onnx.rules import arrays, elementwise, host, loops, windows
+Importing a module registers its rules.
+"""
 
-__all__ = ["arrays", "elementwise", "host", "loops", "windows"]
+from dragonlite.onnx.rules import (
+    arrays,
+    convolution,
+    elementwise,
+    indexing,
+    loops,
+    norms,
+    pooling,
+    products,
+    quantization,
+    random,
+    recurrent,
+    reductions,
+    regions,
+    resizing,
+    sequences,
+)
+
+__all__ = [
+    "arrays",
+    "convolution",
+    "elementwise",
+    "indexing",
+    "loops",
+    "norms",
+    "pooling",
+    "products",
+    "quantization",
+    "random",
+    "recurrent",
+    "reductions",
+    "regions",
+    "resizing",
+    "sequences",
+]

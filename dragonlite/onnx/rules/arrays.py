@@ -1,21 +1,23 @@
-"""The ONNX rules for views, indexing, reductions and products."""
+"""Constants, shapes and views, to ONNX and from it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from dragonlite.core.dtypes import BOOL, INT64
+from dragonlite import ops
+from dragonlite.core.dtypes import FLOAT32, INT64
 from dragonlite.core.memory import Array
-from dragonlite.core.sizes import Dim, Shape, Size, replaced
-from dragonlite.graph.op import Op, Spec
+from dragonlite.core.sizes import Dim, Size, ceil_div, clamp, larger, product
+from dragonlite.errors import ArgumentError
+from dragonlite.graph.op import Op, normalize_axis
 from dragonlite.graph.primitives.concat import Concat
-from dragonlite.graph.primitives.gather import Gather, ScatterAdd
-from dragonlite.graph.primitives.matmul import MatrixProduct
-from dragonlite.graph.primitives.nonzero import TruePlaces
-from dragonlite.graph.primitives.ranking import TopIndices
-from dragonlite.graph.primitives.reduce import Max, Reduce, Sum
+from dragonlite.graph.primitives.elementwise import common_shape
+from dragonlite.graph.primitives.gather import take_unchecked
 from dragonlite.graph.primitives.views import (
     Arange,
     Broadcast,
@@ -24,26 +26,18 @@ from dragonlite.graph.primitives.views import (
     Reshape,
     Slice,
     Transpose,
+    narrow,
 )
+from dragonlite.graph.requirements import require_at_least, require_equal
 from dragonlite.graph.specialization import StandIn
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import OnnxValue
+from dragonlite.onnx.reader import Node, reads, unsupported
 from dragonlite.onnx.rules.elementwise import wide
+from dragonlite.onnx.types import dtype_of, held_in
+from dragonlite.onnx.values import is_count
 from dragonlite.onnx.writer import Writer, Written, rule
-from dragonlite.ops.activation import LogSoftmax, Softmax
-
-
-@dataclass(frozen=True)
-class Mean(Op):
-    """A sum over its count of terms. As one node, it needs no arithmetic on shapes."""
-
-    axes: tuple[int, ...]
-
-    def infer(self, x: Tensor) -> Spec:
-        return Sum(self.axes).infer(x)
-
-    def reference(self, x: Array) -> Array:
-        return np.asarray(x.mean(self.axes, keepdims=True))
+from dragonlite.ops.array import arange, full
 
 
 @rule(Full)
@@ -114,91 +108,238 @@ def _concat(w: Writer, op: Concat, y: Tensor, *parts: Tensor) -> OnnxValue:
     return w.add("Concat", *(w[x] for x in parts), axis=op.axis)
 
 
-def _reduced(w: Writer, kind: str, x: OnnxValue, axes: tuple[int, ...]) -> OnnxValue:
-    """Two axes at a time, from the last: OpenCV's result for three is wrong."""
-    for stop in range(len(axes), 0, -2):
-        x = w.add(kind, x, list(axes[max(stop - 2, 0) : stop]))
+@reads("Constant")
+def _read_constant(n: Node, **value: Any) -> Tensor:
+    ((name, given),) = value.items()
+    dtypes = {
+        "value": None,
+        "value_float": FLOAT32,
+        "value_floats": FLOAT32,
+        "value_int": INT64,
+        "value_ints": INT64,
+    }
+    if name not in dtypes:
+        raise unsupported(f"a constant's {name}")
+    return n.constant(np.asarray(given, dtypes[name]))
+
+
+@reads("ConstantOfShape")
+def _read_fill(n: Node, shape: Tensor, *, value: Array | None = None) -> Tensor:
+    value = np.zeros(1, FLOAT32) if value is None else value
+    held = held_in(value.dtype)
+    return n.marked(full(value.astype(held).item(), tuple(n.dims(shape)), held), value.dtype)
+
+
+@reads("Range")
+def _read_range(
+    n: Node, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
+) -> Tensor:
+    if not (step := n.number(delta)):
+        raise ArgumentError("the step of a range is 0")
+    span = n.dims(limit - start)[0]
+    if isinstance(span, Size) and step == int(step):
+        count = (
+            span
+            if step == 1 and is_count(span)
+            else larger(ceil_div(span * int(np.sign(step)), abs(int(step))), 0)
+        )
+    else:
+        count = max(math.ceil(n.number(limit - start) / step), 0)
+    return arange(count).astype(start.dtype) * delta.reshape(()) + start.reshape(())
+
+
+@reads("EyeLike")
+def _read_eye(n: Node, x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
+    return n.typed(ops.eye(x.shape[0], x.shape[1], k), dtype_of(dtype) if dtype else n.type_of(x))
+
+
+@reads("Shape")
+def _read_shape(n: Node, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return ops.shape(x)[start:end]
+
+
+@reads("Size")
+def _read_size(n: Node, x: Tensor) -> Tensor:
+    return full(x.size, (), INT64)
+
+
+@reads("Reshape")
+def _read_reshape(n: Node, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    dims = n.dims(shape)
+    return x.reshape(
+        [
+            x.shape[i] if dim == 0 and not allowzero and i < x.ndim else dim
+            for i, dim in enumerate(dims)
+        ]
+    )
+
+
+@reads("Flatten")
+def _read_flatten(n: Node, x: Tensor, *, axis: int = 1) -> Tensor:
+    return x.reshape((product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+@reads("Squeeze")
+def _read_squeeze(n: Node, x: Tensor, axes: Tensor | Sequence[int] | None = None) -> Tensor:
+    if axes is None:  # which sizes are 1 decides the rank
+        axes = np.flatnonzero(n.numbers(ops.equal(ops.shape(x), 1))).tolist()
+    return ops.squeeze(x, n.numbers(axes))
+
+
+@reads("Unsqueeze")
+def _read_unsqueeze(n: Node, x: Tensor, axes: Tensor | Sequence[int]) -> Tensor:
+    places, dims = n.numbers(axes), list(x.shape)
+    for axis in sorted(normalize_axis(axis, x.ndim + len(places)) for axis in places):
+        dims.insert(axis, 1)
+    return x.reshape(dims)
+
+
+@reads("Transpose")
+def _read_transpose(n: Node, x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+    return x.transpose(perm)
+
+
+@reads("Expand")
+def _read_expand(n: Node, x: Tensor, shape: Tensor) -> Tensor:
+    return x.broadcast_to(common_shape([x.shape, tuple(n.dims(shape))]))
+
+
+@reads("Tile")
+def _read_tile(n: Node, x: Tensor, repeats: Tensor) -> Tensor:
+    pairs = list(zip(n.dims(repeats), x.shape, strict=False))
+    spaced = x.reshape([dim for size in x.shape for dim in (1, size)])
+    return spaced.broadcast_to(list(itertools.chain(*pairs))).reshape(list(map(product, pairs)))
+
+
+@reads("Concat")
+def _read_concat(n: Node, *parts: Tensor, axis: int) -> Tensor:
+    return ops.concat(parts, axis)
+
+
+def _parts(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:
+    *starts, total = itertools.accumulate(sizes, initial=0)
+    require_equal(
+        total, x.shape[axis], "parts of {} do not make up shape {}", tuple(sizes), x.shape
+    )
+    return [narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=True)]
+
+
+@reads("Split")
+def _read_split(
+    n: Node,
+    x: Tensor,
+    split: Tensor | Sequence[int] | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int = 0,
+) -> list[Tensor]:
+    axis, count = normalize_axis(axis, x.ndim), num_outputs or n.count
+    if split is not None:
+        return _parts(x, axis, n.dims(split))
+    each, total = ceil_div(x.shape[axis], count), x.shape[axis]
+    return _parts(
+        x,
+        axis,
+        [
+            clamp(total - each * i, 0, each)
+            if isinstance(each, int)
+            else each
+            if i + 1 < count
+            else total - each * i
+            for i in range(count)
+        ],
+    )
+
+
+@reads("Slice")
+def _read_slice(
+    n: Node,
+    x: Tensor,
+    starts: Tensor | Sequence[int],
+    ends: Tensor | Sequence[int],
+    axes: Tensor | Sequence[int] | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
+    firsts, lasts = n.dims(starts), n.dims(ends)
+    strides = [1] * len(firsts) if steps is None else n.numbers(steps)
+    index = [slice(None)] * x.ndim
+    for axis, first, last, step in zip(
+        range(len(firsts)) if axes is None else n.numbers(axes),
+        firsts,
+        lasts,
+        strides,
+        strict=False,
+    ):
+        axis = normalize_axis(axis, x.ndim)
+        if isinstance(last, Size) and is_count(last) and first == 0 and step == 1:
+            # As in table[:length]. Without the minimum, the result has the very size of the text.
+            require_at_least(
+                x.shape[axis], last, "an axis of {} has no {} entries", x.shape[axis], last
+            )
+            x = narrow(x, axis, 0, last)
+        else:
+            far = isinstance(last, int) and step > 0 and last >= 2**31 - 1
+            index[axis] = slice(first, None if far else last, step)
+    return x[tuple(index)]
+
+
+def padded(
+    x: Tensor, margins: Sequence[tuple[Dim, Dim]], mode: str = "constant", value: float = 0
+) -> Tensor:
+    """`ops.pad` of the last axes, for which a negative margin cuts elements off."""
+    pairs: list[tuple[Dim, Dim]] = [(0, 0)] * (x.ndim - len(margins)) + list(margins)
+    cuts = [[0 if is_count(dim) else larger(-dim, 0) for dim in pair] for pair in pairs]
+    pairs = [
+        (before + first, after + last)
+        for (before, after), (first, last) in zip(pairs, cuts, strict=True)
+    ]
+    if mode == "constant" and any(dim != 0 for pair in pairs for dim in pair):
+        x = ops.pad(x, pairs, mode, value)
+    for axis, (first, last) in enumerate(cuts):
+        require_at_least(x.shape[axis], first + last, "it cuts more than all of shape {}", x.shape)
+        x = narrow(x, axis, first, x.shape[axis] - first - last)
+    if mode != "wrap":
+        return x if mode == "constant" else ops.pad(x, pairs, mode)
+    for axis, (before, after) in enumerate(pairs):
+        x = take_unchecked(
+            x, (arange(before + x.shape[axis] + after) - before) % x.shape[axis], axis
+        )
     return x
 
 
-@rule(Sum, Max)
-def _reduce(w: Writer, op: Reduce, y: Tensor, x: Tensor) -> OnnxValue:
-    if not op.axes:
-        return w[x]
-    kind = f"Reduce{type(op).__name__}"
-    return w.cast(_reduced(w, kind, w.cast(w[x], wide(x.dtype)), op.axes), y.dtype)
+@reads("Pad")
+def _read_pad(
+    n: Node,
+    x: Tensor,
+    pads: Tensor | Sequence[int],
+    value: Tensor | float | None = None,
+    axes: Tensor | None = None,
+    *,
+    mode: str = "constant",
+) -> Tensor:
+    amounts = n.dims(pads)
+    margins: list[tuple[Dim, Dim]] = [(0, 0)] * x.ndim
+    for i, axis in enumerate(range(x.ndim) if axes is None else n.numbers(axes)):
+        margins[normalize_axis(axis, x.ndim)] = amounts[i], amounts[i + len(amounts) // 2]
+    return padded(x, margins, mode, 0 if value is None else n.number(value))
 
 
-@rule(Mean)
-def _mean(w: Writer, op: Mean, y: Tensor, x: Tensor) -> OnnxValue:
-    if x.ndim == 4 and op.axes == (2, 3):
-        return w.add("GlobalAveragePool", w[x])
-    return _reduced(w, "ReduceMean", w[x], op.axes)
+@reads("Trilu")
+def _read_triangle(n: Node, x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    above = arange(x.shape[-1]) - arange(x.shape[-2])[:, None] - (0 if k is None else k.reshape(()))
+    return ops.where(above >= 0 if upper else above <= 0, x, full(0, (), x.dtype))
 
 
-@rule(Softmax, LogSoftmax)
-def _softmax(w: Writer, op: Softmax | LogSoftmax, y: Tensor, x: Tensor) -> OnnxValue:
-    return w.add(type(op).__name__, w[x], axis=op.axis)
+@reads("DepthToSpace")
+def _read_depth_to_space(n: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    return ops.pixel_shuffle(
+        ops.channel_shuffle(x, blocksize**2) if mode == "DCR" else x, blocksize
+    )
 
 
-@rule(MatrixProduct)
-def _matmul(w: Writer, op: Op, y: Tensor, *factors: Tensor) -> OnnxValue:
-    return w.cast(w.add("MatMul", *(w.cast(w[x], wide(x.dtype)) for x in factors)), y.dtype)
-
-
-def _clamped(w: Writer, index: Tensor, size: Dim) -> OnnxValue:
-    if (known := w[index].array) is not None and isinstance(size, int):
-        return w.constant(known.clip(0, size - 1), index.dtype)
-    # Not Clip, whose integer limits OpenCV misreads.
-    return w.add("Min", w.add("Max", w[index], 0), w.sizes.scalar(size - 1))
-
-
-def _spread(w: Writer, places: OnnxValue, index: Tensor, shape: Shape) -> OnnxValue:
-    dims = [new if old == 1 else 1 for old, new in zip(index.shape, shape, strict=True)]
-    return w.add("Expand", places, w.sizes.vector(dims)) if set(dims) != {1} else places
-
-
-def _flat(w: Writer, x: OnnxValue) -> OnnxValue:
-    return w.add("Reshape", x, [-1]) if x.array is None else w.constant(x.array.ravel(), x.dtype)
-
-
-@rule(Gather)
-def _gather(w: Writer, op: Gather, y: Tensor, x: Tensor, index: Tensor) -> OnnxValue:
-    places = _clamped(w, index, x.shape[op.axis])
-    if set(replaced(index.shape, op.axis, 1)) == {1}:
-        return w.add("Gather", w[x], _flat(w, places), axis=op.axis)
-    return w.add("GatherElements", w[x], _spread(w, places, index, y.shape), axis=op.axis)
-
-
-@rule(ScatterAdd)
-def _scatter(w: Writer, op: ScatterAdd, y: Tensor, values: Tensor, index: Tensor) -> OnnxValue:
-    places = _spread(w, _clamped(w, index, op.size), index, values.shape)
-    given, shape = w.cast(w[values], wide(y.dtype)), w.sizes.vector(y.shape)
-    if not op.overwrite:
-        zeros = w.add("Expand", w.constant(0, given.dtype), shape)
-        sums = w.add("ScatterElements", zeros, places, given, axis=op.axis, reduction="add")
-        return w.cast(sums, y.dtype)
-    # ONNX leaves open which of several values stays, so find the last one for each place.
-    turns = w.add("Range", 0, w.sizes.scalar(values.shape[op.axis]), 1)
-    turns = w.add("Reshape", turns, list(replaced((1,) * y.ndim, op.axis, -1)))
-    turns = w.add("Expand", turns, w.add("Shape", places))
-    nobody = w.add("Expand", w.constant(-1), shape)
-    last = w.add("ScatterElements", nobody, places, turns, axis=op.axis, reduction="max")
-    found = w.add("GatherElements", given, last, axis=op.axis)
-    return w.cast(w.where(w.test("LessOrEqual", 0, last), found, 0), y.dtype)
-
-
-@rule(TopIndices)
-def _top_indices(w: Writer, op: TopIndices, y: Tensor, x: Tensor) -> OnnxValue:
-    values = w.cast(w[x], wide(x.dtype))
-    if op.last_wins:  # in ONNX the first does
-        values = w.add("Slice", values, [-1], [-(2**63)], [op.axis], [-1])
-    inputs = values, w.sizes.size(op.count)
-    places = w.several("TopK", inputs, [values.dtype, INT64], axis=op.axis)[1]
-    return w.add("Sub", w.sizes.scalar(x.shape[op.axis] - 1), places) if op.last_wins else places
-
-
-@rule(TruePlaces)
-def _true_places(w: Writer, op: Op, y: Tensor, mask: Tensor) -> OnnxValue:
-    flat = w.add("Reshape", w.cast(w[mask], BOOL), [-1])
-    return w.add("Squeeze", w.add("NonZero", flat, dtype=INT64), [0])
+@reads("SpaceToDepth")
+def _read_space_to_depth(n: Node, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    (batch, channels), (height, width) = x.shape[:2], (size // blocksize for size in x.shape[2:])
+    blocks = x.reshape((batch, channels, height, blocksize, width, blocksize))
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return blocks.transpose(order).reshape((batch, channels * blocksize**2, height, width))

@@ -1,32 +1,33 @@
-"""The ONNX rules for elementwise operators."""
+"""Elementwise operators, to ONNX and from it."""
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-
+from dragonlite import ops
 from dragonlite.core.dtypes import (
     BOOL,
-    FLOAT32,
+    FLOAT64,
     INT32,
     INT64,
     INTEGERS,
-    UINT8,
     DType,
     is_float,
     kind_of,
 )
-from dragonlite.core.quantization import WEIGHT_ZERO, weight_levels
-from dragonlite.errors import ExportError
 from dragonlite.graph.op import Op
-from dragonlite.graph.primitives import activation, arithmetic, quantization
+from dragonlite.graph.primitives import activation, arithmetic
 from dragonlite.graph.primitives import elementwise as basic
-from dragonlite.graph.primitives.random import RandomUniform
 from dragonlite.graph.tensor import Tensor
+from dragonlite.onnx import patterns
 from dragonlite.onnx.graph import OnnxValue
+from dragonlite.onnx.reader import Node, Value, reads
+from dragonlite.onnx.types import dtype_of
 from dragonlite.onnx.writer import Writer, rule
+from dragonlite.ops.array import full
 
 _Formula = Callable[..., OnnxValue]
 
@@ -41,6 +42,7 @@ _NAMES: dict[type[Op], str] = {
     arithmetic.Power: "Pow",
     arithmetic.Exp: "Exp",
     arithmetic.Sqrt: "Sqrt",
+    arithmetic.Erf: "Erf",
     arithmetic.Sin: "Sin",
     arithmetic.Cos: "Cos",
     arithmetic.Maximum: "Max",
@@ -140,29 +142,177 @@ def _cast(w: Writer, op: Op, y: Tensor, x: Tensor) -> OnnxValue:
     return w.cast(value, y.dtype)
 
 
-@rule(RandomUniform)
-def _random(*arguments: Any) -> OnnxValue:
-    message = "it draws random numbers, which ONNX would draw differently"
-    raise ExportError(message, fix="export the TEST phase, or outputs that do not depend on it")
+def _asinh(x: Tensor) -> Tensor:
+    side = ops.where(x < 0, -x, x)  # unlike abs, this has a slope at 0
+    size = ops.log1p(side + side * (side / (1 + ops.sqrt(side * side + 1))))
+    return ops.where(x < 0, -size, size)
 
 
-@rule(quantization.Quantize, quantization.Dequantize)
-def _on_grid(w: Writer, op: quantization.OnGrid, y: Tensor, x: Tensor) -> OnnxValue:
-    kind = "QuantizeLinear" if isinstance(op, quantization.Quantize) else "DequantizeLinear"
-    grid = w.constant(op.scale, FLOAT32), w.constant(op.zero, UINT8)
-    return w.several(kind, [w.written[x].value, *grid], [y.dtype])[0]
+def _folding(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda *terms: functools.reduce(combine, terms)
 
 
-@rule(quantization.FakeQuantizeWeights)
-def _int8_weights(
-    w: Writer, op: quantization.FakeQuantizeWeights, y: Tensor, x: Tensor
-) -> OnnxValue:
-    """They are stored as levels. Given floats, ONNX Runtime would round them again, its own way."""
-    if (value := w[x]).array is None:
-        message = "its weights are quantised, but are not constant"
-        raise ExportError(message, fix="export the graph before it is quantised")
-    levels, scales = weight_levels(value.array, op.axis)
-    stored = w.constant(levels.astype(INT32) - WEIGHT_ZERO, np.int8, value.name)
-    grid = w.constant(np.where(scales > 0, scales, 1).ravel(), FLOAT32)
-    zeros = w.constant(np.zeros(scales.size), np.int8)
-    return w.several("DequantizeLinear", [stored, grid, zeros], [y.dtype], axis=op.axis)[0]
+#: The ONNX operators that have no attributes, and need to know nothing of their inputs.
+_PLAIN: dict[str, Callable[..., Tensor]] = {
+    "Abs": ops.abs,
+    "Acos": lambda x: ops.atan2(ops.sqrt((1 - x) * (1 + x)), x),
+    "Acosh": lambda x: ops.log(x + ops.sqrt((x - 1) * (x + 1))),
+    "Add": operator.add,
+    "And": operator.and_,
+    "Asin": lambda x: ops.atan2(x, ops.sqrt((1 - x) * (1 + x))),
+    "Asinh": _asinh,
+    "Atan": lambda x: ops.atan2(x, full(1, (), x.dtype)),
+    "Atanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
+    "BitwiseAnd": operator.and_,
+    "BitwiseNot": operator.invert,
+    "BitwiseOr": operator.or_,
+    "BitwiseXor": operator.xor,
+    "Ceil": ops.ceil,
+    "Cos": ops.cos,
+    "Cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
+    "Equal": ops.equal,
+    "Erf": ops.erf,
+    "Exp": ops.exp,
+    "Expm1": ops.expm1,
+    "Floor": ops.floor,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "IsNaN": ops.isnan,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Log": ops.log,
+    "Log1p": ops.log1p,
+    "Max": _folding(ops.maximum),
+    "Mean": lambda *terms: _folding(operator.add)(*terms) / len(terms),
+    "Min": _folding(ops.minimum),
+    "Mul": lambda a, b: patterns.recognised(a * b),
+    "Neg": operator.neg,
+    "Not": operator.invert,
+    "Or": operator.or_,
+    "PRelu": lambda x, slope: ops.where(x > 0, x, x * slope),
+    "Reciprocal": lambda x: 1 / x,
+    "Relu": lambda x: ops.relu(x) if is_float(x.dtype) else ops.maximum(x, 0),
+    "Round": ops.round,
+    "Sigmoid": ops.sigmoid,
+    "Sign": ops.sign,
+    "Sin": ops.sin,
+    "Sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2,
+    "Softplus": ops.softplus,
+    "Sqrt": ops.sqrt,
+    "Sub": operator.sub,
+    "Sum": _folding(operator.add),
+    "Tan": lambda x: ops.sin(x) / ops.cos(x),
+    "Tanh": ops.tanh,
+    "Where": ops.where,
+    "Xor": operator.xor,
+}
+
+
+@reads(*_PLAIN)
+def _read_plain(n: Node, *inputs: Tensor) -> Tensor:
+    return _PLAIN[n.kind](*inputs)
+
+
+def _rounds_up(a: Tensor, b: Tensor) -> Tensor:
+    """Where a quotient that is rounded towards 0 is above its floor."""
+    return ops.not_equal(a % b, 0) & ((a < 0) ^ (b < 0))
+
+
+@reads("Div")
+def _read_divide(n: Node, a: Tensor, b: Tensor) -> Tensor:
+    if is_float(a.dtype):
+        return patterns.recognised(a / b)
+    if (known := n.known.literal(a)) is not None and known.dtype == object:  # sizes have no sign
+        return a // b
+    return a // b + _rounds_up(a, b)
+
+
+@reads("Mod")
+def _read_remainder(n: Node, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    if not fmod:
+        return a % b
+    if not is_float(a.dtype):
+        return a % b - b * _rounds_up(a, b)
+    return ops.where(a < 0, -(-a % abs(b)), a % abs(b))
+
+
+@reads("Pow")
+def _read_power(n: Node, x: Tensor, exponent: Tensor) -> Tensor:
+    known = patterns.number_in(exponent)
+    if is_float(x.dtype):
+        return (
+            x ** exponent.astype(x.dtype)
+            if known is None or exponent.ndim > x.ndim or exponent.size != 1
+            else x**known
+        )
+    common = FLOAT64 if is_float(exponent.dtype) else INT64
+    return x.astype(common) ** exponent.astype(common)
+
+
+@reads("BitShift")
+def _read_shift(n: Node, x: Tensor, places: Tensor, *, direction: str) -> Tensor:
+    x, bits, places = x.astype(INT64), 8 * n.type_of(x).itemsize, places.astype(INT64)
+    inside = (places >= 0) & (places < bits)
+    # In two steps, since 2 ** 63 has no int64.
+    first, second = (2 ** ops.clip(part, 0, 32) for part in (places // 2, places - places // 2))
+    if direction == "LEFT":
+        return ops.where(inside, x * first * second, 0)
+    return ops.where(inside, x // first // second, -(x < 0).astype(INT64))
+
+
+@reads("IsInf")
+def _read_is_infinite(
+    n: Node, x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
+) -> Tensor:
+    return (ops.equal(x, math.inf) & bool(detect_positive)) | (
+        ops.equal(x, -math.inf) & bool(detect_negative)
+    )
+
+
+@reads("Clip")
+def _read_clip(
+    n: Node, x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None
+) -> Tensor:
+    low, high = (patterns.number_in(x) if isinstance(x, Tensor) else x for x in (min, max))
+    if low is not None and high is not None and low <= high:
+        return ops.clip(x, low, high)
+    x = x if min is None else ops.where(x < min, min, x)
+    return x if max is None else ops.where(x > max, max, x)
+
+
+@reads("LeakyRelu")
+def _read_leaky_relu(n: Node, x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return ops.relu(x, alpha)
+
+
+@reads("Elu")
+def _read_elu(n: Node, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return ops.elu(x, alpha)
+
+
+@reads("HardSigmoid")
+def _read_hard_sigmoid(n: Node, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return ops.clip(x * alpha + beta, 0, 1)
+
+
+@reads("Gelu")
+def _read_gelu(n: Node, x: Tensor, *, approximate: str = "none") -> Tensor:
+    return ops.gelu(x, approximate)
+
+
+@reads("Cast")
+def _read_cast(n: Node, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """The last two are for 8-bit floats, which we refuse."""
+    return n.typed(x, dtype_of(to))
+
+
+@reads("CastLike")
+def _read_cast_like(
+    n: Node, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up"
+) -> Tensor:
+    return n.typed(x, n.type_of(like))
+
+
+@reads("Identity")
+def _read_identity(n: Node, x: Value) -> list[Value]:
+    return [x]

@@ -1,18 +1,33 @@
-"""The ONNX rules for operators that become a Loop: over time, or over regions."""
+"""Loops and branches, to ONNX and from it."""
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import cast
 
-from dragonlite.core.dtypes import BOOL, INT32, INT64
-from dragonlite.graph.op import Op
-from dragonlite.graph.primitives.bins import BinMaxIndex, BinSum
+from dragonlite import ops
+from dragonlite.core.dtypes import BOOL, INT64
+from dragonlite.core.sizes import larger
+from dragonlite.errors import ExportError, FormatError, GraphError, ShapeError
+from dragonlite.graph.multiple import Item
+from dragonlite.graph.op import normalize_axis
 from dragonlite.graph.primitives.scan import Scan
+from dragonlite.graph.scopes import current_device
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.lowering import lowered
+from dragonlite.onnx.reader import Node, Value, reads, unsupported
 from dragonlite.onnx.writer import Writer, Written, rule
+from dragonlite.ops.array import arange, full
+from dragonlite.ops.control import as_condition, fitted, only_if, scanned
+from dragonlite.ops.python import PythonCall
+from dragonlite.proto import Message
+from dragonlite.runtime.while_loop import Repeat
 
+_MOST_WRITTEN_OUT = 1000
 _Step = tuple[list[OnnxValue], list[OnnxValue]]
 
 
@@ -42,49 +57,161 @@ def _scan(w: Writer, op: Scan, y: Tensor, *inputs: Tensor) -> dict[int, OnnxValu
     return items
 
 
-@rule(BinSum)
-def _bin_sum(w: Writer, op: Op, y: Tensor, x: Tensor, images: Tensor, *bins: Tensor) -> OnnxValue:
-    planes, numbers, down, across = (w[t] for t in (x, images, *bins[2:]))
-    across = w.add("Transpose", across, perm=(0, 2, 1))
-
-    def step(region: OnnxValue) -> _Step:
-        image = w.add("Gather", planes, w.add("Gather", numbers, region))
-        rows = w.add("MatMul", w.add("Gather", down, region), image)
-        return [], [w.add("MatMul", rows, w.add("Gather", across, region))]
-
-    return w.reshape(w.loop(w.sizes.size(y.shape[0]), [], step)[0], y.shape)
+@rule(PythonCall)
+def _python(*arguments: object) -> OnnxValue:
+    message = "it runs Python code, which has no ONNX form"
+    fix = "write it with operators, as register_layer does; or export outputs that come before it"
+    raise ExportError(message, fix=fix)
 
 
-def _covered(w: Writer, extents: OnnxValue, size: OnnxValue) -> tuple[OnnxValue, OnnxValue]:
-    """The pixels that any of these bins covers, at least one; and a mask of each bin's own."""
-    starts, stops = (w.add("Gather", extents, [side], axis=1) for side in (0, 1))
-    first = w.add("Min", w.add("ReduceMin", starts, keepdims=0), w.add("Sub", size, 1))
-    stop = w.add("Max", w.add("ReduceMax", stops, keepdims=0), w.add("Add", first, 1))
-    pixels = w.add("Range", first, stop, 1)
-    inside = w.test("LessOrEqual", starts, pixels), w.test("Less", pixels, stops)
-    return pixels, w.add("And", *inside, dtype=BOOL)
+@reads("If")
+def _read_if(
+    n: Node, condition: Tensor, *, then_branch: Message, else_branch: Message
+) -> list[Value]:
+    if not n.known.follows_from_shapes(condition):
+        holds, sides = as_condition(condition), []
+        for taken, branch in (holds, then_branch), (~holds, else_branch):
+            found = n.call(branch, [])
+            types = [n.type_of(y) if isinstance(y, Tensor) else None for y in found]
+            sides.append(
+                only_if(taken, found, list(n.captured(branch).values()))
+                if None not in types
+                else []
+            )
+        if sides[0] and [y.shape for y in sides[0]] == [y.shape for y in sides[1]]:
+            return [
+                n.marked(ops.where(holds, a, b), dtype)
+                for a, b, dtype in zip(*sides, types, strict=True)
+                if dtype is not None
+            ]
+    return n.call(then_branch if n.number(condition) else else_branch, [])
 
 
-@rule(BinMaxIndex)
-def _bin_max_index(w: Writer, op: Op, y: Tensor, x: Tensor, *regions: Tensor) -> OnnxValue:
-    planes, whole = w[x], [w[t] for t in regions]
-    height, width = map(w.sizes.scalar, x.shape[2:])
+def _as_typed(n: Node, values: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
+    return [n.marked(x, n.type_of(other)) for x, other in zip(values, like, strict=True)]
 
-    def step(region: OnnxValue) -> _Step:
-        image, rows, columns = (w.add("Gather", t, region) for t in whole)
-        (ys, in_row), (xs, in_column) = _covered(w, rows, height), _covered(w, columns, width)
-        box = w.add(
-            "Gather", w.add("Gather", w.add("Gather", planes, image), ys, axis=1), xs, axis=2
+
+@reads("Scan")
+def _read_scan(
+    n: Node,
+    *inputs: Tensor,
+    body: Message,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+    directions: Sequence[int] = (),
+) -> list[Tensor]:
+    if n.version < 9:
+        raise unsupported("the Scan of opset 8")
+    cut = len(inputs) - num_scan_inputs
+    sequences = []
+    for x, axis, backwards in itertools.zip_longest(
+        inputs[cut:], scan_input_axes, scan_input_directions, fillvalue=0
+    ):
+        x = _moved(cast(Tensor, x), axis, 0)
+        sequences.append(ops.flip(x, 0) if backwards else x)
+    found = scanned(
+        lambda states, items: n.call(body, _as_typed(n, [*states, *items], inputs)),
+        inputs[:cut],
+        sequences,
+        list(n.captured(body).values()),
+        sequences[0].shape[0],
+    )
+    for index, axis, backwards in itertools.zip_longest(
+        range(cut, len(found)), scan_output_axes, scan_output_directions, fillvalue=0
+    ):
+        found[index] = _moved(ops.flip(found[index], 0) if backwards else found[index], 0, axis)
+    return [*_as_typed(n, found[:cut], inputs[:cut]), *found[cut:]]
+
+
+def _moved(x: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(x.ndim))
+    order.insert(normalize_axis(destination, x.ndim), order.pop(normalize_axis(source, x.ndim)))
+    return x.transpose(order)
+
+
+@reads("Loop")
+def _read_loop(
+    n: Node, limit: Tensor | None, going: Tensor | None, *initial: Value, body: Message
+) -> list[Value]:
+    """Compiled as a loop if its states keep their shapes, and else written out."""
+    if all(isinstance(x, Tensor) for x in initial):
+        with suppress(ShapeError, GraphError):
+            return _compiled_loop(n, limit, going, initial, body)
+    most, states, rows = (
+        math.inf if limit is None else n.number(limit),
+        list(initial),
+        list[list[Tensor]](),
+    )
+    holds = full(True, (), BOOL) if going is None else going
+    while len(rows) < most and (going is None or n.number(holds)):
+        if len(rows) == _MOST_WRITTEN_OUT:
+            raise unsupported(f"a loop of over {len(rows)} steps whose shapes change")
+        holds, *found = n.call(body, [full(len(rows), (), INT64), holds, *states])
+        states = found[: len(states)]
+        rows.append(found[len(states) :])
+    if not rows and n.count > len(states):
+        raise unsupported("a loop of no steps whose shapes change")
+    return [*states, *(ops.stack(column) for column in zip(*rows, strict=True))]
+
+
+def _compiled_loop(
+    n: Node, limit: Tensor | None, going: Tensor | None, initial: Sequence[Tensor], body: Message
+) -> list[Tensor]:
+    captured, true, count = n.captured(body), full(True, (), BOOL), len(initial)
+    others = list(captured.values())
+
+    def turn(number: Tensor, states: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+        given = dict(zip(captured, others, strict=False))
+        return n.call(body, [number, true, *_as_typed(n, states, initial)], given)
+
+    def stays_true(x: Tensor) -> bool:
+        return (known := n.known.literal(x)) is not None and bool(known.all())
+
+    probe = turn(Tensor.leaf((), INT64), [Tensor.leaf(x.shape, x.dtype) for x in initial], others)
+    for new, old in zip(probe[1:], initial, strict=False):
+        fitted(new, old)
+    if (
+        limit is not None
+        and n.known.follows_from_shapes(limit)
+        and (going is None or (stays_true(going) and stays_true(probe[0])))
+    ):
+        steps = larger(n.dims(limit)[0], 0)
+    elif limit is None and going is None:
+        raise FormatError("the loop has neither a count nor a condition, so it never ends")
+    else:
+
+        def advance(now: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+            holds, *found = turn(now[0], now[2:], others)
+            return [now[0] + 1, true if going is None else holds.reshape(()), *found[:count]]
+
+        most = full(2**62, (), INT64) if limit is None else limit.reshape(())
+        starts = [full(0, (), INT64), true if going is None else going.reshape(()), *initial]
+        repeat = Repeat(
+            lambda now, others: [now[1] & (now[0] < others[-1])],
+            advance,
+            len(starts),
+            current_device(),
+        )(*starts, *others, most)
+        if len(probe) == 1 + count:
+            return _as_typed(n, [Item(2 + index)(repeat) for index in range(count)], initial)
+        # Only now is it known how many outputs there are to stack.
+        ticks = Item(len(starts))(repeat)
+        found = scanned(
+            lambda states, items: turn(items[0], states, others)[1:],
+            initial,
+            [ticks.cumsum() - 1],
+            others,
+            ticks.shape[0],
         )
-        # The best of each row within each column of bins, and then the best of those rows.
-        lines = w.where(in_column, w.add("Unsqueeze", box, [2]), -math.inf)
-        across = w.add("ArgMax", lines, dtype=INT64, axis=3, keepdims=0)
-        best = w.add("Unsqueeze", w.add("ReduceMax", lines, [3], keepdims=0), [1])
-        cells = w.where(w.add("Unsqueeze", in_row, [2]), best, -math.inf)
-        down = w.add("ArgMax", cells, dtype=INT64, axis=2, keepdims=0)
-        column = w.add("Gather", xs, w.add("GatherElements", across, down, axis=1))
-        row = w.add("Add", w.add("Mul", image, height), w.add("Gather", ys, down))
-        found = w.test("Less", -math.inf, w.add("ReduceMax", cells, [2], keepdims=0))
-        return [], [w.where(found, w.add("Add", w.add("Mul", row, width), column), -1)]
-
-    return w.cast(w.reshape(w.loop(w.sizes.size(y.shape[0]), [], step)[0], y.shape), INT32)
+        return _as_typed(n, found, probe[1:])
+    found = scanned(
+        lambda states, items: turn(items[0], states, others)[1:],
+        initial,
+        [arange(steps)],
+        others,
+        steps,
+    )
+    return _as_typed(n, found, probe[1:])
