@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dragonlite.cli import flags, messages
+from dragonlite.cli import flags, messages, onnx_files
 from dragonlite.cli.deploy import Ends, Size, Starts, load_part, resize_input
 from dragonlite.errors import ArgumentError
 from dragonlite.runtime.devices import get_num_threads
@@ -14,7 +14,7 @@ from dragonlite.runtime.devices import get_num_threads
 
 def compile(
     model: Annotated[
-        str, typer.Argument(metavar="PROTOTXT|FUNCTION", help="A deploy net, or a saved function.")
+        str, typer.Argument(metavar="MODEL", help="A deploy net, a .onnx file or a saved function.")
     ],
     output: Annotated[
         str, typer.Option("-o", "--output", metavar="FOLDER", help="Where to write.")
@@ -49,7 +49,13 @@ def compile(
     from dragonlite.nn.saved import load_function
 
     chosen = target_named(target)
-    if not is_saved_function(model):
+    if onnx_files.is_onnx(model):
+        parts = {"--from": starts, "--to": ends, "--size": size}
+        onnx_files.refuse_net_options(
+            model, weights=weights, level=level, stage=stage, fork=fork, **parts
+        )
+        graph = sources.of_function(onnx_files.as_function(onnx_files.loaded(model), precision))
+    elif not is_saved_function(model):
         net, outputs = load_part(model, weights, starts, ends, level, stage, precision, fork)
         resize_input(net, size)
         graph = next(sources.of_net(net, outputs, fixed_size=False, fixed_batch=False))

@@ -24,9 +24,9 @@ def _checked_size(size: str) -> str:
     return size
 
 
-Deploy = Annotated[str, typer.Argument(metavar="PROTOTXT", help="The deploy net.")]
+Deploy = Annotated[str, typer.Argument(metavar="PROTOTXT", help="The deploy net, or a .onnx file.")]
 Trained = Annotated[
-    str, typer.Argument(metavar="WEIGHTS", help="Its .caffemodel, or an int8 file.")
+    str, typer.Argument(metavar="WEIGHTS", help="Its .caffemodel, or an int8 file. None for ONNX.")
 ]
 Size = Annotated[
     str, typer.Option(metavar="WxH", callback=_checked_size, help="The size of the net's input.")

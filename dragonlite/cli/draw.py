@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from dragonlite.caffe.survey.diagram import net_diagram
-from dragonlite.cli import flags, messages
-from dragonlite.cli.survey import Phase, Prototxt, Shapes, surveyed
+from dragonlite.cli import flags, messages, onnx_files
+from dragonlite.cli.survey import Phase, Prototxt, Shapes, given_shapes, surveyed
 from dragonlite.report.drawing import write_diagram
 
 
@@ -39,9 +39,17 @@ def draw(
     fork: flags.Fork = "",
 ) -> None:
     """Draw a net, with the shapes of its blobs."""
-    with flags.building_with("", fork):
-        net, layers = surveyed(model, phase, shapes, level, stage, python=False)
-    if problem := next((facts.problem for facts in layers if facts.problem), None):
-        warnings.warn(f"some shapes are left out: {problem}", stacklevel=1)
-    write_diagram(net_diagram(net.name, layers, display_lrm), output, rankdir)
+    if onnx_files.is_onnx(model):
+        onnx_files.refuse_net_options(
+            model, display_lrm=display_lrm, phase=phase, level=level, stage=stage, fork=fork
+        )
+        onnx_files.as_function(onnx_files.loaded(model), "", given_shapes(shapes)).draw(
+            output, rankdir
+        )
+    else:
+        with flags.building_with("", fork):
+            net, layers = surveyed(model, phase, shapes, level, stage, python=False)
+        if problem := next((facts.problem for facts in layers if facts.problem), None):
+            warnings.warn(f"some shapes are left out: {problem}", stacklevel=1)
+        write_diagram(net_diagram(net.name, layers, display_lrm), output, rankdir)
     messages.result(f"Wrote {output}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
 from enum import StrEnum, auto
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from dragonlite.caffe.formats.weights import read_blob_file
 from dragonlite.caffe.io import load_image
 from dragonlite.cli import flags
 from dragonlite.cli.deploy import image_input, resize_input
+from dragonlite.cli.onnx_files import is_onnx
 from dragonlite.core.memory import Array
 from dragonlite.dnn import blobFromImage
 from dragonlite.errors import ArgumentError, FormatError, NetError
@@ -41,9 +43,17 @@ Mean = Annotated[
 Scale = Annotated[
     float, typer.Option(metavar="X", parser=_scale, help="Multiplies, after the mean.")
 ]
+Std = Annotated[str, typer.Option(metavar="A,B,C", help="Divides, by channel, after the scale.")]
 Channels = Annotated[
-    Order, typer.Option(case_sensitive=False, help="The order that the net takes.")
+    Order | None, typer.Option(case_sensitive=False, help="BGR for a net, and RGB for ONNX.")
 ]
+
+
+def pictures_in(model: str, weights: str, images: list[str] | None) -> list[str]:
+    """An ONNX file has no weights after it, so that argument is the first picture."""
+    if not (found := [weights] * is_onnx(model) + (images or [])):
+        raise typer.BadParameter("name at least one after the weights", param_hint="IMAGE...")
+    return found
 
 
 def read_picture(path: str) -> Array:
@@ -51,25 +61,39 @@ def read_picture(path: str) -> Array:
     return np.asarray(np.rint(load_image(path).clip(0, 1) * 255), np.uint8)
 
 
-class PictureInput:
-    """A net's only input, sized as `--size` says. Calling it on a picture gives a batch of one."""
+def net_picture_shape(net: Net, size: str) -> tuple[int, ...]:
+    """That of a net's only input, sized as `--size` says."""
+    resize_input(net, size)
+    blob = image_input(net)
+    if net.inputs != [blob.name] or blob.channels not in (1, 3):
+        shapes = {name: net.blobs[name].shape for name in net.inputs} or "none"
+        message = f"pictures need one Input, of 1 or 3 channels, but the net has {shapes}"
+        raise NetError(message, fix="use a deploy prototxt, or fill the inputs from Python")
+    return blob.shape
 
-    def __init__(self, net: Net, size: str, mean: str, scale: float, order: Order):
-        resize_input(net, size)
-        self.blob = image_input(net)
-        if net.inputs != [self.blob.name] or self.blob.channels not in (1, 3):
-            shapes = {name: net.blobs[name].shape for name in net.inputs} or "none"
-            message = f"pictures need one Input, of 1 or 3 channels, but the net has {shapes}"
-            raise NetError(message, fix="use a deploy prototxt, or fill the inputs from Python")
-        self._means, self._scale = _read_mean(mean, self.blob.channels), scale
+
+class PictureInput:
+    """Calling it on a picture gives a batch of one, with the channels and the size of `shape`."""
+
+    def __init__(self, shape: Sequence[int], mean: str, scale: float, std: str, order: Order):
+        self._channels, self._size = shape[1], (shape[3], shape[2])
+        self._means, self._scale = _read_mean(mean, self._channels), scale
+        self._deviations = _read_mean(std, self._channels, "--std").astype(np.float32)[
+            :, None, None
+        ]
+        if not (self._deviations > 0).all():
+            raise ArgumentError(f"--std is {std}", fix="make each number greater than 0")
         self._swap = order == Order.BGR
 
     def __call__(self, rgb: Array) -> Array:
-        pixels = rgb if self.blob.channels == 3 else np.rint(rgb @ _GRAY).astype(np.uint8)
-        return blobFromImage(pixels, self._scale, self.blob.shape[:1:-1], self._means, self._swap)
+        pixels = rgb if self._channels == 3 else np.rint(rgb @ _GRAY).astype(np.uint8)
+        return (
+            blobFromImage(pixels, self._scale, self._size, self._means, self._swap)
+            / self._deviations
+        )
 
 
-def _read_mean(given: str, channels: int) -> Array:
+def _read_mean(given: str, channels: int, flag: str = "--mean") -> Array:
     """Each channel's mean, from `--mean`: numbers, or a mean image to average."""
     try:
         means = np.array([float(part) for part in flags.comma_list(given)] or [0])
@@ -77,7 +101,7 @@ def _read_mean(given: str, channels: int) -> Array:
         image = _read_npy(given) if given.endswith(".npy") else read_blob_file(given)
         means = image.mean((-2, -1)).ravel() if image.ndim > 1 else image.ravel()
     if len(means) not in (1, channels):
-        message = f"--mean has {len(means)} channels, but the net takes {channels}"
+        message = f"{flag} has {len(means)} channels, but the net takes {channels}"
         raise ArgumentError(message, fix="give one number, or one for each channel")
     return np.broadcast_to(means, channels)
 

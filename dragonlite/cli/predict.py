@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import typer
@@ -15,14 +16,24 @@ from dragonlite.base.files import read_lines, write_failure
 from dragonlite.caffe import TEST, Net
 from dragonlite.caffe.engine.net import engine_of
 from dragonlite.caffe.formats.prototxt import parse_prototxt
-from dragonlite.cli import flags
+from dragonlite.cli import flags, onnx_files
 from dragonlite.cli.deploy import Deploy, Size, Trained
 from dragonlite.cli.device import choose_device
 from dragonlite.cli.drawing import Detection, draw_boxes
 from dragonlite.cli.model import load_net
-from dragonlite.cli.pictures import Channels, Mean, Order, PictureInput, Scale, read_picture
+from dragonlite.cli.pictures import (
+    Channels,
+    Mean,
+    Order,
+    PictureInput,
+    Scale,
+    Std,
+    net_picture_shape,
+    pictures_in,
+    read_picture,
+)
 from dragonlite.core.memory import Array
-from dragonlite.errors import NetError, ShapeError, printable
+from dragonlite.errors import ArgumentError, NetError, ShapeError, printable
 from dragonlite.proto import caffe_pb2
 
 
@@ -30,11 +41,12 @@ def predict(
     model: Deploy,
     weights: Trained,
     images: Annotated[
-        list[str], typer.Argument(metavar="IMAGE...", help="The pictures to run it on.")
-    ],
+        list[str] | None, typer.Argument(metavar="IMAGE...", help="The pictures to run it on.")
+    ] = None,
     mean: Mean = "0",
     scale: Scale = 1,
-    channels: Channels = Order.BGR,
+    std: Std = "1",
+    channels: Channels = None,
     labels: Annotated[
         str, typer.Option(metavar="FILE", help="A class name on each line, or SSD's label map.")
     ] = "",
@@ -52,16 +64,24 @@ def predict(
     """Show each image's top classes, or draw a detector's boxes on it."""
     if gpu:
         choose_device(gpu)
-    net = load_net(model, TEST, weights, None, "", precision, fork)
-    as_input = PictureInput(net, size, mean, scale, channels)
-    names, (blob, detects) = _read_labels(labels) if labels else {}, _result(net, blob)
+    images, is_onnx = pictures_in(model, weights, images), onnx_files.is_onnx(model)
+    if is_onnx:
+        onnx_files.refuse_net_options(model, fork=fork)
+    runner = (
+        _onnx_runner(model, size, blob, precision)
+        if is_onnx
+        else _net_runner(load_net(model, TEST, weights, None, "", precision, fork), size, blob)
+    )
+    as_input = PictureInput(
+        runner.shape, mean, scale, std, channels or (Order.RGB if is_onnx else Order.BGR)
+    )
+    names = _read_labels(labels) if labels else {}
     stems: Counter[str] = Counter()
     for path in images:
         rgb = read_picture(path)
-        as_input.blob.data_storage.write(as_input(rgb))
-        values = net.forward([blob])[blob]
-        if not detects:
-            _print(path, *_top_classes(blob, values, names, top))
+        values = runner.run(as_input(rgb))
+        if not runner.detects:
+            _print(path, *_top_classes(runner.output, values, names, top))
             continue
         stem = Path(path).stem
         stems[stem] += 1
@@ -75,6 +95,39 @@ def predict(
         count = f"{len(boxes)} box{'es' * (len(boxes) != 1)}"
         lines = [f"{box.caption} at {box.corners}" for box in boxes]
         _print(f"{path}: {count}, drawn in {os.path.normpath(picture)}", *lines)
+
+
+class _Runner(NamedTuple):
+    #: Of the input.
+    shape: Sequence[int]
+    run: Callable[[Array], Array]
+    output: str
+    detects: bool
+
+
+def _net_runner(net: Net, size: str, chosen: str) -> _Runner:
+    shape, (blob, detects) = net_picture_shape(net, size), _result(net, chosen)
+
+    def run(batch: Array) -> Array:
+        net.blobs[net.inputs[0]].data_storage.write(batch)
+        return net.forward([blob])[blob]
+
+    return _Runner(shape, run, blob, detects)
+
+
+def _onnx_runner(path: str, size: str, chosen: str, precision: str) -> _Runner:
+    model = onnx_files.loaded(path)
+    shape, names = onnx_files.picture_shape(model, size), [y.name for y in model.outputs]
+    if (name := chosen or names[0]) not in names or (names[1:] and not chosen):
+        raise ArgumentError(f"the model has the outputs {names}", fix="name one with --blob")
+    call = onnx_files.as_function(model, precision, {model.inputs[0].name: shape})
+    rows = model.outputs[names.index(name)].shape or ()  # as an exported DetectionOutput has them
+    return _Runner(
+        shape,
+        lambda batch: call(batch)[name],
+        name,
+        len(rows) == 4 and (*rows[:2], rows[3]) == (1, 1, 7),
+    )
 
 
 def _print(*lines: str) -> None:

@@ -11,8 +11,8 @@ import typer
 from dragonlite.caffe.formats.dialects.index import named
 from dragonlite.caffe.survey.summary import read_stored, summary_lines, summary_of
 from dragonlite.caffe.survey.walk import runs_user_code
-from dragonlite.cli import flags
-from dragonlite.cli.survey import Phase, Prototxt, Shapes, surveyed
+from dragonlite.cli import flags, onnx_files
+from dragonlite.cli.survey import Phase, Prototxt, Shapes, given_shapes, surveyed
 from dragonlite.errors import printable
 from dragonlite.proto import caffe_pb2
 
@@ -30,6 +30,12 @@ def summary(
     fork: flags.Fork = "",
 ) -> None:
     """List a net's layers, with their shapes, parameters, FLOPs and memory."""
+    if onnx_files.is_onnx(model):
+        onnx_files.refuse_net_options(
+            model, weights=weights, phase=phase, level=level, stage=stage, fork=fork
+        )
+        onnx_files.summarise(model, given_shapes(shapes), as_json)
+        return
     with flags.building_with("", fork):
         net, layers = surveyed(model, phase, shapes, level, stage, python=True)
     for facts in layers:

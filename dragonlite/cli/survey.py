@@ -20,7 +20,7 @@ from dragonlite.report.table import shape_text
 
 _SHAPE = re.compile(r"(.+)=([1-9]\d{0,8}(?:x[1-9]\d{0,8}){0,7})")
 
-Prototxt = Annotated[str, typer.Argument(metavar="NET", help="A prototxt. Its data may be absent.")]
+Prototxt = Annotated[str, typer.Argument(metavar="NET", help="A prototxt, or a .onnx file.")]
 Phase = Annotated[
     flags.Phase | None,
     typer.Option(case_sensitive=False, help="TRAIN if a layer is only for that, or else TEST."),
@@ -35,9 +35,9 @@ Shapes = Annotated[
 ]
 
 
-def _given_shapes(words: list[str]) -> dict[str, Shape]:
+def given_shapes(words: list[str] | None) -> dict[str, Shape]:
     shapes = {}
-    for word in words:
+    for word in words or ():
         if not (match := _SHAPE.fullmatch(word)):
             raise typer.BadParameter("write it as in data=64x1x28x28", param_hint="--shape")
         shapes[match[1]] = tuple(map(int, match[2].split("x")))
@@ -64,7 +64,7 @@ def surveyed(
     python: bool,
 ) -> tuple[NetDefinition, list[Facts]]:
     """A prototxt's net and the facts of its layers, with a warning for each guessed shape."""
-    given, net = _given_shapes(shapes or []), _definition(path, phase, level, stage)
+    given, net = given_shapes(shapes), _definition(path, phase, level, stage)
     with_splits(net)  # it explains a bottom that nothing makes
     open_layers = (x.proto for x in net.layers if not x.proto.bottom or runs_user_code(x))
     open_tops = [top for proto in open_layers for top in proto.top]

@@ -16,11 +16,13 @@ from dragonlite.caffe import TEST, TRAIN
 from dragonlite.caffe.engine.engine import Engine
 from dragonlite.caffe.engine.mode import current_backend
 from dragonlite.caffe.engine.net import engine_of
-from dragonlite.cli import flags, messages
+from dragonlite.cli import flags, messages, onnx_files
 from dragonlite.cli.device import choose_device
 from dragonlite.cli.flags import Phase
 from dragonlite.cli.model import Iterations, Model, load_net
+from dragonlite.cli.survey import given_shapes
 from dragonlite.cli.time_table import LayerTime, time_table, tracks
+from dragonlite.errors import ArgumentError
 from dragonlite.report.chrome_trace import write_trace
 from dragonlite.report.profile import Profile
 
@@ -40,9 +42,19 @@ def time(
     trace: Annotated[
         str, typer.Option(metavar="FILE", help="Write a Chrome trace, for ui.perfetto.dev.")
     ] = "",
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option("--shape", metavar="INPUT=NxCxHxW", help="For an input of a .onnx file."),
+    ] = None,
 ) -> None:
     """Time a net layer by layer, as Caffe does, and then fused, as it normally runs."""
     choose_device(gpu)
+    if onnx_files.is_onnx(model):
+        onnx_files.refuse_net_options(model, weights=weights, level=level, stage=stage, fork=fork)
+        onnx_files.time_model(model, given_shapes(shapes), precision, iterations, trace)
+        return
+    if shapes:
+        raise ArgumentError("--shape is for a .onnx file", fix="change the prototxt's Input")
     loaded = load_net(
         model, TRAIN if phase is Phase.TRAIN else TEST, weights, level, stage, precision, fork
     )

@@ -9,6 +9,7 @@ from dragonlite.caffe.engine.graph_layer import GraphLayer
 from dragonlite.caffe.engine.layer import NetLayer
 from dragonlite.caffe.survey.built import survey_built
 from dragonlite.report.chrome_trace import Span
+from dragonlite.report.graphs import place_of
 from dragonlite.report.profile import Profile, Share
 from dragonlite.report.table import table
 
@@ -58,6 +59,22 @@ def time_table(times: Sequence[LayerTime], profile: Profile | None) -> list[str]
         vanished = profile and isinstance(layer, GraphLayer) and not share.milliseconds
         rows[-1].append(_fusion(share) or ("no kernel" if vanished else ""))
     return table(_HEADINGS, rows)
+
+
+def node_table(profile: Profile) -> list[str]:
+    """For a graph that has no layers to run by themselves."""
+    rows = [
+        [
+            place_of(origin),
+            (origin and origin.layer_type) or "",
+            _time(share.milliseconds),
+            _speed(share.flops, share.milliseconds),
+            _fusion(share),
+        ]
+        for origin, share in profile.shares.items()
+        if share.milliseconds
+    ]
+    return table(("Node", "Type", *_HEADINGS[-3:]), rows)
 
 
 def tracks(times: Sequence[LayerTime], profile: Profile | None) -> dict[str, list[Span]]:

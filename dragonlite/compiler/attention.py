@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 from dragonlite.compiler.rewrite import rewrite
 from dragonlite.compiler.simplify import skip_pass_through
-from dragonlite.core.sizes import Size
 from dragonlite.graph.gradient import backpropagate
 from dragonlite.graph.op import PassThrough
-from dragonlite.graph.primitives.elementwise import Add, Divide, Multiply, Subtract, Where
+from dragonlite.graph.primitives.elementwise import Add, Compare, Divide, Multiply, Subtract, Where
 from dragonlite.graph.primitives.matmul import MatrixProduct
-from dragonlite.graph.primitives.views import Broadcast, Full, Reshape, Transpose
+from dragonlite.graph.primitives.views import Broadcast, Full, Reshape, Transpose, number_in
 from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors, on_inputs
@@ -84,16 +83,26 @@ def _unmasked(x: Tensor) -> tuple[Tensor, Tensor | None, float]:
     if isinstance(x.op, Where):
         condition, *choices = x.inputs
         for flipped, (scores, filler) in enumerate((choices, choices[::-1])):
-            if isinstance(filler.op, Full) and not isinstance(filler.op.value, Size):
+            if (fill := number_in(filler)) is not None:
                 keep = _unrepeated(condition)
-                return scores, ~keep if flipped else keep, float(filler.op.value)
+                return scores, ~keep if flipped else keep, float(fill)
     return x, None, -math.inf
+
+
+def _unguarded(weights: Tensor) -> tuple[Tensor, bool]:
+    """`weights`, without a `where(isnan(weights), 0, weights)` for queries that see no key."""
+    if isinstance(weights.op, Where):
+        flaws, zero, inner = weights.inputs
+        is_zero = number_in(zero) == 0
+        if is_zero and flaws.op == Compare("not_equal") and set(flaws.inputs) == {inner}:
+            return inner, True
+    return weights, False
 
 
 def _match(y: Tensor) -> _Match | None:
     if not isinstance(y.op, MatrixProduct):
         return None
-    weights = _unreshaped(y.inputs[0])
+    weights, guarded = _unguarded(_unreshaped(y.inputs[0]))
     if weights.op != Softmax(weights.ndim - 1) or not 2 <= weights.ndim <= 4:
         return None
     unmasked, keep, fill = _unmasked(weights.inputs[0])
@@ -108,7 +117,7 @@ def _match(y: Tensor) -> _Match | None:
     operands = operands._replace(
         **{name: _as_four(x) for name, x in given.items() if x is not None}
     )
-    return _Match(Attention(False, 0.0, fill, False, precision=y.op.precision), operands, factors)
+    return _Match(Attention(False, 0.0, fill, guarded, precision=y.op.precision), operands, factors)
 
 
 def _seeds(y: Tensor, users: Mapping[Tensor, Sequence[Tensor]]) -> Iterator[Tensor]:
@@ -162,7 +171,9 @@ def may_have_attention(roots: Sequence[Tensor], inputs: Container[Tensor]) -> bo
     ):
         while isinstance(x.op, Reshape | PassThrough):
             x = x.inputs[0]
-        if isinstance(x.op, Softmax):
+        if isinstance(x.op, Softmax) or (
+            isinstance(x.op, Where) and isinstance(x.inputs[2].op, Softmax)
+        ):
             return True
     return False
 

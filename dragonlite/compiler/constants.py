@@ -89,14 +89,18 @@ def worth_preparing(
             constant.add(node)
     # An output is written in every call. If it is constant, preparing its parts only adds a pass.
     constant.difference_update(ancestors(constant.intersection(outputs)))
-    chosen: dict[Tensor, None] = {}
-    for node in nodes:
-        if node not in constant or isinstance(node.op, Copy | Concat):
-            continue
-        dense = (layout[x].in_memory and not layout[x].repeats for x in node.inputs)
-        if all(x in chosen for x in node.inputs) and (any(dense) or not is_computed(node)):
-            chosen[node] = None
-    return list(chosen)
+    # A concatenation is prepared whole, or not at all.
+    while True:
+        chosen: dict[Tensor, None] = {}
+        for node in nodes:
+            dense = (layout[x].in_memory and not layout[x].repeats for x in node.inputs)
+            ready = node in constant and all(x in chosen for x in node.inputs)
+            if ready and (any(dense) or not is_computed(node)):
+                chosen[node] = None
+        fillers = [x for x in chosen if isinstance(x.op, Copy | Concat)]
+        if not (strays := [x for x in fillers if layout[x].base not in chosen]):
+            return list(chosen)
+        constant.difference_update(strays)
 
 
 def recipe(results: Sequence[Tensor], layout: Layout) -> tuple[str, list[Tensor]]:
@@ -124,7 +128,7 @@ def independent_sets(groups: Sequence[Group], layout: Layout) -> list[list[Group
     set_of: dict[Tensor, list[Group]] = {}
     for group in groups:
         joined = [group]
-        for x in group.reads:
+        for x in group.reads + group.stored:
             if (earlier := set_of.get(layout[x].base, joined)) is not joined:
                 joined += earlier
                 set_of.update({layout[y].base: joined for g in earlier for y in g.stored})

@@ -123,7 +123,7 @@ def make_plans(
     prepared = dict.fromkeys(worth_preparing(nodes, outputs, layout) if constants else ())
     nodes = recompute_cheap_values([x for x in nodes if x not in prepared], set(outputs), layout)
     handed_on = (layout[x].base for node in nodes for x in node.inputs if x in prepared)
-    plans = _preparations(list(prepared), filter(is_computed, handed_on), constants, layout)
+    plans = _preparations(list(prepared), filter(_has_memory, handed_on), constants, layout)
     offered = constants + [x for plan in plans for x in plan.given[: len(plan.ports.keeps)]]
 
     first, *later = _fuse_parts(nodes, parts, layout, task.recomputes)
@@ -134,6 +134,10 @@ def make_plans(
     offered = [*parts[0].inputs, *parts[0].outputs, *saved]
     plans += [parts[1].plan(groups, layout, offered, ()) for groups in later]
     return list(map(target.gathered, plans))
+
+
+def _has_memory(base: Tensor) -> bool:
+    return is_computed(base) or isinstance(base.op, Concat)
 
 
 def _touched(groups: Iterable[Group], layout: Layout) -> set[Tensor]:
@@ -147,7 +151,8 @@ def _preparations(
     results, plans = dict.fromkeys(results), []
     numbers = {x: number for number, x in enumerate(constants)}
     for groups in independent_sets(fuse(nodes, results, layout, {}), layout):
-        kept = [x for group in groups for x in group.stored if x in results]
+        stored = dict.fromkeys(layout[x].base for group in groups for x in group.stored)
+        kept = [x for x in stored if x in results]
         how, sources = recipe(kept, layout)
         ports = Ports([numbers[x] for x in sources], list(map(nbytes, kept)), how)
         plans.append(Plan.of(groups, layout, kept + sources, ports, {}))
@@ -197,8 +202,7 @@ def _give_outputs_memory(
     for number, output in enumerate(outputs):
         view = layout[output]
         base = view.base
-        made_here = is_computed(base) or isinstance(base.op, Concat)
-        made_here &= number < first_part or base not in early
+        made_here = _has_memory(base) and (number < first_part or base not in early)
         if not (made_here and view.whole and view.is_dense(range(output.ndim))) or base in bases:
             base = _row_major_copy(output, layout)
             copies.setdefault(output, []).append(base)

@@ -13,12 +13,13 @@ import numpy as np
 from dragonlite import ops
 from dragonlite.caffe.catalog.filtering import Filter
 from dragonlite.caffe.engine.operator_layer import LayerOp
-from dragonlite.caffe.forks.boxes import decoded
+from dragonlite.caffe.forks.boxes import corners, decoded
 from dragonlite.caffe.forks.dragon.regions import PyramidProposal
 from dragonlite.caffe.forks.rcnn.proposal import Proposal
 from dragonlite.caffe.forks.ssd.output import DetectionOutput
+from dragonlite.caffe.forks.yolo.grids import GridDetections
 from dragonlite.core.dtypes import BOOL, FLOAT32
-from dragonlite.core.sizes import product, smaller
+from dragonlite.core.sizes import Dim, product, smaller
 from dragonlite.errors import blaming
 from dragonlite.graph.multiple import Item
 from dragonlite.graph.primitives.concat import Concat
@@ -119,10 +120,29 @@ def _detections(d: Detections, offsets: Tensor, scores: Tensor, priors: Tensor) 
     rows = _rows(
         kept.reshape(grid), *numbers, scores.reshape((*grid, 1)), boxes.reshape((*grid, 4))
     )
+    return _as_top(rows, images)
+
+
+def _as_top(rows: Tensor, images: Dim) -> Tensor:
     blank = images - smaller(rows.shape[0], 1) * images  # with no box, a row of -1 for each image
     blanks = _join(1, along(arange(blank), 0, 2).astype(FLOAT32), full(-1, (blank, 6), FLOAT32))
     rows = _join(0, rows, blanks)
     return rows.reshape((1, 1, *rows.shape))
+
+
+def _grid_detections(op: GridDetections, inputs: Sequence[Tensor]) -> Tensor:
+    """The top of YOLO's output layers, from operators."""
+    boxes, scores = op.candidates(*inputs)
+    images = boxes.shape[0]
+    scores = ops.where(scores > op.min_score, scores, _NEVER).reshape(
+        (images, product(scores.shape[1:]))
+    )
+    order = best_indices(scores)
+    boxes, scores = _picked(boxes, order // op.classes), Gather(1)(scores, order)
+    kept = _kept(corners(boxes), scores, op.max_overlap, None, 0)
+    labels = order % op.classes + int(op.as_in_ssd)
+    columns = labels[..., None], scores[..., None], corners(boxes) if op.as_in_ssd else boxes
+    return _as_top(_rows(kept, along(arange(images), 0, 3), *columns), images)
 
 
 def _anchors(grid: AnchorGrid, features: Tensor) -> Tensor:
@@ -179,6 +199,8 @@ def _at_level(op: PyramidProposal, level: int, regions: Tensor) -> Tensor:
 def _layer_results(op: LayerOp, inputs: Sequence[Tensor]) -> list[Tensor] | None:
     if isinstance(op, DetectionOutput):
         return [_detections(op.detections, *op.prepared(*inputs))]
+    if isinstance(op, GridDetections):
+        return [_grid_detections(op, inputs)]
     if isinstance(op, Proposal):
         rows = _proposals(op.proposals, inputs)
         if isinstance(op, PyramidProposal):

@@ -21,10 +21,6 @@ from dragonlite.proto import Message
 OLDEST_OPSET = 7
 
 
-def is_onnx(path: str) -> bool:
-    return path.lower().endswith(".onnx")
-
-
 @contextmanager
 def _checking(file: str | None) -> Iterator[None]:
     onnx = onnx_package()

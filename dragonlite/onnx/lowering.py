@@ -5,15 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from dragonlite.compiler.rewrite import Rule, rewrite
+from dragonlite.core.dtypes import INT64
 from dragonlite.core.sizes import product
 from dragonlite.deploy.detectors import without_host_layers
 from dragonlite.graph.op import Composite, Op, PassThrough
 from dragonlite.graph.primitives.elementwise import Divide
+from dragonlite.graph.primitives.matching import GreedyPicks
 from dragonlite.graph.primitives.reduce import Sum
 from dragonlite.graph.primitives.views import Full, Reshape
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.rules.reductions import Mean
 from dragonlite.onnx.writer import rule_for
+from dragonlite.ops.arithmetic import equal, where
+from dragonlite.ops.array import arange, full
+from dragonlite.ops.scan import scan
+
+_NOBODY = 2**31 - 1
 
 
 def _expanded(op: Composite, *inputs: Tensor) -> Tensor | None:
@@ -40,7 +47,22 @@ def _as_mean(op: Divide, total: Tensor, count: Tensor) -> Tensor | None:
     return Mean(axes)(x).reshape(total.shape)
 
 
+def _picks_in_turn(op: GreedyPicks, scores: Tensor, candidates: Tensor, groups: Tensor) -> Tensor:
+    """Each step makes the best pair that is left."""
+    rows, groups = arange(scores.shape[0])[:, None], groups[:, None]
+
+    def step(_: Tensor, left: Tensor, picks: Tensor) -> list[Tensor]:
+        best = (left >= left.max()) & (left > 0)
+        candidate = where(best, candidates, _NOBODY).min()
+        winner = equal(rows, where(best & equal(candidates, candidate), rows, _NOBODY).min())
+        rivals = equal(groups, where(winner, groups, -1).max()) & equal(candidates, candidate)
+        return [where(winner | rivals, 0, left), where(winner, candidate, picks)]
+
+    return scan(step, [rows], [scores, full(-1, rows.shape, INT64)]).final(1)[:, 0]
+
+
 _RULES = (
+    Rule(GreedyPicks, _picks_in_turn),
     Rule(Divide, _as_mean),
     Rule(Composite, _expanded),
     Rule(Reshape, _one_reshape),

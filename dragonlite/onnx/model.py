@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -43,9 +44,19 @@ def serialized(
         for x, shape in zip(ends, shapes, strict=True)
     }
     printer = _Printer(onnx, declared)
-    graph = printer.graph(body, title or "graph")
+    # Whoever trains the model takes its initializers for weights, which a formula's are not.
+    fixed = [
+        x
+        for x in constants
+        if x.name == "constant" and x.dtype.kind == "f" and x.array is not None and x.array.ndim
+    ]
+    nodes = [
+        OnnxNode("Constant", [], [x], {"value": onnx.numpy_helper.from_array(x.array)})
+        for x in fixed
+    ]
+    graph = printer.graph(replace(body, nodes=nodes + body.nodes), title or "graph")
     graph.initializer.extend(
-        onnx.numpy_helper.from_array(x.array, printer.name(x)) for x in constants
+        onnx.numpy_helper.from_array(x.array, printer.name(x)) for x in constants if x not in fixed
     )
     model = onnx.helper.make_model(
         graph,

@@ -6,12 +6,12 @@ import math
 
 from dragonlite import ops
 from dragonlite.core.dtypes import is_float
-from dragonlite.core.sizes import Size, product
+from dragonlite.core.sizes import product
 from dragonlite.graph.primitives.activation import Tanh
 from dragonlite.graph.primitives.arithmetic import Erf, FixedPower, Sqrt
 from dragonlite.graph.primitives.elementwise import Add, Divide, Identity, Multiply, Subtract
 from dragonlite.graph.primitives.reduce import Sum
-from dragonlite.graph.primitives.views import Broadcast, Full, Reshape
+from dragonlite.graph.primitives.views import Broadcast, Full, Reshape, number_in
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.norm import standardize
 from dragonlite.ops.special import GELU_CUBIC
@@ -24,12 +24,6 @@ def _bare(x: Tensor) -> Tensor:
     while isinstance(x.op, Identity | Broadcast) or (isinstance(x.op, Reshape) and x.size == 1):
         x = x.inputs[0]
     return x
-
-
-def number_in(x: Tensor) -> float | None:
-    """The number that `x` repeats, if it is such a constant."""
-    op = _bare(x).op
-    return op.value if isinstance(op, Full) and not isinstance(op.value, Size) else None
 
 
 def _factors(x: Tensor, most: int) -> tuple[float, list[Tensor]]:

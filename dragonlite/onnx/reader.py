@@ -78,8 +78,8 @@ class Reader:
         self.known = KnownValues()
         #: ONNX's type for each tensor whose own dtype is wider.
         self._narrow: dict[Tensor, DType] = {}
-        #: Each node of the main graph that has been read, with its inputs and outputs.
-        self.trail: list[tuple[Origin, list[Value], list[Value]]] = []
+        #: Each node of the main graph that has been read, with its outputs.
+        self.trail: list[tuple[Origin, list[Value]]] = []
 
     def type_of(self, x: Tensor) -> DType:
         return self._narrow.get(x, x.dtype)
@@ -128,7 +128,7 @@ class Reader:
                     raise FormatError(message, fix="run onnx.checker with full_check") from error
             scope.update(zip(proto.output, outputs, strict=False))
             if outer is None:
-                self.trail.append((origin, inputs, outputs))
+                self.trail.append((origin, outputs))
 
 
 class Node:

@@ -186,7 +186,7 @@ class KnownValues:
         return x
 
     def literal(self, x: Tensor) -> Array | None:
-        """The value of `x`, if it is small and the same in every call."""
+        """The value of `x`, if it is the same in every call, and stored or small."""
         for node in ancestors([x], self._arrays):
             if node not in self._arrays:
                 self._arrays[node] = self._folded(node)
@@ -200,6 +200,8 @@ class KnownValues:
             or len(arrays) < len(y.inputs)
         ):
             return None
+        if isinstance(y.op, basic.Identity):
+            return arrays[0]
         if not isinstance(y.size, int) or y.size > _LARGEST_FOLDED:
             return None
         try:
@@ -210,7 +212,7 @@ class KnownValues:
     def folded(self, x: Tensor) -> Tensor:
         """`x`, without the operators behind it if its value is known."""
         values = self.literal(x) if x.inputs else None
-        if values is None:
+        if values is None or values.size > _LARGEST_FOLDED:
             return x
         y = as_literal(values, x.dtype)
         self._arrays[y] = values

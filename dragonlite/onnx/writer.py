@@ -105,7 +105,8 @@ class Writer(GraphBuilder):
         op = node.op
         if op is None:
             assert node.storage is not None
-            value = self.constant(node.storage.read().copy(), node.dtype, node.name)
+            name = node.name or ("variable" if node.is_variable else "")
+            value = self.constant(node.storage.read().copy(), node.dtype, name)
             self.written[node] = Written(value)
             return
         if isinstance(op, Item):

@@ -73,7 +73,10 @@ def max_pool_with_index(x: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
 
 def averaged(x: Tensor, geometry: Geometry) -> Tensor:
     window, size, out = geometry
-    if window.kernel == size and not any(window.pad):  # a reduction shares out one large window
+    covers = all(
+        smaller(kernel, dim) == dim for kernel, dim in zip(window.kernel, size, strict=True)
+    )
+    if covers and set(out) == {1} and not any(window.pad):  # a reduction shares out one window
         return x.mean(range(2, x.ndim), keepdims=True)
     return AvgPool(window, size, out)(x)
 

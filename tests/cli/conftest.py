@@ -113,17 +113,22 @@ def project(tmp_path):
 
 @pytest.fixture
 def command(project, monkeypatch, capsys):
-    """Runs a line in this process, in the project's folder. Gives stderr with no log prefixes."""
+    """Runs a line in this process, in the project's folder.
+
+    Gives stderr with no log prefixes; or stdout, for a command that prints `results`.
+    """
     monkeypatch.chdir(project.folder)
     monkeypatch.setenv("GLOG_minloglevel", "0")
 
-    def run(line, status=0, program="dragonlite"):
+    def run(line, status=0, program="dragonlite", results=False):
         monkeypatch.setattr(sys, "argv", [program, *line.split()])
         capsys.readouterr()
         with pytest.raises(SystemExit) as ending:
             main()
         written = capsys.readouterr()
-        assert (ending.value.code, written.out) == (status, ""), written.err
+        assert (ending.value.code, bool(written.out)) == (status, results), written.err
+        if results:
+            return written.out
         return re.sub(r"(?m)^[IW]\d{4} \S+ +\d+ \S+\] ", "", written.err)
 
     return run

@@ -69,6 +69,10 @@ def test_fine_tuning(tmp_path):
     assert accuracy(result) > 70
 
 
+def test_onnx_fine_tuning(tmp_path):
+    assert accuracy(example("onnx_fine_tuning", "1", cwd=tmp_path)) > 70
+
+
 def test_saliency(tmp_path):
     assert accuracy(example("saliency", "1", cwd=tmp_path)) > 70
     assert is_a_picture(tmp_path / "saliency.png")

@@ -9,11 +9,12 @@ from dragonlite import nn, ops
 from dragonlite.core.sizes import symbol
 from dragonlite.errors import Error
 from dragonlite.onnx import ExportError
-from tests.ops.cases import arithmetic, array, loss, others, vision
+from tests.ops.cases import arithmetic, array, loss, others, special, vision
 from tests.ops.cases.case import H, N, W, whole
 from tests.support.graphs import leaf
 
 CASES = arithmetic.CASES | array.CASES | vision.CASES | loss.CASES | others.CASES
+CASES |= special.CASES
 PYTHON = CASES.pop("python_operator")
 # Where an integer power overflows, ours wraps around and ONNX Runtime's does not.
 SMALL = whole((N, 19), -5, 6, "int32"), whole((N, 19), 0, 12, "int32")
@@ -25,15 +26,17 @@ def run(session, *arrays):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_operator_with_a_free_batch(exported, rng, name):
+def test_every_operator_with_a_free_batch_and_back(exported, rng, name, tmp_path):
     entry, sizes = CASES[name], {N: symbol("batch", 3), H: 7, W: 9}
     inputs = [leaf(*x.dims(sizes), dtype=x.dtype or "float32") for x in entry.inputs]
     call = dg.function(inputs, entry.build(*inputs))
     session = exported(call)
-    arrays = [x.draw(rng, sizes | {N: 5}, "float32") for x in entry.inputs]
+    arrays = [np.asarray(x.draw(rng, sizes | {N: 5}, "float32")) for x in entry.inputs]
     (actual,), expected = run(session, *arrays), call(*arrays)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+    (returned,) = dg.onnx.backend.run_model(tmp_path / "model.onnx", arrays, "reference")
+    assert_allclose(returned, expected, rtol=1e-4, atol=1e-4, strict=True)
 
 
 def test_python_code_is_refused_with_its_line(exported):

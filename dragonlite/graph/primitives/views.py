@@ -11,7 +11,7 @@ from dragonlite.core.dtypes import INT64, INTEGERS, DType, kind_of
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Shape, Size, constant_shape, product, replaced
 from dragonlite.errors import ShapeError
-from dragonlite.graph.op import Gradients, Op, Spec
+from dragonlite.graph.op import Gradients, Op, PassThrough, Spec
 from dragonlite.graph.requirements import require_at_least, require_equal
 
 if TYPE_CHECKING:
@@ -180,3 +180,10 @@ def at_most_one(dim: Dim) -> bool:
 def narrow(x: Tensor, axis: int, start: Dim, count: Dim) -> Tensor:
     """The `count` entries of `x` along `axis` from `start` on, as a view."""
     return Slice(replaced((0,) * x.ndim, axis, start), replaced(x.shape, axis, count))(x)
+
+
+def number_in(x: Tensor) -> float | None:
+    """The number that `x` repeats, if it is such a constant."""
+    while isinstance(x.op, ViewOp | PassThrough):
+        x = x.inputs[0]
+    return x.op.value if isinstance(x.op, Full) and not isinstance(x.op.value, Size) else None

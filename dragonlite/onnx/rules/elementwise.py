@@ -21,6 +21,7 @@ from dragonlite.core.dtypes import (
 from dragonlite.graph.op import Op
 from dragonlite.graph.primitives import activation, arithmetic
 from dragonlite.graph.primitives import elementwise as basic
+from dragonlite.graph.primitives.views import number_in
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx import patterns
 from dragonlite.onnx.graph import OnnxValue
@@ -238,7 +239,7 @@ def _read_remainder(n: Node, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 
 @reads("Pow")
 def _read_power(n: Node, x: Tensor, exponent: Tensor) -> Tensor:
-    known = patterns.number_in(exponent)
+    known = number_in(exponent)
     if is_float(x.dtype):
         return (
             x ** exponent.astype(x.dtype)
@@ -273,7 +274,7 @@ def _read_is_infinite(
 def _read_clip(
     n: Node, x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None
 ) -> Tensor:
-    low, high = (patterns.number_in(x) if isinstance(x, Tensor) else x for x in (min, max))
+    low, high = (number_in(x) if isinstance(x, Tensor) else x for x in (min, max))
     if low is not None and high is not None and low <= high:
         return ops.clip(x, low, high)
     x = x if min is None else ops.where(x < min, min, x)

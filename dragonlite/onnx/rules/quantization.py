@@ -21,8 +21,8 @@ from dragonlite.graph.op import normalize_axis
 from dragonlite.graph.primitives import elementwise as basic
 from dragonlite.graph.primitives import quantization
 from dragonlite.graph.primitives.gather import take_unchecked
+from dragonlite.graph.primitives.views import number_in
 from dragonlite.graph.tensor import Tensor
-from dragonlite.onnx import patterns
 from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.reader import Node, reads
 from dragonlite.onnx.rules.convolution import read_conv
@@ -123,7 +123,7 @@ def _read_dequantize(
     elif grid := _grid(n, scale, zero, levels):
         source = x
         while isinstance(source.op, basic.Identity | basic.Cast) or (
-            isinstance(source.op, basic.Add) and patterns.number_in(source.inputs[1]) == lowest
+            isinstance(source.op, basic.Add) and number_in(source.inputs[1]) == lowest
         ):
             source = source.inputs[0]
         if source.op == quantization.Quantize(*grid):  # as one operator, it has a gradient
