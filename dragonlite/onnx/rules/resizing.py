@@ -44,7 +44,7 @@ class _Axis(NamedTuple):
         i, old, new = (
             arange(self.new).astype(FLOAT64),
             *(full(dim, (), FLOAT64) for dim in self[:2]),
-        )  # type: ignore[arg-type]
+        )
         exact = new if self.scale is None else old * self.scale
         centred, (start, end) = (i + 0.5) * old / exact - 0.5, self.region
         forms = {
