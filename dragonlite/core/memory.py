@@ -165,18 +165,18 @@ class Memory:
         elif not self.untouched:
             self.host(write=True).fill(0)
 
-    def device(self, allocator: Allocator, write: bool = False) -> Buffer:
+    def device(self, allocator: Allocator, write: bool = False, overwrite: bool = False) -> Buffer:
         """The twin on a device, up to date. After writing to it, call `device_written`.
 
         With `write` the twin counts as the newer copy at once, so that an interrupt between the
-        write and that call loses nothing.
+        write and that call loses nothing. If the write is to `overwrite` it all, nothing is sent.
         """
         if self._buffer is None or self._allocator is not allocator:
             if not (fresh := self.untouched):
                 self.host(write=False)
             buffer = allocator.allocate(max(self.nbytes, ALIGNMENT))
             self._allocator, self._buffer, self._device_fresh = allocator, buffer, fresh
-        if not self._device_fresh:
+        if not (self._device_fresh or overwrite):
             self._buffer.upload(self.host(write=False))
             self._device_fresh = not self.lent
         if write:

@@ -15,7 +15,7 @@ import dragonlite as dg
 import dragonlite.caffe as caffe
 from dragonlite.backends.cuda import exchange, skeletons
 from dragonlite.backends.cuda.backend import CudaProgram
-from dragonlite.backends.cuda.gpu import Gpu
+from dragonlite.backends.cuda.gpu import COMPILE_OPTIONS, Gpu
 from dragonlite.backends.cuda.libraries import plain
 from dragonlite.backends.cuda.printer import KERNEL_NAME
 from dragonlite.graph.checks import NO_FAULT
@@ -53,7 +53,7 @@ def spilling(source, architecture):
 
     if nvrtc.getVersion() < (13, 0):
         pytest.skip("the check is written for NVRTC 13")
-    options = ["--std=c++17", "-ftz=true", f"-arch={architecture}"]
+    options = ["--std=c++17", "-ftz=true", *COMPILE_OPTIONS, f"-arch={architecture}"]
     options += ["--ptxas-options=-v", "--no-cache"]
     program = nvrtc.createProgram(source, "kernels.cu", (), ())
     try:
@@ -100,6 +100,20 @@ def workloads(monkeypatch):
     from workloads import WORKLOADS
 
     return WORKLOADS | {name: workload for name, (workload, _) in RACES.items()}
+
+
+def test_a_product_is_rounded_before_it_is_subtracted():
+    """Else a scaled softmax of a masked row is NaN. The simulated GPU never fuses, so ask NVRTC."""
+    from cupy.cuda import nvrtc
+
+    def assembly(*options):
+        source = "__global__ void k(float* x) { x[0] = x[1] * 0.3f - x[2]; }"
+        program = nvrtc.createProgram(source, "k.cu", (), ())
+        nvrtc.compileProgram(program, list(options))
+        return nvrtc.getPTX(program)
+
+    assert b"mul.rn" not in assembly()  # only with its rounding stated is it left unfused
+    assert b"mul.rn" in assembly(*COMPILE_OPTIONS)
 
 
 def test_a_planted_spill_is_caught():

@@ -24,6 +24,7 @@ from dragonlite.backends.cuda.steps import (
     library_result,
 )
 from dragonlite.compiler.fusion import Group, stages
+from dragonlite.compiler.memory import nbytes
 from dragonlite.compiler.plan import Plan, make_plans
 from dragonlite.compiler.task import Task
 from dragonlite.core.dtypes import DType
@@ -103,7 +104,7 @@ class CudaProgram:
         gpu: Gpu,
         libraries: Libraries,
     ):
-        self.plan, self.ports, self.gpu = plan, plan.ports, gpu
+        self.plan, self.ports, self.gpu, self.libraries = plan, plan.ports, gpu, libraries
         steps: dict[Group, Sequence[KernelStep | LibraryStep]] = {}
         for group in plan.groups:
             steps[group] = ours = kernels[group]
@@ -134,8 +135,11 @@ class BoundProgram:
                 self._schedule = _Schedule(self._program, self._sizes, settings)
             schedule = self._schedule
             buffers = [gpu.buffer(memory) for memory in (*inputs, *taken.memories)]
-            # An output is uploaded too: it may fill only the start of its memory.
-            buffers[len(inputs) : len(inputs)] = [gpu.buffer(x, write=True) for x in outputs]
+            # An output that fills only the start of its memory must keep the rest.
+            filled = zip(outputs, schedule.given_bytes[len(inputs) :], strict=False)
+            buffers[len(inputs) : len(inputs)] = [
+                gpu.buffer(x, write=True, overwrite=count >= x.nbytes) for x, count in filled
+            ]
 
             def issue(arena: Pointer) -> None:
                 schedule.issue([buffer.pointer for buffer in buffers], arena)
@@ -156,6 +160,8 @@ class _Schedule:
             (sizes(repeats), [step.bind(sizes, settings) for step in steps])
             for repeats, steps in program.stages
         ]
+        program.libraries.end_trials()
+        self.given_bytes = [sizes(nbytes(x)) for x in program.plan.given]
         *slots, end = program.plan.arena.offsets(sizes)
         self._starts = [*slots, end + -end % LIBRARY_ALIGNMENT]
         scratch = [x.scratch_bytes for _, launches in self._stages for x in launches]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from dragonlite.errors import DeviceError
@@ -59,6 +61,23 @@ def require_gpu(index: int) -> None:
         raise DeviceError(f"no GPU is available: {reason}", fix=remedy)
     if not 0 <= index < count:
         raise DeviceError(f"there is no GPU {index}", fix=f"choose one from 0 to {count - 1}")
+
+
+@contextmanager
+def on_device(cupy: Any, index: int) -> Iterator[None]:
+    """Make a GPU current. The earlier one comes back only if this thread has used it.
+
+    CuPy's own `with Device` always sets it again, which opens a context there.
+    """
+    runtime = cupy.cuda.runtime
+    earlier = runtime.getDevice()
+    returns = earlier != index and cupy.cuda.driver.ctxGetCurrent()
+    runtime.setDevice(index)
+    try:
+        yield
+    finally:
+        if returns:
+            runtime.setDevice(earlier)
 
 
 def require_compiler(cupy: Any, capability: tuple[int, int]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dragonlite.backends.cuda.driver import on_device
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.plain import structure
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, c_type
@@ -39,7 +40,7 @@ def adopt(gpu: Gpu, value: Any, dtype: DType | None, what: str) -> Any:
     """`value` as a CuPy array on the same memory, ready for the GPU's stream to read as `dtype`."""
     cuda = gpu.cupy.cuda
     # With the caller's stream still current, since that is the one that CuPy's arrays belong to.
-    with cuda.Device(gpu.index):
+    with on_device(gpu.cupy, gpu.index):
         try:
             array = gpu.cupy.from_dlpack(value)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -65,7 +66,7 @@ def copy_from(gpu: Gpu, array: Any, storage: Storage) -> None:
             target.copy_from_device_async(array.data, array.nbytes, gpu.stream)
         elif array.size:
             _gather(gpu, array, target, storage.dtype)
-        gpu.stream.synchronize()
+        gpu.wait_for(gpu.stream)
         memory.device_written()
 
 
@@ -87,7 +88,7 @@ def _gather(gpu: Gpu, array: Any, target: Pointer, dtype: DType) -> None:
 def copy_of(gpu: Gpu, storage: Storage) -> Any:
     """A new CuPy array, which belongs to the caller's current stream. The host does not wait."""
     cuda, memory = gpu.cupy.cuda, storage.for_reading()
-    with gpu.reporting(), cuda.Device(gpu.index):
+    with gpu.reporting(), on_device(gpu.cupy, gpu.index):
         theirs = cuda.get_current_stream()
         array = gpu.cupy.empty(storage.shape, storage.dtype)
         with gpu.current():
@@ -112,7 +113,7 @@ def read_later(gpu: Gpu, storages: Sequence[Storage]) -> Callable[[], list[Array
 
     def receive() -> list[Array]:
         with gpu.ahead():
-            arrived.synchronize()
+            gpu.wait_for(arrived)
         return [array.copy() for array in copies]
 
     return receive

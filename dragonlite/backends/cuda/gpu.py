@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from dragonlite.backends.cuda.driver import require_compiler, require_gpu
+from dragonlite.backends.cuda.driver import INSTALL, on_device, require_compiler, require_gpu
 from dragonlite.backends.cuda.graphs import Queue
 from dragonlite.backends.cuda.libraries.loading import LibraryError
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, KERNEL_NAME
@@ -23,6 +25,12 @@ from dragonlite.errors import DeviceError, LimitError
 
 #: CuPy's `MemoryPointer`. It keeps its memory alive, and adding to it counts bytes.
 Pointer: TypeAlias = Any
+#: NVRTC would fuse `x * 0.3 - top` but not the same product inside the maximum `top`, and a masked
+#: softmax would then give NaN. Kernels write the FMAs that they want.
+COMPILE_OPTIONS = ("--fmad=false",)
+# Pinned memory cannot be swapped out, so what earlier sizes have needed is given back beyond this.
+_MOST_PINNED_BYTES = 256 << 20
+_POLL_SECONDS = 5e-5
 
 
 class Gpu:
@@ -33,18 +41,20 @@ class Gpu:
         import cupy
 
         self.cupy = cupy
-        self.index = index
+        self.index, self._process = index, os.getpid()
         self.failures = cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError
-        with self.reporting(), cupy.cuda.Device(index):
+        with self.reporting(), on_device(cupy, index):
             properties = cupy.cuda.runtime.getDeviceProperties(index)
             require_compiler(cupy, (properties["major"], properties["minor"]))
             self.stream = cupy.cuda.Stream(non_blocking=True)
             self.copy_stream = cupy.cuda.Stream(non_blocking=True)
         self.multiprocessors: int = properties["multiProcessorCount"]
         self.queue = Queue(self)
-        self.ring = functools.cache(functools.partial(Ring, self))
+        #: While the host waits, each is called with the seconds so far, and may raise.
+        self.watchers: list[Callable[[float], None]] = []
+        self._rings: dict[int, Ring] = {}
         self.function = functools.cache(self._function)
-        self._module = functools.cache(lambda source: cupy.RawModule(code=source))
+        self._module = functools.cache(self._compiled)
         self._functions: dict[str, Any] = {}
         self._lock = threading.RLock()
 
@@ -67,7 +77,12 @@ class Gpu:
     @contextmanager
     def ahead(self) -> Iterator[None]:
         """Hold the GPU. What is put on the stream goes ahead of the work in `queue`."""
-        with self._lock, self.reporting(), self.cupy.cuda.Device(self.index), self.stream:
+        if os.getpid() != self._process:
+            raise DeviceError(
+                "this process was forked from one that had used the GPU, which CUDA forbids",
+                fix="start it with multiprocessing's 'spawn', or fork before the GPU's first use",
+            )
+        with self._lock, self.reporting(), on_device(self.cupy, self.index), self.stream:
             yield
 
     @contextmanager
@@ -79,7 +94,7 @@ class Gpu:
 
     def synchronize(self) -> None:
         with self.current():
-            self.stream.synchronize()
+            self.wait_for(self.stream)
 
     def allocate(self, nbytes: int) -> GpuBuffer:
         with self.ahead():
@@ -87,8 +102,8 @@ class Gpu:
             self.fill(buffer.pointer, 0, nbytes)
         return buffer
 
-    def buffer(self, memory: Memory, write: bool = False) -> GpuBuffer:
-        buffer = memory.device(self, write)
+    def buffer(self, memory: Memory, write: bool = False, overwrite: bool = False) -> GpuBuffer:
+        buffer = memory.device(self, write, overwrite)
         assert isinstance(buffer, GpuBuffer)
         return buffer
 
@@ -102,11 +117,49 @@ class Gpu:
             if new:
                 code = "".join(text.replace(KERNEL_NAME, name) for name, text in new.items())
                 with waiting(f"Compiling {len(new)} kernels for the GPU"):
-                    module = self.cupy.RawModule(code=code)
+                    module = self._compiled(code)
                     self._functions.update({name: module.get_function(name) for name in new})
             return [self._functions[name] for name in names]
 
     # The rest is for callers who hold the GPU.
+
+    def _compiled(self, source: str) -> Any:
+        module = self.cupy.RawModule(code=source, options=COMPILE_OPTIONS)
+        try:
+            module.compile()
+        except self.failures:
+            raise
+        # CuPy tells of missing headers with a plain RuntimeError.
+        except (self.cupy.cuda.compiler.CompileException, RuntimeError) as error:
+            reason = " ".join(str(error).split())[:500]
+            fix = f"if a header or a library is missing, {INSTALL}; otherwise report this"
+            raise DeviceError(f"the GPU's kernels do not compile: {reason}", fix=fix) from error
+        return module
+
+    def wait_for(self, work: Any) -> None:
+        """`work` is a stream or an event."""
+        start = time.monotonic()
+        while self.watchers and not work.done:
+            for watch in self.watchers:
+                watch(time.monotonic() - start)
+            time.sleep(_POLL_SECONDS)
+        work.synchronize()
+
+    def ring(self, nbytes: int) -> Ring:
+        """That whose slots have this size."""
+        if nbytes not in self._rings:
+            if sum(ring.nbytes for ring in self._rings.values()) > _MOST_PINNED_BYTES:
+                self.wait_for(self.stream)  # which has waited for every copy
+                self._rings.clear()
+                self.release_unused()
+            self._rings[nbytes] = Ring(self, nbytes)
+        return self._rings[nbytes]
+
+    def release_unused(self) -> None:
+        """Give the driver what CuPy's pools keep for later."""
+        self.wait_for(self.stream)
+        self.cupy.get_default_memory_pool().free_all_blocks()
+        self.cupy.get_default_pinned_memory_pool().free_all_blocks()
 
     def _function(self, source: str, name: str) -> Any:
         return self._module(source).get_function(name)
@@ -133,9 +186,11 @@ class Gpu:
 
     def copy_in(self, pointer: Pointer, host: Array) -> None:
         pointer.copy_from_host_async(host.ctypes.data, host.nbytes, self.stream)
-        self.stream.synchronize()  # the caller may change `host` at once
+        self.wait_for(self.stream)  # the caller may change `host` at once
 
     def copy_out(self, host: Array, pointer: Pointer) -> None:
+        if self.watchers:  # a copy to pageable memory would wait where none can look
+            self.wait_for(self.stream)
         pointer.copy_to_host_async(host.ctypes.data, host.nbytes, self.stream)
         self.stream.synchronize()
 

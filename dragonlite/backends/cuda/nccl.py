@@ -12,6 +12,8 @@ from dragonlite.errors import DeviceError
 
 INSTALL = 'install NCCL with pip install "dragonlite[cuda13]" (or [cuda12], for an older driver)'
 
+PATIENCE_SECONDS = 1800
+
 
 def _library() -> Any:
     try:
@@ -54,6 +56,22 @@ class Communicator:
         self._gpu = gpu
         with _calling() as library, self._gpu.current():
             self._communicator = library.NcclCommunicator(size, uid, rank)
+        self._failure: DeviceError | None = None
+        gpu.watchers.append(self._watch)
+
+    def _watch(self, seconds: float) -> None:
+        """NCCL's kernels wait for a dead peer for ever, unless they are aborted."""
+        try:
+            with _calling():
+                self._communicator.check_async_error()
+            if seconds > PATIENCE_SECONDS:  # a peer on the same machine dies in silence
+                message = f"the other ranks have not answered for {seconds:.0f} s"
+                raise DeviceError(message, fix="look in their logs for why one has stopped")
+        except DeviceError as error:
+            self._failure = error
+            self._gpu.watchers.remove(self._watch)
+            self._communicator.abort()
+            raise
 
     def add_up(self, storages: Sequence[Storage]) -> None:
         self._reduce(storages, "NCCL_SUM")
@@ -63,6 +81,8 @@ class Communicator:
 
     def _reduce(self, storages: Sequence[Storage], operation: str) -> None:
         """In place, on the GPU's stream. NCCL merges a group's calls, which saves packing them."""
+        if self._failure:
+            raise self._failure
         storages = [storage for storage in storages if storage.nbytes]
         memories = [storage.for_updating() for storage in storages]
         with _calling() as library, self._gpu.current():

@@ -27,6 +27,7 @@ class Ring:
     def __init__(self, gpu: Gpu, nbytes: int):
         count = min(max(_RING_BYTES // nbytes, 2), _MOST_SLOTS)
         pinned = gpu.pinned(count * nbytes).reshape(count, nbytes)
+        self.nbytes = pinned.nbytes
         self._slots = itertools.cycle([_Slot(gpu, row) for row in pinned])
 
     def send(self, target: Pointer, host: Array) -> None:
@@ -43,7 +44,7 @@ class _Slot:
     def send(self, target: Pointer, host: Array) -> None:
         """A large copy lands beside the running step, which may be reading `target`."""
         main, side = self._gpu.stream, self._gpu.copy_stream
-        self._arrived.synchronize()
+        self._gpu.wait_for(self._arrived)
         self._pinned[: host.size] = host
         if self._landing is None:
             target.copy_from_host_async(self._pinned.ctypes.data, host.size, main)

@@ -28,6 +28,7 @@ _KEPT_CHOICES = 4096
 # A convolution with this many multiplications repays timing cuDNN's first few plans.
 TIMED_FROM = 10**8
 _TIMED_PLANS = 4
+WORTH_RELEASING = 64 << 20
 
 
 def _switch(name: str) -> str:
@@ -45,6 +46,17 @@ class Libraries:
         self.fused = functools.lru_cache(_KEPT_CHOICES)(self._choose_fused)
         #: How many problems went to each kind of routine.
         self.chosen: Counter[str] = Counter()
+        self._tried_bytes = 0
+
+    def _trial(self, problem: Problem) -> Trial:
+        self._tried_bytes += sum(problem.counts) * problem.dtype.itemsize
+        return Trial(self._gpu, self.plain(problem.dtype), problem)
+
+    def end_trials(self) -> None:
+        """Give back their memory, whose sizes nothing else may ever ask for."""
+        if self._tried_bytes >= WORTH_RELEASING:
+            self._gpu.release_unused()
+            self._tried_bytes = 0
 
     def _library(self, name: str, kind: type[_Library], instead: str) -> _Library | None:
         if name not in self._loaded:
@@ -70,7 +82,7 @@ class Libraries:
         if not all(problem.counts):  # libraries refuse empty tensors
             return self._zeros(problem)
         plain = self.plain(problem.dtype)
-        trial = functools.cache(lambda: Trial(self._gpu, plain, problem))
+        trial = functools.cache(lambda: self._trial(problem))
         routine = None
         if isinstance(problem, Convolution):
             routine = self._from_cudnn(problem, settings, trial)
@@ -93,7 +105,7 @@ class Libraries:
         """None if cuDNN has no plan for the convolution with its bias and ReLU."""
         if not all(problem.counts):
             return None
-        trial = functools.cache(lambda: Trial(self._gpu, self.plain(problem.dtype), problem))
+        trial = functools.cache(lambda: self._trial(problem))
         if routine := self._from_cudnn(problem, settings, trial):
             self.chosen["cuDNN with bias and ReLU"] += 1
         return routine

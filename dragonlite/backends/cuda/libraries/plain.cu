@@ -74,7 +74,7 @@ KERNEL product(wide count, const wide* places, Product p, const real* a, const r
   a += item * p.rows * p.depth + row * p.a_row;
   b += item * p.depth * p.columns + column * p.b_column;
   real total = 0;
-  for (wide i = 0; i < p.depth; i++) total += a[i * p.a_depth] * b[i * p.b_depth];
+  for (wide i = 0; i < p.depth; i++) total = fma(a[i * p.a_depth], b[i * p.b_depth], total);
   c[thread] = total;
 }
 
@@ -87,7 +87,7 @@ KERNEL forward(wide count, const wide* places, Geometry g, const real* x, const 
   real total = 0;
   FOR_POINTS(tap, g.kernel) {
     wide at = seen(g, image, window, tap);
-    for (wide c = 0; at >= 0 && c < each; c++) total += x[at * g.channels + c] * w[c];
+    for (wide c = 0; at >= 0 && c < each; c++) total = fma(x[at * g.channels + c], w[c], total);
     w += each;
   }
   y[thread] = total;
@@ -103,25 +103,29 @@ KERNEL data_grad(wide count, const wide* places, Geometry g, const real* y, cons
   real total = 0;
   FOR_POINTS(tap, g.kernel) {
     wide at = seer(g, image, place, tap);
-    for (wide k = 0; at >= 0 && k < outputs; k++) total += y[at * g.outputs + k] * w[k * filter];
+    for (wide k = 0; at >= 0 && k < outputs; k++)
+      total = fma(y[at * g.outputs + k], w[k * filter], total);
     w += each;
   }
   x[thread] = total;
 }
 
+// With `places`, each image's share of an element has a thread and a result of its own.
 KERNEL filter_grad(wide count, const wide* places, Geometry g, const real* x, const real* y,
                    real* w) {
   THREAD_BELOW(count);
-  wide output = ELEMENT, each = g.channels / g.groups, channel = take(output, each);
+  wide first = places ? thread % g.batch : 0, stop = places ? first + 1 : g.batch;
+  wide output = places ? places[thread / g.batch] : thread;
+  wide each = g.channels / g.groups, channel = take(output, each);
   Point tap = take_point(output, g.kernel);
   x += output / (g.outputs / g.groups) * each + channel;
-  y += output;
+  y += first * volume(g.out) * g.outputs + output;
   real total = 0;
-  for (wide image = 0; image < g.batch; image++) {
+  for (wide image = first; image < stop; image++) {
     real part = 0;  // short sums lose fewer digits
     FOR_POINTS(window, g.out) {
       wide at = seen(g, image, window, tap);
-      if (at >= 0) part += x[at * g.channels] * *y;
+      if (at >= 0) part = fma(x[at * g.channels], *y, part);
       y += g.outputs;
     }
     total += part;

@@ -14,7 +14,6 @@ from dragonlite.base.lazy import cached_property
 from dragonlite.core.dtypes import INT64
 from dragonlite.core.memory import Array
 
-# One thread sums each sample, over the whole batch for a filter gradient.
 _SAMPLES = 64
 # As a share of the typical element. Direct engines are exact here; Winograd and FFT round.
 _TOLERANCE = 0.03
@@ -47,8 +46,15 @@ class Trial:
     @cached_property
     def _expected(self) -> Array:
         a, b, *_ = self._pointers
-        self._plain.solve(self._problem, a, b, self._samples, self._listed)
-        values = self._read(self._samples)
+        problem = self._problem
+        count = self._places.size * (
+            problem.x[0]
+            if isinstance(problem, Convolution) and problem.kind == "filter_grad"
+            else 1
+        )
+        shares = self._plain.array(self._gpu.reserve(count * problem.dtype.itemsize), count)
+        self._plain.solve(problem, a, b, shares, self._listed)
+        values: Array = self._read(shares).reshape(self._places.size, -1).sum(1)
         if isinstance(self._problem, Convolution) and self._problem.bias_relu:
             bias = self._read(self._arrays[2])
             values = np.maximum(values + bias[self._places % bias.size], 0)
