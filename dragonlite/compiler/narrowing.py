@@ -70,7 +70,13 @@ def _activations(nodes: Sequence[Tensor]) -> set[Tensor]:
         plain = isinstance(node.op, _PLAIN) and all(
             x in found or _is_setting(x) for x in node.inputs
         )
-        if plain or (isinstance(node.op, Anchor) and node.op.contracts):
+        # A GPU's libraries give bfloat16, which is then widened.
+        source = node.inputs[0] if isinstance(node.op, Cast) else node
+        if plain or (
+            isinstance(source.op, Anchor)
+            and source.op.contracts
+            and (source is node or source.dtype == BFLOAT16)
+        ):
             found.add(node)
     return found
 

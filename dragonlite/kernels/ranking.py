@@ -19,6 +19,11 @@ from dragonlite.kernels.values import Index, Value, least, select
 _LOW_WORD, _LARGEST_INT32 = 2**32 - 1, 2**31 - 1
 
 
+def outranks(a: Value, b: Value) -> Value:
+    """Whether `a` is strictly the higher. NaN is above every number."""
+    return (a > b) | (a.not_equal(a) & b.equal(b))
+
+
 @dataclass(frozen=True)
 class HeapTop(RowKernel):
     """Keeps the best elements so far as a heap, and then sorts it.
@@ -95,7 +100,7 @@ class _Heap:
         """Whether the later element ranks above the earlier one. NaN ranks highest."""
         if self._op.last_wins:
             return (later >= earlier) | later.not_equal(later)
-        return (later > earlier) | (later.not_equal(later) & earlier.equal(earlier))
+        return outranks(later, earlier)
 
     def _ranks_above(self, i: Value, j: Value) -> Value:
         a, b = self.value(i), self.value(j)

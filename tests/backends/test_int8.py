@@ -170,6 +170,7 @@ def test_each_rewrite_applies_and_keeps_the_value(rule, rng):
     y = ops.max_pool(FakeQuantize(0.04, 99)(blocks(x, rng)), 2)[:, 1:].transpose((0, 1, 3, 2))
     y = y.reshape((2, -1)) @ FakeQuantizeWeights(1)(dg.constant(normal(rng, 192, 40)))
     y = FakeQuantize(0.5, 128)(FakeQuantize(0.5, 128)(y))
+    y = y @ FakeQuantizeWeights(0)(dg.constant(normal(rng, 8, 40))).T
     given = {c: constant_leaf(c) for c in leaves([y], {x})}
     arrays = {x: values} | {c: c.get_value() for c in given}
     arrays |= {new: arrays[c] for c, new in given.items()}

@@ -78,10 +78,14 @@ def assert_every_interrupt_leaves_it_whole(run, twin, every=1):
         run.step()
         twin.step()
     outcomes = set()
-    for line in itertools.count(0, every):
+    line = 0
+    while every:
         before = run.state()
         if not interrupted(run.step, line):
-            break
+            # A step counts as taken only near its end, so go through that more finely.
+            twin.step()
+            line, every = line - every + 1, every // 8
+            continue
         outcomes.add(taken := run.state() != before)
         if taken:
             twin.step()
@@ -89,6 +93,7 @@ def assert_every_interrupt_leaves_it_whole(run, twin, every=1):
         run.step()
         twin.step()
         assert run.state() == twin.state(), f"in the step after an interrupt at line {line}"
+        line += every
     assert outcomes == {False, True}
 
 

@@ -42,7 +42,10 @@ class CudaBackend(Accelerator):
     def __init__(self, index: int):
         self.gpu = Gpu(index)
         self.libraries = Libraries(self.gpu)
-        self.lowerings = gpu_lowerings(self.gpu.multiprocessors)
+        self.lowerings = gpu_lowerings(self.gpu.multiprocessors, self.gpu.has_bfloat16)
+
+    def honours(self, precision: str) -> bool:
+        return precision == "bfloat16" and self.gpu.has_bfloat16
 
     def gathered(self, plan: Plan) -> Plan:
         return gather_launches(plan)

@@ -21,6 +21,7 @@ from dragonlite.backends.cuda.staging import Ring, slot_bytes
 from dragonlite.base.progress import waiting
 from dragonlite.core.dtypes import DType
 from dragonlite.core.memory import Array, Memory
+from dragonlite.core.narrow import BFLOAT16
 from dragonlite.errors import DeviceError, LimitError
 
 #: CuPy's `MemoryPointer`. It keeps its memory alive, and adding to it counts bytes.
@@ -48,6 +49,7 @@ class Gpu:
             require_compiler(cupy, (properties["major"], properties["minor"]))
             self.stream = cupy.cuda.Stream(non_blocking=True)
             self.copy_stream = cupy.cuda.Stream(non_blocking=True)
+        self.has_bfloat16: bool = properties["major"] >= 8
         self.multiprocessors: int = properties["multiProcessorCount"]
         self.queue = Queue(self)
         #: While the host waits, each is called with the seconds so far, and may raise.
@@ -179,7 +181,7 @@ class Gpu:
         return self.cupy.cuda.Event(disable_timing=True)
 
     def array(self, pointer: Pointer, count: int, dtype: DType) -> Any:
-        return self.cupy.ndarray((count,), dtype, pointer)
+        return self.cupy.ndarray((count,), np.uint16 if dtype == BFLOAT16 else dtype, pointer)
 
     def fill(self, pointer: Pointer, byte: int, nbytes: int) -> None:
         pointer.memset_async(byte, nbytes, self.stream)

@@ -8,12 +8,15 @@ from functools import partial
 from dragonlite.backends.cuda.libraries.plain import RANK
 from dragonlite.backends.cuda.printer import BLOCK_THREADS
 from dragonlite.backends.cuda.skeletons import SCALAR
+from dragonlite.backends.cuda.sorting import merged_top, sorted_scatter
 from dragonlite.compiler.lowered import Anchor, Fold, Order, Reused, arranged, channels_last
 from dragonlite.compiler.rewrite import Rule
 from dragonlite.core.dtypes import FLOAT32, FLOAT64
+from dragonlite.core.narrow import BFLOAT16
 from dragonlite.core.sizes import clamp, example, larger, product, smaller
-from dragonlite.graph.op import Spec
+from dragonlite.graph.op import Contraction, Spec
 from dragonlite.graph.primitives.convolution import ConvPass
+from dragonlite.graph.primitives.elementwise import Cast
 from dragonlite.graph.primitives.matmul import MatrixProduct
 from dragonlite.graph.primitives.reduce import Reduce
 from dragonlite.graph.primitives.views import Transpose
@@ -36,6 +39,7 @@ _RESULTS_PER_BLOCK = 32
 class LibraryProduct(Anchor):
     op: MatrixProduct
     transposed: tuple[bool, bool]
+    contracts = True
 
     def infer(self, a: Tensor, b: Tensor) -> Spec:
         return Spec((*a.shape[:-1], b.shape[-1]), a.dtype)
@@ -44,6 +48,7 @@ class LibraryProduct(Anchor):
 @dataclass(frozen=True)
 class LibraryConvolution(Anchor):
     op: ConvPass
+    contracts = True
 
     def infer(self, *inputs: Tensor) -> Spec:
         return self.op.infer(*inputs)
@@ -52,20 +57,31 @@ class LibraryConvolution(Anchor):
         return channels_last(ndim)
 
 
-def _product(op: MatrixProduct, *factors: Tensor) -> Tensor | None:
+def _rounded(has_bfloat16: bool, op: Contraction, x: Tensor) -> Tensor:
+    """A factor as the library takes it. That adds in float32, and gives the factors' dtype."""
+    narrow = has_bfloat16 and op.precision == "bfloat16" and x.dtype == FLOAT32
+    return Cast(BFLOAT16)(x) if narrow else x
+
+
+def _product(has_bfloat16: bool, op: MatrixProduct, *factors: Tensor) -> Tensor | None:
     if factors[0].dtype not in (FLOAT32, FLOAT64):  # all that we ask of cuBLAS
         return None
     rank = factors[0].ndim
     turned = (*range(rank - 2), rank - 1, rank - 2)
     a, b = (x.inputs[0] if isinstance(x.op, Reused) else x for x in factors)
     left, right = (isinstance(x.op, Transpose) and x.op.axes == turned for x in (a, b))
-    return LibraryProduct(op, (left, right))(
+    a, b = (_rounded(has_bfloat16, op, x) for x in (a, b))
+    y = LibraryProduct(op, (left, right))(
         arranged(a, turned if left else None), arranged(b, turned if right else None)
     )
+    return y.astype(factors[0].dtype)
 
 
-def _convolution(op: ConvPass, *inputs: Tensor) -> Tensor | None:
-    return LibraryConvolution(op)(*map(images, inputs)) if 2 <= op.window.rank <= RANK else None
+def _convolution(has_bfloat16: bool, op: ConvPass, *inputs: Tensor) -> Tensor | None:
+    if not 2 <= op.window.rank <= RANK:
+        return None
+    factors = (images(_rounded(has_bfloat16, op, x)) for x in inputs)
+    return LibraryConvolution(op)(*factors).astype(inputs[0].dtype)
 
 
 def _fold(blocks: int, op: Reduce, x: Tensor) -> Tensor:
@@ -84,10 +100,12 @@ def _fold(blocks: int, op: Reduce, x: Tensor) -> Tensor:
     return (shares if parts == 1 else Fold(replace(op, axes=(0,)), 1)(shares)).reshape(shape)
 
 
-def gpu_lowerings(multiprocessors: int) -> list[Rule]:
+def gpu_lowerings(multiprocessors: int, has_bfloat16: bool = True) -> list[Rule]:
     return [
-        Rule(MatrixProduct, _product),
-        Rule(ConvPass, _convolution),
+        Rule(MatrixProduct, partial(_product, has_bfloat16)),
+        Rule(ConvPass, partial(_convolution, has_bfloat16)),
+        merged_top,
+        sorted_scatter,
         reduce_in_accumulator,
         Rule(Reduce, partial(_fold, multiprocessors * _BLOCKS_PER_MULTIPROCESSOR)),
         *shared_lowerings(SCALAR),

@@ -21,6 +21,7 @@ from dragonlite.core.dtypes import (
     is_float,
     is_signed,
 )
+from dragonlite.core.narrow import BFLOAT16
 from dragonlite.errors import DTypeError
 from dragonlite.kernels.ir import Block, Instruction, live_instructions
 from dragonlite.kernels.language import Kernel
@@ -38,6 +39,7 @@ _C_TYPES = {
     UINT8: "unsigned char",
     UINT32: "unsigned int",
     BOOL: "bool",
+    BFLOAT16: "unsigned short",  # its bits
 }
 _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^",
@@ -63,8 +65,15 @@ template <class T> __device__ __forceinline__ T between_warps(T mine, int distan
   __syncthreads();
   return theirs;
 }}"""
+TO_BFLOAT16 = """\
+__device__ __forceinline__ unsigned short to_bfloat16(float x) {
+  unsigned bits = __float_as_uint(x);
+  return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}"""
+#: For the types of which a vector is narrower than 16 bytes: the one word that it travels in.
+_WORDS = {UINT8: "unsigned", BFLOAT16: "unsigned long long"}
 #: By how their calls start. Kernels are compiled together, so each has an include guard.
-_HELPERS = {"index_": _DIVISION, "between_warps": _EXCHANGE}
+_HELPERS = {"index_": _DIVISION, "between_warps": _EXCHANGE, "to_bfloat16": TO_BFLOAT16}
 
 
 def c_type(dtype: DType) -> str:
@@ -78,6 +87,8 @@ def _literal(value: float, dtype: DType) -> str:
     """A constant in C. Floats go by their bits: NVRTC has no INFINITY, and nothing rounds twice."""
     if dtype == FLOAT32:
         return f"__int_as_float((int){np.float32(value).view(np.uint32):#x}u)"
+    if dtype == BFLOAT16:
+        return f"to_bfloat16({_literal(value, FLOAT32)})"
     if dtype == FLOAT64:
         return f"__longlong_as_double((long long){np.float64(value).view(np.uint64):#x}ull)"
     return f"(({c_type(dtype)}){int(value) % 2**64:#x}ull)"
@@ -85,6 +96,10 @@ def _literal(value: float, dtype: DType) -> str:
 
 def _cast(x: str, old: DType, new: DType) -> str:
     """A conversion in C. Floats saturate when they become integers, which C leaves undefined."""
+    if old == BFLOAT16:
+        return _cast(f"__uint_as_float((unsigned){x} << 16)", FLOAT32, new)
+    if new == BFLOAT16:
+        return f"to_bfloat16((float){x})"
     plain = f"({c_type(new)}){x}"
     if not is_float(old) or is_float(new):
         return plain
@@ -237,7 +252,7 @@ class _Printer:
         `unmasked` is how many arguments it has if all its lanes are active.
         """
         whole = access.vector and len(access.args) == unmasked
-        packs = access.dtype in _VECTOR_TYPES or access.dtype == UINT8
+        packs = access.dtype in _VECTOR_TYPES or access.dtype in _WORDS
         return whole and packs and self._alignment.of(access.args[0]) == LANES
 
     def _nested(self, header: str, body: Block) -> None:
@@ -247,18 +262,20 @@ class _Printer:
 
 
 def _wide_load(dtype: DType, name: str, address: str) -> tuple[str, list[str]]:
-    """The statement of a vector load, and each lane of its result. Bytes travel in one word."""
+    """The statement of a vector load, and each lane of its result."""
     if vector := _VECTOR_TYPES.get(dtype):
         return f"{vector} {name} = *({vector}*){address};", [f"{name}.{lane}" for lane in "xyzw"]
-    lanes = [f"((unsigned char)({name} >> {8 * i}))" for i in range(LANES)]
-    return f"unsigned {name} = *(unsigned*){address};", lanes
+    word, bits = _WORDS[dtype], 8 * dtype.itemsize
+    lanes = [f"(({c_type(dtype)})({name} >> {bits * i}))" for i in range(LANES)]
+    return f"{word} {name} = *({word}*){address};", lanes
 
 
 def _wide_store(dtype: DType, address: str, lanes: Sequence[str]) -> str:
     if vector := _VECTOR_TYPES.get(dtype):
         return f"*({vector}*){address} = make_{vector}({', '.join(lanes)});"
-    word = " | ".join(f"(unsigned){x} << {8 * i}" for i, x in enumerate(lanes))
-    return f"*(unsigned*){address} = {word};"
+    word, bits = _WORDS[dtype], 8 * dtype.itemsize
+    joined = " | ".join(f"({word}){x} << {bits * i}" for i, x in enumerate(lanes))
+    return f"*({word}*){address} = {joined};"
 
 
 def _index_division(value: Instruction, a: str, b: str) -> str:

@@ -24,8 +24,10 @@ class Settings:
 
     def __post_init__(self) -> None:
         if checked_precision(self.precision, "the GPU's precision") in NARROW_PRECISIONS:
-            message = f"the GPU's precision is {self.precision!r}, but it has no 16-bit kernels"
-            raise ArgumentError(message, fix="use 'exact', 'float32' or 'tf32'")
+            message = (
+                f"the GPU's precision is {self.precision!r}, which is chosen as a graph is built"
+            )
+            raise ArgumentError(message, fix="use precision_scope, or DRAGONLITE_PRECISION")
         for name in _SWITCHES:
             if not isinstance(value := getattr(self, name), bool):
                 raise ArgumentError(f"{name} is {value!r}", fix="give True or False")

@@ -20,6 +20,7 @@ from dragonlite.compiler.lowered import channels_last
 from dragonlite.compiler.memory import nbytes
 from dragonlite.compiler.plan import Plan
 from dragonlite.core.dtypes import BOOL
+from dragonlite.core.narrow import BFLOAT16
 from dragonlite.core.sizes import Sizes
 from dragonlite.graph.op import NARROW_PRECISIONS
 from dragonlite.graph.primitives.activation import Relu
@@ -119,6 +120,8 @@ class LibraryStep:
         assert anchor is not None and isinstance(anchor.op, LibraryProduct | LibraryConvolution)
         if (precision := anchor.op.op.precision) and precision not in NARROW_PRECISIONS:
             settings = replace(settings, precision=precision)
+        if anchor.dtype == BFLOAT16:  # the setting that allows tensor cores
+            settings = replace(settings, precision="tf32")
         operands = [self._place(x, sizes) for x in anchor.inputs]
         if (bias := self._bias_before_relu(anchor)) is not None:
             places = [*operands, *(self._place(x, sizes) for x in (bias, *self.group.stored))]
@@ -143,7 +146,12 @@ class LibraryStep:
         """The bias, if the group is relu(convolution + bias) and stores nothing else."""
         group, layout = self.group, self.plan.layout
         forward = isinstance(anchor.op, LibraryConvolution) and isinstance(anchor.op.op, Conv)
-        if not forward or len(group.nodes) != 3 or group.stored != group.nodes[2:]:
+        if (
+            not forward
+            or anchor.dtype == BFLOAT16
+            or len(group.nodes) != 3
+            or group.stored != group.nodes[2:]
+        ):
             return None
         _, total, y = group.nodes
         others = [x for x in total.inputs if x is not anchor]

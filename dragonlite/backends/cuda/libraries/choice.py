@@ -20,6 +20,7 @@ from dragonlite.backends.cuda.libraries.problems import Convolution, Problem, Pr
 from dragonlite.backends.cuda.libraries.trial import Trial
 from dragonlite.backends.cuda.settings import Settings
 from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.narrow import BFLOAT16
 from dragonlite.errors import fall_back
 
 _Library = TypeVar("_Library", Cublas, Cudnn)
@@ -114,7 +115,7 @@ class Libraries:
         self, problem: Convolution, settings: Settings, trial: Callable[[], Trial]
     ) -> Routine | None:
         """It is no fault if cuDNN has no plan, as for some shapes in exact float32."""
-        cudnn = self.cudnn(settings) if problem.dtype == FLOAT32 else None
+        cudnn = self.cudnn(settings) if problem.dtype in (FLOAT32, BFLOAT16) else None
         if cudnn is None:
             return None
         # Timings vary, and so would the choice.

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.loading import LibraryError, Prototypes, load
 from dragonlite.backends.cuda.libraries.problems import Product, Routine
-from dragonlite.core.dtypes import FLOAT32, DType
+from dragonlite.core.dtypes import FLOAT32, FLOAT64, DType
+from dragonlite.core.narrow import BFLOAT16
 
 _SIZES = [c_void_p, c_int, c_int, c_int, c_int, c_int]  # handle, two transpositions, m, n and k
 _MATRIX = [c_void_p, c_int, c_int]  # address, type and leading dimension
@@ -19,6 +20,7 @@ PROTOTYPES: Prototypes = {
     "cublasCreate_v2": (c_int, [c_void_p]),
     "cublasGetVersion_v2": (c_int, [c_void_p, c_void_p]),
     "cublasGetStatusString": (c_char_p, [c_int]),
+    "cublasSetMathMode": (c_int, [c_void_p, c_int]),
     "cublasSetStream_v2": (c_int, [c_void_p, c_void_p]),
     "cublasSetWorkspace_v2": (c_int, [c_void_p, c_void_p, c_size_t]),
     "cublasGemmEx": (
@@ -39,6 +41,14 @@ CONSTANTS = {
     "CUBLAS_COMPUTE_32F_FAST_TF32": 77,
     "CUDA_R_32F": 0,
     "CUDA_R_64F": 1,
+    "CUDA_R_16BF": 14,
+    "CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION": 16,
+}
+#: For each dtype: its name, that of the sums, and the type of the two gains.
+_TYPES = {
+    FLOAT32: ("32F", "32F", ctypes.c_float),
+    FLOAT64: ("64F", "64F", ctypes.c_double),
+    BFLOAT16: ("16BF", "32F", ctypes.c_float),
 }
 
 # What NVIDIA advises for Hopper. With a workspace of ours, cuBLAS allocates nothing in a capture.
@@ -66,6 +76,8 @@ class Cublas:
         self._call("cublasGetVersion_v2", self._handle, ctypes.byref(version))
         self.version = version.value
         self._workspace = gpu.reserve(_WORKSPACE_BYTES)
+        wide_sums = CONSTANTS["CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION"]
+        self._call("cublasSetMathMode", self._handle, wide_sums)
         # In this order, since setting the stream resets the workspace.
         self._call("cublasSetStream_v2", self._handle, gpu.stream.ptr)
         self._call("cublasSetWorkspace_v2", self._handle, self._workspace.ptr, _WORKSPACE_BYTES)
@@ -89,10 +101,9 @@ class Cublas:
         batch, rows, columns, depth = sizes
         if max(*sizes, a.pitch, b.pitch, c.pitch) > MAX_SIZE:
             raise LibraryError("a size does not fit in 31 bits")
-        single = dtype == FLOAT32
-        kind = CONSTANTS["CUDA_R_32F" if single else "CUDA_R_64F"]
-        compute = "64F" if not single else "32F_FAST_TF32" if precision == "tf32" else "32F"
-        scalar = ctypes.c_float if single else ctypes.c_double
+        name, compute, scalar = _TYPES[dtype]
+        kind = CONSTANTS[f"CUDA_R_{name}"]
+        compute += "_FAST_TF32" * (dtype == FLOAT32 and precision == "tf32")
 
         def described(x: Matrices) -> tuple[int, ...]:
             return (x.address, kind, x.pitch, x.step)[: 3 if batch == 1 else 4]

@@ -12,6 +12,7 @@ from dragonlite.backends.cuda.libraries.cudnn_api import VALUES, Api, Descriptor
 from dragonlite.backends.cuda.libraries.loading import LibraryError
 from dragonlite.backends.cuda.libraries.problems import Convolution, Ints, Routine
 from dragonlite.backends.cuda.settings import Settings
+from dragonlite.core.narrow import BFLOAT16
 
 # For each pass: the operation, and what it calls x, w and y.
 _OPERATIONS = {
@@ -71,7 +72,7 @@ class Planner:
             return self._new(
                 "TENSOR",
                 UNIQUE_ID=ord(name or role),
-                DATA_TYPE="DATA_FLOAT",
+                DATA_TYPE="DATA_BFLOAT16" if problem.dtype == BFLOAT16 else "DATA_FLOAT",
                 DIMENSIONS=problem.shape(role),
                 STRIDES=_channels_last(problem.shape(role)),
                 BYTE_ALIGNMENT=problem.alignment,

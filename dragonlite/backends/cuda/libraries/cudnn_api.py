@@ -43,6 +43,7 @@ TYPES: dict[str, tuple[int, Any]] = {
 }
 VALUES = {
     "DATA_FLOAT": 0,
+    "DATA_BFLOAT16": 9,
     "CROSS_CORRELATION": 1,
     "PROPAGATE_NAN": 1,
     "POINTWISE_ADD": 0,

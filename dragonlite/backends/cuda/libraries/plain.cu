@@ -1,5 +1,6 @@
 // Products and convolutions of any size, one element to a thread, and the kernels of im2col.
-// The includer defines `real`. Tensors have their channels last, and three spatial axes.
+// The includer defines `real` for elements and `number` for sums. Tensors have their channels
+// last, and three spatial axes.
 
 typedef long long wide;
 
@@ -17,6 +18,8 @@ struct Geometry {
   if (thread >= count) return
 // With `places`, a kernel computes only the elements listed there, side by side.
 #define ELEMENT (places ? places[thread] : thread)
+
+__device__ inline number multiply_add(number a, number b, number c) { return fma(a, b, c); }
 
 __device__ inline wide volume(const wide* size) { return size[0] * size[1] * size[2]; }
 
@@ -73,8 +76,9 @@ KERNEL product(wide count, const wide* places, Product p, const real* a, const r
   wide item = ELEMENT, column = take(item, p.columns), row = take(item, p.rows);
   a += item * p.rows * p.depth + row * p.a_row;
   b += item * p.depth * p.columns + column * p.b_column;
-  real total = 0;
-  for (wide i = 0; i < p.depth; i++) total = fma(a[i * p.a_depth], b[i * p.b_depth], total);
+  number total = 0;
+  for (wide i = 0; i < p.depth; i++)
+    total = multiply_add(a[i * p.a_depth], b[i * p.b_depth], total);
   c[thread] = total;
 }
 
@@ -84,10 +88,11 @@ KERNEL forward(wide count, const wide* places, Geometry g, const real* x, const 
   Point window = take_point(image, g.out);
   x += output / (g.outputs / g.groups) * each;
   w += output * volume(g.kernel) * each;
-  real total = 0;
+  number total = 0;
   FOR_POINTS(tap, g.kernel) {
     wide at = seen(g, image, window, tap);
-    for (wide c = 0; at >= 0 && c < each; c++) total = fma(x[at * g.channels + c], w[c], total);
+    for (wide c = 0; at >= 0 && c < each; c++)
+      total = multiply_add(x[at * g.channels + c], w[c], total);
     w += each;
   }
   y[thread] = total;
@@ -100,11 +105,11 @@ KERNEL data_grad(wide count, const wide* places, Geometry g, const real* y, cons
   wide outputs = g.outputs / g.groups, filter = volume(g.kernel) * each;
   y += channel / each * outputs;
   w += channel / each * outputs * filter + channel % each;
-  real total = 0;
+  number total = 0;
   FOR_POINTS(tap, g.kernel) {
     wide at = seer(g, image, place, tap);
     for (wide k = 0; at >= 0 && k < outputs; k++)
-      total = fma(y[at * g.outputs + k], w[k * filter], total);
+      total = multiply_add(y[at * g.outputs + k], w[k * filter], total);
     w += each;
   }
   x[thread] = total;
@@ -120,12 +125,12 @@ KERNEL filter_grad(wide count, const wide* places, Geometry g, const real* x, co
   Point tap = take_point(output, g.kernel);
   x += output / (g.outputs / g.groups) * each + channel;
   y += first * volume(g.out) * g.outputs + output;
-  real total = 0;
+  number total = 0;
   for (wide image = first; image < stop; image++) {
-    real part = 0;  // short sums lose fewer digits
+    number part = 0;  // short sums lose fewer digits
     FOR_POINTS(window, g.out) {
       wide at = seen(g, image, window, tap);
-      if (at >= 0) part = fma(x[at * g.channels], *y, part);
+      if (at >= 0) part = multiply_add(x[at * g.channels], *y, part);
       y += g.outputs;
     }
     total += part;
@@ -141,7 +146,7 @@ KERNEL im2col(wide count, Geometry g, const real* x, real* columns) {
   channel += take(image, g.groups) * each;
   Point window = take_point(image, g.out);
   wide at = seen(g, image, window, tap);
-  columns[thread] = at < 0 ? 0 : x[at * g.channels + channel];
+  columns[thread] = at < 0 ? 0 : (number)x[at * g.channels + channel];
 }
 
 // Each element gathers its terms, so there are no atomics and every run gives the same bits.
@@ -151,7 +156,7 @@ KERNEL col2im(wide count, Geometry g, const real* columns, real* x) {
   Point place = take_point(image, g.in);
   wide taps = volume(g.kernel);
   columns += channel / each * taps * each + channel % each;
-  real total = 0;
+  number total = 0;
   FOR_POINTS(tap, g.kernel) {
     wide at = seer(g, image, place, tap);
     if (at >= 0) total += columns[at * taps * g.channels];
@@ -170,7 +175,7 @@ KERNEL scatter_digits(wide count, wide seed, real* x) {
 
 KERNEL pick(wide count, const wide* places, const real* x, real* picked) {
   THREAD_BELOW(count);
-  picked[thread] = x[ELEMENT];
+  picked[thread] = (number)x[ELEMENT];
 }
 
 KERNEL count_nans(wide count, const real* x, unsigned long long* total) {

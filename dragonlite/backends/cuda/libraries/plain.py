@@ -10,17 +10,27 @@ import numpy as np
 
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.problems import Convolution, Problem, Product, Routine
-from dragonlite.backends.cuda.printer import c_type
+from dragonlite.backends.cuda.printer import TO_BFLOAT16, c_type
 from dragonlite.core.dtypes import DType
 from dragonlite.core.memory import Array
+from dragonlite.core.narrow import BFLOAT16
 
 #: Convolutions with fewer spatial axes get leading ones of size 1.
 RANK = 3
+_BFLOAT16_TYPES = """\
+typedef float number;
+struct real {
+  unsigned short bits;
+  __device__ operator float() const { return __uint_as_float((unsigned)bits << 16); }
+  __device__ void operator=(float x) { bits = to_bfloat16(x); }
+};"""
 
 
 def source(dtype: DType) -> str:
     text = resources.files(__package__).joinpath("plain.cu").read_text(encoding="ascii")
-    return f"typedef {c_type(dtype)} real;\n{text}"
+    if dtype == BFLOAT16:
+        return f"{TO_BFLOAT16}\n{_BFLOAT16_TYPES}\n{text}"
+    return f"typedef {c_type(dtype)} real, number;\n{text}"
 
 
 def structure(numbers: Sequence[int]) -> Array:

@@ -13,6 +13,7 @@ from dragonlite.backends.cuda.libraries.problems import Convolution, Problem, Ro
 from dragonlite.base.lazy import cached_property
 from dragonlite.core.dtypes import INT64
 from dragonlite.core.memory import Array
+from dragonlite.core.narrow import BFLOAT16
 
 _SAMPLES = 64
 # As a share of the typical element. Direct engines are exact here; Winograd and FFT round.
@@ -41,7 +42,7 @@ class Trial:
     def _read(self, array: Array) -> Array:
         host = np.empty(array.size, array.dtype)
         self._gpu.copy_out(host, array.data)
-        return host
+        return host.view(BFLOAT16).astype(np.float32) if host.dtype == np.uint16 else host
 
     @cached_property
     def _expected(self) -> Array:

@@ -5,12 +5,13 @@ import numpy as np
 
 def solve(result, x, w, y, strides, before, after, dilations):
     """Overwrites the one of "x", "w" and "y" that `result` names. Channels are axis 1."""
-    groups = x.shape[1] // w.shape[1]
+    groups, target = x.shape[1] // w.shape[1], {"x": x, "w": w, "y": y}[result]
+    x, w, y = (each.astype(np.float64) for each in (x, w, y))
 
     def grouped(images):
         return images.reshape(len(images), groups, -1, *images.shape[2:])
 
-    padded = np.pad(x, [(0, 0), (0, 0), *zip(before, after, strict=True)]).astype(np.float64)
+    padded = np.pad(x, [(0, 0), (0, 0), *zip(before, after, strict=True)])
     total = np.zeros({"x": padded, "w": w, "y": y}[result].shape)
     pixels = "dhw"[: len(strides)]
     for tap in np.ndindex(w.shape[2:]):
@@ -27,4 +28,4 @@ def solve(result, x, w, y, strides, before, after, dilations):
             total[..., *tap] = part.reshape(w.shape[:2])
     if result == "x":
         total = total[..., *(slice(p, p + n) for p, n in zip(before, x.shape[2:], strict=True))]
-    {"x": x, "w": w, "y": y}[result][...] = total
+    target[...] = total

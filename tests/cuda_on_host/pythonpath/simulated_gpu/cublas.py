@@ -4,6 +4,7 @@ import ctypes
 import itertools
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from . import cuda_api
@@ -11,7 +12,7 @@ from .libraries import Functions, as_tf32, device_array, require
 
 VERSION = 130100
 #: By cudaDataType: the element, and the cublasComputeType_t values that go with it.
-TYPES = {0: (ctypes.c_float, (68, 77)), 1: (ctypes.c_double, (70,))}
+TYPES = {0: (np.float32, (68, 77)), 1: (np.float64, (70,)), 14: (ml_dtypes.bfloat16, (68,))}
 FAST_TF32 = 77
 WORKSPACE_ALIGNMENT = 256
 
@@ -61,7 +62,8 @@ def gemm_batched(handle, turn_a, turn_b, m, n, k, alpha, *rest):
     stream = _handles[handle].stream
     captured = cuda_api.is_capturing(stream)
     require(_handles[handle].workspace or not captured, "cuBLAS was captured with no workspace")
-    scale, kept = (element.from_address(x).value for x in (alpha, beta))
+    scalar = ctypes.c_double if element is np.float64 else ctypes.c_float
+    scale, kept = (scalar.from_address(x).value for x in (alpha, beta))
 
     def matrices(name, described, rows, columns, turned):
         address, _, leading, stride = described
@@ -77,7 +79,9 @@ def gemm_batched(handle, turn_a, turn_b, m, n, k, alpha, *rest):
         if compute == FAST_TF32:
             left, right = as_tf32(left), as_tf32(right)
         with np.errstate(all="ignore"):
-            result[...] = scale * (left @ right) + (kept * result if kept else 0)
+            result[...] = scale * (left.astype(scalar) @ right.astype(scalar)) + (
+                kept * result.astype(scalar) if kept else 0
+            )
 
     cuda_api.enqueue(stream, work)
 
@@ -87,6 +91,7 @@ def functions() -> Functions:
         "cublasCreate_v2": ("ip", create),
         "cublasGetVersion_v2": ("ipp", get_version),
         "cublasGetStatusString": ("pi", lambda status: ctypes.addressof(_FAILURE)),
+        "cublasSetMathMode": ("ipi", lambda handle, mode: None),
         "cublasSetStream_v2": ("ipp", set_stream),
         "cublasSetWorkspace_v2": ("ippl", set_workspace),
         "cublasGemmEx": ("ipiiiiip" + "pii" * 2 + "ppii" + "ii", gemm),

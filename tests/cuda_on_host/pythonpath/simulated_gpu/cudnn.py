@@ -10,6 +10,7 @@ import json
 import re
 from ctypes import c_int, c_int64, c_void_p
 
+import ml_dtypes
 import numpy as np
 
 from . import convolution, cuda_api, install
@@ -129,11 +130,15 @@ class Cudnn:
 
     def _tensor(self, addresses, virtual, tensor):
         (uid,), shape = tensor["TENSOR_UNIQUE_ID"], tensor["TENSOR_DIMENSIONS"]
-        require(tensor["TENSOR_DATA_TYPE"] == [self.enum["DATA_FLOAT"]], "only float32 is modelled")
+        dtypes = {
+            self.enum["DATA_FLOAT"]: np.float32,
+            self.enum["DATA_BFLOAT16"]: ml_dtypes.bfloat16,
+        }
+        dtype = dtypes[tensor["TENSOR_DATA_TYPE"][0]]
         if tensor["TENSOR_IS_VIRTUAL"][0]:
             return virtual.setdefault(uid, np.full(shape, np.nan, np.float32))
         what, address = f"cuDNN's tensor {uid}", addresses.get(uid)
-        array = device_array(what, address, np.float32, shape, tensor["TENSOR_STRIDES"])
+        array = device_array(what, address, dtype, shape, tensor["TENSOR_STRIDES"])
         require(address % tensor["TENSOR_BYTE_ALIGNMENT"][0] == 0, f"{what} is misaligned")
         return array
 
