@@ -18,9 +18,10 @@ from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.backends.cuda.libraries.problems import Convolution
 from dragonlite.backends.cuda.settings import Settings
 from dragonlite.core.dtypes import FLOAT32
-from dragonlite.graph.scopes import PRECISIONS
+from dragonlite.core.narrow import BFLOAT16
 
 PASSES = ("forward", "data_grad", "filter_grad")
+PRECISIONS = ("exact", "float32", "tf32", "bfloat16")
 
 
 def convolutions(workload):
@@ -46,7 +47,9 @@ def main():
     print(f"cuDNN {cudnn.version}: {len(problems)} different passes in {len(workloads)} workloads")
     missing = 0
     for precision, deterministic in itertools.product(PRECISIONS, (False, True)):
-        settings = Settings(precision, deterministic)
+        narrow = precision == "bfloat16"
+        settings = Settings("tf32" if narrow else precision, deterministic)
+        problems = [replace(x, dtype=BFLOAT16 if narrow else FLOAT32) for x in problems]
         plans = {problem: first_plan(problem, settings) for problem in problems}
         for problem in (problem for problem, plan in plans.items() if plan is None):
             print(f"  no plan for {problem}")

@@ -115,7 +115,6 @@ def test_ctrl_c_with_a_python_layer_a_held_view_and_several_passes(tmp_path):
     run, twin = (SolverRun(tmp_path, text, "iter_size: 2") for _ in range(2))
     view = run.solver.net.params["scores"][0].data
     assert_every_interrupt_leaves_it_whole(run, twin, every=7)
-    twin.step()
     np.testing.assert_array_equal(view, twin.solver.net.params["scores"][0].data)
 
 
