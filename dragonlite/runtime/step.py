@@ -9,6 +9,7 @@ the gradients itself: if one is not finite, it changes nothing and sets the erro
 
 from __future__ import annotations
 
+import contextvars
 import copy
 import math
 import time
@@ -26,7 +27,6 @@ from dragonlite.base.interrupts import to_the_end
 from dragonlite.core.dtypes import INT64
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Checkpoint, Storage
-from dragonlite.graph.scopes import setting
 from dragonlite.graph.tensor import Tensor
 from dragonlite.runtime.executable import Alarm, Ran, journal
 from dragonlite.runtime.guard import Guard, Report
@@ -129,8 +129,10 @@ class Step:
         step that would fail is not taken, so that the next call can raise for it.
         """
         rule, entries, start = self._rule, list[Ran](), time.perf_counter()
-        with setting(journal, entries):
-            costs = self.run(backend, work)
+        # In a context of its own, so that no interrupt can leave the journal growing for good.
+        recording = contextvars.copy_context()
+        recording.run(journal.set, entries)
+        costs = recording.run(self.run, backend, work)
         count = min(most, int(_SECONDS_A_CALL / (time.perf_counter() - start)))
         distinct = len({ran.call.run for ran in entries}) == len(entries)
         if count < LEAST_REPEATS or not (distinct and work.can_repeat()):

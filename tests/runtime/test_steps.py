@@ -143,8 +143,10 @@ def test_a_real_signal_whose_handler_raises(tmp_path):
     try:
         for seconds in np.random.default_rng(0).uniform(1e-4, 1e-3, 200):
             with pytest.raises(TimeoutError):
-                signal.setitimer(signal.ITIMER_REAL, seconds)
-                run.solver.step(10**4)
+                # It rings again, since Python drops what is raised inside a finalizer.
+                signal.setitimer(signal.ITIMER_REAL, seconds, 2)
+                run.solver.step(10**8)
+            signal.setitimer(signal.ITIMER_REAL, 0)
             twin.solver.step(run.solver.iter - twin.solver.iter)
             assert run.state() == twin.state()
     finally:
