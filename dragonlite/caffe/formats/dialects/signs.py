@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from dragonlite.caffe.formats.dialects.fork import Sign
+from dragonlite.errors import warn
 from dragonlite.proto import Message
 
 
@@ -92,12 +93,23 @@ def labelled_with_ssd_rows(layer: Message, net: Sequence[Message]) -> str | None
 
 
 def crops_by_itself(layer: Message, net: Sequence[Message]) -> str | None:
-    """Padding beyond the first filter's reach is there to be cropped, from an offset."""
+    """Padding beyond the first filter's reach is there to be cropped, from an offset.
+
+    Caffe runs such a net too, so that alone does not choose the fork.
+    """
     first = next((x.convolution_param for x in net if x.type == "Convolution"), None)
     if layer.HasField("crop_param") or not (first and first.kernel_size):
         return None
     padded = max(first.pad, default=0) > first.kernel_size[0]
-    return "has no offset, though the net pads its input" if padded else None
+    if padded and any(x.type == "ImageLabelmapData" for x in net):
+        return "has no offset, though the net pads its input"
+    if padded:
+        warn(
+            "the net pads its input, yet a Crop has no offset: Caffe crops from the corner, and "
+            "s9xie/hed works the offset out",
+            "for weights that were trained there, choose fork='hed', --fork or DRAGONLITE_FORK",
+        )
+    return None
 
 
 def zooms_whole_sizes(layer: Message, net: Sequence[Message]) -> str | None:
