@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
 
 from dragonlite.core.dtypes import DType
 from dragonlite.core.memory import Array, Memory, Unchanging
@@ -37,6 +40,19 @@ class Transfer(NamedTuple):
     nbytes: int
     source_step: int = 0
     target_step: int = 0
+
+
+class LossScale:
+    """The power of two by which programs multiply gradients before they round them to float16."""
+
+    def __init__(self, factor: float):
+        self.factor = Storage.of(np.array(factor, np.float32))
+        #: Whether any program has needed it.
+        self.is_used = False
+
+
+#: The scale of the training step that is running its passes, if one is.
+current_loss_scale: ContextVar[LossScale | None] = ContextVar("loss scale", default=None)
 
 
 class Program(Protocol):
@@ -74,8 +90,12 @@ class Backend(ABC):
         """The preparations, and then a program for each part of the task."""
 
     def repeat(self, items: Sequence[Call | Transfer], times: int) -> None:
-        """Do all of `items` in turn, so many times, in one native call."""
+        """Do all of `items` in turn, so many times, with next to no Python between them."""
         raise NotImplementedError
+
+    def copy(self, source: Memory, target: Memory) -> None:
+        """Copy between memories of one size, within the device."""
+        target.host(write=True)[: source.nbytes] = source.host(write=False)[: source.nbytes]
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the work that it has been given. On the host, that has ended already."""
@@ -87,8 +107,11 @@ class Communicator(Protocol):
     def add_up(self, storages: Sequence[Storage]) -> None:
         """Replace each value by its sum over the ranks."""
 
+    def any(self, flag: Storage) -> None:
+        """Make a boolean true on all ranks if it is on any."""
+
     def average(self, storages: Sequence[Storage]) -> None:
-        """Replace each value by its mean over the ranks."""
+        """Replace each value by its mean over the ranks, as soon as the device has computed it."""
 
 
 class Accelerator(Backend):

@@ -10,16 +10,15 @@ import math
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from dragonlite.compiler.rewrite import rewrite
+from dragonlite.compiler.rewrite import rebuild, rewrite
 from dragonlite.compiler.simplify import skip_pass_through
 from dragonlite.graph.gradient import backpropagate
 from dragonlite.graph.op import PassThrough
 from dragonlite.graph.primitives.elementwise import Add, Compare, Divide, Multiply, Subtract, Where
 from dragonlite.graph.primitives.matmul import MatrixProduct
 from dragonlite.graph.primitives.views import Broadcast, Full, Reshape, Transpose, number_in
-from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.walk import ancestors, on_inputs
+from dragonlite.graph.walk import ancestors, on_inputs, users_among
 from dragonlite.ops.activation import Softmax
 from dragonlite.ops.array import full
 from dragonlite.ops.attention import Attention, Operands
@@ -148,10 +147,7 @@ def _gradient(match: _Match, operand: int, dy: Tensor) -> Tensor:
 
 def _gradients_among(nodes: Sequence[Tensor]) -> dict[Tensor, tuple[Tensor, int, Tensor]]:
     """For each gradient of an attention's factor: the result, the factor's number, and the seed."""
-    users: dict[Tensor, list[Tensor]] = {node: [] for node in nodes}
-    for node in nodes:
-        for x in node.inputs:
-            users[x].append(node)
+    users = users_among(nodes)
     existing: dict[Hashable, Tensor] = {(x.op, x.inputs): x for x in nodes if x.op}
     found = {}
     for y in nodes:
@@ -181,16 +177,17 @@ def may_have_attention(roots: Sequence[Tensor], inputs: Container[Tensor]) -> bo
 def fuse_attention(roots: Sequence[Tensor], given: Mapping[Tensor, Tensor]) -> list[Tensor]:
     """`roots`, rebuilt on the leaves in `given`, with `Attention` wherever it fits."""
     roots = rewrite(roots, [skip_pass_through], given)
-    nodes = ancestors(roots)
-    gradients, now = _gradients_among(nodes), {x: x for x in nodes if x.op is None}
+    gradients = _gradients_among(ancestors(roots))
     matches: dict[Tensor, _Match] = {}
-    for node in (x for x in nodes if x.op):
-        with origin_scope(node.origin):
-            now[node] = on_inputs(node, [now[x] for x in node.inputs])
-            if match := _match(now[node]):
-                matches[node] = match
-                now[node] = match.op(*match.operands).reshape(node.shape)
-            elif node in gradients and gradients[node][0] in matches:
-                y, operand, dy = gradients[node]
-                now[node] = _gradient(matches[y], operand, now[dy])
-    return [now[root] for root in roots]
+
+    def fused(node: Tensor, now: Mapping[Tensor, Tensor]) -> Tensor:
+        copy = on_inputs(node, [now[x] for x in node.inputs])
+        if match := _match(copy):
+            matches[node] = match
+            return match.op(*match.operands).reshape(node.shape)
+        if node in gradients and gradients[node][0] in matches:
+            y, operand, dy = gradients[node]
+            return _gradient(matches[y], operand, now[dy])
+        return copy
+
+    return rebuild(roots, fused)

@@ -9,6 +9,7 @@ from dragonlite.compiler.lowered import (
     Anchor,
     Arrange,
     AtStep,
+    ConcatOnTape,
     Copy,
     Filled,
     Fold,
@@ -27,6 +28,7 @@ from dragonlite.core.sizes import Dim, Shape, magnitude, replaced, row_major_str
 from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.elementwise import Cast, Elementwise
+from dragonlite.graph.primitives.pooling import PoolPass
 from dragonlite.graph.primitives.views import (
     Arange,
     Broadcast,
@@ -49,6 +51,8 @@ class View:
     offset: Dim = 0
     #: Whether it shows every element of `base`, once.
     whole: bool = True
+    #: If `base` is a tape, the one slot of it that this shows.
+    slot: Dim | None = None
 
     @classmethod
     def dense(cls, node: Tensor, order: Order | None = None) -> View:
@@ -97,10 +101,10 @@ class View:
 
     def sliced(self, starts: Shape, shape: Shape) -> View:
         skipped = sum(start * stride for start, stride in zip(starts, self.strides, strict=True))
-        return View(self.base, shape, self.strides, self.offset + skipped, whole=False)
+        return replace(self, shape=shape, offset=self.offset + skipped, whole=False)
 
     def at(self, slot: Dim) -> View:
-        """Without its first axis."""
+        """The view of one index along the first axis, without that axis."""
         offset = self.offset + slot * self.strides[0]
         return View(self.base, self.shape[1:], self.strides[1:], offset, whole=False)
 
@@ -220,8 +224,8 @@ class Layout(dict[Tensor, View]):
                 return views[0].sliced(starts, shape)
             case AtStep(slot=slot):
                 return views[0].at(slot)
-            case Read(tape=tape, slot=slot) | Write(tape=tape, slot=slot):
-                return self._tape(tape).at(slot)
+            case Read() | Write() | ConcatOnTape() as taped:
+                return replace(self._tape(taped.tape).at(taped.slot), slot=taped.slot)
             case Filled(tape=tape):
                 return self._tape(tape)
             case Arrange(order):
@@ -230,7 +234,7 @@ class Layout(dict[Tensor, View]):
                 return View.dense(node, anchor.order(node.ndim) or preferred_order(views[:1]))
             case Fold():
                 return View.dense(node, (0, *(axis + 1 for axis in preferred_order(views))))
-            case Elementwise() | Concat():
+            case Elementwise() | Concat() | PoolPass():
                 return View.dense(node, preferred_order(views))
         return View.dense(node, preferred_order(views[:1]) if views and node.ndim > 2 else None)
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from dragonlite.core.dtypes import DType
-from dragonlite.core.sizes import Dim, Shape, ceil_div, replaced
+from dragonlite.core.sizes import Dim, Shape, ceil_div, linear_in, replaced
 from dragonlite.graph.op import Op, Spec
+from dragonlite.graph.primitives.concat import Concat
 from dragonlite.graph.primitives.elementwise import Elementwise
 from dragonlite.graph.primitives.reduce import Reduce
 from dragonlite.graph.primitives.views import Pad, ViewOp
@@ -34,6 +35,13 @@ class InMemory(Elementwise):
 
 class Reused(Elementwise):
     """The input, with a hint that it is read so often that repacking it first would pay."""
+
+
+class Rescale(Elementwise):
+    """A gradient times the loss scale, or times its inverse.
+
+    It is no `Multiply`, since values on its unscaled side must never be narrowed to float16.
+    """
 
 
 def arranged(x: Tensor, order: Order | None = None) -> Tensor:
@@ -128,6 +136,12 @@ class Loop:
 
     index: Dim
     count: Dim
+    #: How many steps ahead of `index` its groups work.
+    lead: int = 0
+
+    def led(self, offset: Dim) -> Dim:
+        """`offset`, as it will be `lead` steps later."""
+        return offset + linear_in(offset, self.index)[1] * self.lead if self.lead else offset
 
 
 @dataclass(frozen=True)
@@ -144,6 +158,14 @@ class Write(Copy):
     tape: Tape
     slot: Dim
     loop: Loop | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConcatOnTape(Concat):
+    """A concatenation and its `Write` in one: the parts are stored straight into the slot."""
+
+    tape: Tape
+    slot: Dim
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Stores the activations between bfloat16 contractions, and their gradients, in 16 bits.
+"""Stores the activations between 16-bit contractions, and their gradients, in 16 bits.
 
 Only a node's dtype changes. Kernels widen what they load, so all arithmetic stays in float32.
 A value is narrowed only if nothing but *plain* operators lie between it and the contractions on
@@ -7,12 +7,13 @@ both sides. So losses, statistics, coordinates, weights and their gradients neve
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+import functools
+from collections.abc import Collection, Mapping, Sequence
 
 from dragonlite.compiler.lowered import Anchor, Arrange, Fold, InMemory, Reused, WordOp
-from dragonlite.core.dtypes import BOOL, FLOAT32, is_float
-from dragonlite.core.narrow import BFLOAT16
+from dragonlite.compiler.rewrite import rebuild
+from dragonlite.core.dtypes import BOOL, FLOAT32, DType, is_float
+from dragonlite.core.narrow import HALVES
 from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.activation import Activation
 from dragonlite.graph.primitives.arithmetic import Maximum, Minimum
@@ -22,6 +23,7 @@ from dragonlite.graph.primitives.elementwise import (
     Cast,
     Compare,
     Divide,
+    Elementwise,
     Multiply,
     Negate,
     Subtract,
@@ -30,24 +32,30 @@ from dragonlite.graph.primitives.elementwise import (
 from dragonlite.graph.primitives.pooling import MaxPoolIndex, PoolPass
 from dragonlite.graph.primitives.reduce import Sum
 from dragonlite.graph.primitives.views import Broadcast, Full, Pad, Reshape, Slice, Transpose
-from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.walk import ancestors
+from dragonlite.graph.walk import ancestors, users_among
 
 #: These may turn out to be their input's own memory, so they have its dtype.
 _ALIASES = (Reshape, Transpose, Slice, Arrange, InMemory, Reused)
+_VIEWS = (*_ALIASES, Broadcast)
+_LOADERS = (Elementwise, Fold, Pad, PoolPass)
 _ARITHMETIC = (Add, Subtract, Multiply, Divide, Negate, Maximum, Minimum, Where, Activation)
 _PLAIN = (*_ALIASES, *_ARITHMETIC, PoolPass, Pad, Concat)
 
 
-def _rounds(node: Tensor) -> bool:
-    """Whether it rounds its input to bfloat16, as the factor of a contraction."""
+def _rounds(node: Tensor, half: DType) -> bool:
+    """Whether the node rounds its input to `half`, as the factor of a contraction."""
     dtype = node.op.element if isinstance(node.op, WordOp) else node.dtype
-    return bool(dtype == BFLOAT16)
+    return bool(dtype == half)
+
+
+def _widens(node: Tensor, half: DType) -> bool:
+    """Whether the node is a result that a GPU's library has given in `half`, as float32."""
+    return node.op == Cast(FLOAT32) and node.inputs[0].dtype == half
 
 
 def _needs_few_digits(user: Tensor) -> bool:
-    """A sum averages the rounding away, and the others serve the gradients of ReLU and pooling."""
+    """Whether `user` is a sum, which averages rounding away, or only a gradient's mask."""
     if isinstance(user.op, Fold):
         return isinstance(user.op.reduce, Sum)
     if isinstance(user.op, Compare):
@@ -61,7 +69,7 @@ def _is_setting(x: Tensor) -> bool:
     return is_mask or isinstance(x.op, Broadcast | Full) or not is_float(x.dtype)
 
 
-def _activations(nodes: Sequence[Tensor]) -> set[Tensor]:
+def _activations(nodes: Sequence[Tensor], half: DType) -> set[Tensor]:
     """The results of contractions, and what plain operators make of those alone."""
     found: set[Tensor] = set()
     for node in nodes:
@@ -70,56 +78,59 @@ def _activations(nodes: Sequence[Tensor]) -> set[Tensor]:
         plain = isinstance(node.op, _PLAIN) and all(
             x in found or _is_setting(x) for x in node.inputs
         )
-        # A GPU's libraries give bfloat16, which is then widened.
-        source = node.inputs[0] if isinstance(node.op, Cast) else node
-        if plain or (
-            isinstance(source.op, Anchor)
-            and source.op.contracts
-            and (source is node or source.dtype == BFLOAT16)
-        ):
+        if plain or _widens(node, half) or (isinstance(node.op, Anchor) and node.op.contracts):
             found.add(node)
     return found
 
 
-def _to_narrow(nodes: Sequence[Tensor], roots: Sequence[Tensor]) -> set[Tensor]:
-    users: dict[Tensor, list[Tensor]] = defaultdict(list)
-    for node in nodes:
-        for x in node.inputs:
-            users[x].append(node)
-    activations = _activations(nodes).difference(roots)
+def _to_narrow(nodes: Sequence[Tensor], roots: Collection[Tensor], half: DType) -> set[Tensor]:
+    users = users_among(nodes)
+    activations = _activations(nodes, half).difference(roots)
+
+    def is_only_loaded(node: Tensor) -> bool:
+        """Whether all that read the node are kernels of ours, which take any float."""
+        return node not in roots and all(
+            is_only_loaded(y) if isinstance(y.op, _VIEWS) else isinstance(y.op, _LOADERS)
+            for y in users[node]
+        )
+
     # The plain nodes whose own users lose nothing by rounding. The narrow ones lead to a factor.
     tolerant: set[Tensor] = set()
     narrow: set[Tensor] = set()
     for node in reversed(nodes):
         own = users[node]
-        if node in activations and all(
-            y in tolerant or _rounds(y) or _needs_few_digits(y) for y in own
+        if _widens(node, half) and is_only_loaded(node):  # it has been rounded already
+            narrow.add(node)
+        elif node in activations and all(
+            y in tolerant or _rounds(y, half) or _needs_few_digits(y) for y in own
         ):
-            if any((y in tolerant and y in narrow) or _rounds(y) for y in own):
+            if any((y in tolerant and y in narrow) or _rounds(y, half) for y in own):
                 narrow.add(node)
             if not isinstance(node.op, Anchor):
                 tolerant.add(node)
     return narrow
 
 
-def narrow_activations(roots: Sequence[Tensor]) -> list[Tensor]:
-    """`roots`, which are lowered, rebuilt with bfloat16 as the dtype of each such node."""
+def _narrowed(roots: Sequence[Tensor], half: DType) -> Sequence[Tensor]:
     nodes = ancestors(roots)
-    if not any(map(_rounds, nodes)):
-        return list(roots)
-    narrow, done = _to_narrow(nodes, roots), {x: x for x in nodes if x.op is None}
-    for node in nodes:
-        if node.op is None:
-            continue
-        inputs = [done[x] for x in node.inputs]
-        dtype = BFLOAT16 if node in narrow else node.dtype
-        with origin_scope(node.origin):
-            if isinstance(node.op, _ALIASES):
-                dtype = inputs[0].dtype
-            elif isinstance(node.op, Concat):
-                inputs = [x if x.dtype == dtype else Cast(dtype)(x) for x in inputs]
-            if isinstance(node.op, Cast) and inputs[0].dtype == dtype:
-                done[node] = inputs[0]
-            else:
-                done[node] = Tensor.node(node.op, tuple(inputs), Spec(node.shape, dtype))
-    return [done[root] for root in roots]
+    if not any(_rounds(node, half) for node in nodes):
+        return roots
+    narrow = _to_narrow(nodes, set(roots), half)
+
+    def retyped(node: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor:
+        inputs = [new[x] for x in node.inputs]
+        dtype = half if node in narrow else node.dtype
+        if isinstance(node.op, _VIEWS):
+            dtype = inputs[0].dtype
+        elif isinstance(node.op, Concat):
+            inputs = [x if x.dtype == dtype else Cast(dtype)(x) for x in inputs]
+        if isinstance(node.op, Cast) and inputs[0].dtype == dtype:
+            return inputs[0]
+        return Tensor.node(node.op, tuple(inputs), Spec(node.shape, dtype))
+
+    return rebuild(roots, retyped)
+
+
+def narrow_activations(roots: Sequence[Tensor]) -> Sequence[Tensor]:
+    """`roots`, which are lowered, rebuilt with 16 bits as the dtype of each such node."""
+    return functools.reduce(_narrowed, HALVES.values(), roots)

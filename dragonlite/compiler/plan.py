@@ -36,6 +36,9 @@ class Target(Protocol):
         A rule for a kind of `Composite` claims it: it sees the operator before its expansion.
         """
 
+    def restructured(self, roots: Sequence[Tensor]) -> Sequence[Tensor]:
+        """`roots`, after the rewrites that depend on who else uses a node. Lowering follows."""
+
     def gathered(self, plan: Plan) -> Plan:
         """`plan`, with those of its groups joined that the processor runs best in one launch."""
 
@@ -105,7 +108,7 @@ def make_plans(
     if any(rule.kind is Attention for rule in claims) and may_have_attention(values, leaves):
         values, given = fuse_attention(values, leaves), {x: x for x in leaves.values()}
     rules = [opening_scans(values, given), *claims, *EXPANSIONS, *simplify]
-    values = rewrite(values, rules, given)
+    values = list(target.restructured(rewrite(values, rules, given)))
     layout = Layout()
     values = layout.apply(narrow_activations(rewrite(values, target.lowerings, {})))
     nodes, outputs = _give_outputs_memory(values, len(task.outputs), layout)

@@ -9,7 +9,7 @@ from typing import Any
 from dragonlite.graph.op import Op
 from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.walk import ancestors
+from dragonlite.graph.walk import ancestors, on_inputs
 
 
 @dataclass(frozen=True)
@@ -81,3 +81,22 @@ class _Rewriter:
         if self._on_kept:
             self._on_kept(copy)
         return copy
+
+
+def rebuild(
+    roots: Sequence[Tensor], replace: Callable[[Tensor, Mapping[Tensor, Tensor]], Tensor | None]
+) -> list[Tensor]:
+    """`roots`, copied node by node, for rewrites that have first studied the whole graph.
+
+    `replace` is given an old node, and the new version of each older one. It gives the node's new
+    version, or None for a plain copy.
+    """
+    new: dict[Tensor, Tensor] = {}
+    for node in ancestors(roots):
+        if node.op is None:
+            new[node] = node
+            continue
+        with origin_scope(node.origin):
+            found = replace(node, new)
+        new[node] = on_inputs(node, [new[x] for x in node.inputs]) if found is None else found
+    return [new[root] for root in roots]

@@ -86,7 +86,11 @@ def merge_transposes(op: Transpose, x: Tensor) -> Tensor | None:
 @rule(Transpose)
 def transpose_factors(op: Transpose, x: Tensor) -> Tensor | None:
     """A product reads its factors through any strides, so this saves a copy of the result."""
-    return x.op(x.inputs[1].T, x.inputs[0].T) if isinstance(x.op, MatMul) else None
+    if not isinstance(x.op, MatMul):
+        return None
+    gradient = x.op.gradient_factor
+    swapped = x.op.with_gradient_as(None if gradient is None else 1 - gradient)
+    return swapped(x.inputs[1].T, x.inputs[0].T)
 
 
 @rule(Add)

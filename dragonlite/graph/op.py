@@ -210,8 +210,10 @@ class PassThrough(Op):
 class Contraction(Op):
     """An operator whose every element is a long sum of products: a matmul or a convolution."""
 
-    #: That of the `precision_scope` it was built in. Its gradients and its rewrites must keep it.
+    #: The precision of the scope that it was built in. Its gradients and rewrites must keep it.
     precision: str | None = dataclasses.field(default=None, kw_only=True)
+    #: Which factor, if any, is a gradient, and so needs the loss scale to fit in float16.
+    gradient_factor: int | None = dataclasses.field(default=None, kw_only=True, compare=False)
 
     def __post_init__(self) -> None:
         if self.precision not in (None, INTEGER_PRECISION):
@@ -221,6 +223,9 @@ class Contraction(Op):
     def precisions(self) -> set[str]:
         return {self.precision} if self.precision else set()
 
+    def with_gradient_as(self, factor: int | None) -> Self:
+        return dataclasses.replace(self, gradient_factor=factor)
+
     def reference(self, a: Array, b: Array) -> Array:
         return self.contract(self._factor(a), self._factor(b)).astype(a.dtype, copy=False)
 
@@ -229,13 +234,10 @@ class Contraction(Op):
         raise NotImplementedError
 
     def _factor(self, x: Array) -> Array:
-        from dragonlite.core.narrow import BFLOAT16
+        from dragonlite.core.narrow import HALVES
 
-        match self.precision if x.dtype == FLOAT32 else None:
-            case "bfloat16":
-                return x.astype(BFLOAT16).astype(FLOAT32)
-            case "float16":
-                return x.astype(np.float16).astype(FLOAT32)
+        if x.dtype == FLOAT32 and self.precision in HALVES:
+            return x.astype(HALVES[self.precision]).astype(FLOAT32)
         return x.astype(np.float64) if self.precision == INTEGER_PRECISION else x
 
     def with_precision(self, precision: str) -> Self:

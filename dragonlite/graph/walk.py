@@ -46,6 +46,15 @@ def substitute(
     return [done.get(root, root) for root in roots]
 
 
+def users_among(nodes: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
+    """For each of `nodes`, which include all their ancestors, the nodes that read it."""
+    users: dict[Tensor, list[Tensor]] = {node: [] for node in nodes}
+    for node in nodes:
+        for x in dict.fromkeys(node.inputs):
+            users[x].append(node)
+    return users
+
+
 class Either:
     """The union of two containers."""
 

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from dragonlite.compiler.lowered import Arrange, Copy, Write
+from dragonlite.compiler.lowered import Arrange, Copy, Rescale, Write
 from dragonlite.core.dtypes import BOOL, FLOAT32, INT32, UINT8, is_float
 from dragonlite.core.quantization import LAST_LEVEL
 from dragonlite.graph.op import Op
@@ -66,6 +66,7 @@ FORMULAS: dict[type[Op], Callable[..., Any]] = {
     Arrange: lambda k, op, x: x,
     Copy: lambda k, op, x: x,
     Write: lambda k, op, x: x,
+    Rescale: lambda k, op, x, scale: x * scale,
     primitive.Cast: lambda k, op, x: x.rounded_to(op.dtype),
     primitive.Add: lambda k, op, a, b: a | b if a.dtype == BOOL else a + b,
     primitive.Subtract: lambda k, op, a, b: a - b,

@@ -17,7 +17,8 @@ class Instruction:
     neg, and, or, xor, shl, shr, lt, le, eq, ne, select, fma, call, cast, bitcast; offset, load;
     variable, get. For vectors: splat, ramp, mask, pack, lane, any, shuffle, gather, intrinsic.
     Statements: store, scatter, prefetch, set, loop, when.
-    Between the threads of a GPU's block: exchange, and the statement barrier.
+    Between the threads of a GPU's block: shared, exchange, and the statement barrier.
+    Between its blocks: arrive.
     """
 
     op: str

@@ -30,6 +30,8 @@ class Processor:
     is_gpu: bool
     #: Whether one instruction rounds a vector to bfloat16.
     has_bfloat16: bool = False
+    #: How many neighbouring tasks run together, and can exchange values and wait for each other.
+    block: int = 1
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,12 @@ class Kernel(Tracer):
         self.scratch_bytes += round_up((count + self.processor.lanes) * dtype.itemsize, 64)
         return Pointer(self, base, TRAITS[dtype].compute, roomy=True) + start
 
+    def shared(self, count: int) -> Pointer:
+        """Memory for `count` floats that the tasks of a GPU's block have in common."""
+        array = Instruction("shared", (), FLOAT32, self.root, pointer=True, detail=count)
+        self.root.instructions.append(array)
+        return Pointer(self, Value(self, array), FLOAT32)
+
     def variable(self, initial: Value) -> LocalVariable:
         cell = Instruction("variable", (), initial.dtype, self.root, initial.vector)
         self.root.instructions.append(cell)
@@ -110,6 +118,11 @@ class Kernel(Tracer):
     def shuffle(self, a: Value, b: Value, pattern: Sequence[int]) -> Value:
         """Lanes picked from `a` followed by `b`."""
         return self.pure("shuffle", (a, b), a.dtype, True, detail=tuple(pattern))
+
+    def barrier(self) -> None:
+        """Wait for the other tasks of the block, whose stores are then visible."""
+        if self.processor.block > 1:
+            self.here("barrier", (), BOOL)
 
     @contextmanager
     def _nested(self) -> Iterator[Block]:

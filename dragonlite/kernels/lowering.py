@@ -26,7 +26,7 @@ from dragonlite.kernels.pooling_rules import pooling_rules
 from dragonlite.kernels.ranking import HeapTop
 from dragonlite.kernels.running_sums import running_sum
 from dragonlite.kernels.scatter import scatter, scatter_onto
-from dragonlite.kernels.suppression import GreedySuppression
+from dragonlite.kernels.suppression import suppress
 
 # A share of a reduction has at least this many terms, or combining the shares would cost more.
 _LEAST_TERMS = 64
@@ -100,7 +100,7 @@ def shared_lowerings(processor: Processor) -> list[Rule]:
         reduce_in_accumulator,
         Rule(Reduce, lambda op, x: fold(op, x, processor)),
         *pooling_rules(processor.lanes),
-        Rule(PoolPass, _on_images),
+        *([] if processor.is_gpu else [Rule(PoolPass, _on_images)]),  # a thread takes any layout
         Rule(Conv, _on_images_and_filters),
         Rule(ConvDataGrad, _on_images_and_filters),
         Rule(ConvFilterGrad, _on_images),
@@ -111,7 +111,7 @@ def shared_lowerings(processor: Processor) -> list[Rule]:
         gather_at_once,
         scatter,
         scatter_onto,
-        Rule(Survivors, lambda op, boxes, scores: GreedySuppression(op).stored(boxes, scores)),
+        Rule(Survivors, lambda op, boxes, scores: suppress(op, boxes, scores, processor)),
         Rule(GreedyPicks, lambda op, *inputs: PickInRounds(op).stored(*inputs)),
         Rule(RunningSum, lambda op, x: running_sum(op, x, processor)),
         Rule(TopIndices, lambda op, x: HeapTop(op).stored(x)),

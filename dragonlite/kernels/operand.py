@@ -27,7 +27,7 @@ def address_of(x: Tensor, plan: Plan, loop: Loop | None) -> Address:
     """Where the first element of `x` lies in the plan's memory, at each step of `loop`."""
     view = plan.layout[x]
     offset = view.offset * x.dtype.itemsize
-    offset, per_step = linear_in(offset, loop.index) if loop else (offset, 0)
+    offset, per_step = linear_in(loop.led(offset), loop.index) if loop else (offset, 0)
     return Address(plan.buffers[view.base], offset, nbytes(view.base), x.dtype, per_step)
 
 

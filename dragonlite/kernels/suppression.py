@@ -1,22 +1,25 @@
-"""The kernel of non-maximum suppression."""
+"""The kernels of non-maximum suppression."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dragonlite.core.dtypes import BOOL, FLOAT32
+from dragonlite.core.sizes import smaller
 from dragonlite.graph.op import Spec
+from dragonlite.graph.primitives.elementwise import Compare
 from dragonlite.graph.primitives.suppression import Survivors
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.body import Body
-from dragonlite.kernels.language import in_active_lanes
+from dragonlite.kernels.language import Processor, in_active_lanes
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.rows import RowKernel, result_of
 from dragonlite.kernels.skeletons import across_lanes
-from dragonlite.kernels.values import Index, Value, select
+from dragonlite.kernels.teams import across_threads
+from dragonlite.kernels.values import Index, Value, least, select
 
 
 def _shared(low: Value, high: Value, other_low: Value, other_high: Value) -> Value:
@@ -25,9 +28,27 @@ def _shared(low: Value, high: Value, other_low: Value, other_high: Value) -> Val
     return select(length > 0, length, 0.0)
 
 
+def _box_at(boxes: Operand, group: Index, place: Index) -> list[Value]:
+    """The four sides of a box, and its area."""
+    left, top, right, bottom = (boxes[[group, place, side]] for side in range(4))
+    return [left, top, right, bottom, (right - left) * (bottom - top)]
+
+
+def _overlap(box: Sequence[Value], other: Sequence[Value]) -> Value:
+    """The intersection of two boxes over their union."""
+    shared = _shared(box[0], box[2], other[0], other[2]) * _shared(
+        box[1], box[3], other[1], other[3]
+    )
+    return shared / (box[4] + other[4] - shared)
+
+
+def _tightened(bound: Value, op: Survivors) -> Value:
+    return select(bound > 0.5, bound * op.eta, bound)
+
+
 @dataclass(frozen=True)
 class GreedySuppression(RowKernel):
-    """A task takes one group. It compares each box with a vector of the survivors at a time."""
+    """On a CPU, a task takes one group, and compares each box with vectors of survivors."""
 
     op: Survivors
 
@@ -38,36 +59,73 @@ class GreedySuppression(RowKernel):
         k, op, mask = body.k, self.op, result_of(body)
         (group,) = k.split_tasks(scores.shape[0])
         kept, bound = k.variable(k.value(0)), k.variable(k.value(op.max_overlap, FLOAT32))
-        table = [] if k.processor.is_gpu else [k.scratch(op.limit) for _ in range(5)]
-
-        def box_at(place: Index) -> list[Value]:
-            left, top, right, bottom = (boxes[[group, place, side]] for side in range(4))
-            return [left, top, right, bottom, (right - left) * (bottom - top)]
-
-        def survivors(place: Index, count: Value) -> Iterator[list[Value]]:
-            if table:
-                for i in k.vectors(count):
-                    yield [column[i] for column in table]
-            else:  # a GPU's thread has no memory of its own to list them in
-                for earlier in k.loop(place):
-                    with k.when(mask[[group, earlier]]):
-                        yield box_at(earlier)
-
+        survivors = [k.scratch(op.limit) for _ in range(5)]
         for place in k.loop(scores.shape[1]):
             mask[[group, place]] = k.value(False, BOOL)
             with k.when((scores[[group, place]] > -math.inf) & ((count := kept.get()) < op.limit)):
-                left, top, right, bottom, area = box = box_at(place)
-                most, none = bound.get(), k.value(0.0, FLOAT32)
+                box, most, none = _box_at(boxes, group, place), bound.get(), k.value(0.0, FLOAT32)
                 clashes = k.variable(none.spread() if k.processor.lanes > 1 else none)
-                for lefts, tops, rights, bottoms, areas in survivors(place, count):
-                    shared = _shared(left, right, lefts, rights) * _shared(
-                        top, bottom, tops, bottoms
-                    )
-                    clash = select(shared / (area + areas - shared) > most, none + 1, none)
+                for i in k.vectors(count):
+                    overlap = _overlap(box, [column[i] for column in survivors])
+                    clash = select(overlap > most, none + 1, none)
                     clashes.set(clashes.get() + in_active_lanes(k, clash, 0.0))
                 with k.when(across_lanes(k, clashes.get(), operator.add) < 1):
-                    for column, value in zip(table, box, strict=False):
+                    for column, value in zip(survivors, box, strict=True):
                         column[count] = value
                     mask[[group, place]] = k.value(True, BOOL)
                     kept.set(count + 1)
-                    bound.set(select(most > 0.5, most * op.eta, most))
+                    bound.set(_tightened(most, op))
+
+
+@dataclass(frozen=True)
+class SuppressionInRounds(RowKernel):
+    """On a GPU, a block takes one group. In each round, all its threads meet the next survivor.
+
+    The result is each box's largest overlap with an earlier survivor, or NaN if it is one itself.
+    """
+
+    op: Survivors
+
+    def infer(self, boxes: Tensor, scores: Tensor) -> Spec:
+        return Spec(scores.shape, FLOAT32)
+
+    def emit(self, body: Body, boxes: Operand, scores: Operand) -> None:
+        k, op, largest, count = body.k, self.op, result_of(body), scores.shape[1]
+        group, thread = k.split_tasks(scores.shape[0], k.processor.block)
+        bound, survivor = k.variable(k.value(op.max_overlap, FLOAT32)), k.variable(k.value(count))
+
+        def own_places() -> Iterator[Value]:
+            return map(k.value, k.loop(thread, count, k.processor.block))
+
+        def offer(place: Value, overlap: Value) -> None:
+            largest[[group, place]] = overlap
+            is_free = (overlap <= bound.get()) & (overlap < math.inf)
+            survivor.set(select(is_free, least(survivor.get(), place), survivor.get()))
+
+        for place in own_places():
+            is_in = scores[[group, place]] > -math.inf
+            offer(place, select(is_in, k.value(-math.inf, FLOAT32), math.inf))
+        for _ in k.loop(smaller(op.limit, count)):
+            (first,) = across_threads(
+                k, [survivor.get()], lambda a, b: [least(a[0], b[0])], k.processor.block
+            )
+            survivor.set(count)
+            with k.when(first < count):
+                box = _box_at(boxes, group, first)
+                bound.set(_tightened(bound.get(), op))
+                for place in own_places():
+                    with k.when(place.equal(first)):
+                        largest[[group, place]] = k.value(math.nan, FLOAT32)
+                    with k.when(place > first):
+                        old, new = (
+                            largest[[group, place]],
+                            _overlap(_box_at(boxes, group, place), box),
+                        )
+                        offer(place, select(new > old, new, old))
+
+
+def suppress(op: Survivors, boxes: Tensor, scores: Tensor, processor: Processor) -> Tensor:
+    if not processor.is_gpu:
+        return GreedySuppression(op).stored(boxes, scores)
+    overlaps = SuppressionInRounds(op).stored(boxes, scores)
+    return Compare("not_equal")(overlaps, overlaps)

@@ -108,10 +108,11 @@ class AttentionPass(Composite):
                     require_equal(dim, wanted, message, mask, x.scores)
         return (*q[:3], v[3])
 
-    def _times(self, a: Tensor, b: Tensor) -> Tensor:
+    def _times(self, a: Tensor, b: Tensor, gradient: int | None = None) -> Tensor:
         count = product(a.shape[:2])
         stacks = (x.reshape((count, *x.shape[2:])) for x in (a, b))
-        return BatchMatMul(precision=self.precision)(*stacks).reshape((*a.shape[:3], b.shape[3]))
+        op = BatchMatMul(precision=self.precision, gradient_factor=gradient)
+        return op(*stacks).reshape((*a.shape[:3], b.shape[3]))
 
     def _weights(self, x: Operands) -> Tensor:
         scores = where(x.keep, self._times(x.q, _turned(x.k)) * x.scale + x.bias, self.fill)
@@ -202,12 +203,12 @@ class AttentionGrad(AttentionPass, saved_as="attention_grad"):
         x, dy = Operands(*inputs[:-1]), inputs[-1]
         weights = self._weights(x)
         if self.operand == 2:
-            return self._times(_turned(self._dropped(weights, x.stream)), dy)
-        pull = self._dropped(self._times(dy, _turned(x.v)), x.stream)
+            return self._times(_turned(self._dropped(weights, x.stream)), dy, gradient=1)
+        pull = self._dropped(self._times(dy, _turned(x.v), gradient=0), x.stream)
         ds = where(x.keep, weights * (pull - (pull * weights).sum(3, keepdims=True)), 0)
         if self.operand < 2:
             factors = (_turned(ds), x.q) if self.operand else (ds, x.k)
-            return self._times(*factors) * x.scale
+            return self._times(*factors, gradient=0) * x.scale
         terms = ds * self._times(x.q, _turned(x.k)) if self.operand == 3 else ds
         repeated = [axis for axis in range(4) if inputs[self.operand].shape[axis] == 1]
         return terms.sum(repeated, keepdims=True)

@@ -43,7 +43,7 @@ class Report:
         self._arrival: Callable[[], list[Array]] | None = None
 
     def send(self) -> None:
-        """Call it before the next pass is launched. Calling it again does nothing."""
+        """Start the results on their way, before the next pass is launched. Once is enough."""
         self._arrival = self._arrival or self._gpu.read_later(self._storages)
 
     def receive(self) -> Verdict:
@@ -94,6 +94,9 @@ class Guard:
         """Give the batch the values that it had in the pass that failed."""
         for storage in batch:
             storage.write(self._evidence[storage].read())
+
+    def fail(self) -> None:
+        self.failed.write(np.ones((), BOOL))
 
     def reset(self) -> None:
         self.failed.write(np.zeros((), BOOL))

@@ -13,12 +13,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from dragonlite.backends.base import Accelerator, Backend
+from dragonlite.backends.base import Accelerator, Backend, Communicator
 from dragonlite.base.cgroups import core_quotas
 from dragonlite.core.memory import Array
-from dragonlite.core.storage import Storage
 from dragonlite.errors import DeviceError, fall_back
-from dragonlite.runtime.ranks import ALONE, DeviceRanks, Ranks
+from dragonlite.runtime.ranks import ALONE, Ranks
 
 INSTALL = 'pip install "dragonlite[mpi]", and pip install mpich if this machine has no MPI'
 # How launchers tell a process the size of its job: MPICH and its kin, Open MPI, MVAPICH.
@@ -81,27 +80,24 @@ class MpiRanks(Ranks):
         threads = min([threads, *(max(int(x / len(here)), 1) for x in core_quotas(Path("/")))])
         if not os.environ.get("DRAGONLITE_NUM_THREADS"):
             os.environ["DRAGONLITE_NUM_THREADS"] = str(threads)
-        self._carriers: dict[Backend, Ranks | None] = {}
+        self._communicators: dict[Backend, Communicator | None] = {}
 
     def add_up(self, array: Array) -> None:
         self._world.Allreduce(self._mpi.IN_PLACE, array)
 
-    def average(self, gradients: Sequence[Storage], backend: Backend) -> None:
-        if backend not in self._carriers:
-            self._carriers[backend] = self._between_gpus(backend)
-        if carrier := self._carriers[backend]:
-            carrier.average(gradients, backend)
-        else:
-            super().average(gradients, backend)
+    def communicator(self, backend: Backend) -> Communicator | None:
+        if backend not in self._communicators:
+            self._communicators[backend] = self._between_gpus(backend)
+        return self._communicators[backend]
 
-    def _between_gpus(self, backend: Backend) -> Ranks | None:
+    def _between_gpus(self, backend: Backend) -> Communicator | None:
         """NCCL, if every rank has it and a GPU of its own."""
         gpu = backend if isinstance(backend, Accelerator) else None
         name = gpu.peer_name() if gpu else ""
         names = self.gather(f"{platform.node()} {name}".encode() if name else b"")
         if gpu and all(names) and len(set(names)) == self.size:
             job = self.gather(b"" if self.rank else gpu.new_job())[0]
-            return DeviceRanks(job, self.rank, self.size, gpu)
+            return gpu.join(job, self.rank, self.size)
         if gpu:
             fall_back(
                 "some ranks share a GPU" if all(names) else "not every rank has a GPU and NCCL",

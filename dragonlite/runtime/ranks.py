@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dragonlite.backends.base import Accelerator, Backend
+from dragonlite.backends.base import Accelerator, Backend, Communicator
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DeviceError, ShapeError
@@ -58,9 +58,21 @@ class Ranks:
             for piece, values in _cut(joined, bucket):
                 piece[:] = values
 
+    def communicator(self, backend: Backend) -> Communicator | None:
+        """What joins the ranks' GPUs directly, if anything does."""
+        return None
+
+    def all_agree(self, mine: bool) -> bool:
+        objections = np.array([not mine], np.int64)
+        self.add_up(objections)
+        return not objections[0]
+
     def average(self, gradients: Sequence[Storage], backend: Backend) -> None:
         """Replace each of `backend`'s results by its mean over the ranks."""
         if self.size == 1:
+            return
+        if direct := self.communicator(backend):
+            direct.average(list(dict.fromkeys(gradients)))
             return
         for bucket in _buckets([_flat(storage) for storage in dict.fromkeys(gradients)]):
             joined = bucket[0] if len(bucket) == 1 else np.concatenate(bucket)
@@ -89,8 +101,8 @@ class DeviceRanks(Ranks):
         self._communicator.add_up([staged])
         array[:] = staged.read()
 
-    def average(self, gradients: Sequence[Storage], backend: Backend) -> None:
-        self._communicator.average(list(dict.fromkeys(gradients)))
+    def communicator(self, backend: Backend) -> Communicator:
+        return self._communicator
 
 
 def _flat(storage: Storage) -> Array:

@@ -17,19 +17,20 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
 from dragonlite import errors
-from dragonlite.backends.base import Accelerator, Backend
+from dragonlite.backends.base import Accelerator, Backend, current_loss_scale
 from dragonlite.base.interrupts import to_the_end
 from dragonlite.core.dtypes import INT64
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Checkpoint, Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.runtime.executable import Alarm, Ran, journal
-from dragonlite.runtime.guard import Guard, Report
+from dragonlite.runtime.guard import Guard, Report, Verdict
+from dragonlite.runtime.loss_scaling import DynamicLossScale
 from dragonlite.runtime.repetition import Repetition
 from dragonlite.runtime.update import UpdatePlan, UpdateRule
 
@@ -39,6 +40,12 @@ STEPS_AHEAD = 2
 LEAST_REPEATS = 8
 # Ctrl-C waits for such a call. A step takes far less than it did with Python, unless it is long.
 _SECONDS_A_CALL = 0.1
+#: In seconds. While a GPU takes a longer step, the host has time to launch the next.
+LONGEST_REPEATED_ON_GPU = 2e-3
+# Timing a step makes the host wait for a GPU, so long ones are timed ever more rarely, up to this.
+_MOST_STEPS_UNTIMED = 256
+
+_T = TypeVar("_T")
 
 
 class Repeated(NamedTuple):
@@ -82,7 +89,10 @@ class Work:
         raise NotImplementedError
 
     def gradient_error(self, gradients: Sequence[Tensor]) -> errors.Error:
-        """The error for these gradients, which are not finite. A GPU that ran ahead names none."""
+        """The error for these gradients, which are not finite.
+
+        None is known once later steps ran.
+        """
         raise NotImplementedError
 
     def before_update(self, loss: float | None) -> None:
@@ -105,6 +115,8 @@ class _Attempt:
     costs: Sequence[Storage] = ()
     #: Only on a GPU that runs ahead: one for each pass.
     reports: list[Report] = field(default_factory=list)
+    #: What a pass raised there, which is held back until the other ranks have caught up.
+    error: Exception | None = None
 
 
 class Step:
@@ -115,10 +127,17 @@ class Step:
         self.update: UpdatePlan | None = None
         #: How often the update has run, as it counts itself, and as the host believes.
         self._runs, self._known_runs = Storage((), INT64), 0
-        self._guard = Guard()
+        self._guard, self._scale = Guard(), DynamicLossScale()
         self._in_flight: deque[_Attempt] = deque()
         #: The GPU on which the last step ran ahead, if it did.
         self._gpu: Accelerator | None = None
+        #: How many steps on a GPU are still to pass before one is timed, and how many last did.
+        self._untimed = self._last_untimed = 0
+
+    @property
+    def is_running_ahead(self) -> bool:
+        """Whether a GPU has steps that the host has not waited for. All ranks say the same."""
+        return bool(self._in_flight)
 
     def run_and_repeat(
         self, backend: Backend, work: Work, most: int, ahead: Callable[[int], tuple[Storage, Array]]
@@ -128,18 +147,32 @@ class Step:
         `ahead` gives the storage of the rule's numbers, and its value at each of so many steps. A
         step that would fail is not taken, so that the next call can raise for it.
         """
+        if on_gpu := isinstance(backend, Accelerator):
+            self._untimed -= 1
+            if self._untimed > 0 or not work.can_repeat():
+                self.run(backend, work)
+                return None
+            self.settle()
         rule, entries, start = self._rule, list[Ran](), time.perf_counter()
         # In a context of its own, so that no interrupt can leave the journal growing for good.
         recording = contextvars.copy_context()
         recording.run(journal.set, entries)
         costs = recording.run(self.run, backend, work)
-        count = min(most, int(_SECONDS_A_CALL / (time.perf_counter() - start)))
+        self.settle()
+        seconds = time.perf_counter() - start
+        if on_gpu and seconds > LONGEST_REPEATED_ON_GPU:
+            self._untimed = self._last_untimed = min(
+                2 * self._last_untimed + 1, _MOST_STEPS_UNTIMED
+            )
+            return None
+        # A power of two recurs, and so does a GPU's graph for it.
+        count = min(most, 2 ** int(_SECONDS_A_CALL / seconds).bit_length() // 2)
         distinct = len({ran.call.run for ran in entries}) == len(entries)
         if count < LEAST_REPEATS or not (distinct and work.can_repeat()):
             return None
         if self.update and self.update.needs_python:
             return None
-        repetition = Repetition(entries, costs, self._guard.failed)
+        repetition = Repetition(backend, entries, costs, self._guard.failed)
         before = rule.iteration, self._known_runs
 
         def undo() -> None:
@@ -148,7 +181,7 @@ class Step:
 
         try:
             numbers, rows = ahead(count)
-            while count and (good := repetition.run(backend, numbers, rows[:count])) < count:
+            while count and (good := self._scaled(repetition.run, numbers, rows[:count])) < count:
                 repetition.undo()
                 count = good
             rule.iteration, self._known_runs = before[0] + count, before[1] + count
@@ -160,11 +193,9 @@ class Step:
     def run(self, backend: Backend, work: Work) -> Sequence[Storage]:
         """Take one step. On a GPU, its error may come from a later call, or from `settle`.
 
-        Gives the costs of its last pass, unless a GPU runs ahead.
+        Gives the storages of its last pass's costs.
         """
-        gpu = backend if isinstance(backend, Accelerator) else None
-        if gpu and not (self._rule.ranks.size == 1 and work.can_run_ahead()):
-            gpu = None
+        gpu = self._gpu_to_run_ahead(backend, work)
         if gpu is not self._gpu:
             self.settle()
             self._gpu = gpu
@@ -189,12 +220,32 @@ class Step:
             work.done(loss)
         return attempt.costs
 
+    def _scaled(self, action: Callable[..., _T], *arguments: object) -> _T:
+        """Call `action` with this step's loss scale in force."""
+        token = current_loss_scale.set(self._scale)
+        try:
+            return action(*arguments)
+        finally:
+            current_loss_scale.reset(token)
+
+    def _gpu_to_run_ahead(self, backend: Backend, work: Work) -> Accelerator | None:
+        """The back end, if it can take this step with no wait. All ranks choose alike."""
+        ranks = self._rule.ranks
+        gpu = backend if isinstance(backend, Accelerator) and work.can_run_ahead() else None
+        if ranks.size == 1 or (gpu and self._in_flight):
+            return gpu
+        self.settle()
+        # A rank whose pass fails must still have gradients to send, so the first step is waited
+        # for.
+        are_joined = self.update is not None and ranks.communicator(backend) is not None
+        return gpu if are_joined and ranks.all_agree(gpu is not None) else None
+
     def _checked_passes(self, attempt: _Attempt) -> float:
         """The mean loss. If a pass fails on any rank, this raises on all."""
         work, total, ranks = attempt.work, 0.0, self._rule.ranks
         try:
             for number in range(work.passes):
-                attempt.costs = work.run(number, None)
+                attempt.costs = self._scaled(work.run, number, None)
                 costs = [storage.read() for storage in attempt.costs]
                 total += work.loss(costs)
                 if not math.isfinite(total):
@@ -211,9 +262,8 @@ class Step:
 
     def _agree_on_failure(self, own: Exception | None) -> None:
         """Raise another rank's error, if this one has none."""
-        ranks, failures = self._rule.ranks, np.array([own is not None], np.int64)
-        ranks.add_up(failures)
-        if failures[0]:
+        ranks = self._rule.ranks
+        if not ranks.all_agree(own is None):
             text = f"{type(own).__name__} {own}" if own else ""
             texts = [x.decode() for x in ranks.gather(text.encode(errors="replace"))]
             rank = next(rank for rank, text in enumerate(texts) if text)
@@ -224,8 +274,12 @@ class Step:
     def _update(self, backend: Backend, attempt: _Attempt) -> None:
         rule, pairs = self._rule, attempt.work.pairs()
         if not (self.update and self.update.serves(rule, pairs)):
-            self.update = UpdatePlan(rule, pairs, self._leave_steps, self._runs, self._guard.failed)
+            self.update = UpdatePlan(
+                rule, pairs, self._leave_steps, self._runs, self._guard.failed, self._scale
+            )
         rule.ranks.average(self.update.gradients, backend)
+        if self._gpu and (peers := rule.ranks.communicator(backend)):
+            peers.any(self._guard.failed)
         if pairs:
             rule.prepare()
         attempt.checkpoint.add(self.update.pick_rows(rule, backend))
@@ -237,8 +291,15 @@ class Step:
 
         def launch(number: int) -> None:
             alarms: list[Alarm] = []
-            costs = work.run(number, alarms)
-            attempt.reports.append(self._guard.check(gpu, costs, alarms, before, work.batch()))
+            try:
+                attempt.costs = self._scaled(work.run, number, alarms)
+            except Exception as error:
+                if self._rule.ranks.size == 1:
+                    raise
+                attempt.error, attempt.costs = attempt.error or error, ()
+                self._guard.fail()
+            report = self._guard.check(gpu, attempt.costs, alarms, before, work.batch())
+            attempt.reports.append(report)
             if number == work.passes - 1:
                 work.before_update(None)
                 self._update(gpu, attempt)
@@ -280,14 +341,20 @@ class Step:
             attempt = self._in_flight[0]
             work, verdicts = attempt.work, [report.receive() for report in attempt.reports]
             if failure := next((verdict for verdict in verdicts if verdict.failed), None):
-                to_the_end(partial(self._go_back_to, attempt))
-                if failure.bad_index or not math.isfinite(work.loss(failure.costs)):
-                    raise failure.bad_index or work.loss_error(failure.costs)
-                raise work.gradient_error(())
+                self._raise_for(attempt, failure)
             self._in_flight.popleft()
             work.done(sum(work.loss(verdict.costs) for verdict in verdicts) / work.passes)
         if self._guard.abandoned and not self._in_flight:
             self._guard.reset()
+
+    def _raise_for(self, attempt: _Attempt, failure: Verdict) -> NoReturn:
+        work, has_its_gradients = attempt.work, len(self._in_flight) == 1
+        to_the_end(partial(self._go_back_to, attempt))
+        own = attempt.error or failure.bad_index
+        if own is None and not math.isfinite(work.loss(failure.costs)):
+            own = work.loss_error(failure.costs)
+        self._agree_on_failure(own)
+        raise own or work.gradient_error(_not_finite(work.pairs()) if has_its_gradients else ())
 
     def _go_back_to(self, attempt: _Attempt) -> None:
         self._rule.iteration = attempt.iteration

@@ -9,14 +9,16 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from dragonlite.backends.base import Accelerator, Backend
-from dragonlite.core.dtypes import FLOAT64
+from dragonlite.core.dtypes import BOOL, FLOAT64
 from dragonlite.core.sizes import symbol
 from dragonlite.core.storage import Storage
 from dragonlite.errors import GraphError, ShapeError
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
 from dragonlite.ops.arithmetic import where
+from dragonlite.ops.array import full
 from dragonlite.runtime.job import Job, Part
+from dragonlite.runtime.loss_scaling import DynamicLossScale
 from dragonlite.runtime.ranks import Ranks
 from dragonlite.runtime.sparse import Rows, SparseRows
 
@@ -31,7 +33,7 @@ class Steps(NamedTuple):
 
 
 class SparseHistory(NamedTuple):
-    """That of a weight whose rows stay as they are wherever the gradient is 0."""
+    """The history of a weight whose rows stay as they are wherever the gradient is 0."""
 
     storages: list[Storage]
     #: Whether its own rows stay there too. Otherwise they become 0, and their past does not matter.
@@ -78,13 +80,13 @@ class UpdateRule(Protocol):
         """Called before each update, to store the rates that its graph reads."""
 
     def _sparse_history(self, number: int) -> SparseHistory | None:
-        """For one of `pairs`. None unless a step may leave out the rows whose gradient is 0."""
+        """The history of one of `pairs`, if a step may leave out the rows whose gradient is 0."""
 
 
 @runtime_checkable
 class SavableRule(Protocol):
     def _saved(self) -> SavedRule | None:
-        """None if its rule is not one of ours."""
+        """The updater as data, or None if its rule is not one of ours."""
 
 
 class SeveralRules:
@@ -100,7 +102,7 @@ class SeveralRules:
 
     @property
     def iteration(self) -> int:
-        """That of the first.
+        """The first rule's iteration.
 
         Setting it keeps the others as far from it as when it was last read.
         """
@@ -171,7 +173,8 @@ class UpdatePlan:
 
     With `leave_steps`, each gradient's storage ends up holding the step, as in Caffe. The program
     adds 1 to `runs`, which tells after an interrupt whether it ran. A gradient that is not finite
-    sets the error word `failed`. While that holds True, the program changes nothing else.
+    sets the error word `failed`. While that holds True, the program changes nothing else. In
+    float16, such a gradient only skips the update and lowers the `scale`, as long as that can fall.
 
     Where a gradient is a few rows of a table and the rule allows it, the same program runs on
     copies of those rows, which `finish` then writes back.
@@ -184,9 +187,11 @@ class UpdatePlan:
         leave_steps: bool,
         runs: Storage,
         failed: Storage,
+        scale: DynamicLossScale,
     ):
         self.weights, self.gradients = _storages(pairs)
         self._form, self._leave_steps = rule.form, leave_steps
+        self._scale, self._is_scaled = scale, scale.is_used
         self._row_updates: list[_RowUpdate] = []
         for (x, _), weight, gradient in zip(pairs, self.weights, self.gradients, strict=True):
             if (weight.shape, weight.dtype) != (gradient.shape, gradient.dtype):
@@ -204,17 +209,19 @@ class UpdatePlan:
         updates = {w: w - amount for w, amount in zip(old, amounts, strict=True)} | history
         updates |= dict(zip(gradients, amounts, strict=True)) if leave_steps else {}
         word, count = (Tensor.leaf((), x.dtype, x) for x in (failed, runs))
-        stop = word | ~all_finite(gradients) if gradients else word
-        updates = {x: where(stop, x, new) for x, new in updates.items()}
-        updates |= {word: stop, count: count + 1}
+        finite = all_finite(gradients) if gradients else full(True, (), BOOL)
+        fails, scale_state = scale.adjusted(finite, word) if scale.is_used else (~finite, {})
+        stop = word | ~finite
+        updates = {x: where(stop, x, new) for x, new in updates.items()} | scale_state
+        updates |= {word: word | fails, count: count + 1}
         inputs = leaves([*old, *gradients, *updates.values()])
         self._sources = [x.storage for x in inputs if x.storage]
         self.executable = Job(Part(inputs, [], updates, updates.keys() - old)).executable()
 
     def serves(self, rule: UpdateRule, pairs: Sequence[tuple[Tensor, Tensor]]) -> bool:
-        """False once a setting has changed, or nets have swapped storages to share weights."""
+        """Whether it still fits: settings may change, and nets swap storages to share weights."""
         same_storages = _storages(pairs) == (self.weights, self.gradients)
-        return same_storages and self._form == rule.form
+        return same_storages and (self._form, self._is_scaled) == (rule.form, self._scale.is_used)
 
     def pick_rows(self, rule: UpdateRule, backend: Backend) -> list[Storage]:
         """Choose the weights that the next call updates by rows, and give the others."""

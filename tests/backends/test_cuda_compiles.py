@@ -14,10 +14,10 @@ import pytest
 import dragonlite as dg
 import dragonlite.caffe as caffe
 from dragonlite.backends.cuda import exchange, skeletons
-from dragonlite.backends.cuda.backend import CudaProgram
 from dragonlite.backends.cuda.gpu import COMPILE_OPTIONS, Gpu
 from dragonlite.backends.cuda.libraries import plain
 from dragonlite.backends.cuda.printer import KERNEL_NAME
+from dragonlite.backends.cuda.program import CudaProgram
 from dragonlite.graph.checks import NO_FAULT
 from dragonlite.graph.scopes import Device
 from dragonlite.runtime.devices import backend_for

@@ -11,7 +11,7 @@ import pytest
 import dragonlite as dg
 from dragonlite import ops
 from dragonlite.backends.cuda import skeletons
-from dragonlite.backends.cuda.kernels import trace_kernel
+from dragonlite.backends.cuda.kernels import trace_kernels
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, KERNEL_NAME, print_kernel
 from dragonlite.core.sizes import symbol
 from dragonlite.graph.scopes import Device
@@ -140,8 +140,8 @@ def test_indices_beyond_32_bits(gpu, rng, width):
 
     height = 300_000
     column, row = leaf(height, 1), leaf(1, width)
-    plan = plan_of([column, row], [column * row], gpu)
-    kernel = trace_kernel(plan, *plan.groups)
+    plan = plan_of([column, row], [column * row], gpu.target)
+    (kernel,) = trace_kernels(plan, *plan.groups)
     skipped_tasks = (kernel.tasks - 1) // BLOCK_THREADS * BLOCK_THREADS
     skipped = skipped_tasks * (height * width // kernel.tasks)
     assert skipped_tasks > 2**32

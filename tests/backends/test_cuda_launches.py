@@ -1,14 +1,11 @@
 """The shape of the GPU's work: its launches, its blocks, and how wide its accesses are."""
 
-from types import SimpleNamespace
-
 import pytest
 
 import dragonlite as dg
 from dragonlite import ops
-from dragonlite.backends.cuda.kernels import trace_wave
-from dragonlite.backends.cuda.launches import gather_launches
-from dragonlite.backends.cuda.lowering import gpu_lowerings
+from dragonlite.backends.cuda.kernels import trace_kernels
+from dragonlite.backends.cuda.lowering import GpuTarget
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, print_kernel
 from dragonlite.compiler.plan import make_plans
 from dragonlite.compiler.task import Task
@@ -19,9 +16,8 @@ MULTIPROCESSORS = 132
 
 def kernels(inputs, outputs, overwrites=None):
     task = Task(inputs, outputs, overwrites or {})
-    target = SimpleNamespace(lowerings=gpu_lowerings(MULTIPROCESSORS), gathered=gather_launches)
-    plan = make_plans(task, target)[0]
-    return [kernel for wave in plan.groups for kernel in trace_wave(plan, wave)]
+    plan = make_plans(task, GpuTarget(MULTIPROCESSORS))[0]
+    return [kernel for wave in plan.groups for kernel in trace_kernels(plan, wave)]
 
 
 @pytest.mark.parametrize(
@@ -40,9 +36,8 @@ def kernels(inputs, outputs, overwrites=None):
 )
 def test_a_large_sum_fills_the_gpu_whichever_axis_is_long(shape, axes):
     x = leaf(*shape)
-    first, *rest = kernels([x], [x.sum(axes)])
+    (first,) = kernels([x], [x.sum(axes)])
     assert first.tasks // BLOCK_THREADS >= 2 * MULTIPROCESSORS
-    assert len(rest) <= 1
 
 
 def layer_norm(x):

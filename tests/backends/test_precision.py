@@ -113,7 +113,9 @@ def test_gradients_and_rewrites_keep_the_precision():
     with dg.precision_scope("tf32"):
         first = dg.grad((y * y).sum(), leaves([y]))
         outputs = [y, *first, dg.grad((first[0] ** 2).sum(), x)]
-        untuned = type("Target", (), {"lowerings": (), "gathered": lambda plan: plan})
+        untuned = type(
+            "Target", (), {"lowerings": (), "restructured": list, "gathered": lambda plan: plan}
+        )
         (plan,) = make_plans(Task(leaves(outputs), outputs), untuned)
     planned = [node for group in plan.groups for node in group.nodes]
     assert {op.precision for op in contractions(ancestors(outputs) + planned)} == {"exact"}

@@ -9,6 +9,7 @@ from dragonlite.backends.base import Backend, Call, Transfer
 from dragonlite.backends.cpu.run.code import processor_identity
 from dragonlite.backends.cpu.run.threads import thread_count
 from dragonlite.base.lazy import cached_property
+from dragonlite.graph.tensor import Tensor
 
 if TYPE_CHECKING:
     from dragonlite.backends.cpu.machine import Machine
@@ -40,6 +41,9 @@ class CpuBackend(Backend):
         from dragonlite.backends.cpu.codegen.compiling import lowerings_for
 
         return lowerings_for(self.machine)
+
+    def restructured(self, roots: Sequence[Tensor]) -> Sequence[Tensor]:
+        return roots
 
     def gathered(self, plan: Plan) -> Plan:
         from dragonlite.backends.cpu.tuned.chains import gather_layers

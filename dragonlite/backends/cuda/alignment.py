@@ -44,6 +44,8 @@ class Alignment:
         match value.op:
             case "constant":
                 return int(value.detail)
+            case "shared":
+                return LANES
             case "parameter":
                 return self._of_argument(self._arguments[value.detail])
             case "add" | "sub" | "rem" | "offset":

@@ -9,7 +9,10 @@ from typing import Any
 
 from dragonlite.errors import DeviceError
 
-INSTALL = 'run pip install "dragonlite[cuda13]" (or [cuda12], for an older driver or GPU)'
+INSTALL = (
+    'run pip install ".[cuda13]" in the DragonLite checkout '
+    "(or [cuda12], for an older driver or GPU)"
+)
 _REPLACE = f"uninstall every cupy package that pip list shows, and {INSTALL}"
 
 _LEAST_CUPY = 14
@@ -89,5 +92,7 @@ def require_compiler(cupy: Any, capability: tuple[int, int]) -> None:
     if major >= 13 and capability < _TURING:
         raise DeviceError(
             f"CUDA {major} cannot compile for compute capability {capability[0]}.{capability[1]}",
-            fix='uninstall cupy-cuda13x, and run pip install "dragonlite[cuda12]"',
+            fix=(
+                'uninstall cupy-cuda13x, and run pip install ".[cuda12]" in the DragonLite checkout'
+            ),
         )

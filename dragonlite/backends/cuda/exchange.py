@@ -12,7 +12,7 @@ from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.plain import structure
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, c_type
 from dragonlite.core.dtypes import DType, is_float, is_supported
-from dragonlite.core.memory import Array
+from dragonlite.core.memory import Array, Memory
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError
 
@@ -57,7 +57,7 @@ def adopt(gpu: Gpu, value: Any, dtype: DType | None, what: str) -> Any:
 
 
 def copy_from(gpu: Gpu, array: Any, storage: Storage) -> None:
-    """It waits, because the array's owner may then change or free it on any stream."""
+    """Copy a CuPy array into `storage`, and wait: the array's owner may then change or free it."""
     storage.resize(array.shape)
     memory = storage.for_overwriting()
     with gpu.current():
@@ -98,8 +98,15 @@ def copy_of(gpu: Gpu, storage: Storage) -> Any:
     return array
 
 
+def copy_within(gpu: Gpu, source: Memory, target: Memory) -> None:
+    with gpu.current():
+        old, new = gpu.buffer(source), gpu.buffer(target, write=True, overwrite=True)
+        new.pointer.copy_from_device_async(old.pointer, source.nbytes, gpu.stream)
+        target.refresh_views()
+
+
 def read_later(gpu: Gpu, storages: Sequence[Storage]) -> Callable[[], list[Array]]:
-    """The copies go to pinned memory, so the host waits only when it calls the result."""
+    """Start copies to pinned memory. The host waits only when it calls the result."""
     memories = [storage.for_reading() for storage in storages]
     with gpu.current():
         copies = []

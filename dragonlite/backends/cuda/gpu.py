@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import os
 import threading
 import time
@@ -21,7 +22,7 @@ from dragonlite.backends.cuda.staging import Ring, slot_bytes
 from dragonlite.base.progress import waiting
 from dragonlite.core.dtypes import DType
 from dragonlite.core.memory import Array, Memory
-from dragonlite.core.narrow import BFLOAT16
+from dragonlite.core.narrow import BFLOAT16, HALVES
 from dragonlite.errors import DeviceError, LimitError
 
 #: CuPy's `MemoryPointer`. It keeps its memory alive, and adding to it counts bytes.
@@ -31,6 +32,7 @@ Pointer: TypeAlias = Any
 COMPILE_OPTIONS = ("--fmad=false",)
 # Pinned memory cannot be swapped out, so what earlier sizes have needed is given back beyond this.
 _MOST_PINNED_BYTES = 256 << 20
+_PIECE_BYTES = 4 << 20
 _POLL_SECONDS = 5e-5
 
 
@@ -49,7 +51,8 @@ class Gpu:
             require_compiler(cupy, (properties["major"], properties["minor"]))
             self.stream = cupy.cuda.Stream(non_blocking=True)
             self.copy_stream = cupy.cuda.Stream(non_blocking=True)
-        self.has_bfloat16: bool = properties["major"] >= 8
+        #: The floats of 16 bits that it has, by the name of their precision.
+        self.halves = {k: x for k, x in HALVES.items() if x != BFLOAT16 or properties["major"] >= 8}
         self.multiprocessors: int = properties["multiProcessorCount"]
         self.queue = Queue(self)
         #: While the host waits, each is called with the seconds so far, and may raise.
@@ -139,7 +142,7 @@ class Gpu:
         return module
 
     def wait_for(self, work: Any) -> None:
-        """`work` is a stream or an event."""
+        """Wait for a stream or an event, while the `watchers` look on."""
         start = time.monotonic()
         while self.watchers and not work.done:
             for watch in self.watchers:
@@ -148,18 +151,18 @@ class Gpu:
         work.synchronize()
 
     def ring(self, nbytes: int) -> Ring:
-        """That whose slots have this size."""
+        """The ring of pinned memory whose slots have this size."""
         if nbytes not in self._rings:
             if sum(ring.nbytes for ring in self._rings.values()) > _MOST_PINNED_BYTES:
-                self.wait_for(self.stream)  # which has waited for every copy
-                self._rings.clear()
-                self.release_unused()
+                self.release_unused(rings_too=True)
             self._rings[nbytes] = Ring(self, nbytes)
         return self._rings[nbytes]
 
-    def release_unused(self) -> None:
+    def release_unused(self, rings_too: bool = False) -> None:
         """Give the driver what CuPy's pools keep for later."""
-        self.wait_for(self.stream)
+        self.wait_for(self.stream)  # which has waited for every copy
+        if rings_too:
+            self._rings.clear()
         self.cupy.get_default_memory_pool().free_all_blocks()
         self.cupy.get_default_pinned_memory_pool().free_all_blocks()
 
@@ -171,7 +174,7 @@ class Gpu:
             function((-(-threads // BLOCK_THREADS),), (BLOCK_THREADS,), tuple(arguments))
 
     def reserve(self, nbytes: int) -> Pointer:
-        """Its contents are undefined."""
+        """New memory, whose contents are undefined."""
         return self.cupy.cuda.alloc(max(nbytes, 1))
 
     def pinned(self, nbytes: int) -> Array:
@@ -181,7 +184,9 @@ class Gpu:
         return self.cupy.cuda.Event(disable_timing=True)
 
     def array(self, pointer: Pointer, count: int, dtype: DType) -> Any:
-        return self.cupy.ndarray((count,), np.uint16 if dtype == BFLOAT16 else dtype, pointer)
+        return self.cupy.ndarray(
+            (count,), np.uint16 if dtype in HALVES.values() else dtype, pointer
+        )
 
     def fill(self, pointer: Pointer, byte: int, nbytes: int) -> None:
         pointer.memset_async(byte, nbytes, self.stream)
@@ -191,10 +196,23 @@ class Gpu:
         self.wait_for(self.stream)  # the caller may change `host` at once
 
     def copy_out(self, host: Array, pointer: Pointer) -> None:
-        if self.watchers:  # a copy to pageable memory would wait where none can look
-            self.wait_for(self.stream)
-        pointer.copy_to_host_async(host.ctypes.data, host.nbytes, self.stream)
-        self.stream.synchronize()
+        """Fill a dense array from the GPU, through pinned memory: one piece arrives while the
+        host copies the last."""
+        target = host.reshape(-1).view(np.uint8)
+        starts = range(0, target.size, _PIECE_BYTES)
+        arrivals = (self.fetch(pointer + x, min(_PIECE_BYTES, target.size - x)) for x in starts)
+        pairs = itertools.pairwise(itertools.chain(arrivals, [None]))
+        for start, (arrival, _) in zip(starts, pairs, strict=True):
+            assert arrival
+            self.wait_for(arrival[1])
+            target[start : start + _PIECE_BYTES] = arrival[0]
+
+    def fetch(self, pointer: Pointer, nbytes: int) -> tuple[Array, Any]:
+        """Start a copy to new pinned memory. Gives that, and the event of its arrival."""
+        pinned, arrived = self.pinned(nbytes), self.event()
+        pointer.copy_to_host_async(pinned.ctypes.data, nbytes, self.stream)
+        arrived.record(self.stream)
+        return pinned, arrived
 
 
 class GpuBuffer:
@@ -206,7 +224,7 @@ class GpuBuffer:
         self._uploaded = False
 
     def upload(self, host: Array) -> None:
-        """Weights come once, and need no pinned memory. Batches come again."""
+        """Copy from the host: directly the first time, as for weights, and then through a ring."""
         gpu = self.gpu
         with gpu.ahead():
             gpu.queue.flush_users_of(self)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Set
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,16 +20,22 @@ if TYPE_CHECKING:
 # Enough for both passes of every layer of a deep net in layer mode.
 _KEPT_GRAPHS = 2048
 _LEAST_LAUNCHES = 2
+_ADDRESS = operator.attrgetter("address")
 
 
 class Work(NamedTuple):
+    """A run of a program, or a stretch of its launches."""
+
     #: Work with the same name and the same addresses makes the very same launches.
     name: Hashable
     buffers: Sequence[GpuBuffer]
     arena_bytes: int
-    launches: int
-    #: Makes the launches, given the arena. It neither allocates nor waits.
-    issue: Callable[[Pointer], None]
+    #: The numbers of its launches, among the program's.
+    launches: range
+    #: Makes some launches, given the buffers and the arena. It neither allocates nor waits.
+    issue: Callable[[Sequence[GpuBuffer], Pointer, range], None]
+    #: For each buffer, the number of the launch after the last that touches it.
+    last_uses: Sequence[int]
     #: False if it overwrites what it reads, so that it must not be left half launched.
     repeatable: bool
 
@@ -38,10 +45,11 @@ class _Holding(threading.local):
 
 
 class Queue:
-    """A graph has its addresses built in, so it is looked up by them.
+    """A GPU's waiting work, and the graphs of what it has launched before.
 
-    It owns no memory, and needs none: it is launched only when live buffers have those addresses
-    again. An update alternates between two buffers, so a training loop settles on two graphs.
+    A graph has its addresses built in, so it is looked up by them. It owns no memory, and needs
+    none: it is launched only when live buffers have those addresses again. An update alternates
+    between two buffers, so a training loop settles on two graphs.
     """
 
     def __init__(self, gpu: Gpu):
@@ -65,29 +73,61 @@ class Queue:
                 self.flush()
 
     def submit(self, work: Work) -> None:
-        """Call this and the methods below inside `gpu.ahead()`."""
-        if work.arena_bytes > self._arena[1]:
-            self.flush()
-            self._arena = None, -1  # first, so that its memory can be used again
-            self._arena = self._gpu.reserve(work.arena_bytes), work.arena_bytes
+        """Launch `work`, or hold it for `together`. From here down, the caller holds the GPU."""
+        self._make_room(work.arena_bytes)
         self._waiting.append(work)
         if not self._holding.active:
             self.flush()
+
+    def repeat(self, works: Sequence[Work], times: int) -> None:
+        """Launch `works` so many times over. Nothing may be waiting."""
+        self._make_room(max(work.arena_bytes for work in works))
+        graph = None
+        for _ in range(times):
+            if graph is None:
+                graph = self._launch(works)
+            else:
+                graph.launch(self._gpu.stream)
+                self.graph_launches += 1
+
+    def _make_room(self, arena_bytes: int) -> None:
+        if arena_bytes > self._arena[1]:
+            self.flush()
+            self._arena = None, -1  # first, so that its memory can be used again
+            self._arena = self._gpu.reserve(arena_bytes), arena_bytes
 
     def flush_users_of(self, buffer: GpuBuffer) -> None:
         if any(buffer in work.buffers for work in self._waiting):
             self.flush()
 
+    def flush_through(self, buffers: Set[GpuBuffer]) -> None:
+        """Launch what is waiting, but only as far as the last launch that touches `buffers`."""
+        for position, work in reversed(list(enumerate(self._waiting))):
+            uses = zip(work.buffers, work.last_uses, strict=False)
+            start, stop = work.launches.start, work.launches.stop
+            if (cut := max((end for x, end in uses if x in buffers), default=0)) > start:
+                early = [*self._waiting[:position], work._replace(launches=range(start, cut))]
+                self._waiting[: position + 1] = [work._replace(launches=range(cut, stop))]
+                self._launch(early)
+                return
+
     def flush(self) -> None:
-        works, self._waiting = self._waiting, []
-        worthwhile = sum(work.launches for work in works) >= _LEAST_LAUNCHES
+        if works := self._waiting:
+            self._waiting = []
+            self._launch(works)
+
+    def _launch(self, works: Sequence[Work]) -> Any:
+        """Put `works` on the stream. If that is as a graph, the graph is returned."""
+        worthwhile = sum([len(work.launches) for work in works]) >= _LEAST_LAUNCHES
         if worthwhile and current_settings().graphs and (graph := self._graph(works)) is not None:
             graph.launch(self._gpu.stream)
             self.graph_launches += 1
-        elif worthwhile and not all(work.repeatable for work in works):
+            return graph
+        if worthwhile and not all(work.repeatable for work in works):
             uninterrupted(lambda: self._issue_from_another_thread(works))
         else:
             self._issue(works)
+        return None
 
     def _issue_from_another_thread(self, works: Sequence[Work]) -> None:
         self._gpu.cupy.cuda.Device(self._gpu.index).use()
@@ -96,11 +136,11 @@ class Queue:
 
     def _issue(self, works: Sequence[Work]) -> None:
         for work in works:
-            work.issue(self._arena[0])
+            work.issue(work.buffers, self._arena[0], work.launches)
 
     def _graph(self, works: Sequence[Work]) -> Any:
-        """None the first time, so that libraries load their kernels outside a capture."""
-        places = [(work.name, *[buffer.address for buffer in work.buffers]) for work in works]
+        """The graph of `works`; but None at first, so that libraries load outside a capture."""
+        places = [(x.name, x.launches, *map(_ADDRESS, x.buffers)) for x in works]
         key = self._arena[0].ptr, *places
         seen, graph = key in self._graphs, self._graphs.pop(key, None)
         if seen and graph is None and self._can_capture:

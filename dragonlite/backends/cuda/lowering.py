@@ -1,31 +1,36 @@
-"""What the GPU hands to libraries, and how it splits reductions."""
+"""The GPU as the compiler's target: its rules in order, and how it splits reductions."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
-from dragonlite.backends.cuda.libraries.plain import RANK
+from dragonlite.backends.cuda.attention import attention_rules
+from dragonlite.backends.cuda.gains import fold_gains
+from dragonlite.backends.cuda.launches import gather_launches
+from dragonlite.backends.cuda.library_ops import LibraryRules
 from dragonlite.backends.cuda.printer import BLOCK_THREADS
+from dragonlite.backends.cuda.recurrence import shorten_steps
+from dragonlite.backends.cuda.settings import current_settings
 from dragonlite.backends.cuda.skeletons import SCALAR
 from dragonlite.backends.cuda.sorting import merged_top, sorted_scatter
-from dragonlite.compiler.lowered import Anchor, Fold, Order, Reused, arranged, channels_last
-from dragonlite.compiler.rewrite import Rule
-from dragonlite.core.dtypes import FLOAT32, FLOAT64
-from dragonlite.core.narrow import BFLOAT16
-from dragonlite.core.sizes import clamp, example, larger, product, smaller
-from dragonlite.graph.op import Contraction, Spec
+from dragonlite.compiler.lowered import Fold
+from dragonlite.compiler.plan import Plan
+from dragonlite.compiler.rewrite import Rule, rule
+from dragonlite.core.dtypes import DType
+from dragonlite.core.narrow import HALVES
+from dragonlite.core.sizes import Dim, clamp, example, larger, product, smaller
 from dragonlite.graph.primitives.convolution import ConvPass
-from dragonlite.graph.primitives.elementwise import Cast
 from dragonlite.graph.primitives.matmul import MatrixProduct
-from dragonlite.graph.primitives.reduce import Reduce
-from dragonlite.graph.primitives.views import Transpose
+from dragonlite.graph.primitives.reduce import Reduce, Sum
+from dragonlite.graph.primitives.views import Broadcast, Pad, Slice
 from dragonlite.graph.tensor import Tensor
-from dragonlite.kernels.lowering import images, reduce_in_accumulator, shared_lowerings
+from dragonlite.kernels.lowering import reduce_in_accumulator, shared_lowerings
 
 # As many as a multiprocessor of an A100 or an H100 holds at once.
 _BLOCKS_PER_MULTIPROCESSOR = 8
-# A sum of no more terms is over before a second kernel would have started. A whole block can
+# A sum of no more terms is over before its shares would have been gathered. A whole block can
 # share a row whose terms lie side by side; across memory, only 32 threads do.
 _SHORT_SUM, _SHORT_ROW = 1024, 8192
 _LEAST_TERMS = 64
@@ -33,55 +38,6 @@ _LEAST_TERMS = 64
 _LEAST_ELEMENTS = 32 * BLOCK_THREADS
 # What a block takes at most, of the results of a long sum: eight vectors.
 _RESULTS_PER_BLOCK = 32
-
-
-@dataclass(frozen=True)
-class LibraryProduct(Anchor):
-    op: MatrixProduct
-    transposed: tuple[bool, bool]
-    contracts = True
-
-    def infer(self, a: Tensor, b: Tensor) -> Spec:
-        return Spec((*a.shape[:-1], b.shape[-1]), a.dtype)
-
-
-@dataclass(frozen=True)
-class LibraryConvolution(Anchor):
-    op: ConvPass
-    contracts = True
-
-    def infer(self, *inputs: Tensor) -> Spec:
-        return self.op.infer(*inputs)
-
-    def order(self, ndim: int) -> Order:
-        return channels_last(ndim)
-
-
-def _rounded(has_bfloat16: bool, op: Contraction, x: Tensor) -> Tensor:
-    """A factor as the library takes it. That adds in float32, and gives the factors' dtype."""
-    narrow = has_bfloat16 and op.precision == "bfloat16" and x.dtype == FLOAT32
-    return Cast(BFLOAT16)(x) if narrow else x
-
-
-def _product(has_bfloat16: bool, op: MatrixProduct, *factors: Tensor) -> Tensor | None:
-    if factors[0].dtype not in (FLOAT32, FLOAT64):  # all that we ask of cuBLAS
-        return None
-    rank = factors[0].ndim
-    turned = (*range(rank - 2), rank - 1, rank - 2)
-    a, b = (x.inputs[0] if isinstance(x.op, Reused) else x for x in factors)
-    left, right = (isinstance(x.op, Transpose) and x.op.axes == turned for x in (a, b))
-    a, b = (_rounded(has_bfloat16, op, x) for x in (a, b))
-    y = LibraryProduct(op, (left, right))(
-        arranged(a, turned if left else None), arranged(b, turned if right else None)
-    )
-    return y.astype(factors[0].dtype)
-
-
-def _convolution(has_bfloat16: bool, op: ConvPass, *inputs: Tensor) -> Tensor | None:
-    if not 2 <= op.window.rank <= RANK:
-        return None
-    factors = (images(_rounded(has_bfloat16, op, x)) for x in inputs)
-    return LibraryConvolution(op)(*factors).astype(inputs[0].dtype)
 
 
 def _fold(blocks: int, op: Reduce, x: Tensor) -> Tensor:
@@ -100,13 +56,59 @@ def _fold(blocks: int, op: Reduce, x: Tensor) -> Tensor:
     return (shares if parts == 1 else Fold(replace(op, axes=(0,)), 1)(shares)).reshape(shape)
 
 
-def gpu_lowerings(multiprocessors: int, has_bfloat16: bool = True) -> list[Rule]:
-    return [
-        Rule(MatrixProduct, partial(_product, has_bfloat16)),
-        Rule(ConvPass, partial(_convolution, has_bfloat16)),
-        merged_top,
-        sorted_scatter,
-        reduce_in_accumulator,
-        Rule(Reduce, partial(_fold, multiprocessors * _BLOCKS_PER_MULTIPROCESSOR)),
-        *shared_lowerings(SCALAR),
-    ]
+@rule(Sum)
+def _sum_of_one_term(op: Sum, x: Tensor) -> Tensor | None:
+    """A sum of at most one term, such as a normalisation's sample, needs no fold of its own."""
+    if not all(_is_one_unless_empty(x.shape[axis], _length_of(x, axis)) for axis in op.axes):
+        return None
+    shape = op.infer(x).shape
+    return x if shape == x.shape else Pad((0,) * x.ndim, shape)(x)
+
+
+def _length_of(x: Tensor, axis: int) -> Dim:
+    """The length of the axis that `x` was cut from."""
+    return (x.inputs[0] if isinstance(x.op, Slice) else x).shape[axis]
+
+
+def _is_one_unless_empty(dim: Dim, whole: Dim) -> bool:
+    return dim in (1, smaller(whole, 1))
+
+
+@rule(Broadcast)
+def _repeat_in_place(op: Broadcast, x: Tensor) -> Tensor | None:
+    """That sample is repeated from where it lies: whenever it is padding, nothing reads it."""
+    if not (isinstance(x.op, Pad) and isinstance((corner := x.inputs[0]).op, Slice)):
+        return None
+    sizes = zip(corner.shape, x.shape, op.shape, strict=True)
+    if not all(a == b or (b == 1 and _is_one_unless_empty(a, c)) for a, b, c in sizes):
+        return None
+    return op(Tensor.node(Slice(corner.op.starts, x.shape), corner.inputs, x.spec))
+
+
+class GpuTarget:
+    """The compiler's target: a GPU with so many multiprocessors, and these floats of 16 bits."""
+
+    def __init__(self, multiprocessors: int, halves: Mapping[str, DType] = HALVES):
+        self._blocks, self._halves = multiprocessors * _BLOCKS_PER_MULTIPROCESSOR, halves
+
+    @property
+    def lowerings(self) -> list[Rule]:
+        libraries = LibraryRules(self._halves, current_settings())
+        return [
+            *attention_rules(self._halves),
+            Rule(MatrixProduct, libraries.product),
+            Rule(ConvPass, libraries.convolution),
+            merged_top,
+            sorted_scatter,
+            _sum_of_one_term,
+            _repeat_in_place,
+            reduce_in_accumulator,
+            Rule(Reduce, partial(_fold, self._blocks)),
+            *shared_lowerings(SCALAR),
+        ]
+
+    def restructured(self, roots: Sequence[Tensor]) -> Sequence[Tensor]:
+        return shorten_steps(fold_gains(roots))
+
+    def gathered(self, plan: Plan) -> Plan:
+        return gather_launches(plan)

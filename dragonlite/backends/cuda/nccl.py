@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from dragonlite.backends.cuda.gpu import Gpu, GpuBuffer
+from dragonlite.backends.cuda.driver import INSTALL
+from dragonlite.backends.cuda.gpu import Gpu
+from dragonlite.core.dtypes import TRAITS
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DeviceError
 
-INSTALL = 'install NCCL with pip install "dragonlite[cuda13]" (or [cuda12], for an older driver)'
+# Enough to fill the links, and few enough that the last bucket, which overlaps nothing, is short.
+BUCKET_BYTES = 16 << 20
 
 PATIENCE_SECONDS = 1800
 
@@ -46,7 +49,10 @@ def new_uid() -> bytes:
 
 
 def bus_id(gpu: Gpu) -> str:
-    """Unlike a GPU's number, this does not depend on CUDA_VISIBLE_DEVICES."""
+    """The GPU's place on the bus.
+
+    Unlike its number, that does not depend on CUDA_VISIBLE_DEVICES.
+    """
     with gpu.current():
         return str(gpu.cupy.cuda.Device().pci_bus_id)
 
@@ -56,6 +62,7 @@ class Communicator:
         self._gpu = gpu
         with _calling() as library, self._gpu.current():
             self._communicator = library.NcclCommunicator(size, uid, rank)
+            self._stream = gpu.cupy.cuda.Stream(non_blocking=True)
         self._failure: DeviceError | None = None
         gpu.watchers.append(self._watch)
 
@@ -74,32 +81,48 @@ class Communicator:
             raise
 
     def add_up(self, storages: Sequence[Storage]) -> None:
-        self._reduce(storages, "NCCL_SUM")
+        self._reduce([storages], "NCCL_SUM")
+
+    def any(self, flag: Storage) -> None:
+        self._reduce([[flag]], "NCCL_MAX")
 
     def average(self, storages: Sequence[Storage]) -> None:
-        self._reduce(storages, "NCCL_AVG")
+        """The last come first, as a backward pass gives them. All ranks cut the same buckets."""
+        buckets: list[list[Storage]] = [[]]
+        for storage in reversed(storages):
+            if sum(x.nbytes for x in buckets[-1]) >= BUCKET_BYTES:
+                buckets.append([])
+            buckets[-1].append(storage)
+        self._reduce(buckets, "NCCL_AVG")
 
-    def _reduce(self, storages: Sequence[Storage], operation: str) -> None:
-        """In place, on the GPU's stream. NCCL merges a group's calls, which saves packing them."""
+    def _reduce(self, buckets: Sequence[Sequence[Storage]], operation: str) -> None:
+        """Reduce in place, each bucket beside whatever waiting work comes after its last use."""
         if self._failure:
             raise self._failure
-        storages = [storage for storage in storages if storage.nbytes]
-        memories = [storage.for_updating() for storage in storages]
-        with _calling() as library, self._gpu.current():
-            buffers = [memory.device(self._gpu) for memory in memories]
-            library.groupStart()
-            try:
-                for storage, buffer in zip(storages, buffers, strict=True):
-                    assert isinstance(buffer, GpuBuffer)
-                    self._communicator.allReduce(
-                        buffer.pointer.ptr,
-                        buffer.pointer.ptr,
-                        storage.nbytes // storage.dtype.itemsize,
-                        getattr(library, f"NCCL_{storage.dtype.name.upper()}"),
-                        getattr(library, operation),
-                        self._gpu.stream.ptr,
-                    )
-            finally:
-                library.groupEnd()
-            for memory in memories:
-                memory.device_written()
+        gpu, memories = (
+            self._gpu,
+            {x: x.for_updating() for some in buckets for x in some if x.nbytes},
+        )
+        with _calling() as library, gpu.ahead():
+            for bucket in buckets:
+                buffers = {x: gpu.buffer(memories[x], write=True) for x in bucket if x.nbytes}
+                gpu.queue.flush_through(set(buffers.values()))
+                self._stream.wait_event(gpu.stream.record(gpu.event()))
+                library.groupStart()  # NCCL merges a group's calls, which saves packing them
+                try:
+                    for storage, buffer in buffers.items():
+                        dtype = TRAITS[storage.dtype].storage
+                        self._communicator.allReduce(
+                            buffer.address,
+                            buffer.address,
+                            storage.nbytes // dtype.itemsize,
+                            getattr(library, f"NCCL_{dtype.name.upper()}"),
+                            getattr(library, operation),
+                            self._stream.ptr,
+                        )
+                finally:
+                    library.groupEnd()
+            gpu.queue.flush()
+            gpu.stream.wait_event(self._stream.record(gpu.event()))
+            for memory in memories.values():
+                memory.refresh_views()

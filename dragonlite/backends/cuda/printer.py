@@ -9,6 +9,7 @@ import numpy as np
 from dragonlite.backends.cuda.alignment import LANES, Alignment
 from dragonlite.backends.cuda.bundle import BLOCK_THREADS as BLOCK_THREADS
 from dragonlite.backends.cuda.bundle import Bundle, Member
+from dragonlite.backends.cuda.device_functions import CONVERSIONS, functions_called_in
 from dragonlite.core.dtypes import (
     BOOL,
     FLOAT32,
@@ -21,7 +22,6 @@ from dragonlite.core.dtypes import (
     is_float,
     is_signed,
 )
-from dragonlite.core.narrow import BFLOAT16
 from dragonlite.errors import DTypeError
 from dragonlite.kernels.ir import Block, Instruction, live_instructions
 from dragonlite.kernels.language import Kernel
@@ -39,7 +39,7 @@ _C_TYPES = {
     UINT8: "unsigned char",
     UINT32: "unsigned int",
     BOOL: "bool",
-    BFLOAT16: "unsigned short",  # its bits
+    **dict.fromkeys(CONVERSIONS, "unsigned short"),  # the bits
 }
 _OPERATORS = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^",
@@ -48,32 +48,8 @@ _OPERATORS = {
 _WRAPPING = ("add", "sub", "mul", "shl")
 _VECTOR_TYPES = {FLOAT32: "float4", INT32: "int4", UINT32: "uint4"}
 
-# Dividing 64-bit numbers takes several times as long, and few tensors need it.
-_DIVISION = """\
-__device__ __forceinline__ long long index_div(long long a, long long b) {
-  return (a | b) >> 32 ? a / b : (long long)((unsigned)a / (unsigned)b);
-}
-__device__ __forceinline__ long long index_rem(long long a, long long b) {
-  return a - index_div(a, b) * b;
-}"""
-_EXCHANGE = f"""\
-template <class T> __device__ __forceinline__ T between_warps(T mine, int distance) {{
-  __shared__ T offered[{BLOCK_THREADS}];
-  offered[threadIdx.x] = mine;
-  __syncthreads();
-  T theirs = offered[threadIdx.x ^ distance];
-  __syncthreads();
-  return theirs;
-}}"""
-TO_BFLOAT16 = """\
-__device__ __forceinline__ unsigned short to_bfloat16(float x) {
-  unsigned bits = __float_as_uint(x);
-  return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}"""
 #: For the types of which a vector is narrower than 16 bytes: the one word that it travels in.
-_WORDS = {UINT8: "unsigned", BFLOAT16: "unsigned long long"}
-#: By how their calls start. Kernels are compiled together, so each has an include guard.
-_HELPERS = {"index_": _DIVISION, "between_warps": _EXCHANGE, "to_bfloat16": TO_BFLOAT16}
+_WORDS = {UINT8: "unsigned", **dict.fromkeys(CONVERSIONS, "unsigned long long")}
 
 
 def c_type(dtype: DType) -> str:
@@ -87,8 +63,8 @@ def _literal(value: float, dtype: DType) -> str:
     """A constant in C. Floats go by their bits: NVRTC has no INFINITY, and nothing rounds twice."""
     if dtype == FLOAT32:
         return f"__int_as_float((int){np.float32(value).view(np.uint32):#x}u)"
-    if dtype == BFLOAT16:
-        return f"to_bfloat16({_literal(value, FLOAT32)})"
+    if dtype in CONVERSIONS:
+        return f"to_{dtype}({_literal(value, FLOAT32)})"
     if dtype == FLOAT64:
         return f"__longlong_as_double((long long){np.float64(value).view(np.uint64):#x}ull)"
     return f"(({c_type(dtype)}){int(value) % 2**64:#x}ull)"
@@ -96,10 +72,10 @@ def _literal(value: float, dtype: DType) -> str:
 
 def _cast(x: str, old: DType, new: DType) -> str:
     """A conversion in C. Floats saturate when they become integers, which C leaves undefined."""
-    if old == BFLOAT16:
-        return _cast(f"__uint_as_float((unsigned){x} << 16)", FLOAT32, new)
-    if new == BFLOAT16:
-        return f"to_bfloat16((float){x})"
+    if old in CONVERSIONS:
+        return _cast(f"from_{old}({x})", FLOAT32, new)
+    if new in CONVERSIONS:
+        return f"to_{new}((float){x})"
     plain = f"({c_type(new)}){x}"
     if not is_float(old) or is_float(new):
         return plain
@@ -126,12 +102,7 @@ def print_kernel(kernel: Kernel) -> str:
             "}}\n",
         ]
     )
-    helpers = [
-        f"#ifndef HAS_{name}\n#define HAS_{name}\n{source}\n#endif\n"
-        for name, source in _HELPERS.items()
-        if name in text
-    ]
-    return "".join(helpers) + text
+    return functions_called_in(text) + text
 
 
 def _type(value: Instruction) -> str:
@@ -227,6 +198,9 @@ class _Printer:
                 self.lines += [f"{at}[{i}] = {x};" for i, (at, x) in enumerate(lanes)]
             case "scatter":
                 self.lines += [f"{at}[{i}] = {x};" for at, i, x in lanes]
+            case "shared":
+                element = c_type(value.dtype)
+                self.lines.append(f"__shared__ __align__(16) {element} {name}[{value.detail}];")
             case "barrier":
                 self.lines.append("__syncthreads();")
             case "when":
@@ -325,6 +299,8 @@ def _expression(value: Instruction, args: list[str], lane: int) -> str:
             return f"__shfl_xor_sync(0xffffffffu, {args[0]}, {value.detail})"
         case "exchange":
             return f"between_warps({args[0]}, {value.detail})"
+        case "arrive":
+            return f"last_to_arrive({args[0]}, {args[1]})"
         case "get":
             return args[0]
     raise AssertionError(f"{value.op} has no CUDA form")

@@ -32,6 +32,11 @@ class Settings:
             if not isinstance(value := getattr(self, name), bool):
                 raise ArgumentError(f"{name} is {value!r}", fix="give True or False")
 
+    def for_operator(self, precision: str | None) -> Settings:
+        """These settings, for an operator built in a scope of this precision, or in none."""
+        is_stated = precision not in NARROW_PRECISIONS
+        return replace(self, precision=precision) if precision and is_stated else self
+
 
 _NAMES = [field.name for field in fields(Settings)]
 _SWITCHES = [name for name in _NAMES if name != "precision"]

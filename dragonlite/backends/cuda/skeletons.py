@@ -7,20 +7,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from dragonlite.backends.cuda.alignment import LANES, in_whole_vectors
+from dragonlite.backends.cuda.buffers import COUNTERS
+from dragonlite.backends.cuda.chains import row_axes, row_length, shares_of
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, WARP_THREADS
-from dragonlite.core.dtypes import BOOL
+from dragonlite.core.dtypes import BOOL, UINT32
 from dragonlite.core.sizes import Dim, ceil_div, example, product, round_up
 from dragonlite.graph.op import Contraction
+from dragonlite.graph.primitives.pooling import PoolPass
 from dragonlite.kernels.body import Body, Place, Span, fold_of
-from dragonlite.kernels.language import Kernel, Processor
+from dragonlite.kernels.language import Address, Kernel, Processor
 from dragonlite.kernels.skeletons import COMBINE
+from dragonlite.kernels.teams import across_threads
 from dragonlite.kernels.values import Index, Value, least, most, select
 
 #: For the shared kernels that bring their own loops, and give a thread one element at a time.
-SCALAR = Processor(lanes=1, grain=64, shares=1024, is_gpu=True)
+SCALAR = Processor(lanes=1, grain=64, shares=1024, is_gpu=True, block=BLOCK_THREADS)
 VECTOR = replace(SCALAR, lanes=LANES)
 
 #: A smaller tensor leaves threads idle, so each should take only one element.
@@ -29,6 +34,8 @@ LEAST_FOR_VECTORS = 1 << 16
 _LEAST_TERMS = 4
 # So many threads side by side read a 32-byte sector of floats, or a cache line of vectors.
 _LEAST_ABREAST = 8
+# About half of what an A100 or an H100 holds at once.
+_WARPS_TO_FILL_A_GPU = 4096
 
 
 def _repays_vectors(body: Body) -> bool:
@@ -40,14 +47,17 @@ def _vector_at(k: Kernel, span: Span, flat: Index) -> Place:
     return {**place, span.axes[-1]: k.across(place[span.axes[-1]])}
 
 
-def emit_map(body: Body, anchor_at: Callable[[Body, Place], Value] | None = None) -> None:
+def emit_map(body: Body, anchor_at: Callable[[Place], Value] | None = None) -> None:
+    """A group with no fold. `anchor_at` loads what a library has left for the group's anchor."""
     k, span = body.k, body.span(body.order)
 
     def run(place: Place) -> None:
-        body.run(place, anchor_at(body, place) if anchor_at else None)
+        body.run(place, anchor_at(place) if anchor_at else None)
 
     whole = in_whole_vectors(span.split_last()[2])
-    sums = any(isinstance(x.op, Contraction) for x in body.group.sources)
+    # Windows are walked in vectors only along the channels, and plain products never.
+    scalar = Contraction if span.axes[-1:] == [1] else Contraction | PoolPass
+    sums = any(isinstance(x.op, scalar) for x in body.group.sources)
     # Ragged rows would start off the boundaries that wide accesses need.
     if sums or not _repays_vectors(body) or not (whole or len(span.axes) == 1):
         run(span.place(k.value(k.split_tasks(span.count)[0])))
@@ -69,82 +79,113 @@ def _power_of_two(number: int, limit: int) -> int:
 
 
 class _Team:
-    """The threads that share a *row*: the terms of one result of a fold, or one share of them.
+    """The threads that share one row of a chain, or one share of that row.
 
     They lie side by side if the terms do. Otherwise neighbouring threads take neighbouring rows.
     """
 
     def __init__(self, body: Body, alone: bool):
-        """Unless `body` is `alone` in its kernel, nothing may depend on its strides."""
-        k, fold = body.k, fold_of(body.group.folds[0])
-        self._k, self._axes = k, fold.reduce.axes
+        """`body` starts the chain.
+
+        Unless it is `alone` there, nothing may depend on its strides.
+        """
+        k, head = body.k, body.group
+        self._k, self._head, self._shares = k, head, shares_of(head)
         long_axes = [axis for axis in body.order if body.shape[axis] != 1]
-        kept = [axis for axis in long_axes if axis not in self._axes]
-        rows = body.span(kept) if alone else Span(kept, [body.shape[axis] for axis in kept])
-        terms = each = product(body.shape[axis] for axis in self._axes)
-        if fold.parts != 1:
-            each = round_up(ceil_div(terms, fold.parts), LANES)
+        kept = [axis for axis in long_axes if axis in row_axes(head, head)]
         along = not kept or kept[-1] != long_axes[-1]
+        if along and head.reads:  # the rows of one block then find the largest operand in its cache
+            largest = max((body.layout[x] for x in head.reads), key=lambda x: example(x.base.size))
+            kept.sort(key=lambda axis: largest.strides[axis] == 0)
+        rows = body.span(kept) if alone else Span(kept, [body.shape[axis] for axis in kept])
+        self._each = row_length(head, head)
+        if self._shares != 1:
+            self._each = round_up(ceil_div(self._each, self._shares), LANES)
         wide = _repays_vectors(body)
-        self._wide_rows = wide and alone and not along and in_whole_vectors(rows.sizes[-1])
+        self._wide_rows = wide and not along and in_whole_vectors(rows.sizes[-1])
         self._wide_terms, self._one_row = wide and along, not kept
 
         count: Dim = rows.count // LANES if self._wide_rows else rows.count
         abreast = 1 if along else _power_of_two(example(count), _LEAST_ABREAST)
-        self.size = _power_of_two(example(each) // _LEAST_TERMS, BLOCK_THREADS // abreast)
-        if along and example(count) >= BLOCK_THREADS * WARP_THREADS:
-            self.size = min(self.size, WARP_THREADS)  # the rows fill the GPU: spare the barriers
+        self.size = _power_of_two(example(self._each) // _LEAST_TERMS, BLOCK_THREADS // abreast)
+        if along and example(count * self._shares) >= _WARPS_TO_FILL_A_GPU:
+            self.size = min(self.size, WARP_THREADS)  # a warp needs no barrier to combine its sums
         teams = BLOCK_THREADS // self.size
         self._spacing = 1 if along else teams
 
         inner = (teams, self.size) if along else (self.size, teams)
-        self._part, block, *thread = k.split_tasks(fold.parts, ceil_div(count, teams), *inner)
+        self._blocks = ceil_div(count, teams)
+        self._share, self._block, *thread = k.split_tasks(self._shares, self._blocks, *inner)
         slot, self._member = map(k.value, thread if along else reversed(thread))
         # Spare teams have no terms, but must reach every exchange and barrier.
-        row = slot + block * teams
-        wanted, row = row < count, least(row, count - 1)
-        self._place = _vector_at(k, rows, row * LANES) if self._wide_rows else rows.place(row)
-        self._leads = wanted & self._member.equal(0)
-        self._start = k.value(self._part) * each
-        self._stop = select(wanted, least(self._start + each, terms), 0)
+        row = slot + self._block * teams
+        self._wanted, row = row < count, least(row, count - 1)
+        self._row = _vector_at(k, rows, row * LANES) if self._wide_rows else rows.place(row)
+        self._leads = self._wanted & self._member.equal(0)
+
+    def _row_in(self, body: Body) -> Place:
+        """The team's row, on the axes of a body of the chain."""
+        pairs = zip(row_axes(self._head, self._head), row_axes(self._head, body.group), strict=True)
+        return {own: self._row[axis] for axis, own in pairs if axis in self._row}
 
     def _walks(self, body: Body) -> Iterator[tuple[Iterator[Place], bool]]:
         """The loops over this thread's terms, and whether each takes them in vectors."""
-        k, start, stop = self._k, self._start, self._stop
-        span = body.span([axis for axis in body.order if axis in self._axes])
+        k, row, rows = self._k, self._row_in(body), row_axes(self._head, body.group)
+        span = body.span([axis for axis in body.order if axis not in rows])
+        start, stop = k.value(0), k.value(span.count)
+        if shares_of(body.group) != 1:
+            start = k.value(self._share) * self._each
+            stop = least(start + self._each, stop)
+        stop = select(self._wanted, stop, 0)
         whole = in_whole_vectors(span.split_last()[2])
         if self._wide_terms and (whole or (self._one_row and len(span.axes) == 1)):
             firsts = k.loop(start + self._member * LANES, stop - (LANES - 1), self.size * LANES)
-            yield (self._place | _vector_at(k, span, i) for i in firsts), True
+            yield (row | _vector_at(k, span, i) for i in firsts), True
             if whole:
                 return
             start = start + most(stop - start, 0) // LANES * LANES
         terms = k.loop(start + self._member, stop, self.size)
-        yield (self._place | span.place(k.value(i)) for i in terms), False
+        yield (row | span.place(k.value(i)) for i in terms), False
 
-    def map(self, body: Body) -> None:
-        if all(body.shape[axis] == 1 for axis in self._axes):
+    def run(self, body: Body) -> None:
+        if body.group.folds:
+            self._fold(body)
+        elif row_length(self._head, body.group) == 1:
             with self._k.when(self._leads):
-                body.run(self._place)
-            return
-        for places, _ in self._walks(body):
-            for place in places:
-                body.run(place)
+                body.run(self._row_in(body))
+        else:
+            for places, _ in self._walks(body):
+                for place in places:
+                    body.run(place)
 
-    def fold(self, body: Body) -> None:
+    def _fold(self, body: Body) -> None:
         k, folds, results = self._k, _Folds(body), []
         for places, wide in self._walks(body):
             totals = folds.over(places, wide or self._wide_rows)
             results += [[k.lane(x, i) for x in totals] for i in range(LANES)] if wide else [totals]
         totals = functools.reduce(folds.combined, results)
-        # A butterfly: its order is fixed, so every run gives the same bits.
-        for level in range(self.size.bit_length() - 1):
-            distance = self._spacing << level
-            theirs = [k.here("exchange", (x,), x.dtype, x.vector, distance) for x in totals]
-            totals = folds.combined(totals, theirs)
+        totals = across_threads(k, totals, folds.combined, self.size, self._spacing)
+        share = self._share if shares_of(body.group) != 1 else 0
         with k.when(self._leads):
             for node, total in zip(body.group.folds, totals, strict=True):
-                body.operand(node)[[self._part, *body.index(self._place)]] = total
+                body.operand(node)[[share, *body.index(self._row_in(body))]] = total
+
+    def is_last_of_shares(self, counters: Counters) -> Value:
+        """Whether this block is the last to have stored its share of its rows."""
+        k = self._k
+        counter = k.pointer(counters.take(self._blocks)) + self._block
+        return k.here("arrive", (counter.address, k.value(self._shares)), BOOL)
+
+
+class Counters:
+    """Deals out, to the chains of one launch, the words in which their blocks count themselves."""
+
+    def __init__(self) -> None:
+        self._end: Dim = 0
+
+    def take(self, count: Dim) -> Address:
+        start, self._end = self._end, self._end + count * UINT32.itemsize
+        return Address(COUNTERS, start, self._end, UINT32)
 
 
 class _Folds:
@@ -155,12 +196,15 @@ class _Folds:
         self._reduce = [fold_of(node).reduce for node in self._nodes]
 
     def over(self, places: Iterable[Place], vectors: bool) -> list[Value]:
-        k, totals = self._body.k, []
+        """The totals over `places`, where the group's other results are stored on the way."""
+        body, totals = self._body, []
         for node, reduce in zip(self._nodes, self._reduce, strict=True):
-            neutral = k.value(reduce.neutral(node.dtype), node.dtype)
-            totals.append(k.variable(neutral.spread() if vectors else neutral))
+            neutral = body.k.value(reduce.neutral(node.dtype), node.dtype)
+            totals.append(body.k.variable(neutral.spread() if vectors else neutral))
         for place in places:
-            values = self._body.evaluate(place)
+            values = body.evaluate(place)
+            for node in (x for x in body.group.stored if x not in self._nodes):
+                body.operand(node)[body.index(place)] = values[node]
             terms = [values[node.inputs[0]] for node in self._nodes]
             combined = self.combined([total.get() for total in totals], terms)
             for total, value in zip(totals, combined, strict=True):
@@ -171,13 +215,14 @@ class _Folds:
         return [COMBINE[type(r)](a, b) for r, a, b in zip(self._reduce, left, right, strict=True)]
 
 
-def emit_rows(bodies: Sequence[Body]) -> None:
-    """A fold, and then any groups that need only the same row of what came before."""
-    team = _Team(bodies[0], alone=len(bodies) == 1)
-    for body in bodies:
-        if body is not bodies[0] and team.size > 1:
-            body.k.here("barrier", (), BOOL)
-        if body.group.folds:
-            team.fold(body)
-        else:
-            team.map(body)
+def emit_chain(bodies: Sequence[Body], counters: Counters) -> None:
+    """The groups of a chain in turn, each row by one team."""
+    head, *rest = bodies
+    k, team = head.k, _Team(head, alone=not rest)
+    team.run(head)
+    is_cut = bool(rest) and shares_of(head.group) != 1
+    with k.when(team.is_last_of_shares(counters)) if is_cut else nullcontext():
+        for body in rest:
+            if team.size > 1:
+                k.barrier()
+            team.run(body)

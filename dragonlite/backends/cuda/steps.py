@@ -3,48 +3,53 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from dragonlite.backends.cuda.attention import TiledAttention
+from dragonlite.backends.cuda.buffers import WORKSPACE
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.choice import Libraries
-from dragonlite.backends.cuda.libraries.problems import Convolution, Problem, Product, Routine
-from dragonlite.backends.cuda.lowering import LibraryConvolution, LibraryProduct
+from dragonlite.backends.cuda.libraries.problems import (
+    Convolution,
+    Ints,
+    Pass,
+    PlainAttention,
+    Product,
+    Routine,
+)
+from dragonlite.backends.cuda.library_ops import (
+    LibraryConvolution,
+    LibraryProduct,
+    bias_before_relu,
+    calls_library,
+)
 from dragonlite.backends.cuda.printer import BLOCK_THREADS
 from dragonlite.backends.cuda.settings import Settings
 from dragonlite.compiler.fusion import Group
-from dragonlite.compiler.lowered import channels_last
-from dragonlite.compiler.memory import nbytes
 from dragonlite.compiler.plan import Plan
 from dragonlite.core.dtypes import BOOL
-from dragonlite.core.narrow import BFLOAT16
 from dragonlite.core.sizes import Sizes
-from dragonlite.graph.op import NARROW_PRECISIONS
-from dragonlite.graph.primitives.activation import Relu
 from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad
-from dragonlite.graph.primitives.elementwise import Add
 from dragonlite.graph.tensor import Tensor
-from dragonlite.kernels.body import Body, Place
 from dragonlite.kernels.language import Address, Kernel
 from dragonlite.kernels.operand import address_of
-from dragonlite.kernels.values import Value
 
-#: The last buffer, at the arena's end: a library's result on its way to an epilogue, and workspace.
-SCRATCH = -1
-#: What cudaMalloc gives, and so the most that a library can ask for.
-LIBRARY_ALIGNMENT = 256
 # Threads loop over the tasks beyond this many.
 _MOST_THREADS = BLOCK_THREADS << 16
 _VECTOR_BYTES = 16
 
 
 class Launch(NamedTuple):
+    """A step with its sizes known."""
+
     #: Takes a pointer for each buffer, and the step of the group's loop.
     issue: Callable[[Sequence[Pointer], int], None]
-    scratch_bytes: int = 0
+    #: For each buffer that it touches, how many bytes that must have.
+    needs: Mapping[int, int]
 
 
 class _Place(NamedTuple):
@@ -72,6 +77,8 @@ class _Place(NamedTuple):
 
 
 class KernelStep:
+    """A compiled kernel of ours."""
+
     def __init__(self, gpu: Gpu, function: Any, kernel: Kernel):
         self._gpu, self._function = gpu, function
         self._tasks, self._arguments = kernel.tasks, kernel.arguments
@@ -88,103 +95,113 @@ class KernelStep:
             values = [x.array(gpu, buffers, step) if isinstance(x, _Place) else x for x in bound]
             gpu.launch(self._function, min(count, _MOST_THREADS), values)
 
-        return Launch(issue)
+        return Launch(issue, _needs([x for x in bound if isinstance(x, _Place)]))
 
 
-def calls_library(group: Group) -> bool:
-    anchor = group.anchor
-    return anchor is not None and isinstance(anchor.op, LibraryProduct | LibraryConvolution)
-
-
-def _in_scratch(anchor: Tensor) -> Address:
-    return Address(SCRATCH, 0, nbytes(anchor), anchor.dtype)
-
-
-def library_result(body: Body, place: Place) -> Value:
-    """For an epilogue: what the library has left for the group's anchor."""
-    anchor = body.group.anchor
-    assert anchor is not None
-    return body.k.pointer(_in_scratch(anchor))[body.operand(anchor).offset(body.index(place))]
+def _needs(places: Sequence[_Place]) -> dict[int, int]:
+    return {x.address.buffer: x.nbytes for x in sorted(places, key=lambda x: x.nbytes)}
 
 
 @dataclass(frozen=True)
 class LibraryStep:
+    """A product or a convolution, which may have a bias and a ReLU."""
+
     libraries: Libraries
     plan: Plan
     group: Group
-    #: The rest of the group, if there is any.
+    #: Applies those two in place, where cuDNN cannot.
     epilogue: KernelStep | None
 
     def bind(self, sizes: Sizes, settings: Settings) -> Launch:
-        anchor = self.group.anchor
+        anchor, (result,) = self.group.anchor, self.group.stored
         assert anchor is not None and isinstance(anchor.op, LibraryProduct | LibraryConvolution)
-        if (precision := anchor.op.op.precision) and precision not in NARROW_PRECISIONS:
-            settings = replace(settings, precision=precision)
-        if anchor.dtype == BFLOAT16:  # the setting that allows tensor cores
-            settings = replace(settings, precision="tf32")
-        operands = [self._place(x, sizes) for x in anchor.inputs]
-        if (bias := self._bias_before_relu(anchor)) is not None:
-            places = [*operands, *(self._place(x, sizes) for x in (bias, *self.group.stored))]
+        settings = settings.for_operator(anchor.op.op.precision)
+        if (bias := bias_before_relu(self.group, self.plan.layout)) is not None:
+            places = _places([*anchor.inputs, bias, result], self.plan, self.group, sizes)
             problem = _problem(anchor, sizes, places)
             assert isinstance(problem, Convolution)
             if fused := self.libraries.fused(replace(problem, bias_relu=True), settings):
-                return _call(fused, places, 0, None)
+                return _call(fused, places)
+        places = _places([*anchor.inputs, result], self.plan, self.group, sizes)
+        call = _call(self.libraries.routine(_problem(anchor, sizes, places), settings), places)
         if self.epilogue is None:
-            result, taken, epilogue = self._place(anchor, sizes), 0, None
-        else:
-            result = _Place.of(_in_scratch(anchor), sizes)
-            taken = result.nbytes + -result.nbytes % LIBRARY_ALIGNMENT
-            epilogue = self.epilogue.bind(sizes, settings)
-        places = [*operands, result]
-        routine = self.libraries.routine(_problem(anchor, sizes, places), settings)
-        return _call(routine, places, taken, epilogue)
+            return call
+        epilogue = self.epilogue.bind(sizes, settings)
 
-    def _place(self, x: Tensor, sizes: Sizes) -> _Place:
-        return _Place.of(address_of(x, self.plan, self.group.loop), sizes)
-
-    def _bias_before_relu(self, anchor: Tensor) -> Tensor | None:
-        """The bias, if the group is relu(convolution + bias) and stores nothing else."""
-        group, layout = self.group, self.plan.layout
-        forward = isinstance(anchor.op, LibraryConvolution) and isinstance(anchor.op.op, Conv)
-        if (
-            not forward
-            or anchor.dtype == BFLOAT16
-            or len(group.nodes) != 3
-            or group.stored != group.nodes[2:]
-        ):
-            return None
-        _, total, y = group.nodes
-        others = [x for x in total.inputs if x is not anchor]
-        if not (isinstance(total.op, Add) and len(others) == 1 and y.op == Relu(0.0)):
-            return None
-        view = layout[others[0]]
-        by_channel = all(view.strides[axis] == int(axis == 1) for axis in view.long_axes)
-        dense = y.inputs[0] is total and layout[y].is_dense(channels_last(y.ndim))
-        return others[0] if view.in_memory and by_channel and dense else None
-
-
-def _call(
-    routine: Routine, places: Sequence[_Place], taken: int, epilogue: Launch | None
-) -> Launch:
-    def issue(buffers: Sequence[Pointer], step: int) -> None:
-        routine.run([x.pointer(buffers, step) for x in places], buffers[SCRATCH] + taken)
-        if epilogue:
+        def issue(buffers: Sequence[Pointer], step: int) -> None:
+            call.issue(buffers, step)
             epilogue.issue(buffers, step)
 
-    return Launch(issue, taken + routine.workspace_bytes)
+        return Launch(issue, {**call.needs, **epilogue.needs})
 
 
-def _problem(anchor: Tensor, sizes: Sizes, places: Sequence[_Place]) -> Problem:
+@dataclass(frozen=True)
+class AttentionStep:
+    """Attention in 16 bits: cuDNN's, if it has a plan that passes the trial, and else our own."""
+
+    libraries: Libraries
+    plan: Plan
+    group: Group
+    own: KernelStep
+
+    def bind(self, sizes: Sizes, settings: Settings) -> Launch:
+        (y,) = self.group.nodes
+        q, k, v = y.inputs[:3]
+        places = _places([q, k, v, y], self.plan, self.group, sizes)
+        batch, heads, queries, width = sizes.shape(q.shape)
+        keys, value_width = sizes.shape(v.shape[2:])
+        problem = PlainAttention(
+            y.dtype, batch, heads, queries, keys, width, value_width, _alignment(places)
+        )
+        routine = self.libraries.fused(problem, settings)
+        return _call(routine, places) if routine else self.own.bind(sizes, settings)
+
+
+Step: TypeAlias = KernelStep | LibraryStep | AttentionStep
+
+
+def steps_of(
+    libraries: Libraries, plan: Plan, group: Group, own: Sequence[KernelStep]
+) -> Sequence[Step]:
+    """What launches `group`, given the kernels that were compiled for it."""
+    if calls_library(group):
+        return [LibraryStep(libraries, plan, group, own[0] if own else None)]
+    op = None if group.anchor is None else group.anchor.op
+    if isinstance(op, TiledAttention) and op.suits_cudnn:
+        return [AttentionStep(libraries, plan, group, own[0])]
+    return own
+
+
+def _places(tensors: Sequence[Tensor], plan: Plan, group: Group, sizes: Sizes) -> list[_Place]:
+    return [_Place.of(address_of(x, plan, group.loop), sizes) for x in tensors]
+
+
+def _alignment(places: Sequence[_Place]) -> int:
+    return math.gcd(_VECTOR_BYTES, *(n for x in places for n in (x.offset, x.per_step)))
+
+
+def _call(routine: Routine, places: Sequence[_Place]) -> Launch:
+    def issue(buffers: Sequence[Pointer], step: int) -> None:
+        routine.run([x.pointer(buffers, step) for x in places], buffers[WORKSPACE])
+
+    return Launch(issue, _needs(places) | {WORKSPACE: routine.workspace_bytes})
+
+
+def _problem(anchor: Tensor, sizes: Sizes, places: Sequence[_Place]) -> Product | Convolution:
     a, b, result = (sizes.shape(x.shape) for x in (*anchor.inputs, anchor))
     if isinstance(anchor.op, LibraryProduct):
         stack = math.prod(a[:-2])
         return Product(anchor.dtype, stack, a[-2], b[-1], a[-1], anchor.op.transposed)
     assert isinstance(anchor.op, LibraryConvolution)
-    op = anchor.op.op
+    op, channels_last = anchor.op.op, anchor.op.channels_last
     window = sizes.shape(op.window.stride), sizes.shape(op.window.pad), op.window.dilation
-    alignment = math.gcd(_VECTOR_BYTES, *(n for x in places for n in (x.offset, x.per_step)))
+
+    def of_pass(kind: Pass, x: Ints, w: Ints, y: Ints) -> Convolution:
+        alignment = _alignment(places)
+        return Convolution(anchor.dtype, kind, x, w, y, *window, alignment, False, channels_last)
+
     if isinstance(op, Conv):
-        return Convolution(anchor.dtype, "forward", a, b, result, *window, alignment)
+        return of_pass("forward", a, b, result)
     if isinstance(op, ConvDataGrad):
-        return Convolution(anchor.dtype, "data_grad", result, b, a, *window, alignment)
-    return Convolution(anchor.dtype, "filter_grad", a, result, b, *window, alignment)
+        return of_pass("data_grad", result, b, a)
+    return of_pass("filter_grad", a, result, b)

@@ -41,6 +41,8 @@ from dragonlite.runtime.step import LEAST_REPEATS, Step, Work
 # Rising in strength. "suspend" stops with a snapshot, whatever snapshot_after_train says.
 REQUESTS = (None, "snapshot", "stop", "suspend")
 _STOPS = ("stop", "suspend")
+# A vote among ranks makes the host wait for a GPU that is running ahead.
+_STEPS_BETWEEN_VOTES = 32
 
 
 class _Reached:
@@ -379,9 +381,11 @@ class Solver:
             self._continuity.share_out()
 
     def _agreed_request(self) -> str | None:
-        """Ranks get a signal at different moments, and must act on it at the same iteration."""
+        """The strongest `request` of any rank, so that all act on a signal at one iteration."""
         if self.ranks.size == 1:
             return self.request
+        if self._stepper.is_running_ahead and self.iter % _STEPS_BETWEEN_VOTES:
+            return None
         votes = np.array([self.request == request for request in REQUESTS], np.int64)
         self.ranks.add_up(votes)
         agreed = REQUESTS[max(np.flatnonzero(votes), default=0)]
@@ -472,7 +476,10 @@ _SOLVERS = {solver._rule: solver for solver in _CLASSES}
 
 
 def parts_of(solver: Solver) -> SolverParts:
-    """It is no public attribute, since scripts give solvers attributes of their own."""
+    """A solver's parts.
+
+    They are no attribute, since scripts give solvers attributes of their own.
+    """
     return solver._parts
 
 

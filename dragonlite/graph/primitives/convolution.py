@@ -113,7 +113,8 @@ class Conv(ConvPass, saved_as="conv"):
 
     def grad(self, dy: Tensor, y: Tensor, x: Tensor, w: Tensor) -> Gradients:
         images = _with_channels(x, w.shape[1] * self.groups)
-        return self.data_grad(x.shape[2:])(dy, w), self.filter_grad(images, dy)
+        dx = self.data_grad(x.shape[2:]).with_gradient_as(0)(dy, w)
+        return dx, self.filter_grad.with_gradient_as(1)(images, dy)
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,8 @@ class ConvDataGrad(ConvPass, saved_as="conv_data_grad"):
 
     def grad(self, ddx: Tensor, dx: Tensor, dy: Tensor, w: Tensor) -> Gradients:
         images = _with_channels(ddx, w.shape[1] * self.groups)
-        return self.forward(ddx, w), self.filter_grad(images, _with_channels(dy, w.shape[0]))
+        ddy = self.forward.with_gradient_as(0)(ddx, w)
+        return ddy, self.filter_grad.with_gradient_as(0)(images, _with_channels(dy, w.shape[0]))
 
 
 class ConvFilterGrad(ConvPass, saved_as="conv_filter_grad"):
@@ -166,7 +168,8 @@ class ConvFilterGrad(ConvPass, saved_as="conv_filter_grad"):
         return dw
 
     def grad(self, ddw: Tensor, dw: Tensor, x: Tensor, dy: Tensor) -> Gradients:
-        return self.data_grad(x.shape[2:])(dy, ddw), self.forward(x, ddw)
+        dx = self.data_grad(x.shape[2:]).with_gradient_as(1)(dy, ddw)
+        return dx, self.forward.with_gradient_as(1)(x, ddw)
 
 
 def convolved_size(window: Window, images: Shape) -> Shape:

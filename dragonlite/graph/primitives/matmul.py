@@ -43,7 +43,7 @@ class MatMul(MatrixProduct, saved_as="matmul"):
         return Spec((a.shape[0], b.shape[1]), self.require_dtype(NUMBERS, a, b))
 
     def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
-        return self(dy, b.T), self(a.T, dy)
+        return self.with_gradient_as(0)(dy, b.T), self.with_gradient_as(1)(a.T, dy)
 
 
 class BatchMatMul(MatrixProduct, saved_as="batch_matmul"):
@@ -55,7 +55,8 @@ class BatchMatMul(MatrixProduct, saved_as="batch_matmul"):
         return Spec((*a.shape[:2], b.shape[2]), self.require_dtype(NUMBERS, a, b))
 
     def grad(self, dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
-        return self(dy, b.transpose((0, 2, 1))), self(a.transpose((0, 2, 1)), dy)
+        a, b = (x.transpose((0, 2, 1)) for x in (a, b))
+        return self.with_gradient_as(0)(dy, b), self.with_gradient_as(1)(a, dy)
 
 
 @graph_function

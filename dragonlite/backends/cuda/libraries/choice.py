@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from typing import TypeVar
 
 from dragonlite.backends.cuda.driver import INSTALL
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.cublas import Cublas
-from dragonlite.backends.cuda.libraries.cudnn import Cudnn
+from dragonlite.backends.cuda.libraries.cudnn import DATA_TYPES, Cudnn
 from dragonlite.backends.cuda.libraries.im2col import im2col
 from dragonlite.backends.cuda.libraries.loading import LibraryError
 from dragonlite.backends.cuda.libraries.plain import Plain
-from dragonlite.backends.cuda.libraries.problems import Convolution, Problem, Product, Routine
+from dragonlite.backends.cuda.libraries.problems import (
+    Convolution,
+    CudnnProblem,
+    Problem,
+    Product,
+    Routine,
+    has_bias,
+)
 from dragonlite.backends.cuda.libraries.trial import Trial
 from dragonlite.backends.cuda.settings import Settings
-from dragonlite.core.dtypes import FLOAT32
-from dragonlite.core.narrow import BFLOAT16
 from dragonlite.errors import fall_back
 
 _Library = TypeVar("_Library", Cublas, Cudnn)
@@ -37,7 +43,7 @@ def _switch(name: str) -> str:
 
 
 class Libraries:
-    """Call it while holding the GPU. Each library is loaded when it is first needed."""
+    """A GPU's libraries, each loaded when first needed. Use it while holding the GPU."""
 
     def __init__(self, gpu: Gpu):
         self._gpu = gpu
@@ -47,6 +53,8 @@ class Libraries:
         self.fused = functools.lru_cache(_KEPT_CHOICES)(self._choose_fused)
         #: How many problems went to each kind of routine.
         self.chosen: Counter[str] = Counter()
+        #: The routines that have passed a trial for a family of problems. New sizes need none.
+        self._proven: set[Hashable] = set()
         self._tried_bytes = 0
 
     def _trial(self, problem: Problem) -> Trial:
@@ -54,7 +62,7 @@ class Libraries:
         return Trial(self._gpu, self.plain(problem.dtype), problem)
 
     def end_trials(self) -> None:
-        """Give back their memory, whose sizes nothing else may ever ask for."""
+        """Give back the trials' memory, whose sizes nothing else may ever ask for."""
         if self._tried_bytes >= WORTH_RELEASING:
             self._gpu.release_unused()
             self._tried_bytes = 0
@@ -79,62 +87,73 @@ class Libraries:
         instead = "convolutions will use im2col, which is slower"
         return self._library("cuDNN", Cudnn, instead) if settings.cudnn else None
 
-    def _choose(self, problem: Problem, settings: Settings) -> Routine:
+    def _choose(self, problem: Product | Convolution, settings: Settings) -> Routine:
         if not all(problem.counts):  # libraries refuse empty tensors
             return self._zeros(problem)
-        plain = self.plain(problem.dtype)
-        trial = functools.cache(lambda: self._trial(problem))
-        routine = None
-        if isinstance(problem, Convolution):
-            routine = self._from_cudnn(problem, settings, trial)
-        if routine is None and (cublas := self.cublas(settings)):
-            routine = (
-                cublas.routine(problem, settings.precision)
-                if isinstance(problem, Product)
-                else im2col(problem, plain, cublas, settings.precision)
-            )
-            try:
-                trial().check(routine)
-            except LibraryError as error:
-                _report("cuBLAS", cublas.version, problem, error)
-                routine = None
-        routine = routine or plain.routine(problem)
+        routine = self._from_cudnn(problem, settings) if isinstance(problem, Convolution) else None
+        if routine is None and isinstance(problem, Convolution) and not problem.channels_last:
+            fallback = self._without_cudnn(replace(problem, channels_last=True), settings)
+            routine = self.plain(problem.dtype).on_row_major(problem, fallback)
+        routine = routine or self._without_cudnn(problem, settings)
         self.chosen[routine.name] += 1
         return routine
 
-    def _choose_fused(self, problem: Convolution, settings: Settings) -> Routine | None:
-        """None if cuDNN has no plan for the convolution with its bias and ReLU."""
-        if not all(problem.counts):
-            return None
-        trial = functools.cache(lambda: self._trial(problem))
-        if routine := self._from_cudnn(problem, settings, trial):
-            self.chosen["cuDNN with bias and ReLU"] += 1
+    def _choose_fused(self, problem: CudnnProblem, settings: Settings) -> Routine | None:
+        """cuDNN's routine for what would otherwise take a kernel of ours, if it has one."""
+        if routine := self._from_cudnn(problem, settings) if all(problem.counts) else None:
+            self.chosen[
+                "cuDNN with bias and ReLU" if has_bias(problem) else "cuDNN's attention"
+            ] += 1
         return routine
 
-    def _from_cudnn(
-        self, problem: Convolution, settings: Settings, trial: Callable[[], Trial]
-    ) -> Routine | None:
-        """It is no fault if cuDNN has no plan, as for some shapes in exact float32."""
-        cudnn = self.cudnn(settings) if problem.dtype in (FLOAT32, BFLOAT16) else None
+    def _without_cudnn(self, problem: Product | Convolution, settings: Settings) -> Routine:
+        plain = self.plain(problem.dtype)
+        if not (cublas := self.cublas(settings)):
+            return plain.routine(problem)
+        routine = (
+            cublas.routine(problem, settings.precision)
+            if isinstance(problem, Product)
+            else im2col(problem, plain, cublas, settings.precision)
+        )
+        if (proof := (routine.name, problem.family, settings)) not in self._proven:
+            try:
+                self._trial(problem).check(routine)
+            except LibraryError as error:
+                _report("cuBLAS", cublas.version, problem, error)
+                return plain.routine(problem)
+            self._proven.add(proof)
+        return routine
+
+    def _from_cudnn(self, problem: CudnnProblem, settings: Settings) -> Routine | None:
+        """cuDNN's best routine. It is no fault if there is none, as for some exact convolutions."""
+        cudnn = self.cudnn(settings) if problem.dtype in DATA_TYPES else None
         if cudnn is None:
             return None
         # Timings vary, and so would the choice.
-        work = math.prod(problem.y) * math.prod(problem.w[1:])
-        timed = work >= TIMED_FROM and not settings.deterministic
-        try:
-            offers = cudnn.routines(problem, settings)
-            routines = list(itertools.islice(offers, _TIMED_PLANS if timed else 1))
-        except LibraryError:
+        timed = problem.multiplications >= TIMED_FROM and not settings.deterministic
+        # The fastest engine is sought again when the work has grown or shrunk about eightfold.
+        known = problem.family, settings, timed and problem.multiplications.bit_length() // 3
+        offers = []
+        with suppress(LibraryError):
+            for offer in islice(cudnn.routines(problem, settings), _TIMED_PLANS if timed else 1):
+                if (offer.engine, known) in self._proven:
+                    return offer
+                offers.append(offer)
+        if not offers:
             return None
-        good = []
-        for routine in routines:
+        trial, good = self._trial(problem), []
+        for offer in offers:
             try:
-                trial().check(routine)
-                if not problem.bias_relu or trial().keeps_nans(routine):
-                    good.append(routine)
+                trial.check(offer)
+                if not has_bias(problem) or trial.keeps_nans(offer):
+                    good.append(offer)
             except LibraryError as error:
                 _report("cuDNN", cudnn.version, problem, error)
-        return min(good, key=trial().milliseconds) if len(good) > 1 else next(iter(good), None)
+        if not good:
+            return None
+        best = min(good, key=trial.milliseconds) if len(good) > 1 else good[0]
+        self._proven.add((best.engine, known))
+        return best
 
     def _zeros(self, problem: Problem) -> Routine:
         def run(pointers: Sequence[Pointer], workspace: Pointer) -> None:

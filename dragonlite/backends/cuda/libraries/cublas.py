@@ -11,7 +11,7 @@ from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.loading import LibraryError, Prototypes, load
 from dragonlite.backends.cuda.libraries.problems import Product, Routine
 from dragonlite.core.dtypes import FLOAT32, FLOAT64, DType
-from dragonlite.core.narrow import BFLOAT16
+from dragonlite.core.narrow import BFLOAT16, FLOAT16
 
 _SIZES = [c_void_p, c_int, c_int, c_int, c_int, c_int]  # handle, two transpositions, m, n and k
 _MATRIX = [c_void_p, c_int, c_int]  # address, type and leading dimension
@@ -41,6 +41,7 @@ CONSTANTS = {
     "CUBLAS_COMPUTE_32F_FAST_TF32": 77,
     "CUDA_R_32F": 0,
     "CUDA_R_64F": 1,
+    "CUDA_R_16F": 2,
     "CUDA_R_16BF": 14,
     "CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION": 16,
 }
@@ -48,6 +49,7 @@ CONSTANTS = {
 _TYPES = {
     FLOAT32: ("32F", "32F", ctypes.c_float),
     FLOAT64: ("64F", "64F", ctypes.c_double),
+    FLOAT16: ("16F", "32F", ctypes.c_float),
     BFLOAT16: ("16BF", "32F", ctypes.c_float),
 }
 

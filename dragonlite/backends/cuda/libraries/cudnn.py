@@ -1,4 +1,4 @@
-"""cuDNN's plans for a convolution, in the order that its heuristics advise."""
+"""cuDNN's plans for a convolution or an attention, in the order that its heuristics advise."""
 
 from __future__ import annotations
 
@@ -10,10 +10,21 @@ from functools import partial
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.cudnn_api import VALUES, Api, Descriptor
 from dragonlite.backends.cuda.libraries.loading import LibraryError
-from dragonlite.backends.cuda.libraries.problems import Convolution, Ints, Routine
+from dragonlite.backends.cuda.libraries.problems import (
+    Convolution,
+    CudnnProblem,
+    Ints,
+    PlainAttention,
+    Routine,
+)
 from dragonlite.backends.cuda.settings import Settings
-from dragonlite.core.narrow import BFLOAT16
+from dragonlite.core.dtypes import FLOAT32
+from dragonlite.core.narrow import BFLOAT16, FLOAT16
+from dragonlite.core.sizes import constant_shape, row_major_strides
 
+DATA_TYPES = {FLOAT32: "DATA_FLOAT", FLOAT16: "DATA_HALF", BFLOAT16: "DATA_BFLOAT16"}
+# Attention's scale, which cuDNN reads from the host's memory, and its name in a graph.
+_ONE, _SCALE = ctypes.c_float(1), "s"
 # For each pass: the operation, and what it calls x, w and y.
 _OPERATIONS = {
     "forward": ("FORWARD", "X", "W", "Y"),
@@ -29,13 +40,15 @@ _TRANSFORMS = ["FFT", "WINOGRAD", "WINOGRAD_TILE_4x4", "WINOGRAD_TILE_6x6", "WIN
 _MOST_WORKSPACE_BYTES = 1 << 30
 
 
-def _channels_last(shape: Ints) -> list[int]:
+def _strides(shape: Ints, channels_last: bool) -> Sequence[int]:
+    if not channels_last:
+        return constant_shape(row_major_strides(shape))
     pixel = [math.prod(shape[axis + 1 :]) * shape[1] for axis in range(2, len(shape))]
     return [math.prod(shape[1:]), 1, *pixel]
 
 
 class Planner:
-    """`device` is a handle, or a descriptor of a GPU's properties, which needs no driver."""
+    """Asks cuDNN for plans. `device` is a handle, or a descriptor of a GPU's properties."""
 
     def __init__(self, api: Api, device: ctypes.c_void_p | Descriptor):
         self._new = partial(Descriptor, api)
@@ -43,9 +56,19 @@ class Planner:
         self._properties = {"DEVICEPROP": device} if described else {}
         self._handle = {} if described else {"HANDLE": device}
 
-    def plans(self, problem: Convolution, settings: Settings) -> Iterator[tuple[Descriptor, int]]:
-        """Each plan that the settings allow, and the bytes of workspace that it needs."""
-        graph = self._new("OPERATIONGRAPH", OPS=self._operations(problem), **self._handle)
+    def graph(self, problem: CudnnProblem) -> Descriptor:
+        operations = (
+            self._convolution(problem)
+            if isinstance(problem, Convolution)
+            else self._attention(problem)
+        )
+        return self._new("OPERATIONGRAPH", OPS=operations, **self._handle)
+
+    def plans(
+        self, problem: CudnnProblem, settings: Settings
+    ) -> Iterator[tuple[Descriptor, int, int]]:
+        """Each plan that the settings allow, its workspace in bytes, and its engine's number."""
+        graph = self.graph(problem)
         for mode in ("HEUR_MODE_A", "HEUR_MODE_FALLBACK"):
             try:
                 advice = self._new(
@@ -56,7 +79,8 @@ class Planner:
                 continue
             for configuration in configurations:
                 try:
-                    if not _is_allowed(configuration, settings):
+                    (engine,) = configuration.descriptors("ENGINE", "ENGINE", 1)
+                    if not _is_allowed(engine, problem, settings):
                         continue
                     device = self._handle | self._properties
                     plan = self._new("EXECUTION_PLAN", **device, ENGINE_CONFIG=configuration)
@@ -64,20 +88,36 @@ class Planner:
                     continue
                 (workspace,) = plan.numbers("WORKSPACE_SIZE", 1)
                 if workspace <= _MOST_WORKSPACE_BYTES:
-                    yield plan, workspace
+                    yield plan, workspace, engine.numbers("GLOBAL_INDEX", 1)[0]
 
-    def _operations(self, problem: Convolution) -> list[Descriptor]:
-        def tensor(role: str, name: str | None = None) -> Descriptor:
-            """One with a `name` of its own is only passed from one operation to the next."""
-            return self._new(
-                "TENSOR",
-                UNIQUE_ID=ord(name or role),
-                DATA_TYPE="DATA_BFLOAT16" if problem.dtype == BFLOAT16 else "DATA_FLOAT",
-                DIMENSIONS=problem.shape(role),
-                STRIDES=_channels_last(problem.shape(role)),
-                BYTE_ALIGNMENT=problem.alignment,
-                IS_VIRTUAL=name is not None,
-            )
+    def _tensor(self, problem: CudnnProblem, role: str, virtual: str | None = None) -> Descriptor:
+        """An operand; or, with a `virtual` name, one like it that passes between operations."""
+        is_image = isinstance(problem, Convolution) and problem.channels_last
+        return self._new(
+            "TENSOR",
+            UNIQUE_ID=ord(virtual or role),
+            DATA_TYPE=DATA_TYPES[problem.dtype],
+            DIMENSIONS=problem.shape(role),
+            STRIDES=_strides(problem.shape(role), is_image),
+            BYTE_ALIGNMENT=problem.alignment,
+            IS_VIRTUAL=virtual is not None,
+        )
+
+    def _attention(self, problem: PlainAttention) -> list[Descriptor]:
+        scale = self._new(
+            "TENSOR",
+            UNIQUE_ID=ord(_SCALE),
+            DATA_TYPE="DATA_FLOAT",
+            DIMENSIONS=[1] * 4,
+            STRIDES=[1] * 4,
+            BYTE_ALIGNMENT=ctypes.alignment(_ONE),
+            IS_BY_VALUE=True,
+        )
+        tensors = {f"{role.upper()}DESC": self._tensor(problem, role) for role in problem.roles}
+        return [self._new("OPERATION_SDPA_FWD", SCALEDESC=scale, **tensors)]
+
+    def _convolution(self, problem: Convolution) -> list[Descriptor]:
+        tensor = partial(self._tensor, problem)
 
         def pointwise(mode: str, **tensors: Descriptor) -> Descriptor:
             rule = self._new(
@@ -111,18 +151,19 @@ class Planner:
         ]
 
 
-def _is_allowed(configuration: Descriptor, settings: Settings) -> bool:
-    (engine,) = configuration.descriptors("ENGINE", "ENGINE", 1)
+def _is_allowed(engine: Descriptor, problem: CudnnProblem, settings: Settings) -> bool:
     refused = ["DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"]
-    refused += ["TENSOR_CORE"] * (settings.precision != "tf32")
+    refused += ["TENSOR_CORE"] * (problem.dtype == FLOAT32 and settings.precision != "tf32")
     refused += _TRANSFORMS * (settings.precision == "exact")
     refused += ["NONDETERMINISTIC"] * settings.deterministic
     notes = engine.numbers("NUMERICAL_NOTE", _MOST_NOTES)
-    # An engine that is compiled at run time would make each new image size take seconds.
-    compiles = VALUES["BEHAVIOR_NOTE_RUNTIME_COMPILATION"]
-    return compiles not in engine.numbers("BEHAVIOR_NOTE", _MOST_NOTES) and not any(
-        VALUES[f"NUMERICAL_NOTE_{name}"] in notes for name in refused
-    )
+    if any(VALUES[f"NUMERICAL_NOTE_{name}"] in notes for name in refused):
+        return False
+    # An engine that is compiled at run time would make each new image size take seconds. Attention
+    # has no others.
+    behaviour = engine.numbers("BEHAVIOR_NOTE", _MOST_NOTES)
+    compiles = VALUES["BEHAVIOR_NOTE_RUNTIME_COMPILATION"] in behaviour
+    return not compiles or isinstance(problem, PlainAttention)
 
 
 class Cudnn:
@@ -133,18 +174,25 @@ class Cudnn:
         self._api.call("cudnnSetStream", self._handle, gpu.stream.ptr)
         self._planner = Planner(self._api, self._handle)
 
-    def routines(self, problem: Convolution, settings: Settings) -> Iterator[Routine]:
-        for plan, workspace_bytes in self._planner.plans(problem, settings):
-            yield Routine("cuDNN", partial(self._run, plan, problem.roles), workspace_bytes)
+    def routines(self, problem: CudnnProblem, settings: Settings) -> Iterator[Routine]:
+        for plan, workspace_bytes, engine in self._planner.plans(problem, settings):
+            yield Routine("cuDNN", partial(self._run, plan, problem), workspace_bytes, engine)
 
     def _run(
-        self, plan: Descriptor, roles: str, pointers: Sequence[Pointer], workspace: Pointer
+        self,
+        plan: Descriptor,
+        problem: CudnnProblem,
+        pointers: Sequence[Pointer],
+        workspace: Pointer,
     ) -> None:
+        addresses = {role: x.ptr for role, x in zip(problem.roles, pointers, strict=True)}
+        if isinstance(problem, PlainAttention):
+            addresses[_SCALE] = ctypes.addressof(_ONE)
         pack = Descriptor(
             self._api,
             "VARIANT_PACK",
-            UNIQUE_IDS=[ord(role) for role in roles],
-            DATA_POINTERS=[pointer.ptr for pointer in pointers],
+            UNIQUE_IDS=list(map(ord, addresses)),
+            DATA_POINTERS=list(addresses.values()),
             WORKSPACE=workspace.ptr,
         )
         self._api.call("cudnnBackendExecute", self._handle, plan.pointer, pack.pointer)

@@ -43,6 +43,7 @@ TYPES: dict[str, tuple[int, Any]] = {
 }
 VALUES = {
     "DATA_FLOAT": 0,
+    "DATA_HALF": 2,
     "DATA_BFLOAT16": 9,
     "CROSS_CORRELATION": 1,
     "PROPAGATE_NAN": 1,
@@ -76,6 +77,7 @@ DESCRIPTORS: dict[str, tuple[int, dict[str, tuple[int, str]]]] = {
         "SPATIAL_DIMS": (106, "INT64"),
     }),
     "ENGINE": (2, {
+        "GLOBAL_INDEX": (1301, "INT64"),
         "NUMERICAL_NOTE": (1303, "NUMERICAL_NOTE"), "BEHAVIOR_NOTE": (1305, "BEHAVIOR_NOTE"),
     }),
     "ENGINECFG": (3, {"ENGINE": (300, _D)}),
@@ -110,9 +112,13 @@ DESCRIPTORS: dict[str, tuple[int, dict[str, tuple[int, str]]]] = {
     "TENSOR": (17, {
         "BYTE_ALIGNMENT": (900, "INT64"), "DATA_TYPE": (901, "DATA_TYPE"),
         "DIMENSIONS": (902, "INT64"), "STRIDES": (903, "INT64"), "UNIQUE_ID": (906, "INT64"),
-        "IS_VIRTUAL": (907, "BOOLEAN"),
+        "IS_VIRTUAL": (907, "BOOLEAN"), "IS_BY_VALUE": (908, "BOOLEAN"),
     }),
     "DEVICEPROP": (38, {"JSON_REPRESENTATION": (2702, "CHAR")}),
+    "OPERATION_SDPA_FWD": (41, {
+        "QDESC": (2800, _D), "KDESC": (2801, _D), "VDESC": (2802, _D), "ODESC": (2803, _D),
+        "SCALEDESC": (2805, _D),
+    }),
 }  # fmt: skip
 
 _MESSAGE_BYTES = 512
@@ -132,7 +138,7 @@ class Api:
 
 
 class Descriptor:
-    """Finalised if it is given attributes. An empty one is for cuDNN to fill."""
+    """One of cuDNN's descriptors: finalised if it is given attributes, else for cuDNN to fill."""
 
     def __init__(self, api: Api, kind: str, **attributes: Any):
         self._api, self.pointer = api, c_void_p()

@@ -1,4 +1,4 @@
-// Products and convolutions of any size, one element to a thread, and the kernels of im2col.
+// Products, convolutions and attention, one element to a thread, and the kernels of im2col.
 // The includer defines `real` for elements and `number` for sums. Tensors have their channels
 // last, and three spatial axes.
 
@@ -136,6 +136,34 @@ KERNEL filter_grad(wide count, const wide* places, Geometry g, const real* x, co
     total += part;
   }
   w[thread] = total;
+}
+
+struct Heads {
+  wide queries, keys, width, value_width;
+};
+
+KERNEL attention(wide count, const wide* places, Heads h, const real* q, const real* k,
+                 const real* v, real* y) {
+  THREAD_BELOW(count);
+  wide query = ELEMENT, column = take(query, h.value_width), first_key = query / h.queries * h.keys;
+  number highest = -1e30f, weights = 0, total = 0;
+  for (wide key = first_key; key < first_key + h.keys; key++) {
+    number score = 0;
+    for (wide i = 0; i < h.width; i++)
+      score = multiply_add(q[query * h.width + i], k[key * h.width + i], score);
+    number top = fmax(highest, score), decay = exp(highest - top), weight = exp(score - top);
+    weights = weights * decay + weight;
+    total = total * decay + weight * v[key * h.value_width + column];
+    highest = top;
+  }
+  y[thread] = total / weights;
+}
+
+// Each matrix of a stack, from (rows, columns) to (columns, rows).
+KERNEL transpose(wide count, wide rows, wide columns, const real* x, real* y) {
+  THREAD_BELOW(count);
+  wide matrix = thread, row = take(matrix, rows), column = take(matrix, columns);
+  y[thread] = (number)x[(matrix * rows + row) * columns + column];
 }
 
 // Columns are (window, group, tap, channel).

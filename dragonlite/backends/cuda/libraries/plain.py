@@ -2,34 +2,44 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
 import numpy as np
 
+from dragonlite.backends.cuda.device_functions import CONVERSIONS
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
-from dragonlite.backends.cuda.libraries.problems import Convolution, Problem, Product, Routine
-from dragonlite.backends.cuda.printer import TO_BFLOAT16, c_type
+from dragonlite.backends.cuda.libraries.problems import (
+    LIBRARY_ALIGNMENT,
+    Convolution,
+    Ints,
+    Problem,
+    Product,
+    Routine,
+)
+from dragonlite.backends.cuda.printer import c_type
 from dragonlite.core.dtypes import DType
 from dragonlite.core.memory import Array
-from dragonlite.core.narrow import BFLOAT16
+from dragonlite.core.sizes import constant_shape, round_up
 
 #: Convolutions with fewer spatial axes get leading ones of size 1.
 RANK = 3
-_BFLOAT16_TYPES = """\
+_HALF_TYPES = """\
 typedef float number;
-struct real {
+struct real {{
   unsigned short bits;
-  __device__ operator float() const { return __uint_as_float((unsigned)bits << 16); }
-  __device__ void operator=(float x) { bits = to_bfloat16(x); }
-};"""
+  __device__ operator float() const {{ return from_{half}(bits); }}
+  __device__ void operator=(float x) {{ bits = to_{half}(x); }}
+}};"""
 
 
 def source(dtype: DType) -> str:
     text = resources.files(__package__).joinpath("plain.cu").read_text(encoding="ascii")
-    if dtype == BFLOAT16:
-        return f"{TO_BFLOAT16}\n{_BFLOAT16_TYPES}\n{text}"
+    if dtype in CONVERSIONS:
+        return f"{CONVERSIONS[dtype]}\n{_HALF_TYPES.format(half=dtype)}\n{text}"
     return f"typedef {c_type(dtype)} real, number;\n{text}"
 
 
@@ -67,19 +77,48 @@ class Plain:
             self._gpu.function(self._source, name), count, (np.int64(count), *arguments)
         )
 
-    def solve(self, problem: Problem, a: Pointer, b: Pointer, result: Any, places: Any) -> None:
-        """With `places`, only those elements. A convolution's bias and ReLU are left out."""
-        name, sizes = (
-            ("product", _strides(problem))
-            if isinstance(problem, Product)
-            else (problem.kind, geometry(problem))
-        )
-        operands = map(self.array, (a, b), problem.counts)
-        self.launch(name, result.size, places, sizes, *operands, result)
+    def solve(
+        self, problem: Problem, operands: Sequence[Pointer], result: Any, places: Any
+    ) -> None:
+        """Compute the result, or only its elements at `places`.
+
+        A convolution's tensors have their channels last, and its bias and ReLU are left out.
+        """
+        if isinstance(problem, Product):
+            name, sizes = "product", _strides(problem)
+        elif isinstance(problem, Convolution):
+            name, sizes, operands = problem.kind, geometry(problem), operands[:2]
+        else:
+            lengths = problem.queries, problem.keys, problem.width, problem.value_width
+            name, sizes = "attention", structure(lengths)
+        arrays = map(self.array, operands, problem.counts)
+        self.launch(name, result.size, places, sizes, *arrays, result)
 
     def routine(self, problem: Problem) -> Routine:
         def run(pointers: Sequence[Pointer], workspace: Pointer) -> None:
-            a, b, result = pointers
-            self.solve(problem, a, b, self.array(result, problem.counts[-1]), None)
+            self.solve(problem, pointers[:-1], self.array(pointers[-1], problem.counts[-1]), None)
 
         return Routine("plain", run)
+
+    def move_channels(self, shape: Ints, old: Pointer, new: Pointer, last: bool) -> None:
+        """Copy a tensor so that its channels come `last`, or back to row-major."""
+        count, sides = math.prod(shape), (shape[1], math.prod(shape[2:]))
+        rows, columns = map(np.int64, sides if last else sides[::-1])
+        self.launch(
+            "transpose", count, rows, columns, self.array(old, count), self.array(new, count)
+        )
+
+    def on_row_major(self, problem: Convolution, routine: Routine) -> Routine:
+        """`routine`, which needs its channels last, for row-major tensors: it works on copies."""
+        sizes = [round_up(n * self._dtype.itemsize, LIBRARY_ALIGNMENT) for n in problem.counts]
+        *starts, end = itertools.accumulate(constant_shape(tuple(sizes)), initial=0)
+
+        def run(pointers: Sequence[Pointer], workspace: Pointer) -> None:
+            copies = [workspace + start for start in starts]
+            *shapes, result = map(problem.shape, problem.roles)
+            for shape, old, new in zip(shapes, pointers, copies, strict=False):
+                self.move_channels(shape, old, new, last=True)
+            routine.run(copies, workspace + end)
+            self.move_channels(result, copies[-1], pointers[-1], last=False)
+
+        return Routine(routine.name, run, end + routine.workspace_bytes)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from dragonlite.backends.cuda.gpu import Pointer
@@ -12,6 +12,9 @@ from dragonlite.core.dtypes import DType
 
 Ints: TypeAlias = tuple[int, ...]
 Pass: TypeAlias = Literal["forward", "data_grad", "filter_grad"]
+
+#: What cudaMalloc gives, and so the most that a library can ask for.
+LIBRARY_ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Product:
         """The most products that are summed for one element."""
         return self.depth
 
+    @property
+    def family(self) -> Hashable:
+        """What it shares with the same product at other sizes."""
+        return self.dtype, self.transposed, self.batch == 1
+
     def __str__(self) -> str:
         stack = (self.batch,) * (self.batch != 1)
         left, right = (*stack, self.rows, self.depth), (*stack, self.depth, self.columns)
@@ -45,7 +53,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Convolution:
-    """One pass of y = conv(x, w). All three tensors are dense, with channels last."""
+    """One pass of y = conv(x, w). All three tensors are dense, and have the same layout."""
 
     dtype: DType
     kind: Pass
@@ -59,6 +67,17 @@ class Convolution:
     alignment: int = 16
     #: Whether a bias is a third operand, and the result is relu(y + bias).
     bias_relu: bool = False
+    #: If not, the tensors are row-major.
+    channels_last: bool = True
+
+    @property
+    def family(self) -> Hashable:
+        """What it shares with the same convolution of other batches and images."""
+        return replace(self, x=self.x[1:2], y=self.y[1:2])
+
+    @property
+    def multiplications(self) -> int:
+        return math.prod(self.y) * math.prod(self.w[1:])
 
     @property
     def groups(self) -> int:
@@ -94,7 +113,51 @@ class Convolution:
         )
 
 
-Problem: TypeAlias = Product | Convolution
+@dataclass(frozen=True)
+class PlainAttention:
+    """softmax(q @ k.T) @ v, with no mask and no scale. Each tensor is dense and row-major."""
+
+    dtype: DType
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    width: int
+    value_width: int
+    #: Every operand's address is a multiple of this.
+    alignment: int = 16
+
+    #: The operands, and last the result.
+    roles = "qkvo"
+    #: An element of the result is a mean, and so as large as a single term.
+    terms = 1
+
+    @property
+    def family(self) -> Hashable:
+        return self.dtype, self.width, self.value_width
+
+    @property
+    def multiplications(self) -> int:
+        return self.batch * self.heads * self.queries * self.keys * (self.width + self.value_width)
+
+    def shape(self, role: str) -> Ints:
+        length = self.queries if role in "qo" else self.keys
+        return self.batch, self.heads, length, self.width if role in "qk" else self.value_width
+
+    @property
+    def counts(self) -> Ints:
+        return tuple(math.prod(self.shape(role)) for role in self.roles)
+
+    def __str__(self) -> str:
+        return f"the {self.dtype} attention of {self.shape('q')} to {self.shape('v')}"
+
+
+Problem: TypeAlias = Product | Convolution | PlainAttention
+CudnnProblem: TypeAlias = Convolution | PlainAttention
+
+
+def has_bias(problem: Problem) -> bool:
+    return isinstance(problem, Convolution) and problem.bias_relu
 
 
 class Routine(NamedTuple):
@@ -105,3 +168,5 @@ class Routine(NamedTuple):
     #: Queues the work, given the operands followed by the result, and the workspace.
     run: Callable[[Sequence[Pointer], Pointer], None]
     workspace_bytes: int = 0
+    #: The number of cuDNN's engine.
+    engine: int = 0

@@ -6,14 +6,13 @@ import math
 
 import numpy as np
 
-from dragonlite.backends.cuda.gpu import Gpu
+from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.loading import LibraryError
 from dragonlite.backends.cuda.libraries.plain import Plain
-from dragonlite.backends.cuda.libraries.problems import Convolution, Problem, Routine
+from dragonlite.backends.cuda.libraries.problems import Convolution, Problem, Routine, has_bias
 from dragonlite.base.lazy import cached_property
 from dragonlite.core.dtypes import INT64
 from dragonlite.core.memory import Array
-from dragonlite.core.narrow import BFLOAT16
 
 _SAMPLES = 64
 # As a share of the typical element. Direct engines are exact here; Winograd and FFT round.
@@ -31,8 +30,7 @@ class Trial:
         total = problem.counts[-1]
         inner = np.random.default_rng(0).integers(total, size=_SAMPLES - 2)
         self._places = np.unique([0, *inner, total - 1]).astype(INT64)
-        self._listed = gpu.array(gpu.reserve(self._places.nbytes), self._places.size, INT64)
-        gpu.copy_in(self._listed.data, self._places)
+        self._listed = self._on_gpu(self._places)
         self._samples = plain.array(gpu.reserve(self._places.nbytes), self._places.size)
 
     def _fill(self) -> None:
@@ -42,23 +40,38 @@ class Trial:
     def _read(self, array: Array) -> Array:
         host = np.empty(array.size, array.dtype)
         self._gpu.copy_out(host, array.data)
-        return host.view(BFLOAT16).astype(np.float32) if host.dtype == np.uint16 else host
+        is_bits = host.dtype == np.uint16
+        return host.view(self._problem.dtype).astype(np.float32) if is_bits else host
+
+    def _on_gpu(self, places: Array) -> Array:
+        listed: Array = self._gpu.array(self._gpu.reserve(places.nbytes), places.size, INT64)
+        self._gpu.copy_in(listed.data, places)
+        return listed
+
+    def _with_channels_last(self, problem: Convolution) -> tuple[list[Pointer], Array]:
+        """Copies of the two factors, and the sampled places, as the plain kernel wants them."""
+        copies = [self._gpu.reserve(x.nbytes) for x in self._arrays[:2]]
+        for role, old, new in zip(problem.roles, self._pointers, copies, strict=False):
+            self._plain.move_channels(problem.shape(role), old, new, last=True)
+        images, channels, *size = problem.shape(problem.roles[-1])
+        image, channel, pixel = np.unravel_index(self._places, (images, channels, math.prod(size)))
+        return copies, (image * math.prod(size) + pixel) * channels + channel
 
     @cached_property
     def _expected(self) -> Array:
-        a, b, *_ = self._pointers
-        problem = self._problem
-        count = self._places.size * (
-            problem.x[0]
-            if isinstance(problem, Convolution) and problem.kind == "filter_grad"
-            else 1
-        )
-        shares = self._plain.array(self._gpu.reserve(count * problem.dtype.itemsize), count)
-        self._plain.solve(problem, a, b, shares, self._listed)
-        values: Array = self._read(shares).reshape(self._places.size, -1).sum(1)
-        if isinstance(self._problem, Convolution) and self._problem.bias_relu:
+        problem, operands, places, shares = self._problem, self._pointers[:-1], self._places, 1
+        if isinstance(problem, Convolution):
+            shares = problem.x[0] if problem.kind == "filter_grad" else 1
+            if not problem.channels_last:
+                operands, places = self._with_channels_last(problem)
+        count = places.size * shares
+        found = self._plain.array(self._gpu.reserve(count * problem.dtype.itemsize), count)
+        listed = self._on_gpu(places)
+        self._plain.solve(problem, operands, found, listed)
+        values: Array = self._read(found).reshape(places.size, shares).sum(1)
+        if has_bias(problem):
             bias = self._read(self._arrays[2])
-            values = np.maximum(values + bias[self._places % bias.size], 0)
+            values = np.maximum(values + bias[places % bias.size], 0)
         return values
 
     def _nans_after(self, routine: Routine) -> int:

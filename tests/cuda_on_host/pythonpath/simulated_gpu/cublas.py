@@ -12,7 +12,12 @@ from .libraries import Functions, as_tf32, device_array, require
 
 VERSION = 130100
 #: By cudaDataType: the element, and the cublasComputeType_t values that go with it.
-TYPES = {0: (np.float32, (68, 77)), 1: (np.float64, (70,)), 14: (ml_dtypes.bfloat16, (68,))}
+TYPES = {
+    0: (np.float32, (68, 77)),
+    1: (np.float64, (70,)),
+    2: (np.float16, (68,)),
+    14: (ml_dtypes.bfloat16, (68,)),
+}
 FAST_TF32 = 77
 WORKSPACE_ALIGNMENT = 256
 

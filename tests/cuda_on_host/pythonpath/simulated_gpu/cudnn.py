@@ -132,6 +132,7 @@ class Cudnn:
         (uid,), shape = tensor["TENSOR_UNIQUE_ID"], tensor["TENSOR_DIMENSIONS"]
         dtypes = {
             self.enum["DATA_FLOAT"]: np.float32,
+            self.enum["DATA_HALF"]: np.float16,
             self.enum["DATA_BFLOAT16"]: ml_dtypes.bfloat16,
         }
         dtype = dtypes[tensor["TENSOR_DATA_TYPE"][0]]

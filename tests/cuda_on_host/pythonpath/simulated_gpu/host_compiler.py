@@ -35,6 +35,7 @@ SHARED_DECLARATION = re.compile(
     re.VERBOSE,
 )
 SHARED_VARIABLE = re.compile(r"(\w+)\s*((?:\[[^\]]*\]\s*)*)")
+CONVERSION = re.compile(r'asm\("cvt\.([\w.]+) %0, %1;" : "=\w"\((\w+)\) : "\w"\((\w+)\)\)')
 VECTOR_TYPE = re.compile(r"(?:float|double|int)[24]\b")
 COMMENT_OR_STRING = re.compile(r'"(?:\\.|[^"\\\n])*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
 
@@ -78,6 +79,7 @@ def build_kernels(source: str, options: Iterable[str], kernels: dict[str, str], 
     if VECTOR_TYPE.search(source):
         headers.append("cuda_vectors.h")
     lines = [f'#include "{header}"' for header in headers]
+    source = CONVERSION.sub(lambda m: f"{m[2]} = sim_{m[1].replace('.', '_')}({m[3]})", source)
     lines += ['#line 1 "kernel.cu"', _rewrite_shared(source)]
     lines += [f"SIM_EXPORT_KERNEL({name}, {expression})" for name, expression in kernels.items()]
     macros = [option for option in options if option.startswith(("-D", "-U"))]

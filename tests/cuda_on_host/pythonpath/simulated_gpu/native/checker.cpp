@@ -7,6 +7,9 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <vector>
+
 #include "runtime.h"
 
 namespace sim {
@@ -99,9 +102,35 @@ const char* describe(const Region& region, const void* address) {
   return text;
 }
 
+// A thread that passes a fence and then an atomic releases what its block did before the last
+// barrier. One that passes an atomic on the same word and then a fence acquires that for its own
+// block, from the next barrier on.
+struct Release {
+  u64 begin, end;  // phases
+  const void* word;
+};
+struct Event {
+  Stamp stamp;
+  const void* word;
+
+  bool is_this_threads() const { return stamp.phase == now.phase && stamp.thread == now.thread; }
+};
+std::vector<Release> releases;
+Event last_fence, last_atomic, last_acquire;
+
+__attribute__((noinline)) bool is_acquired(Stamp earlier) {
+  if (last_acquire.stamp.phase < block_phase || last_acquire.stamp.phase == now.phase) return false;
+  auto found = std::partition_point(releases.begin(), releases.end(),
+                                    [&](const Release& x) { return x.end <= earlier.phase; });
+  return found != releases.end() && found->begin <= earlier.phase &&
+         found->word == last_acquire.word;
+}
+
 // Whether nothing orders an earlier access before the present one.
 inline bool is_concurrent(Stamp earlier, const Region& region) {
-  if (earlier.phase < block_phase) return earlier.phase >= launch_phase && !region.shared_name;
+  if (earlier.phase < block_phase) {
+    return earlier.phase >= launch_phase && !region.shared_name && !is_acquired(earlier);
+  }
   if (earlier.phase != now.phase || earlier.thread == now.thread) return false;
   bool same_warp = earlier.thread / WARP_SIZE == now.thread / WARP_SIZE;
   return !same_warp || earlier.warp_phase == now.warp_phase;
@@ -201,6 +230,7 @@ void load_arguments(const KernelInfo& kernel, const Argument* arguments, const L
   static char* pointers[MAX_PARAMETERS];
   running_kernel = &kernel;
   region_count = shared_bytes = 0;
+  releases.clear();
   dynamic_shared_bytes = shape.dynamic_shared_bytes;
   for (size_t i = 0; i < kernel.parameter_count; i++) {
     values[i] = arguments[i].value;
@@ -241,7 +271,16 @@ void* sim_dynamic_shared(const char* name) {
   return sim_shared(name, &dynamic_shared_bytes, dynamic_shared_bytes, 1);
 }
 
-void sim_check_atomic(const void* address, size_t size) { check(address, size, size, ATOMIC); }
+void sim_check_atomic(const void* address, size_t size) {
+  check(address, size, size, ATOMIC);
+  if (last_fence.is_this_threads()) releases.push_back({block_phase, now.phase, address});
+  last_atomic = {now, address};
+}
+
+void sim_fence() {
+  last_fence = {now, nullptr};
+  if (last_atomic.is_this_threads()) last_acquire = last_atomic;
+}
 
 void sim_check_alignment(const void* address, size_t size) {
   Region* region = region_of(address);

@@ -66,6 +66,10 @@ SIM_BIT_CAST(__float_as_uint, unsigned, float)
 SIM_BIT_CAST(__longlong_as_double, double, long long)
 SIM_BIT_CAST(__double_as_longlong, long long, double)
 
+// host_compiler.py rewrites PTX's conversions of float16 into these.
+inline unsigned short sim_rn_f16_f32(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
+inline float sim_f32_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+
 inline unsigned __umulhi(unsigned x, unsigned y) { return (unsigned long long)x * y >> 32; }
 inline unsigned long long __umul64hi(unsigned long long x, unsigned long long y) {
   return (unsigned __int128)x * y >> 64;

@@ -33,6 +33,7 @@ inline void __trap() { sim_trap(); }
 #define SIM_DYNAMIC_SHARED(T, name, ...) T* const name = (T*)sim_dynamic_shared(#name)
 
 #define __syncthreads() sim_barrier(__LINE__)
+inline void __threadfence() { sim_fence(); }
 inline void __syncwarp(unsigned mask = ~0u) { sim_sync_warp(mask); }
 
 namespace sim {
@@ -83,6 +84,7 @@ inline int __all_sync(unsigned mask, int predicate) { return sim_ballot(mask, !p
   }
 SIM_ATOMIC(atomicAdd, old + value)
 SIM_ATOMIC(atomicSub, old - value)
+SIM_ATOMIC(atomicInc, old >= value ? 0 : old + 1)
 SIM_ATOMIC(atomicExch, value)
 SIM_ATOMIC(atomicMin, value < old ? value : old)
 SIM_ATOMIC(atomicMax, value > old ? value : old)

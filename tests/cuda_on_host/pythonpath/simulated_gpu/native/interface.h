@@ -50,5 +50,6 @@ SIM_PUBLIC int sim_lane();
 SIM_PUBLIC void* sim_shared(const char* name, const void* identity, size_t size, size_t item_size);
 SIM_PUBLIC void* sim_dynamic_shared(const char* name);
 SIM_PUBLIC void sim_check_atomic(const void* address, size_t size);
+SIM_PUBLIC void sim_fence();
 SIM_PUBLIC void sim_check_alignment(const void* address, size_t size);
 SIM_PUBLIC void sim_trap();

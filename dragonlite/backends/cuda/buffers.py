@@ -1,0 +1,8 @@
+"""The buffers that every program has after its plan's own, numbered from the end."""
+
+#: The workspace of libraries, at the arena's end.
+WORKSPACE = -1
+#: Where the blocks of a launch count themselves. It holds zeros between launches.
+COUNTERS = -2
+#: One float32, by which gradients are multiplied before they are rounded to float16.
+LOSS_SCALE = -3
