@@ -5,6 +5,7 @@ import pytest
 from google.protobuf import text_format
 
 import dragonlite.caffe as caffe
+from dragonlite.caffe.engine.net import engine_of
 from dragonlite.caffe.formats.prototxt import parse_prototxt
 from dragonlite.caffe.formats.upgrade import upgrade_net, upgrade_solver
 from dragonlite.errors import Error, NetError
@@ -69,6 +70,32 @@ def test_input_fields_become_a_layer():
 def test_errors_point_into_the_old_text(tmp_path, text, fact):
     with pytest.raises(Error, match=fact):
         make_net(tmp_path, f'input: "x" input_dim: [1, 1, 1, 1]\n{text}')
+
+
+@pytest.mark.parametrize(
+    ("text", "spelling"),
+    [
+        ('layers { name: "a" type: RELU bottom: "z" top: "y" }', "RELU"),
+        ('layers { name: "a" type: INNER_PRODUCT bottom: "x" top: "y" }', "INNER_PRODUCT"),
+        ('layers { name: "a" type: DATA top: "y" }', "DATA"),
+        ('layers { name: "a" type: VIDEO_DATA top: "y" }', "VIDEO_DATA"),
+        ('layers { bottom: "x" top: "y" layer { name: "a" type: "conv" } }', "conv"),
+        ('layer { name: "a" type: "InnerProduct" bottom: "x" top: "y" }', "InnerProduct"),
+    ],
+)
+def test_errors_spell_the_type_as_the_file_does(tmp_path, text, spelling):
+    for _ in range(2):  # the second definition comes from the cache
+        with pytest.raises(Error, match=rf"layer 'a' \({spelling}\)"):
+            make_net(tmp_path, f'input: "x" input_dim: [1, 1, 1, 1]\n{text}')
+
+
+def test_only_errors_use_the_old_spelling(tmp_path):
+    text = """input: "x" input_dim: [1, 1, 1, 1]
+    layers { name: "a" type: RELU bottom: "x" top: "y" }
+    layers { name: "b" type: ELTWISE bottom: "y" bottom: "y" top: "z" }"""
+    layers = engine_of(make_net(tmp_path, text)).layers
+    assert [x.type for x in layers] == ["Input", "ReLU", "Split", "Eltwise"]
+    assert [x.spec.origin.layer_type for x in layers] == ["Input", "RELU", "Split", "ELTWISE"]
 
 
 @pytest.mark.parametrize("version", [0, 1])

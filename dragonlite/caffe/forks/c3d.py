@@ -10,7 +10,7 @@ from dragonlite.caffe.catalog.pooling import pooled
 from dragonlite.caffe.catalog.window import window_setting
 from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.data.samples import Sample
-from dragonlite.caffe.data.source import BatchSource, naming
+from dragonlite.caffe.data.source import BatchSource
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
 from dragonlite.caffe.forks.checks import require_choice, require_positive
@@ -101,10 +101,7 @@ def video_data(ctx: LayerContext) -> BatchSource:
             f"{EXTRACT_FRAMES}, and set use_image",
         )
     require_positive(ctx, BLOCK, "sampling_rate", "max_sampling_rate")
-    # Errors give the type's present name, which a file of version 1.0 does not have.
-    with naming("VIDEO_DATA's clips and mean"):
-        clips = _Clips(ctx, means_of_volume(ctx.proto))
-    return read_ahead(ctx, clips)
+    return read_ahead(ctx, _Clips(ctx, means_of_volume(ctx.proto)))
 
 
 def amend(definition: NetDefinition, net: Message) -> None:

@@ -108,7 +108,10 @@ class LayerSpec:
 
     @cached_property
     def origin(self) -> Origin:
-        return self.source.origin(self.proto.name, self.proto.type)
+        return self._origin_at(self.source)
+
+    def _origin_at(self, source: Source) -> Origin:
+        return source.origin(self.proto.name, self.source.child("type").spelling(self.proto.type))
 
     def error(
         self, message: str, field: str = "", index: int = 0, fix: str | None = None
@@ -121,5 +124,4 @@ class LayerSpec:
         source = self.source
         for block in blocks:
             source = source.child(block)
-        origin = source.child(last, index).origin(self.proto.name, self.proto.type)
-        return NetError(message, origin=origin, fix=fix)
+        return NetError(message, origin=self._origin_at(source.child(last, index)), fix=fix)

@@ -14,6 +14,8 @@ class Source:
     file: str | None
     line: int | None
     children: dict[str, list[Source]] = field(default_factory=dict, repr=False)
+    #: For a layer's type that was upgraded: its present name, and the file's spelling of it.
+    upgraded: tuple[str, str] | None = None
 
     @classmethod
     def unknown(cls, file_name: str | None = None) -> Source:
@@ -26,6 +28,13 @@ class Source:
             return self.children[field][index]
         except LookupError:
             return Source(self.file, self.line)
+
+    def spelling(self, name: str) -> str:
+        """How the file spells the layer type `name` here, such as "RELU" for "ReLU".
+
+        A layer that we add borrows its neighbour's position, but keeps its own type's name.
+        """
+        return self.upgraded[1] if self.upgraded and self.upgraded[0] == name else name
 
     def origin(self, layer: str | None = None, layer_type: str | None = None) -> Origin:
         return Origin(self.file, self.line, layer, layer_type)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from dragonlite.caffe.formats.upgrade.located import Located
 from dragonlite.errors import NetError, Origin, caution, did_you_mean
 from dragonlite.proto import caffe_pb2
@@ -105,7 +107,7 @@ def _spread_fields(layer: Located) -> None:
         name = _SPELLINGS.get(field, field.removeprefix("det_"))
         if field == "type":
             number = caffe_pb2.V1LayerParameter.LayerType.Value(v1_type)
-            layer.put("type", number, old.source.child("type"))
+            layer.put("type", number, replace(old.source.child("type"), upgraded=(v1_type, kind)))
         elif field in _UNCHANGED:
             layer.take(field, old, field)
         elif field in _TRANSFORMS:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from dragonlite.caffe.formats.prototxt import Source
 from dragonlite.caffe.formats.upgrade.located import Located
 from dragonlite.proto import caffe_pb2
@@ -45,7 +47,7 @@ def to_current(old: Located) -> Located:
     blocks: list[Located] = []
     for field in old.fields():
         if field == "type":
-            layer.put("type", _type_name(old.message.type), old.source.child("type"))
+            _put_type(layer, old)
         elif field in _PER_PARAMETER:
             for index, (value, where) in enumerate(old.values(field)):
                 if index == len(blocks):
@@ -64,6 +66,9 @@ def to_current(old: Located) -> Located:
     return layer
 
 
-def _type_name(number: int) -> str:
-    name = caffe_pb2.V1LayerParameter.LayerType.Name(number)
-    return _IRREGULAR.get(name, "".join(word.capitalize() for word in name.split("_")))
+def _put_type(layer: Located, old: Located) -> None:
+    """Give `layer` the present name of `old`'s type, and keep the file's spelling for errors."""
+    v1_name = caffe_pb2.V1LayerParameter.LayerType.Name(old.message.type)
+    name = _IRREGULAR.get(v1_name, "".join(word.capitalize() for word in v1_name.split("_")))
+    where = old.source.child("type")
+    layer.put("type", name, replace(where, upgraded=(name, where.spelling(v1_name))))
