@@ -10,6 +10,7 @@ import dragonlite as dg
 import dragonlite.caffe as caffe
 from dragonlite.errors import BadIndexError, NetError, ShapeError
 from dragonlite.kernels.trace import statistics
+from dragonlite.train import freeze_bn
 from tests.support import formulas
 from tests.support.graphs import assert_close, normal
 from tests.support.nets import LENET, conv, dense, feed, inputs, layer, make_net, pool, weights
@@ -59,10 +60,35 @@ def test_backward_adds_to_the_parameters_diffs(tmp_path, backend):
     assert not diff.any()
 
 
-def test_forward_all_takes_a_ragged_last_batch(tmp_path, rng):
-    net = make_net(tmp_path, inputs(x=(4, 3)) + layer("TanH", "x", "y"))
-    x = normal(rng, 10, 3)
+@pytest.mark.parametrize("sample", [(3,), (1, 2, 3, 3)], ids=["vectors", "clips"])
+@pytest.mark.parametrize(
+    "before",
+    ["", layer("DummyData", "", "k", "dummy_data_param { shape { dim: 1 } }")],
+    ids=["input first", "input second"],
+)
+def test_forward_all_takes_a_ragged_last_batch(tmp_path, rng, sample, before):
+    net = make_net(tmp_path, before + inputs(x=(4, *sample)) + layer("TanH", "x", "y"))
+    x = normal(rng, 10, *sample)
     assert_close(net.forward_all(x=x)["y"], np.tanh(x))
+    assert_close(net.forward_backward_all(x=x)[0]["y"], np.tanh(x))
+
+
+def test_a_replica_keeps_statistics_frozen(tmp_path):
+    net = make_net(tmp_path, inputs(x=(2, 1)) + layer("BatchNorm", "x", "y", name="bn"))
+    for blob, value in zip(net.params["bn"], (1, 4, 1), strict=True):
+        blob.data[...] = value
+    freeze_bn(net)
+    assert_close(net.replica().forward(x=np.array([[3], [5]]))["y"], np.array([[1], [2]], "f"))
+    assert [blob.data.item() for blob in net.params["bn"]] == [1, 4, 1]
+
+
+@pytest.mark.parametrize("kept", ["", dense("x", "y", 2)], ids=["no layer", "some layers"])
+def test_missing_weights_are_reported_at_the_callers_line(tmp_path, kept):
+    make_net(tmp_path, inputs(x=(2, 3)) + dense("x", "y", 2)).save(tmp_path / "w")
+    make_net(tmp_path, inputs(x=(2, 3)) + kept + dense("x", "z", 2))
+    with pytest.warns(UserWarning, match="matched by name") as caught:
+        caffe.Net(tmp_path / "net.prototxt", caffe.TEST, weights=tmp_path / "w")
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_weights_survive_saving(tmp_path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 
 from dragonlite.base.limits import require_memory
 from dragonlite.caffe.catalog.dummy import DummyData
@@ -20,7 +19,7 @@ from dragonlite.caffe.data import (
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
 from dragonlite.caffe.formats.upgrade.v1 import TRANSFORM_FIELDS
-from dragonlite.errors import LimitError
+from dragonlite.errors import LimitError, caution
 from dragonlite.graph.seeds import new_generator
 
 _MAX_PREFETCH = 256  # reading further ahead changes no result, and gains nothing
@@ -58,7 +57,7 @@ def _warn_if_misplaced(ctx: LayerContext, block: str, fields: tuple[str, ...], o
     for field in fields:
         if settings.HasField(field):
             message = f"{field} has no effect in {block}, as in Caffe; it belongs in {owner}"
-            warnings.warn(str(ctx.error(message, f"{block}.{field}")), stacklevel=2)
+            caution(str(ctx.error(message, f"{block}.{field}")))
 
 
 @layer("Data", bottoms=0, tops=(1, 2), kind="source", source_block="data_param")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import importlib
 import os
-import warnings
 
 from dragonlite.base.lazy import resolved
 from dragonlite.caffe.compat.alias import install_for_this_process
@@ -14,7 +13,7 @@ from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.python_layer import Layer
 from dragonlite.caffe.engine.registry import LayerType, layer
 from dragonlite.caffe.formats.layer_spec import LayerSpec
-from dragonlite.errors import did_you_mean
+from dragonlite.errors import caution, did_you_mean
 
 # Python layers that we have built in, by module and class.
 _STAND_INS = {
@@ -81,7 +80,6 @@ def _importable(spec: LayerSpec, module: str) -> bool:
         if not f"{module}.".startswith(f"{missing}."):  # it is there, and may have other settings
             problem = f"module {module!r} cannot be imported ({error})"
             where = spec.error(problem, "type").origin
-            message = f"{where}: {problem}; the built-in layer runs in its place"
-            warnings.warn(message, stacklevel=2)
+            caution(f"{where}: {problem}; the built-in layer runs in its place")
         return False
     return True

@@ -177,6 +177,9 @@ class Net(Model):
         twin = type(self).__new__(type(self))
         with recorded_mode_scope(Mode(precision=self._precision)):
             twin._set_up(self._assembly.definition, shared=self._engine.parameters)
+        for copy, model in zip((twin, *twin.layers), (self, *self.layers), strict=True):
+            if model._frozen_statistics is not None:  # or it would update the shared statistics
+                copy._freeze_statistics(model._frozen_statistics)
         pairs = zip(twin._engine.layers, self._engine.layers, strict=True)
         set_grids(twin._engine.layers, {x: y.public._grids for x, y in pairs if y.public._grids})
         added = {name: x for name, x in vars(self).items() if not hasattr(Net, name)}
@@ -417,7 +420,9 @@ class Net(Model):
         return as_svg(net_diagram(self._engine.name, survey_built(self._engine.layers)))
 
     def _batch_size(self) -> int:
-        return next(iter(self.blobs.values())).num
+        """The length of the first input's first axis, whatever its number of axes."""
+        shape = self.blobs[next(iter(self.inputs or self.blobs))].shape
+        return shape[0] if shape else 1
 
     def _position(self, name: str) -> int:
         if name not in self._positions:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -24,7 +23,7 @@ from dragonlite.caffe.formats.wire import WireError
 from dragonlite.core.quantization import Grid
 from dragonlite.core.revisions import revisions
 from dragonlite.core.storage import load_all
-from dragonlite.errors import NetError, warn
+from dragonlite.errors import NetError, caution, warn
 
 #: A layer's stored parameters, by their numbers.
 _Blobs = dict[int, StoredBlob]
@@ -182,22 +181,30 @@ def load_weights(layers: Sequence[NetLayer], path: StrPath, skips_misfits: bool 
             raise _mismatch(layer, problem, source)
     _assign(matches)
     _load_grids(layers, entries, source)
+    _warn_of_missing_weights(layers, matches, weighted, source)
 
-    waiting = [name for name, layer in targets.items() if layer.parameters]
+
+def _warn_of_missing_weights(
+    layers: Sequence[NetLayer],
+    matches: Sequence[tuple[NetLayer, _Blobs]],
+    weighted: set[str],
+    source: str,
+) -> None:
+    """Name the layers that `source` left as they were. `weighted` names those it has blobs for."""
+
+    waiting = [name for name, layer in _by_name(layers).items() if layer.parameters]
     if waiting and weighted.isdisjoint(waiting):
-        warnings.warn(
+        caution(
             f"{source} has weights for no layer of this net ({', '.join(waiting[:5])}), only for "
-            f"({', '.join(sorted(weighted)[:5])}); layers are matched by name",
-            stacklevel=3,
+            f"({', '.join(sorted(weighted)[:5])}); layers are matched by name"
         )
         return
     loaded = {layer.parameters[index] for layer, blobs in matches for index in blobs}
     if left := [layer.name for layer in layers if not loaded.issuperset(layer.parameters)]:
         more = f" and {len(left) - _MOST_NAMED} more" if len(left) > _MOST_NAMED else ""
-        warnings.warn(
+        caution(
             f"{source} has no weights for the layers {left[:_MOST_NAMED]}{more}, which keep the "
-            "values they had; layers are matched by name",
-            stacklevel=3,
+            "values they had; layers are matched by name"
         )
 
 

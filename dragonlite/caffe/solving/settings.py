@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import warnings
 from pathlib import Path
 
 from dragonlite.base.files import StrPath
@@ -12,7 +11,7 @@ from dragonlite.caffe.engine.reading import read_definition
 from dragonlite.caffe.formats.definition import NetDefinition, define
 from dragonlite.caffe.formats.prototxt import read_prototxt
 from dragonlite.caffe.formats.upgrade import upgrade_solver
-from dragonlite.errors import NetError, blaming, warn
+from dragonlite.errors import NetError, blaming, caution, warn
 from dragonlite.proto import Message, caffe_pb2
 
 _TRAIN_FIELDS = ("net", "net_param", "train_net", "train_net_param")
@@ -115,7 +114,7 @@ class SolverSettings:
             fields += [(name, None)] * (len(p.test_iter) - len(fields)) * p.HasField(name)
         if p.test_iter and not fields:  # Caffe before 1.0 ignores it
             problem = self.error("test_iter", "test_iter is ignored", "name a test_net to test")
-            warnings.warn(str(problem), stacklevel=1)
+            caution(str(problem))
             return []
         message = f"there are {len(fields)} test nets"
         self.require(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import tempfile
-import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,7 +24,7 @@ from dragonlite.caffe.formats.weights import (
 from dragonlite.caffe.solving import run_state
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.core.storage import Storage
-from dragonlite.errors import FileError, FormatError, MissingFileError, Origin, blaming
+from dragonlite.errors import FileError, FormatError, MissingFileError, Origin, blaming, caution
 from dragonlite.proto import Message
 
 _CHUNK_BYTES = 1 << 20
@@ -144,8 +143,7 @@ def load(snapshot: Snapshot, net: Net, history: Sequence[Storage]) -> None:
     if snapshot.weights:
         net.copy_from(snapshot.weights)
         if not snapshot.paired:
-            message = f"{snapshot.weights} has changed since {snapshot.path} was written with it"
-            warnings.warn(message, stacklevel=2)
+            caution(f"{snapshot.weights} has changed since {snapshot.path} was written with it")
     for storage, values in zip(history, state.history, strict=True):
         storage.write(values.reshape(storage.shape))
 
@@ -179,7 +177,7 @@ def newest(settings: SolverSettings) -> Snapshot | None:
             if snapshot.paired:
                 return snapshot
             problem = "its caffemodel is not the one that was written with it"
-        warnings.warn(f"passing over the snapshot {path}: {problem}", stacklevel=2)
+        caution(f"passing over the snapshot {path}: {problem}")
     return None
 
 

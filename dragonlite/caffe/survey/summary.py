@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from dragonlite.caffe.formats.hdf5_weights import read_hdf5_weights
 from dragonlite.caffe.formats.stored_blob import StoredBlob
 from dragonlite.caffe.formats.weights import is_hdf5, read_caffemodel
 from dragonlite.caffe.survey.walk import Facts
+from dragonlite.errors import caution
 from dragonlite.report.table import scaled, shape_text, table
 
 _FLOAT_BYTES = 4
@@ -45,7 +45,7 @@ def _weights(facts: Facts, stored: Stored) -> list[dict[str, Any]]:
         if index in blobs and not blobs[index].fits(shape):
             found = blobs[index].data.shape
             message = f"parameter {index} has shape {shape}, but {found} in the weights"
-            warnings.warn(str(facts.spec.error(message)), stacklevel=1)
+            caution(str(facts.spec.error(message)))
     return [_statistics(blob) for blob in blobs.values()]
 
 
