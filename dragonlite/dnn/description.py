@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dragonlite.base.files import StrPath, atomic_write
+from dragonlite.caffe.engine.grids import set_grids
 from dragonlite.caffe.engine.registry import LayerType
-from dragonlite.caffe.engine.transfer import set_grids
 from dragonlite.caffe.forks.opencv.importer import Imported, opencv_type
 from dragonlite.caffe.forks.opencv.settings import Extras, known_settings, warn_of_unread
 from dragonlite.caffe.formats.definition import NetDefinition

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from dragonlite.caffe import Net
+from dragonlite.caffe.engine.grids import is_quantized
 from dragonlite.caffe.engine.net import engine_of
-from dragonlite.caffe.engine.transfer import is_quantized
 from dragonlite.core.memory import Array
 from dragonlite.errors import ExportError
 from dragonlite.graph.op import NARROW_PRECISIONS

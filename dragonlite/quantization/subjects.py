@@ -6,10 +6,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from dragonlite.caffe.engine.graph_layer import GraphLayer
+from dragonlite.caffe.engine.grids import set_grids
 from dragonlite.caffe.engine.layer import InputLayer, NetLayer
 from dragonlite.caffe.engine.layer_graph import scripted_tops
 from dragonlite.caffe.engine.net import Net, engine_of
-from dragonlite.caffe.engine.transfer import set_grids
 from dragonlite.core.arrays import as_array
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array

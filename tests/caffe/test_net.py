@@ -73,6 +73,19 @@ def test_forward_all_takes_a_ragged_last_batch(tmp_path, rng, sample, before):
     assert_close(net.forward_backward_all(x=x)[0]["y"], np.tanh(x))
 
 
+@pytest.mark.parametrize(
+    ("kind", "tops", "fact"),
+    [
+        ("Data", "a b c", "3 tops, but takes 1 to 2"),
+        ("MemoryData", "a", "1 tops, but takes 2"),
+        ("HDF5Data", "", "0 tops, but takes 1 or more"),
+    ],
+)
+def test_a_data_layer_with_the_wrong_number_of_tops(tmp_path, kind, tops, fact):
+    with pytest.raises(NetError, match=fact):
+        make_net(tmp_path, layer(kind, "", tops, name="source"))
+
+
 def test_a_replica_keeps_statistics_frozen(tmp_path):
     net = make_net(tmp_path, inputs(x=(2, 1)) + layer("BatchNorm", "x", "y", name="bn"))
     for blob, value in zip(net.params["bn"], (1, 4, 1), strict=True):

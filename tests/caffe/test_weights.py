@@ -138,14 +138,8 @@ def test_arrays_for_keeping_are_aligned_and_writable(scratch_file):
     mean = weights.read_blob_file(scratch_file)
     weights.write_solverstate(scratch_file, weights.SolverState(1, "net", [mean], 0))
     (history,) = weights.read_solverstate(scratch_file).history
-    for array in mean, history, weights.blob_to_array(Blob.FromString(MEAN)):
+    for array in mean, history:
         assert array.flags.behaved
-
-
-def test_blob_to_array():
-    assert weights.blob_to_array(Blob.FromString(MEAN)).tolist() == [[[[1, 2]]]]
-    with pytest.raises(FormatError, match=r"shape \(3,\) has 1 values"):
-        weights.blob_to_array(Blob(shape={"dim": [3]}, data=[1]))
 
 
 @pytest.mark.parametrize(

@@ -51,9 +51,8 @@ def python(ctx: LayerContext) -> Layer:
     try:
         module = importlib.import_module(p.module)
     except ModuleNotFoundError as error:
-        ours = f"{p.module}.".startswith(f"{error.name}.")
-        fix = f"add the folder that holds {error.name} to PYTHONPATH" if ours else None
-        fix = fix or python2_remedy(error)
+        add_folder = f"add the folder that holds {error.name} to PYTHONPATH"
+        fix = add_folder if _is_absent(p.module, error) else python2_remedy(error)
         message = f"module {p.module!r} cannot be imported: {error}"
         raise ctx.error(message, "python_param.module", fix or f"install {error.name}") from error
     except Exception as error:
@@ -70,14 +69,18 @@ def python(ctx: LayerContext) -> Layer:
     return instance
 
 
+def _is_absent(module: str, error: Exception) -> bool:
+    """Whether `error` says that `module` itself is missing, and not something that it imports."""
+    return isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
+
+
 def _importable(spec: LayerSpec, module: str) -> bool:
     """Whether `module` can be imported. It warns if the module is there, but broken."""
     install_for_this_process()
     try:
         importlib.import_module(module)
     except (ImportError, SyntaxError) as error:
-        missing = error.name if isinstance(error, ModuleNotFoundError) else None
-        if not f"{module}.".startswith(f"{missing}."):  # it is there, and may have other settings
+        if not _is_absent(module, error):  # its settings may differ from the built-in layer's
             problem = f"module {module!r} cannot be imported ({error})"
             where = spec.error(problem, "type").origin
             caution(f"{where}: {problem}; the built-in layer runs in its place")

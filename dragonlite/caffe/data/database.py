@@ -11,7 +11,6 @@ from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.data.records import Record
 from dragonlite.caffe.data.source import Batch, require_settings
 from dragonlite.caffe.data.transform import ImageTransform, color_of, require_same_shape
-from dragonlite.errors import NetError
 from dragonlite.proto import Message
 
 
@@ -22,7 +21,7 @@ class DatabaseSource:
     """
 
     def __init__(self, layer: Message, phase: int, rng: np.random.Generator) -> None:
-        _check_layer(layer)
+        require_settings(layer, "data_param", "source", "batch_size")
         settings, transform = layer.data_param, layer.transform_param
         self._batch_size: int = settings.batch_size
         self._top_count = len(layer.top)
@@ -70,12 +69,3 @@ class DatabaseSource:
                 require_same_shape(images[-1], images[0], "store images of one size")
             labels.append(label)
         return np.concatenate(images), labels
-
-
-def _check_layer(layer: Message) -> None:
-    require_settings(layer, "data_param", "source", "batch_size")
-    if len(layer.top) not in (1, 2):
-        raise NetError(
-            f"a Data layer has 1 or 2 tops, not {len(layer.top)}",
-            fix="give it a top for the images, and optionally one for the labels",
-        )

@@ -110,8 +110,6 @@ class Hdf5Source:
 
 def _check_layer(layer: Message) -> None:
     require_settings(layer, "hdf5_data_param", "source", "batch_size")
-    if not layer.top:
-        raise NetError("an HDF5Data layer needs a top", fix="name a top after each dataset to read")
     if layer.HasField("transform_param"):
         raise NetError(
             "an HDF5Data layer does not apply a transform_param",

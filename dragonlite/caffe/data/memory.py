@@ -19,11 +19,6 @@ class MemorySource:
 
     def __init__(self, layer: Message) -> None:
         require_settings(layer, "memory_data_param", "batch_size", "channels", "height", "width")
-        if len(layer.top) != 2:
-            raise NetError(
-                f"a MemoryData layer has 2 tops, not {len(layer.top)}",
-                fix="give it a top for the data and one for the labels",
-            )
         settings = layer.memory_data_param
         self._batch_size: int = settings.batch_size
         self.shapes: list[tuple[int, ...]] = [

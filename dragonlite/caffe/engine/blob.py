@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from dragonlite.base.limits import LARGE_BYTES, require_memory
 from dragonlite.base.turns import WatchedTurn
+from dragonlite.caffe.formats.stored_blob import MAX_AXES
 from dragonlite.core.arrays import as_array
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
@@ -20,7 +21,6 @@ from dragonlite.errors import DTypeError, NetError, ShapeError
 if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
 
-_MAX_AXES = 32
 _MAX_COUNT = 2**40  # a larger blob is a typo, on any machine
 
 
@@ -100,10 +100,10 @@ class Blob:
             ) from None
         count = math.prod(shape)
         extent = count or math.prod(filter(None, shape))  # NumPy refuses huge sizes beside a zero
-        if len(shape) > _MAX_AXES or min(shape, default=0) < 0 or extent > _MAX_COUNT:
+        if len(shape) > MAX_AXES or min(shape, default=0) < 0 or extent > _MAX_COUNT:
             raise ShapeError(
                 f"blob {self.name!r} cannot take the shape {shape}",
-                fix=f"use at most {_MAX_AXES} sizes, none negative, that fit in memory",
+                fix=f"use at most {MAX_AXES} sizes, none negative, that fit in memory",
             )
         if 4 * count >= LARGE_BYTES and shape != self.shape:
             what = f"blob {self.name!r} of shape {shape}" if self.name else f"shape {shape}"

@@ -19,6 +19,7 @@ from dragonlite.base.lazy import cached_property
 from dragonlite.caffe.engine.assembly import Assembly
 from dragonlite.caffe.engine.blob import Blob
 from dragonlite.caffe.engine.engine import Engine
+from dragonlite.caffe.engine.grids import is_quantized, set_grids
 from dragonlite.caffe.engine.layer import SourceLayer
 from dragonlite.caffe.engine.mode import chosen_device
 from dragonlite.caffe.engine.naming import Naming
@@ -28,13 +29,11 @@ from dragonlite.caffe.engine.reading import read_definition
 from dragonlite.caffe.engine.scripted import ScriptedNet
 from dragonlite.caffe.engine.tables import BlobVec, Table
 from dragonlite.caffe.engine.transfer import (
-    is_quantized,
     load_embedded_weights,
     load_weights,
     save_caffemodel,
     save_hdf5,
     save_int8,
-    set_grids,
     share_weights,
 )
 from dragonlite.caffe.formats.definition import NetDefinition
@@ -350,8 +349,8 @@ class Net(Model):
             load_weights(self._engine.layers, weights_file, self._skips_misfits)
 
     def load_hdf5(self, weights_file: StrPath) -> None:
-        with self._turn.lock:
-            load_weights(self._engine.layers, weights_file, self._skips_misfits)
+        """The same as `copy_from`, which tells the formats apart by their contents."""
+        Net.copy_from(self, weights_file)  # a subclass's copy_from may call this
 
     def share_with(self, other: Net) -> None:
         """Use `other`'s very weights in the layers that have the same names."""

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 MOMENTS = ("before_forward", "after_forward", "before_backward", "after_backward")
 
 
-def _seldom(name: str) -> Any:
+def _imported(name: str) -> Any:
     """Something from this package that most processes never need, as "module:member"."""
     return resolved(f"{__package__}.{name}")
 
@@ -28,7 +28,9 @@ def around_net(
     direction: str, hooks: Hooks, inputs: Sequence[Blob], outputs: Sequence[Blob]
 ) -> AbstractContextManager[None]:
     """Fires the hooks of the net itself, round a "forward" or a "backward" pass."""
-    return _seldom(f"hooked:around_{direction}")(hooks, inputs, outputs) if hooks else nullcontext()
+    return (
+        _imported(f"hooked:around_{direction}")(hooks, inputs, outputs) if hooks else nullcontext()
+    )
 
 
 class Observers:
@@ -42,7 +44,7 @@ class Observers:
         self.hooks: dict[Operation, LayerHooks] = {}
 
     def take_up_hooks(self) -> None:
-        self.hooks = {x: _seldom("hooked:LayerHooks")(x) for x in self._layers if x.public._hooks}
+        self.hooks = {x: _imported("hooked:LayerHooks")(x) for x in self._layers if x.public._hooks}
 
     @property
     def everywhere(self) -> bool:
@@ -63,7 +65,7 @@ class Observers:
         with hooks.around_forward() if hooks else nullcontext():
             yield
         if self.debug_info:
-            _seldom("debug:log_forward")(self._layers[number])
+            _imported("debug:log_forward")(self._layers[number])
         self._call("after_forward", number)
 
     @contextmanager
@@ -74,11 +76,11 @@ class Observers:
         with hooks.around_backward() if hooks and layer.needs_backward else nullcontext():
             yield
         if self.debug_info and layer.needs_backward:
-            _seldom("debug:log_backward")(self._layers[number])
+            _imported("debug:log_backward")(self._layers[number])
         self._call("after_backward", number)
 
     def log_norms(self, parameters: Sequence[Parameter]) -> None:
-        _seldom("debug:log_norms")(parameters)
+        _imported("debug:log_norms")(parameters)
 
     def _call(self, moment: str, number: int) -> None:
         for callback in self.callbacks[moment]:

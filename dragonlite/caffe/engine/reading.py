@@ -9,7 +9,7 @@ from dragonlite.base import cache
 from dragonlite.base.files import StrPath, read_bytes
 from dragonlite.caffe.engine.registry import has_users_types
 from dragonlite.caffe.formats import MAX_PROTOTXT_BYTES
-from dragonlite.caffe.formats.definition import NetDefinition, define
+from dragonlite.caffe.formats.definition import NetDefinition, define, state_for
 from dragonlite.caffe.formats.stated_fork import stated_fork
 from dragonlite.proto import caffe_pb2
 
@@ -25,10 +25,7 @@ def read_definition(path: StrPath, phase: int, stated: Mapping[str, object]) -> 
         from dragonlite.caffe.formats.splits import with_splits
 
         net, source = read_prototxt(path, caffe_pb2.NetParameter, content)
-        state = caffe_pb2.NetState(phase=phase)
-        state.MergeFrom(net.state)
-        state.MergeFrom(caffe_pb2.NetState(**stated))
-        definition = define(net, source, state)
+        definition = define(net, source, state_for(net, phase, caffe_pb2.NetState(**stated)))
         return definition._replace(key=key, wired=with_splits(definition))
 
     # A registered type brings a block of its own, which changes how the text is parsed.

@@ -5,23 +5,21 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from dragonlite.base.files import StrPath
 from dragonlite.caffe.engine.graph_layer import GraphLayer
+from dragonlite.caffe.engine.grids import is_quantized, load_grids
 from dragonlite.caffe.engine.layer import NetLayer
 from dragonlite.caffe.engine.parameters import Parameter
 from dragonlite.caffe.formats.stored_blob import StoredBlob, decode_blob
 from dragonlite.caffe.formats.weights import (
     LayerWeights,
-    by_name,
     is_hdf5,
     read_caffemodel,
     write_caffemodel,
 )
 from dragonlite.caffe.formats.wire import WireError
-from dragonlite.core.quantization import Grid
-from dragonlite.core.revisions import revisions
 from dragonlite.core.storage import load_all
 from dragonlite.errors import NetError, caution, warn
 
@@ -122,32 +120,6 @@ def load_embedded_weights(layers: Sequence[NetLayer]) -> None:
             _assign([(layer, {index: blobs[index] for index in owned})])
 
 
-def is_quantized(layers: Sequence[NetLayer]) -> bool:
-    return any(layer.public._grids for layer in layers)
-
-
-def set_grids(layers: Sequence[NetLayer], grids: Mapping[NetLayer, Sequence[Grid | None]]) -> None:
-    """Have the layers read their bottoms on these grids. Those that have none run in float."""
-    if grids or is_quantized(layers):
-        for layer in layers:
-            layer.public._grids = tuple(grids.get(layer, ()))
-        revisions.advance()
-
-
-def _load_grids(layers: Sequence[NetLayer], entries: Sequence[LayerWeights], source: str) -> None:
-    """Layers that share a name take that name's entries in turn."""
-    waiting, grids = by_name(entries), {}
-    for layer in layers:
-        if (entry := next(waiting[layer.name], None)) and entry.grids:
-            grids[layer] = entry.grids
-    if is_quantized(layers) and not grids:
-        warn(
-            f"the net runs in float again, since it was not calibrated for the weights in {source}",
-            "quantize it again",
-        )
-    set_grids(layers, grids)
-
-
 def _adapted(layer: NetLayer, blobs: _Blobs) -> _Blobs:
     if layer.kind.adapts_weights is None or list(blobs) != list(range(len(blobs))):
         return blobs
@@ -180,7 +152,7 @@ def load_weights(layers: Sequence[NetLayer], path: StrPath, skips_misfits: bool 
         if problem := _misfit(layer, blobs, needed[layer]):
             raise _mismatch(layer, problem, source)
     _assign(matches)
-    _load_grids(layers, entries, source)
+    load_grids(layers, entries, source)
     _warn_of_missing_weights(layers, matches, weighted, source)
 
 

@@ -9,7 +9,7 @@ from dragonlite.base.lazy import resolved
 from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.caffe.formats.stated_fork import stated_fork
 from dragonlite.errors import NetError
-from dragonlite.proto import Message
+from dragonlite.proto import Message, caffe_pb2
 
 if TYPE_CHECKING:
     from dragonlite.caffe.formats.dialects.fork import Fork
@@ -30,6 +30,14 @@ class NetDefinition(NamedTuple):
     wired: list[LayerSpec] | None = None
     #: The name of each fork that it was read as, and why.
     forks: tuple[tuple[str, str], ...] = ()
+
+
+def state_for(net: Message, phase: int, overrides: Message) -> Message:
+    """The `NetState` to build `net` in. Its `state` beats `phase`, and `overrides` beat both."""
+    state = caffe_pb2.NetState(phase=phase)
+    state.MergeFrom(net.state)
+    state.MergeFrom(overrides)
+    return state
 
 
 def define(net: Message, source: Source, state: Message, fork: Fork | None = None) -> NetDefinition:

@@ -18,8 +18,7 @@ from dragonlite.caffe.formats.wire import (
     delimited_field,
     read_fields,
 )
-from dragonlite.errors import FormatError
-from dragonlite.proto import Message, caffe_pb2
+from dragonlite.proto import caffe_pb2
 
 # The numbers of BlobProto's fields. They are spelt out, so that reading weights needs no protobuf.
 LEGACY_SIZES = (1, 2, 3, 4)  # num, channels, height, width
@@ -28,7 +27,7 @@ DATA, _DIFF, SHAPE, _DOUBLE_DATA = 5, 6, 7, 8
 _RAW_DATA_TYPE, _RAW_DATA = 10, 12
 _RAW_DTYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
 _DIM = 1  # of BlobShape
-_MAX_AXES = 32  # Caffe's limit, and NumPy 1's
+MAX_AXES = 32  # Caffe's limit, and NumPy 1's
 
 
 class StoredBlob(NamedTuple):
@@ -43,16 +42,6 @@ class StoredBlob(NamedTuple):
         """Whether Caffe would load this into a blob of `shape`."""
         padding = (1,) * (self.data.ndim - len(shape)) if self.legacy else ()
         return self.data.shape == (*padding, *shape)
-
-
-def blob_to_array(blob: Message) -> NDArray[np.float32]:
-    """The values of a BlobProto, in its shape."""
-    try:
-        return decode_blob(memoryview(blob.SerializeToString())).data.copy()
-    except WireError as error:
-        raise FormatError(
-            f"the BlobProto is not valid: {error}", fix="give it one value for each element"
-        ) from None
 
 
 def decode_blob(encoded: memoryview) -> StoredBlob:
@@ -72,13 +61,11 @@ def decode_blob(encoded: memoryview) -> StoredBlob:
         parts = read_fields(memoryview(_joined(fields.get(SHAPE, []))))
         shape = tuple([size for part in parts if part.number == _DIM for size in part.integers()])
 
-    values = _values(fields)
-    if not _is_possible(shape) or math.prod(shape) != values.size:
-        raise WireError(f"a blob of shape {shape} has {values.size:,} values")
+    values = _shaped(_values(fields), shape)
     diff = None
     if len(raw := _joined(fields.get(_DIFF, []))) == values.nbytes > 0:
         diff = np.frombuffer(raw, "<f4").astype(np.float32).reshape(shape)
-    return StoredBlob(values.reshape(shape), legacy, diff)
+    return StoredBlob(values, legacy, diff)
 
 
 def _c3d_blob(encoded: memoryview) -> StoredBlob:
@@ -87,15 +74,15 @@ def _c3d_blob(encoded: memoryview) -> StoredBlob:
     sizes = {field.number: field.integer() for field in fields if field.number <= DATA}
     shape = tuple(sizes.get(number, 0) for number in range(1, DATA + 1))
     values = _values({DATA: [field for field in fields if field.number == DATA + 1]})
-    if not _is_possible(shape) or math.prod(shape) != values.size:
+    return StoredBlob(_shaped(values, shape), legacy=True)
+
+
+def _shaped(values: NDArray[np.float32], shape: tuple[int, ...]) -> NDArray[np.float32]:
+    extent = math.prod(size or 1 for size in shape)  # NumPy refuses huge sizes even beside a zero
+    possible = len(shape) <= MAX_AXES and min(shape, default=0) >= 0 and extent < 2**60
+    if not possible or math.prod(shape) != values.size:
         raise WireError(f"a blob of shape {shape} has {values.size:,} values")
-    return StoredBlob(values.reshape(shape), legacy=True)
-
-
-def _is_possible(shape: tuple[int, ...]) -> bool:
-    # NumPy refuses huge sizes even where another size is zero.
-    extent = math.prod(size or 1 for size in shape)
-    return len(shape) <= _MAX_AXES and min(shape, default=0) >= 0 and extent < 2**60
+    return values.reshape(shape)
 
 
 def _packed(encoded: memoryview) -> memoryview:

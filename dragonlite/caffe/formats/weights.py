@@ -25,7 +25,6 @@ from dragonlite.caffe.formats.stored_blob import (
     LEGACY_SIZES,
     SHAPE,
     StoredBlob,
-    blob_to_array,
     decode_blob,
     encode_blob,
 )
@@ -46,7 +45,6 @@ __all__ = [
     "LayerWeights",
     "SolverState",
     "StoredBlob",
-    "blob_to_array",
     "by_name",
     "is_hdf5",
     "read_blob_file",

@@ -23,27 +23,33 @@ class _Layerwise(SGD):
         return None
 
     def _own_rate(self, rate: Tensor, w: Tensor, g: Tensor, settings: list[Tensor]) -> Tensor:
-        size, slope = (ops.sqrt((x * x).sum()) for x in (w, g))
-        return self._from_norms(size, slope, (size > 0) & (slope > 0), *settings)
+        w_norm, g_norm = (ops.sqrt((x * x).sum()) for x in (w, g))
+        return self._from_norms(w_norm, g_norm, (w_norm > 0) & (g_norm > 0), *settings)
 
-    def _from_norms(self, size: Tensor, slope: Tensor, known: Tensor, *settings: Tensor) -> Tensor:
+    def _from_norms(
+        self, w_norm: Tensor, g_norm: Tensor, known: Tensor, *settings: Tensor
+    ) -> Tensor:
         raise NotImplementedError
 
 
 class Lars(_Layerwise):
     """Intel's `local_lr_auto`."""
 
-    def _from_norms(self, size: Tensor, slope: Tensor, known: Tensor, *settings: Tensor) -> Tensor:
+    def _from_norms(
+        self, w_norm: Tensor, g_norm: Tensor, known: Tensor, *settings: Tensor
+    ) -> Tensor:
         _, trust, rate, decay = settings
-        return rate * ops.where(known, trust * size / (slope + decay * size), 1)
+        return rate * ops.where(known, trust * w_norm / (g_norm + decay * w_norm), 1)
 
 
 class ScalingLarc(_Layerwise):
     """NVIDIA's `larc`, as on a GPU, where the gradient's norm is taken before the decay."""
 
-    def _from_norms(self, size: Tensor, slope: Tensor, known: Tensor, *settings: Tensor) -> Tensor:
+    def _from_norms(
+        self, w_norm: Tensor, g_norm: Tensor, known: Tensor, *settings: Tensor
+    ) -> Tensor:
         momentum, trust, rate, _ = settings
-        return self._combined(rate, ops.where(known, (1 - momentum) * trust * size / slope, 1))
+        return self._combined(rate, ops.where(known, (1 - momentum) * trust * w_norm / g_norm, 1))
 
     def _combined(self, rate: Tensor, local: Tensor) -> Tensor:
         return rate * local

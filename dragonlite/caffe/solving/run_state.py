@@ -14,7 +14,7 @@ from dragonlite.caffe.data import MemorySource
 from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.engine.layer import NetLayer, SourceLayer
 from dragonlite.caffe.engine.net import Net, engine_of
-from dragonlite.core.storage import Storage
+from dragonlite.caffe.formats.stored_blob import MAX_AXES
 from dragonlite.errors import FormatError
 from dragonlite.proto import Message, resume_pb2
 from dragonlite.runtime.ranks import Ranks
@@ -42,20 +42,18 @@ def parse(content: bytes) -> Message:
             fix="upgrade DragonLite, or load only the .caffemodel",
         )
     arrays = (array for rank in run.ranks for layer in rank.layers for array in layer.carried)
-    fit = all(len(a.shape) <= 32 and 4 * math.prod(a.shape) == len(a.values) > 0 for a in arrays)
+    fit = all(
+        len(a.shape) <= MAX_AXES and 4 * math.prod(a.shape) == len(a.values) > 0 for a in arrays
+    )
     if not (run.version and run.ranks and fit):
         raise FormatError("its run state is corrupt", fix="copy it again, or use an earlier one")
     return run
 
 
-def stream_of(layer: NetLayer) -> Storage | None:
-    return layer.owned.stream
-
-
 def _stateful(nets: Nets) -> Iterator[tuple[int, NetLayer, Ranks]]:
     for number, (net, ranks) in enumerate(nets):
         for layer in engine_of(net).layers:
-            if isinstance(layer, SourceLayer) or stream_of(layer) or layer.owned.carried:
+            if isinstance(layer, SourceLayer) or layer.owned.stream or layer.owned.carried:
                 yield number, layer, ranks
 
 
@@ -68,7 +66,7 @@ def capture(nets: Nets, losses: Sequence[float]) -> Message:
             # Samples, not batches, so that the place outlasts a change of batch_size.
             place, batch_size = layer.source.place, layer.source.shapes[0][0]
             entry.data_key, entry.samples = place.key, place.first_sample(batch_size)
-        if stream := stream_of(layer):
+        if stream := layer.owned.stream:
             entry.random_key, entry.random_counter = stream.read().tolist()
         for values in (storage.read() for storage in layer.owned.carried if storage.nbytes):
             entry.carried.add(shape=values.shape, values=values.astype("<f4").tobytes())
@@ -95,7 +93,7 @@ def apply(run: Message, nets: Nets, ranks: Ranks) -> list[float]:
                 layer.source.place = Place(batch=batch)
             else:
                 layer.source.place = Place(entry.data_key, batch + shift, sharing.size)
-        if (stream := stream_of(layer)) and entry.HasField("random_key"):
+        if (stream := layer.owned.stream) and entry.HasField("random_key"):
             key = (entry.random_key + shift * _KEY_SPACING) % 2**32
             stream.write(np.array([key, entry.random_counter], np.uint32))
         for storage in layer.owned.carried:

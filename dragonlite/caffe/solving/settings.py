@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dragonlite.base.files import StrPath
 from dragonlite.caffe.engine.reading import read_definition
-from dragonlite.caffe.formats.definition import NetDefinition, define
+from dragonlite.caffe.formats.definition import NetDefinition, define, state_for
 from dragonlite.caffe.formats.prototxt import read_prototxt
 from dragonlite.caffe.formats.upgrade import upgrade_solver
 from dragonlite.errors import NetError, blaming, caution, warn
@@ -146,7 +146,4 @@ class SolverSettings:
                     f.name: list(x) if f.name == "stage" else x for f, x in overrides.ListFields()
                 }
                 return read_definition(value, phase, stated)
-        state = caffe_pb2.NetState(phase=phase)
-        state.MergeFrom(value.state)
-        state.MergeFrom(overrides)
-        return define(value, source, state)
+        return define(value, source, state_for(value, phase, overrides))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dragonlite.caffe.engine.layer import NetLayer
-from dragonlite.caffe.formats.layer_spec import LayerSpec
 from dragonlite.caffe.survey.walk import Facts, survey
 from dragonlite.proto import caffe_pb2
 
@@ -16,10 +15,9 @@ def survey_built(layers: Sequence[NetLayer]) -> list[Facts]:
     specs = []
     for layer in layers:
         if not layer.spec.automatic:
-            proto = caffe_pb2.LayerParameter()
-            proto.CopyFrom(layer.spec.proto)
-            proto.bottom[:] = [unsplit.get(name, name) for name in proto.bottom]
-            proto.phase = layer.phase
-            specs.append(LayerSpec(proto, layer.spec.source))
+            spec = layer.spec.copy()
+            spec.proto.bottom[:] = [unsplit.get(name, name) for name in spec.proto.bottom]
+            spec.proto.phase = layer.phase
+            specs.append(spec)
     shapes = {top.name: top.shape for layer in layers for top in layer.tops}
     return survey(specs, caffe_pb2.TEST, shapes)

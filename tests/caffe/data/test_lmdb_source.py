@@ -190,7 +190,6 @@ def test_a_bad_record_is_named(tmp_path, record, fact):
     ("options", "fact"),
     [
         ({"batch_size": 0}, "batch_size"),
-        ({"tops": ["a", "b", "c"]}, "1 or 2 tops"),
         ({"crop_size": 7}, "6 x 7"),
         ({"mean_value": [1, 2]}, "2 mean_values"),
         ({"mean_value": [1], "mean_file": "mean"}, "both"),
