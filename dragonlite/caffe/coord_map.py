@@ -38,7 +38,7 @@ class AxisMismatchException(NetError):
 
 
 class _CropError(NetError, AssertionError):
-    """pycaffe checks a crop with `assert`."""
+    """Also an AssertionError, since pycaffe checks a crop with `assert`."""
 
 
 def conv_params(fn: Function) -> tuple[int, NDArray[Any], NDArray[Any], NDArray[Any]]:

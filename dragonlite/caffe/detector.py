@@ -113,4 +113,4 @@ def _bad_window(window: ArrayLike, image: NDArray[Any]) -> ShapeError:
 
 
 class _NoSelectiveSearchError(Error, ImportError):
-    """pycaffe lets the failed import through."""
+    """Also an ImportError, since pycaffe lets the failed import through."""

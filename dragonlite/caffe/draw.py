@@ -22,7 +22,7 @@ __all__ = ["draw_net", "draw_net_to_file", "get_pydot_graph"]
 
 
 def _in_phase(layer: Message, phase: int | None) -> bool:
-    """pycaffe's drawings heed only the phase of a rule."""
+    """Whether to draw `layer` for `phase`. As in pycaffe, levels and stages are ignored."""
     if phase is None:
         return True
     if layer.include:

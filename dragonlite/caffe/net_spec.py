@@ -139,7 +139,7 @@ class NetSpec:
 
 
 class _UnknownTopError(UnknownNameError, AttributeError):
-    """pycaffe raises KeyError, and `hasattr` needs AttributeError."""
+    """A KeyError, as in pycaffe, and also an AttributeError, which `hasattr` needs."""
 
 
 def to_proto(*tops: Top | Function) -> Message:
@@ -159,7 +159,7 @@ def _layer_of(top: object, what: str) -> Function:
 
 
 class _NotATopError(DTypeError, AttributeError):
-    """pycaffe fails on a missing method."""
+    """Also an AttributeError, since pycaffe fails on a missing method."""
 
 
 def _in_order(roots: Iterable[Function]) -> Iterator[Function]:
@@ -196,7 +196,7 @@ def _write_net(roots: Iterable[Function], names: dict[Top | Function, str]) -> M
 
 
 def _write_fields(layer: Message, fn: Function) -> None:
-    """A keyword is a field of the type's own parameters if they have it, or else of the layer."""
+    """Write `fn`'s keywords into the type's own block if it has the field, or else into `layer`."""
     stem = _STEMS.get(fn.type_name)
     owners = [getattr(layer, f"{stem}_param"), layer] if stem else [layer]
     if fn.type_name == "Normalize":  # happynear's and Dragon's have a block of their own

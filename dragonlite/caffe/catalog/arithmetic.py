@@ -57,6 +57,7 @@ def _covered(
 
 
 def _laid_along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
+    """`vector`, reshaped to broadcast against `x` from `axis` on."""
     return vector.reshape(vector.shape + (1,) * (x.ndim - axis - vector.ndim))
 
 

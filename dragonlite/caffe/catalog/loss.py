@@ -56,7 +56,7 @@ def normalized(
 
 
 def shaped_like(a: Tensor, b: Tensor) -> Tensor:
-    """The targets `b` in the shape of `a`, for each of whose elements they have one."""
+    """The targets `b`, reshaped like `a`. Raises unless batch sizes and counts agree."""
     message = "its bottoms have shapes {} and {}, which differ in batch size or in count"
     require_at_least(min(a.ndim, b.ndim), 1, message, a.shape, b.shape)
     for mine, theirs in ((a.shape[0], b.shape[0]), (a.size, b.size)):

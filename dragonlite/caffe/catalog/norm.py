@@ -13,7 +13,7 @@ from dragonlite.ops.norm import standardize
 
 @layer("BatchNorm", bottoms=1, tops=1, batch_norm=True, gains_only=True)
 def batch_norm(ctx: LayerContext, x: Tensor, parts: int = 1) -> Tensor:
-    """Intel's fork normalises so many `parts` of the batch each by itself."""
+    """BatchNorm. Intel's fork cuts the batch into `parts`, and normalises each by itself."""
     p = ctx.proto.batch_norm_param
     shape = x.shape
     if x.ndim < 2:

@@ -15,6 +15,7 @@ from dragonlite.ops.scan import scan
 
 
 def _projected(ctx: LayerContext, x: Tensor, axis: int, width: int, bias: bool) -> Tensor:
+    """`x` from `axis` on, times a new weight matrix with `width` rows, plus any bias."""
     p = ctx.proto.recurrent_param
     weight = ctx.add_blob((width, product(x.shape[axis:])), p.weight_filler)
     y = x.reshape((product(x.shape[:axis]), weight.shape[1])) @ weight.T

@@ -59,7 +59,7 @@ class Entries(Protocol):
     """An endless sequence of entries, read in passes."""
 
     def read(self, place: Place, start: int, count: int) -> list[tuple[str, Any]]:
-        """`count` entries from number `start` on, each after the words that locate it."""
+        """`count` entries from number `start` on, each as (its location for errors, the entry)."""
 
     def close(self) -> None: ...
 

@@ -40,7 +40,7 @@ class Hdf5Source:
         self._first_file = self._loaded_file = self._files[first]
         self._tables = _read_tables(self._loaded_file, self._names)
         self._lengths[self._loaded_file] = len(self._tables[0])
-        #: Under this key, these samples of the stream are the loaded file's `_rows`.
+        #: A place's key, and the range of samples that the loaded file's `_rows` give under it.
         self._loaded_samples = self.place.key, range(0)
         self.shapes: list[tuple[int, ...]] = [
             (self._batch_size, *table.shape[1:]) for table in self._tables

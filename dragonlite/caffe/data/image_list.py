@@ -42,9 +42,10 @@ def read_image_list(path: str, root: str) -> list[ListedImage]:
 def read_fields(
     path: str, kind: str, form: str, *parsers: Callable[[str], Any]
 ) -> list[tuple[str, list[Any]]]:
-    """Each line of a list whose lines have a `form` such as "name height width", after its place.
+    """The location and the parsed fields of each line of a list.
 
-    There is a parser for each field. A field with spaces goes in quotes.
+    `form` shows the fields in errors, as in "name height width". There is a parser for each field.
+    A field with spaces goes in quotes.
     """
     rows = []
     for number, line in enumerate(map(str.strip, read_lines(path, kind)), start=1):
@@ -62,7 +63,7 @@ def read_fields(
 
 
 def whole_number(text: str) -> int:
-    """ "3.0" is 3 too, as NumPy saves it."""
+    """Parse an int32, which may be written as "3.0", the way NumPy saves it."""
     if not (value := float(text)).is_integer() or abs(value) >= 2**31:
         raise ValueError(text)
     return int(value)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _ENCODER_OPTIONS: dict[str, dict[str, int]] = {"JPEG": {"quality": 95}, "WEBP": {"lossless": True}}
 
 
-# OpenCV's. Pillow has others, and hands PostScript to Ghostscript, which would run it.
+# Only the formats that OpenCV reads. Pillow would hand PostScript to Ghostscript, which runs it.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "SUN")
 
 _PNG, _JPEG, _JPEG_END = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff", b"\xff\xd9"
@@ -122,7 +122,7 @@ def decode_image(content: bytes, color: bool | None = None) -> NDArray[np.uint8]
 
 
 def _pixels(image: Image.Image, color: bool | None) -> NDArray[np.uint8]:
-    """As (height, width, channels): gray, RGB or RGBA."""
+    """The image's pixels as (height, width, channels): gray, RGB or RGBA."""
     if color is False:
         image.draft("L", None)  # a JPEG's own luma, which is what OpenCV takes
     if image.mode.startswith("I"):  # 16-bit gray, which Pillow would clip instead of scaling
@@ -140,6 +140,7 @@ def _pixels(image: Image.Image, color: bool | None) -> NDArray[np.uint8]:
 
 
 def _upright(pixels: NDArray[np.uint8], exif: bytes | None) -> NDArray[np.uint8]:
+    """`pixels`, turned and flipped as the EXIF orientation says."""
     from PIL import Image
 
     tags = Image.Exif()
@@ -153,7 +154,7 @@ def _upright(pixels: NDArray[np.uint8], exif: bytes | None) -> NDArray[np.uint8]
 
 
 def _gray(planes: NDArray[np.uint8], formula: tuple[int, ...], gamma: float) -> NDArray[np.uint8]:
-    """Where a PNG file states its gamma, libpng mixes the colours in linear light."""
+    """Gray from RGB `planes`. If a PNG file states its gamma, libpng mixes in linear light."""
     *weights, rounding = formula
     if abs(gamma - 1) < 0.05:
         mixed = np.einsum("c,chw->hw", np.array(weights, np.int32), planes)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# What a draw is for, so that no two kinds share their numbers.
+# The purposes of random numbers. Each has a generator of its own, so they are independent.
 _BATCH, _ORDER, _SKIP = range(3)
 
 

@@ -41,7 +41,7 @@ class RecordWriter(Protocol):
 
 
 def fetched(records: Iterable[LazyRecord]) -> Iterator[Record]:
-    """These records, with each value read."""
+    """`records`, with each lazy value read."""
     return ((key, value if isinstance(value, bytes) else value()) for key, value in records)
 
 

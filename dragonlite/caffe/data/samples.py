@@ -23,7 +23,7 @@ Sample: TypeAlias = Sequence[NDArray[Any]]
 
 
 def stacked(arrays: Sequence[NDArray[Any]]) -> NDArray[np.float32]:
-    """One top of a batch, from that of each sample."""
+    """One top of a batch: the samples' `arrays` for that top, stacked."""
     if len(shapes := dict.fromkeys(x.shape for x in arrays)) > 1:
         message = f"one batch has samples of shapes {' and '.join(map(str, list(shapes)[:2]))}"
         raise ShapeError(message, fix="resize or crop them to one size, or set batch_size to 1")
@@ -37,7 +37,7 @@ class SampleSource:
     """
 
     def __init__(self, layer: Message, entries: Entries, batch_size: int, rand_skip: int = 0):
-        """A subclass calls this last, since it makes the first sample."""
+        """Make one sample to learn the shapes, so a subclass must call this last."""
         self._entries, self._batch_size, self._rand_skip = entries, batch_size, rand_skip
         self._top_count = len(layer.top)
         self.place = Place.first(new_generator())

@@ -17,7 +17,7 @@ from dragonlite.caffe.formats.weights import read_blob_file
 from dragonlite.errors import NetError, ShapeError
 from dragonlite.proto import Message, caffe_pb2
 
-#: (image, transform_param, generator): the image, changed before it is cropped.
+#: A fork's change to an image before it is cropped. It also takes the transform_param.
 Step: TypeAlias = Callable[[NDArray[Any], Message, np.random.Generator], NDArray[Any]]
 
 # The forks' fields that serve every data layer, under the step that reads them.
@@ -30,7 +30,7 @@ _STEPS = {
     "ssd.images:resize_step": "resize_param",
     "ssd.images:noise_step": "noise_param",
 }
-# Those that only one fork's own data layer reads, by that type.
+# The forks' fields that only one data layer reads, under that layer's description.
 _OWN_FIELDS = {
     "SSD's AnnotatedData": "distort_param expand_param emit_constraint",
     "MobileNet-YOLO's AnnotatedData": "more_resize_param",
@@ -125,7 +125,7 @@ class ImageTransform:
     """
 
     def __init__(self, settings: Message, phase: int, own: str = "") -> None:
-        """`own` names the forks' fields that the layer sees to itself."""
+        """`own` lists the forks' fields that the data layer applies itself, between spaces."""
         stated = {field.name for field, _ in settings.ListFields()} - set(own.split())
         for owner, names in _OWN_FIELDS.items():
             for name in stated.intersection(names.split()):
@@ -149,7 +149,7 @@ class ImageTransform:
         self._centres_mean = any(self.crop) and any("rand" in x or "stretch" in x for x in stated)
 
     def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """What becomes of an image of this CHW shape. Raises if the settings do not suit it."""
+        """The shape of a transformed CHW image of `shape`. Raises if the settings do not fit."""
         channels, height, width = shape
         if self._mean_image is not None and not (
             self._mean_image.shape == shape
@@ -180,7 +180,7 @@ class ImageTransform:
         return [float(plane.mean()) for plane in mean]
 
     def shape_for(self, image: NDArray[Any]) -> tuple[int, ...]:
-        """`output_shape`, after the forks' steps. It draws none of the batches' numbers."""
+        """The shape of `image` after the forks' steps and the crop. No batch's draws are used."""
         return self.output_shape(self.prepared(image, np.random.default_rng(0)).shape)
 
     def prepared(self, image: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
@@ -207,7 +207,7 @@ class ImageTransform:
         return self._scaled(result)
 
     def drawn(self, image: NDArray[Any], rng: np.random.Generator) -> NDArray[np.float32]:
-        """All of the transform, for one CHW image."""
+        """One CHW image after the whole transform, with random choices from `rng`."""
         image = self.prepared(image, rng)
         return self.applied(image, self.window(image.shape, rng))
 
@@ -216,7 +216,7 @@ class ImageTransform:
         return self.drawn(image, self._rng)[np.newaxis] if self.steps else self(image[np.newaxis])
 
     def begin_batch(self, place: Place) -> None:
-        """Later calls draw the crops and mirrors of the batch at `place`."""
+        """Draw later crops and mirrors from the generator of the batch at `place`."""
         if self._mirror or self.steps or (any(self.crop) and self._random_crops):
             self._rng = place.draws()
 

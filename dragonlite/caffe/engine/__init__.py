@@ -1,1 +1,1 @@
-"""How a net runs: fused plans for whole passes, layer mode for the rest, and replay."""
+"""Building a net from its definition, and running its passes."""

@@ -50,6 +50,8 @@ def _with_splits(definition: NetDefinition) -> list[LayerSpec]:
 
 
 class Assembly:
+    """The layers, blobs and parameters of one net, built in order from its definition."""
+
     def __init__(
         self,
         definition: NetDefinition,
@@ -57,17 +59,18 @@ class Assembly:
         types: Callable[[LayerSpec], LayerType] = type_of,
         shared: Sequence[Parameter] = (),
     ):
-        """`shared` are the parameters of a net from the same definition, to use in place of new.
+        """Build the layers. A replica passes its original's parameters as `shared`.
 
         Most parameters have no values until they are loaded, or `fill` is called.
         """
         self.naming, self._types = naming, types
         self.definition, self.name = definition, definition.name
         self.layers: list[NetLayer] = []
-        #: The user's side of each layer.
+        #: The `caffe.Layer` that users see for each layer.
         self.models: list[python_layer.Layer] = []
         self.blobs: dict[str, Blob] = {}
         self.loss_weights: dict[str, float] = {}
+        #: The storages whose `data` or `diff` has been handed out since `Habits` last checked.
         self.looks: set[Storage] = set()
         self._table = ParameterTable(naming, shared)
         self._writers: dict[Blob, tuple[NetLayer, int]] = {}
@@ -76,7 +79,7 @@ class Assembly:
         if definition.key and types is type_of:
             self._key = cache.key_of("set-up", definition.key, chosen_precision())
         known: dict[int, SetUp] = (self._key and cache.recall(self._key)) or {}
-        #: By the layers' numbers.
+        #: The cached result of setting up each built-in layer, by the layer's number.
         self._set_ups = dict(known)
         for spec in definition.wired or _with_splits(definition):
             with blaming(spec.origin):
@@ -93,7 +96,7 @@ class Assembly:
         #: The parameters that a backward pass gives a gradient.
         self.reached: set[Parameter] = set()
         self.force_backward = definition.force_backward
-        #: Replaced whenever `follow_settings` finds a change.
+        #: What the graphs depend on. `follow_settings` makes a new list when any of it changes.
         self.settings: list[object] = []
         self.follow_settings()
 
@@ -160,6 +163,7 @@ class Assembly:
         return layer
 
     def _set_up(self, layer: NetLayer, record: SetUp | None) -> None:
+        """Declare the layer's parameters and shape its tops, from `record` if the cache has one."""
         number, kind, shapes = len(self.layers), layer.kind, [x.shape for x in layer.bottoms]
         if record:
             layer.owned.repeat(layer.spec, record.declared)

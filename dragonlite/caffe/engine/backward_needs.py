@@ -9,6 +9,10 @@ from dragonlite.caffe.engine.layer import NetLayer
 
 
 def mark_backward_needs(layers: Sequence[NetLayer], force: bool) -> None:
+    """Set each layer's `needs_backward`, `bottom_needs` and `parameter_needs`.
+
+    `force` is the net's `force_backward`.
+    """
     _mark_what_depends_on_weights(layers)
     _unmark_what_no_loss_uses(layers)
     if force:

@@ -16,7 +16,10 @@ def over_batches(
     feeds: Mapping[str, ArrayLike],
     size: int,
 ) -> list[dict[str, Array]]:
-    """Join what `run` gives for each batch. The last is padded with zeros, and trimmed again."""
+    """Call `run` on `feeds` in batches of `size`, and concatenate its results.
+
+    The last batch is padded with zeros, and the results for that padding are dropped.
+    """
     arrays = {name: np.asarray(values) for name, values in feeds.items()}
     counts = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
     if len(set(counts.values())) != 1 or not size or not all(counts.values()):

@@ -25,16 +25,19 @@ _MAX_COUNT = 2**40  # a larger blob is a typo, on any machine
 
 
 class Blob:
-    """`data` and `diff` are live: they show later passes, and writing to them takes effect."""
+    """A float32 array and its gradient.
+
+    `data` and `diff` are live views: they show later passes, and writing to them takes effect.
+    """
 
     def __init__(self, name: str = "", looks: set[Storage] | None = None):
         self.name = name
         self.data_storage = Storage((0,))
         self._diff = Storage((0,))
         self.find_tensor: Callable[[], Tensor] | None = None
-        #: Where the net learns what is being looked at.
+        #: Shared with the net, which keeps the storages that are added here in its later plans.
         self._looks = set() if looks is None else looks
-        #: The net's, for a blob that a user holds. The net's own are used only during its turn.
+        #: The net's lock, in a blob that a user holds. The engine's own blobs need none.
         self.turn: WatchedTurn | None = None
 
     @property
@@ -90,7 +93,7 @@ class Blob:
         return math.prod(self.shape)
 
     def reshape(self, *dims: int) -> None:
-        """The contents stay unless the blob grows beyond any size it has had."""
+        """Change the shape. The contents stay unless the blob grows beyond any size it has had."""
         try:
             shape = tuple(map(operator.index, dims))
         except TypeError:

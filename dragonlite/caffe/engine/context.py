@@ -39,7 +39,10 @@ class LayerContext:
         frozen_statistics: bool | None = None,
         fills: bool = True,
     ):
-        """Unless it `fills`, new parameters get their values once the whole net is built."""
+        """With `fills`, a new parameter gets its values at once, not after the net is built.
+
+        `state` has the values that earlier layers of the same pass gave to shared state.
+        """
         self.proto = spec.proto
         #: The layer's own block, if its type was registered with a schema.
         self.params: Message = None
@@ -95,9 +98,9 @@ class LayerContext:
         return self._prepare(index, tensor)
 
     def preparing(self, prepare: Callable[[int, Tensor], Tensor]) -> Self:
-        """This context, whose `add_blob` now gives `prepare(index, parameter)`.
+        """Make `add_blob` return `prepare(index, parameter)`, and return this context.
 
-        So a fork can change the weights that one of BVLC's layers computes with.
+        With it, a fork can change the weights that one of BVLC's layers computes with.
         """
         self._prepare = prepare
         return self
@@ -113,7 +116,10 @@ class LayerContext:
         return leaf
 
     def counter(self) -> Callable[[int, int], int]:
-        """For a host layer, a count that snapshots keep. `advance(step, period)` gives it first."""
+        """A counter for a host layer, which snapshots save.
+
+        The result, `advance(step, period)`, returns the count and then adds `step` modulo `period`.
+        """
         storage = self.carried((1,)).storage
         assert storage is not None
         storage.write(np.zeros(1))
@@ -140,7 +146,7 @@ class LayerContext:
         return self._frozen_statistics or not self.training
 
     def random_stream(self) -> Tensor:
-        """The state for this pass's random draw."""
+        """The generator state for this pass's random numbers. It advances after each pass."""
         self._owned.stream = self._owned.stream or new_stream()
         stream = self._leaf_for(self._owned.stream)
         self.updates[stream] = advanced(stream)
@@ -153,7 +159,10 @@ class LayerContext:
         return self._leaf_for(self._owned.constant)
 
     def first_sizes(self, sizes: Shape) -> list[int]:
-        """What these sizes were as the net was built. They take the place of a `constant`."""
+        """The values that the symbolic `sizes` had when the net was built.
+
+        They are stored as the layer's one `constant`, so a layer cannot use both.
+        """
         return list(
             self.constant(lambda: np.array(constant_shape(sizes), np.int64)).get_value().tolist()
         )

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Declared(NamedTuple):
     """`Declarations` as plain data."""
 
-    #: Of each parameter: its shape, its first values, and whether it has a gradient.
+    #: For each parameter: its shape, its filler, and whether it has a gradient.
     parameters: list[tuple[tuple[int, ...], Start, bool]]
     stream: bool
     constant: Array | None
@@ -30,7 +30,7 @@ class Declared(NamedTuple):
 
 
 class SetUp(NamedTuple):
-    """All that came of setting a built-in layer up, which spares a later net from building it."""
+    """The result of setting up a built-in layer. With it, a later net need not build the layer."""
 
     bottoms: list[tuple[int, ...]]
     kind: LayerType
@@ -71,6 +71,7 @@ class Declarations:
         return Declared(self._starts, bool(self.stream), constant, len(self.carried), updated)
 
     def repeat(self, spec: LayerSpec, record: Declared) -> None:
+        """Declare again all that `record` lists, without building the layer."""
         for parameter in record.parameters:
             self.add(spec, *parameter)
         self.stream = new_stream() if record.stream else None

@@ -40,23 +40,27 @@ class Start(NamedTuple):
         if filler.type not in _TYPES:
             fix = did_you_mean(filler.type, _TYPES) or f"use one of {', '.join(_TYPES)}"
             raise NetError(f"unknown filler type {filler.type!r}", fix=fix)
-        if filler.type == "msra" and filler.alpha:  # happynear's, for a leaky ReLU
+        if filler.type == "msra" and filler.alpha:  # in happynear's fork, for a leaky ReLU
             options = {"variance_norm": filler.variance_norm, "scale": 2 / (1 + filler.alpha**2)}
             return cls(filler.type, options)
         return cls(filler.type, {name: getattr(filler, name) for name in _TYPES[filler.type]})
 
     @property
     def _generators(self) -> int:
+        """How many random generators the filler draws from."""
         if self.filler in ("constant", "bilinear"):
             return 0
         return 1 if self.options.get("sparse", -1) < 0 else 2
 
     def check(self, shape: tuple[int, ...]) -> None:
-        """Raise what making the values would, without the work."""
+        """Raise any error that filling `shape` would, without drawing the values."""
         self._drawn(() if self._generators else shape, Reserved(0, 0))
 
     def deferred(self, shape: tuple[int, ...]) -> Callable[[], Array]:
-        """Gives the values that would be drawn now. Weights from a file may make them needless."""
+        """A function that draws the values later, from seeds that are reserved now.
+
+        It is never called if a weights file supplies the parameter.
+        """
         return functools.partial(self._drawn, shape, reserve(self._generators))
 
     def _drawn(self, shape: tuple[int, ...], seeds: Reserved) -> Array:
@@ -71,4 +75,4 @@ class Start(NamedTuple):
         except ShapeError as error:
             if isinstance(error, RuntimeError) or self.filler == "constant":
                 raise
-            raise NetError(error.message, fix=error.fix) from None  # Caffe's is a RuntimeError
+            raise NetError(error.message, fix=error.fix) from None  # pycaffe raises RuntimeError

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class LayerSettings(NamedTuple):
-    """What a layer's graph depends on, that can change while its net lives."""
+    """The settings that a layer's graph depends on, and that can change after its net is built."""
 
     mode: Mode
     needs_backward: bool

@@ -24,7 +24,7 @@ def set_grids(layers: Sequence[NetLayer], grids: Mapping[NetLayer, Sequence[Grid
 
 
 def load_grids(layers: Sequence[NetLayer], entries: Sequence[LayerWeights], source: str) -> None:
-    """Layers that share a name take that name's entries in turn."""
+    """Set the layers' grids from a file's `entries`. Layers of one name take theirs in turn."""
     waiting, grids = by_name(entries), {}
     for layer in layers:
         if (entry := next(waiting[layer.name], None)) and entry.grids:

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dragonlite.core.storage import Storage
 from dragonlite.runtime.operations import Operation
 
-# After a backward pass, so many rounds save for another. Two serve a loop that runs forward twice
-# for each backward pass, as Q-learning does.
+# For this many rounds after a backward pass, forward passes save their activations for another.
+# Two serve a loop that runs forward twice for each backward pass, as Q-learning does.
 _SAVING_ROUNDS = 2
 _IS_LENT = operator.attrgetter("memory.lent")
 
@@ -22,7 +22,7 @@ class Habits:
     """
 
     def __init__(self, looks: set[Storage]):
-        #: Blobs add to it whatever they hand out.
+        #: The storages whose `data` or `diff` was handed out in this round. Blobs add to it.
         self._looks = looks
         self._looked_before: set[Storage] | None = None
         self._lent: set[Storage] = set()
@@ -54,17 +54,22 @@ class Habits:
             self.cuts = self._cuts_wished_for = frozenset()
 
     def after_pass(self) -> None:
+        """Bring up to date the arrays that the user still holds."""
         for storage in self._lent:
             storage.for_reading()  # nothing would tell us when a kept array is read
 
     def note_reads(self, storages: Iterable[Storage]) -> None:
+        """Count `storages` as looked at in this round."""
         self._looks.update(storages)
 
     def note_backward(self) -> None:
         self._rounds_since_backward = 0
 
     def wish_for_cuts(self, layers: Iterable[Operation]) -> None:
-        """A backward pass went layer by layer, as it would not have with cuts before these."""
+        """Note that cuts before `layers` would have spared a backward pass going layer by layer.
+
+        A cut is made the second time that it is wished for.
+        """
         wished = frozenset(layers)
         self.cuts |= wished & self._cuts_wished_for
         self._cuts_wished_for |= wished

@@ -38,7 +38,7 @@ def _store(storages: Sequence[Storage], arrays: Sequence[Array]) -> None:
 
 @contextmanager
 def around_forward(hooks: Hooks, bottoms: Sequence[Blob], tops: Sequence[Blob]) -> Iterator[None]:
-    """What `forward_pre` hooks return is written into `bottoms`."""
+    """Fire the forward hooks round the block. Their results replace `bottoms` and `tops`."""
     if _has(hooks, "forward_pre"):
         _store([b.data_storage for b in bottoms], fire(hooks, "forward_pre", _data(bottoms), ()))
     inputs = _data(bottoms) if _has(hooks, "forward") else []

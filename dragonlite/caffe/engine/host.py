@@ -30,7 +30,7 @@ class ObjectLayer(HostLayer):
 
     def set_up(self) -> None:
         built = self.kind.build(self.context())
-        #: What has the methods, unless `public` does.
+        #: The object whose methods are called; None for a user's layer, which is `public` itself.
         self._object = None if isinstance(built, python_layer.Layer) else built
         if self._object is None:
             built.blobs, built.type = self.public.blobs, self.type

@@ -89,7 +89,7 @@ class NetLayer(Operation):
         return dict(zip(names, (parameter.tensor for parameter in self.parameters), strict=False))
 
     def apply(self, bottoms: list[Tensor]) -> list[Tensor]:
-        """The tops, as part of a scripted graph."""
+        """Call the layer on `bottoms` as part of a scripted graph, and return its tops."""
         from dragonlite.graph.deferred import call_for_several
         from dragonlite.graph.tensor import Tensor
 
@@ -101,7 +101,10 @@ class NetLayer(Operation):
         return [top.tensor for top in self.tops]
 
     def publish(self) -> python_layer.Layer:
-        """Finish `public`, which the caller must keep. It owns this object, not the other way."""
+        """Complete the user's side of the layer, and return it.
+
+        The caller must keep it alive: this object refers to it only weakly, to avoid a cycle.
+        """
         public = self.public
         public._site, self._public = self, weakref.ref(public)
         blobs = (
@@ -132,7 +135,8 @@ class HostLayer(NetLayer, HostCall):
 
     @property
     def movable(self) -> bool:
-        return not any(self.bottom_needs)  # or it would go back after the layers before it
+        """Whether the scheduler may run the layer early, ahead of the compiled layers."""
+        return not any(self.bottom_needs)  # moving it would put its backward pass out of order
 
 
 class InputLayer(HostLayer):

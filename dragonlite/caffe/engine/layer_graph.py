@@ -25,7 +25,10 @@ from dragonlite.runtime.operations import Gradients, Held, Holder, Trace
 
 
 class LayerGraph(Trace):
-    """`state` holds the values that earlier layers of the same pass gave to leaves."""
+    """The graph of one layer, built on `inputs`.
+
+    `state` holds the values that earlier layers of the same pass gave to leaves.
+    """
 
     def __init__(
         self,
@@ -88,7 +91,10 @@ class LayerGraph(Trace):
         )
 
     def scripted_tops(self) -> list[Tensor]:
-        """The tops, bringing their updates along. State that passes would carry starts at zero."""
+        """The tops for a scripted graph, with the updates of running statistics attached.
+
+        Recurrent state, which a net carries from pass to pass, starts at zero.
+        """
         zeros = {x: full(0, x.shape, x.dtype) for x in self.carried.values()}
         tops = []
         with origin_scope(self.layer.spec.origin):
@@ -121,6 +127,7 @@ class LayerGraph(Trace):
 def _on_grids(
     tops: Sequence[Tensor], bottoms: Sequence[Tensor], grids: Sequence[Grid | None]
 ) -> list[Tensor]:
+    """`tops`, computed from bottoms that are quantised to `grids`."""
     by_number: dict[int | None, Grid | None] = dict(enumerate(grids))
     sites = sites_in(ancestors(tops, set(bottoms)))
     found = {site: grid for site in sites if (grid := by_number.get(site.among(bottoms)))}
@@ -133,7 +140,7 @@ def _built_on(layer: GraphLayer, shapes: list[tuple[int, ...]]) -> LayerGraph:
 
 
 def rounded_parameters(layer: GraphLayer) -> dict[int, int]:
-    """The numbers of the parameters that it reads in 8 bits, each with the axis of its scales."""
+    """The parameters that the layer reads in 8 bits: for each number, the axis of its scales."""
     shapes = [layer.usual_shapes[blob.data_storage] for blob in layer.bottoms]
     axes = rounded_leaves(_built_on(layer, shapes).nodes)
     return {n: axes[x.tensor] for n, x in enumerate(layer.parameters) if x.tensor in axes}

@@ -19,7 +19,7 @@ class Losses:
             for top, weight in zip(layer.tops, layer.loss_weights, strict=True)
             if weight
         ]
-        #: Each loss, after the number of its layer.
+        #: A (layer number, top) pair for each top that has a loss weight.
         self.tops = [(number, top) for number, top, _ in found]
         # A backward pass overwrites the diff of a loss that is computed in place.
         self._in_place = {
@@ -39,6 +39,7 @@ class Losses:
         ]
 
     def restore_weights(self, layers: range) -> None:
+        """Write the loss weight back into the diff of each loss that is computed in place."""
         for number, top in self.tops if self._in_place else ():
             if number in layers and top in self._in_place:
                 top.diff_storage.write(np.broadcast_to(self._in_place[top].read(), top.shape))

@@ -24,7 +24,7 @@ def set_mode_cpu() -> None:
 
 
 def set_mode_gpu() -> None:
-    """With no GPU this warns and stays on the CPU, unless DRAGONLITE_STRICT is set."""
+    """Run nets on the GPU. With none, warn and stay on the CPU, or raise if DRAGONLITE_STRICT."""
     _mode.chosen = _gpu_or_host(_mode.gpu_index)
 
 
@@ -36,7 +36,7 @@ def set_device(device_id: int) -> None:
 
 
 def chosen_device() -> Device:
-    """An enclosing `device_scope` wins, then the mode, then DRAGONLITE_DEVICE."""
+    """The device for a pass: that of `device_scope`, or else of the mode, or DRAGONLITE_DEVICE."""
     return current_device() or _mode.chosen or Device.default()
 
 

@@ -45,6 +45,6 @@ class Naming:
             return self._workspace
 
     def forget_gradients(self) -> None:
-        """After a backward pass, `<blob>_grad` means the blob's diff again."""
+        """Make `<blob>_grad` name the blob's diff again, and not a scripted graph's gradient."""
         if self._workspace is not None:
             self._workspace.latest_gradients.clear()

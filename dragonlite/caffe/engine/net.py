@@ -301,6 +301,7 @@ class Net(Model):
         return self._turn.run(run)
 
     def _for_caller(self, live: dict[str, Array]) -> dict[str, Array]:
+        """The live arrays for the thread that made the net; copies if other threads use it."""
         if threading.get_ident() == self._maker and not self._turn.shared:
             return live
         return {name: array.copy() for name, array in live.items()}
@@ -411,7 +412,7 @@ class Net(Model):
         )
 
     def _repr_svg_(self) -> str:
-        """How a notebook shows it. The drawing code loads only now."""
+        """The net's diagram, for notebooks."""
         from dragonlite.caffe.survey.built import survey_built
         from dragonlite.caffe.survey.diagram import net_diagram
         from dragonlite.report.svg import as_svg
@@ -442,6 +443,7 @@ class Net(Model):
         role: str,
         storage_of: Callable[[Blob], Storage],
     ) -> None:
+        """Write the `given` arrays into the blobs `names`, which are the inputs or the outputs."""
         if given and set(given) != set(names):
             message = f"arrays were given for {sorted(given)}, but the {role} are {list(names)}"
             raise NetError(message, fix="give all of them, or none")
@@ -464,7 +466,7 @@ class Net(Model):
 
 
 def _phase_number(phase: Any) -> Any:
-    """Dragon names the phase. Anything else, such as the path of the weights, stays as it is."""
+    """The number of a phase that is given by name, as Dragon does. Other values pass through."""
     named = isinstance(phase, str) and phase.upper() in PHASES
     return PHASES.index(phase.upper()) if named and not os.path.isfile(phase) else phase
 
@@ -477,14 +479,15 @@ def net_from(definition: NetDefinition) -> Net:
 
 
 def engine_of(net: Net) -> Engine:
-    """It is no public attribute, since scripts give nets attributes of their own."""
+    """The net's engine. It is no public attribute, since scripts give nets their own."""
     return net._engine
 
 
 class _UnknownLayerError(UnknownNameError, ValueError):
-    """pycaffe looks layers up in a list."""
+    """Also a ValueError, since pycaffe looks layers up with `list.index`."""
 
 
 def _spreads(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Whether `shape` broadcasts to `target`."""
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(a in (1, b) for a, b in pairs)

@@ -20,7 +20,7 @@ MOMENTS = ("before_forward", "after_forward", "before_backward", "after_backward
 
 
 def _imported(name: str) -> Any:
-    """Something from this package that most processes never need, as "module:member"."""
+    """The "module:member" `name` of this package, imported late since few processes need it."""
     return resolved(f"{__package__}.{name}")
 
 
@@ -37,9 +37,9 @@ class Observers:
     def __init__(self, layers: Sequence[NetLayer]):
         self._layers = layers
         self._numbers: dict[Operation, int] = {x: number for number, x in enumerate(layers)}
-        #: Each is called with a layer's number.
+        #: pycaffe's callbacks, by moment. Each is called with a layer's number.
         self.callbacks: dict[str, list[Callable[[int], object]]] = {x: [] for x in MOMENTS}
-        #: Whether to log the size of every blob.
+        #: Whether to log the mean magnitude of every blob.
         self.debug_info = False
         self.hooks: dict[Operation, LayerHooks] = {}
 
@@ -70,7 +70,7 @@ class Observers:
 
     @contextmanager
     def around_backward(self, layer: Operation) -> Iterator[None]:
-        """The callbacks are called for a layer that needs no backward pass too."""
+        """Fire a layer's backward hooks, and its callbacks even if it needs no backward pass."""
         number, hooks = self._numbers[layer], self.hooks.get(layer)
         self._call("before_backward", number)
         with hooks.around_backward() if hooks and layer.needs_backward else nullcontext():

@@ -31,7 +31,7 @@ class LayerOp(HostOp, MultipleResults):
 
         @property
         def initial_shapes(self) -> Callable[..., Sequence[tuple[int, ...]]]:
-            """(*bottoms' shapes): the tops' shapes before any pass. Raises if they do not fit."""
+            """Gives the tops' first shapes from the bottoms', and raises if those do not fit."""
 
     def grad(self, dy: ItemGradients, y: Tensor, *inputs: Tensor) -> Gradients:
         return [full(0, x.shape, x.dtype) for x in inputs]
@@ -47,9 +47,9 @@ class LayerOp(HostOp, MultipleResults):
 class HostFunction(LayerOp):
     """A host layer that is one function of arrays, and has no gradient."""
 
-    #: (*bottoms): the tops.
+    #: Computes the tops from the bottoms' arrays.
     run: Callable[..., Sequence[Array]]
-    #: (*bottoms' shapes): the tops' shapes, with None for a size that depends on values.
+    #: Gives the tops' shapes from the bottoms', with None for a size that depends on values.
     #: It raises if the bottoms do not fit.
     shapes: Callable[..., Sequence[Sequence[Dim | None]]]
 

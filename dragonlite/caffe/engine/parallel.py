@@ -29,7 +29,7 @@ def has_nccl() -> bool:
 
 
 def solver_count() -> int:
-    """As it was set, or else the number of MPI ranks that train together."""
+    """The count from `set_solver_count`, or else the number of MPI ranks that train together."""
     return _started().size if _stated.count is None else _stated.count
 
 
@@ -50,7 +50,7 @@ def set_solver_rank(rank: int) -> None:
 
 
 def set_multiprocess(multiprocess: bool) -> None:
-    """Each rank is always a process."""
+    """Does nothing, since each rank is always a process of its own."""
 
 
 class _Solver(Protocol):

@@ -63,7 +63,7 @@ class Parameter:
         self.differentiable = differentiable
         #: The multipliers that a `param` block has stated.
         self.stated: dict[str, float] = {}
-        #: Until it has values: what gives its first, and where it was declared.
+        #: Until the parameter has values: a function that draws them, and the origin for errors.
         self.unfilled: tuple[Callable[[], Array], Origin] | None = None
         self._tensors = _Tensors(blob, differentiable, naming)
         blob.find_tensor = self._tensors.tensor
@@ -83,7 +83,7 @@ class Parameter:
 
     @property
     def lr_mult(self) -> float:
-        """As the prototxt has it."""
+        """The prototxt's `lr_mult`; 0 for a parameter that has no gradient."""
         return self.stated.get("lr_mult", 1.0) if self.differentiable else 0.0
 
     @property
@@ -91,6 +91,7 @@ class Parameter:
         return self.stated.get("decay_mult", 1.0)
 
     def share(self, storage: Storage) -> None:
+        """Use `storage`, another parameter's, in place of this one's own."""
         if storage is self.storage:
             return
         self.storage = self.blob.data_storage = self._tensors.data = storage
@@ -99,7 +100,7 @@ class Parameter:
         revisions.advance()
 
     def fill(self) -> None:
-        """Give it its first values, unless it has others by now."""
+        """Run the filler, unless the parameter has been loaded or filled already."""
         if self.unfilled:
             (values, origin), self.unfilled = self.unfilled, None
             with blaming(origin):
@@ -107,10 +108,10 @@ class Parameter:
 
 
 class ParameterTable:
-    """In the order of their first use, which is that of a solver's history."""
+    """A net's parameters in the order of first use, which is that of a solver's history."""
 
     def __init__(self, naming: Naming, shared: Sequence[Parameter] = ()):
-        """The parameters take the storages of `shared`, those of a net with the same layers."""
+        """For a replica, `shared` are the original's parameters, whose storages it uses."""
         self._given, self._naming = shared, weakref.ref(naming)
         self.all: list[Parameter] = []
         self._shared: dict[str, Parameter] = {}

@@ -58,4 +58,4 @@ class PreprocessingNet(Net):
 
 
 class _NoImageInputError(NetError, IndexError):
-    """pycaffe indexes an empty list."""
+    """Also an IndexError, since pycaffe fails by indexing its empty list of inputs."""

@@ -52,7 +52,7 @@ class LayerMethods:
 
 
 class Layer(LayerMethods, Model):
-    """A subclass overrides `setup`, `reshape`, `forward` and `backward`.
+    """A layer of a net. A subclass overrides `setup`, `reshape`, `forward` and `backward`.
 
     `reshape` runs before every `forward`. Parameters are added in `setup`, with
     `self.blobs.add_blob(*shape)`. Called on tensors, a layer gives its tops as tensors.
@@ -75,7 +75,7 @@ class Layer(LayerMethods, Model):
 
     @property
     def blobs(self) -> BlobVec:
-        """Its parameters."""
+        """The layer's parameters."""
         return self.__blobs
 
     @blobs.setter
@@ -86,7 +86,7 @@ class Layer(LayerMethods, Model):
             self.__blobs = blobs
 
     def __init__(self, layer_parameter: object = None):
-        """Caffe passes the `LayerParameter`."""
+        """Ignores its argument, which is there because Caffe passes the `LayerParameter`."""
 
     def _build(self, *bottoms: Any, **options: Any) -> Any:
         if self._site is None:

@@ -15,7 +15,10 @@ from dragonlite.proto import caffe_pb2
 
 
 def read_definition(path: StrPath, phase: int, stated: Mapping[str, object]) -> NetDefinition:
-    """The file's own `state` overrides `phase`, and the fields of a `NetState` in `stated` both."""
+    """The definition of the net in the prototxt at `path`.
+
+    The file's own `state` overrides `phase`. `stated` has `NetState` fields that override both.
+    """
     content = read_bytes(path, "prototxt", MAX_PROTOTXT_BYTES)
     parts = os.fspath(path), cache.digest(content), phase, stated, stated_fork()
     key = cache.key_of("definition", *parts)
@@ -33,6 +36,7 @@ def read_definition(path: StrPath, phase: int, stated: Mapping[str, object]) -> 
 
 
 def _has_only_our_forks(definition: NetDefinition) -> bool:
+    """Whether the definition may be cached: the key does not cover other packages' forks."""
     from dragonlite.caffe.formats.dialects.index import BUILT_IN
 
     return all(name in BUILT_IN for name, _ in definition.forks)

@@ -61,13 +61,13 @@ class LayerType(NamedTuple):
     synthetic: bool = False
     #: Building the layer imports a module that the prototxt names.
     user_code: bool = False
-    #: It is ours, and what it builds depends on nothing but the layer's own block and bottoms.
+    #: The type is DragonLite's, so a layer depends only on its block and bottoms, and is cacheable.
     built_in: bool = False
     #: For a layer that reads files, the block that has its `source` and `batch_size`.
     source_block: str = ""
-    #: (layer, its first top's likely shape): all its tops' likely shapes, if its files are absent.
+    #: For a data layer whose files are absent: guesses all its tops' shapes from the first one's.
     assumed_shapes: Callable[[Message, tuple[int, ...]], Sequence[tuple[int, ...]]] | None = None
-    #: (stored arrays, the parameters' shapes): the arrays that its fork would load in their place.
+    #: Converts stored arrays to the parameters' shapes, as the layer's fork does on loading them.
     adapts_weights: Callable[[list[Array], list[tuple[int, ...]]], list[Array]] | None = None
     #: Gives the shapes that size the tops until the first pass, from the bottoms' declared ones.
     #: Those may be placeholders, where the layer's fork checks nothing as the net is built.
@@ -76,7 +76,7 @@ class LayerType(NamedTuple):
     stand_in: Callable[[LayerSpec], LayerType | None] | None = None
 
 
-#: By fork and name. The fork is "" for BVLC's.
+#: The registered types, by fork and name. The fork is "" for BVLC's.
 _TYPES: dict[tuple[str, str], LayerType] = {}
 #: The types that users register outside any fork. They replace all others of their names.
 _USERS: dict[str, LayerType] = {}
@@ -137,7 +137,7 @@ def layer_type_list() -> list[str]:
 
 
 def forks_type(name: str, fork: str = "") -> LayerType | None:
-    """A fork's type, whatever users have registered. Without `fork`, the first to have one.
+    """The type `name` of `fork`, or else of the first fork that has it. Ignores users' types.
 
     The fork's module is imported by name, since it imports this one.
     """
@@ -151,6 +151,7 @@ def forks_type(name: str, fork: str = "") -> LayerType | None:
 
 
 def find_type(name: str, fork: str = "") -> LayerType | None:
+    """The user's type `name` if there is one, or else the fork's."""
     return _USERS.get(name) or forks_type(name, fork)
 
 

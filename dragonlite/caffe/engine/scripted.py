@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class ScriptedNet:
-    """Every net has one, so it imports the graph only when a tensor is asked for."""
+    """The tensors of a net's blobs. Every net has one, so it imports the graph only on use."""
 
     def __init__(self, net: Assembly, mode: Mode):
         self._net, self._mode = net, mode

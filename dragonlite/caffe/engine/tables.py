@@ -15,7 +15,7 @@ _V = TypeVar("_V")
 
 
 class Ordered(OrderedDict[str, _V]):
-    """With Python 2's spellings, which are in most pycaffe scripts."""
+    """An OrderedDict with Python 2's methods, which most pycaffe scripts use."""
 
     def iteritems(self) -> Iterator[tuple[str, _V]]:
         return iter(self.items())
@@ -31,7 +31,7 @@ class Ordered(OrderedDict[str, _V]):
 
 
 class Table(Ordered[_V]):
-    """What a net shows of itself. An entry cannot be replaced; `fix` says what to do instead."""
+    """A dict such as `net.blobs`. An entry cannot be replaced; `fix` says what to do instead."""
 
     def __init__(self, name: str, entries: Iterable[tuple[str, _V]], fix: str):
         super().__init__()
@@ -52,7 +52,7 @@ class Table(Ordered[_V]):
         return Ordered(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is an ordinary dict."""
+        """Copy and pickle as a plain `Ordered`, whose entries can be replaced."""
         return Ordered, (list(self.items()),)
 
     def __or__(self, other: Any) -> Any:
@@ -60,6 +60,8 @@ class Table(Ordered[_V]):
 
 
 def _unless_parameters(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The list `method`, made to raise on the parameters of a layer that is in a net."""
+
     @functools.wraps(method)
     def change_length(self: BlobVec, *arguments: Any) -> Any:
         if self.parameters is not None:
@@ -73,7 +75,7 @@ def _unless_parameters(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class BlobVec(list[Blob]):
-    """A list of blobs. If they are a layer's `parameters`, one that is assigned is shared."""
+    """A list of blobs. In a layer's list of `parameters`, assigning a blob shares its weights."""
 
     def __init__(
         self, iterable: Iterable[Blob] = (), /, parameters: Sequence[Parameter] | None = None

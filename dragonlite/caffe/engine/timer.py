@@ -8,7 +8,7 @@ from dragonlite.caffe.engine.mode import current_backend
 
 
 class Timer:
-    """On a GPU it waits for the work that is queued, as it starts and as it stops."""
+    """A stopwatch. On a GPU it waits for the queued work, as it starts and as it stops."""
 
     def __init__(self) -> None:
         self._started: float | None = None

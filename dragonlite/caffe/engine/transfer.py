@@ -32,7 +32,7 @@ _USUAL_IN_TRAINING = {"", "Accuracy", "Data", "Input", "SoftmaxWithLoss", "Split
 
 
 def _by_name(layers: Sequence[NetLayer]) -> dict[str, NetLayer]:
-    """Nets reuse names for layers without weights; one with weights comes first."""
+    """The layers by name. Where several share a name, the first that has weights wins."""
     found: dict[str, NetLayer] = {}
     for layer in sorted(layers, key=lambda layer: not layer.parameters):
         found.setdefault(layer.name, layer)
@@ -80,6 +80,7 @@ def _owned(layers: Sequence[NetLayer]) -> dict[NetLayer, set[int]]:
 
 
 def _misfit(layer: NetLayer, blobs: _Blobs, needed: set[int]) -> str | None:
+    """Why the stored `blobs` do not fit the layer, or None. `needed` numbers those it must get."""
     if not needed <= blobs.keys() <= set(range(len(layer.blobs))):
         return f"it has {len(layer.blobs)} parameters, but {len(blobs)}"
     for index, values in blobs.items():
@@ -121,6 +122,7 @@ def load_embedded_weights(layers: Sequence[NetLayer]) -> None:
 
 
 def _adapted(layer: NetLayer, blobs: _Blobs) -> _Blobs:
+    """The stored `blobs`, converted as the layer's fork would on loading them."""
     if layer.kind.adapts_weights is None or list(blobs) != list(range(len(blobs))):
         return blobs
     arrays = layer.kind.adapts_weights([blob.data for blob in blobs.values()], layer.owned.shapes)
@@ -128,7 +130,11 @@ def _adapted(layer: NetLayer, blobs: _Blobs) -> _Blobs:
 
 
 def load_weights(layers: Sequence[NetLayer], path: StrPath, skips_misfits: bool = False) -> None:
-    """Stored layers that the net lacks are skipped. On a mismatch, nothing is changed."""
+    """Load a caffemodel, an HDF5 file or an int8 file into the layers of the same names.
+
+    Stored layers that the net lacks are skipped. A layer whose weights do not fit raises before
+    anything is changed, or with `skips_misfits` keeps its own.
+    """
     targets, source = _by_name(layers), os.fspath(path)
     entries: list[LayerWeights] = []
     if is_hdf5(source):
@@ -181,7 +187,7 @@ def _warn_of_missing_weights(
 
 
 def _stored(layer: NetLayer, diffs: bool) -> list[StoredBlob]:
-    """In the layer's own shapes, which permissive sharing lets differ from the owner's."""
+    """The layer's blobs to save, in its own shapes, which PERMISSIVE sharing lets differ."""
     stored = []
     for blob, built in zip(layer.blobs, layer.owned.shapes, strict=True):
         shape = built if blob.count == math.prod(built) else blob.shape
@@ -197,7 +203,7 @@ def save_caffemodel(
 
 
 def save_int8(layers: Sequence[NetLayer], path: StrPath) -> None:
-    """Weights that several layers share stay float32, since each may round them its own way."""
+    """Write an int8 file. Shared weights stay float32, since each layer may round them its way."""
     from dragonlite.caffe.engine.layer_graph import rounded_parameters
     from dragonlite.caffe.formats.int8 import QuantizedLayer, write_int8
 
@@ -215,7 +221,7 @@ def save_int8(layers: Sequence[NetLayer], path: StrPath) -> None:
 
 
 def save_hdf5(layers: Sequence[NetLayer], path: StrPath, diffs: bool = False) -> None:
-    """As in Caffe, a shared parameter is stored under its first layer only."""
+    """Write HDF5 weights. As in Caffe, a shared parameter is stored under its first layer only."""
     from dragonlite.caffe.formats.hdf5_weights import write_hdf5_weights
 
     named = _by_name(layers)

@@ -30,6 +30,7 @@ from dragonlite.proto import Message
 
 
 def _block(ctx: LayerContext, stem: str) -> tuple[str, Message]:
+    """The name and the message of the layer's block: version 1.1's if it has that, or BVLC's."""
     name = f"{stem}3d_param" if ctx.proto.HasField(f"{stem}3d_param") else f"{stem}_param"
     return name, getattr(ctx.proto, name)
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class NetDefinition(NamedTuple):
+    """A net in one state: its layers, upgraded and filtered, each marked with its fork."""
+
     name: str
     force_backward: bool
     phase: int
@@ -24,11 +26,11 @@ class NetDefinition(NamedTuple):
     #: The layers that the state left out. They explain a missing bottom.
     excluded: list[LayerSpec]
     debug_info: bool = False
-    #: Names all of the above, in any process. None unless it is a file's net as that stands.
+    #: The definition's key in the cache. None unless it is an unedited net from a file.
     key: str | None = None
     #: `layers` with their Splits, if they have been worked out.
     wired: list[LayerSpec] | None = None
-    #: The name of each fork that it was read as, and why.
+    #: The name of each fork that the net was read as, and why.
     forks: tuple[tuple[str, str], ...] = ()
 
 
@@ -41,7 +43,10 @@ def state_for(net: Message, phase: int, overrides: Message) -> Message:
 
 
 def define(net: Message, source: Source, state: Message, fork: Fork | None = None) -> NetDefinition:
-    """Without a `fork`, it is the one that the user has asked for, if any."""
+    """Upgrade `net`, keep the layers that `state` includes, and choose each one's fork.
+
+    `fork` defaults to the one that the user has asked for, if any.
+    """
     from dragonlite.caffe.formats.dialects.choice import checked_fork
     from dragonlite.caffe.formats.upgrade import upgrade_net
 
@@ -111,7 +116,7 @@ def _without_repeated_inputs(layers: Sequence[LayerSpec]) -> list[LayerSpec]:
 
 
 def _input_shapes(layer: Message) -> dict[str, Message | None]:
-    """The shape of each top of an Input layer; nothing if it is not plain which has which."""
+    """The shape of each top of an Input layer; empty if its shapes and tops do not pair up."""
     given = list(layer.input_param.shape) or [None]
     given *= len(layer.top) if len(given) == 1 else 1
     pairs = list(zip(layer.top, given, strict=False))

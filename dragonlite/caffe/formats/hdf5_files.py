@@ -22,7 +22,7 @@ from dragonlite.base.staged_file import StagedFile
 from dragonlite.errors import Error, FileError, FormatError
 
 _FORMAT = "earliest"  # the one that Caffe's older HDF5 libraries read
-# It raises all of these for bad bytes.
+# h5py raises all of these for a damaged file.
 _H5PY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError, MemoryError)
 
 

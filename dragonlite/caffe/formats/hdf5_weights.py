@@ -40,7 +40,11 @@ def read_hdf5_weights(path: StrPath) -> dict[str, dict[int, StoredBlob]]:
 def write_hdf5_weights(
     path: StrPath, layers: Mapping[str, tuple[Sequence[StoredBlob], Collection[int]]], diffs: bool
 ) -> None:
-    """Write a `.caffemodel.h5`. `layers` has each one's blobs, and the indices of its own."""
+    """Write a `.caffemodel.h5`.
+
+    `layers` maps each name to the layer's blobs, and the numbers of those that it does not share
+    with an earlier layer.
+    """
     with writing_hdf5(path) as file:
         data = file.create_group("data")
         diff_group = file.create_group("diff") if diffs else None

@@ -19,7 +19,7 @@ PHASES = ("TRAIN", "TEST")
 class ParamBlock(NamedTuple):
     name: str
     permissive: bool
-    #: Those of `lr_mult` and `decay_mult` that it gives.
+    #: `lr_mult` and `decay_mult`, where the block gives them.
     multipliers: dict[str, float]
 
 
@@ -78,12 +78,12 @@ class LayerSpec:
         return LayerSpec(proto, self.source)
 
     def note_edit(self) -> None:
-        """Have `header` read the message again."""
+        """Drop the cached `header`. Call this after editing `proto`."""
         vars(self).pop("header", None)
 
     @cached_property
     def header(self) -> Header:
-        """As the message stands when this is first asked for."""
+        """The common fields of `proto`, cached until `note_edit` is called."""
         p = self.proto
         blocks = [
             ParamBlock(

@@ -15,7 +15,7 @@ _Top = tuple[int, int]
 
 
 def with_splits(net: NetDefinition) -> list[LayerSpec]:
-    """Copies of the layers, rewired, and the Splits between them."""
+    """The net's layers with a Split after each top that has several users, and rewired to it."""
     sources, uses, weights = _trace_uses(net)
     handed_out: Counter[_Top] = Counter()
     layers = []
@@ -47,6 +47,7 @@ def with_splits(net: NetDefinition) -> list[LayerSpec]:
 
 
 def _trace_uses(net: NetDefinition) -> tuple[list[list[_Top]], Counter[_Top], dict[_Top, float]]:
+    """The tops that each layer reads, the number of uses of each top, and its loss weight."""
     latest: dict[str, _Top] = {}
     sources, weights = [], {}
     uses: Counter[_Top] = Counter()

@@ -1,4 +1,7 @@
-"""The fork that the user has asked for. A net that the cache has needs no more than its name."""
+"""The name of the fork that the user has asked for.
+
+It is apart from `dialects`, so that loading a cached net does not import the index of forks.
+"""
 
 from __future__ import annotations
 

@@ -69,7 +69,7 @@ def decode_blob(encoded: memoryview) -> StoredBlob:
 
 
 def _c3d_blob(encoded: memoryview) -> StoredBlob:
-    """C3D 1.0 has five sizes, so its values come one field later than Caffe's."""
+    """Decode a blob of C3D 1.0. It has five sizes, so its values are one field after Caffe's."""
     fields = list(read_fields(encoded))
     sizes = {field.number: field.integer() for field in fields if field.number <= DATA}
     shape = tuple(sizes.get(number, 0) for number in range(1, DATA + 1))

@@ -88,7 +88,7 @@ class LayerWeights(NamedTuple):
     """A layer of a caffemodel."""
 
     name: str
-    #: The old syntax has a number for it.
+    #: The layer's type. The V1 syntax stores the number of an enum.
     stored_type: str | int
     blobs: list[StoredBlob]
     #: Only from an int8 file: for each bottom, the grid that the layer reads it on, if any.
@@ -96,7 +96,7 @@ class LayerWeights(NamedTuple):
 
     @property
     def type(self) -> str:
-        """As stored: "Convolution", "CONVOLUTION" (V1) or "conv"."""
+        """The type as its file spells it: "Convolution", "CONVOLUTION" (V1) or "conv" (V0)."""
         if isinstance(self.stored_type, str):
             return self.stored_type
         names = {number: name for name, number in caffe_pb2.V1LayerParameter.LayerType.items()}
@@ -104,7 +104,7 @@ class LayerWeights(NamedTuple):
 
 
 def by_name(layers: Iterable[LayerWeights]) -> Mapping[str, Iterator[LayerWeights]]:
-    """For any name, the layers that have it, to be taken in turn."""
+    """An iterator over the layers of each name; an empty one for a name that no layer has."""
     lists = defaultdict(list)
     for layer in layers:
         lists[layer.name].append(layer)

@@ -32,7 +32,7 @@ def load_image(filename: StrPath | BinaryIO, color: bool = True) -> NDArray[np.f
 
 
 def _read_pixels(file: StrPath | BinaryIO) -> NDArray[np.float32]:
-    """Gray with no channel axis, RGB or RGBA."""
+    """An image file's pixels from 0 to 1: gray with no channel axis, RGB or RGBA."""
     from PIL import UnidentifiedImageError
 
     if isinstance(file, str) and file.startswith(("http://", "https://", "ftp://")):
@@ -66,7 +66,7 @@ def _read_pixels(file: StrPath | BinaryIO) -> NDArray[np.float32]:
 
 
 class _UnreadableImageError(FormatError, OSError):
-    """Scripts skip a broken image by catching IOError."""
+    """Also an OSError, since scripts skip a broken image by catching IOError."""
 
 
 def as_image(image: ArrayLike) -> NDArray[Any]:

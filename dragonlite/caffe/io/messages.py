@@ -88,7 +88,7 @@ def datum_to_array(datum: Message) -> NDArray[Any]:
 
 
 class _UndecodableError(FormatError, DecodeError):
-    """pycaffe lets protobuf's own error through."""
+    """Also a DecodeError, since pycaffe lets protobuf's own error through."""
 
 
 def _floats(array: ArrayLike) -> list[float]:

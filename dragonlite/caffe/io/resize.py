@@ -44,7 +44,7 @@ def resize_image(im: ArrayLike, new_dims: ArrayLike, interp_order: int = 1) -> N
 
 
 def _between_edges(values: _Values, length: int, order: int) -> _Values:
-    """The outer edges of the first and last pixels stay in place, with zeros beyond them."""
+    """Resample axis 0 so that its outer edges stay in place, with zeros beyond them."""
     step = len(values) / length
     if step > 1:
         values = _blur(values, (step - 1) / 2)
@@ -53,7 +53,7 @@ def _between_edges(values: _Values, length: int, order: int) -> _Values:
 
 
 def _between_corners(values: _Values, length: int, order: int) -> _Values:
-    """The centres of the first and last pixels stay in place."""
+    """Resample axis 0 so that the centres of its first and last pixels stay in place."""
     step = (len(values) - 1) / max(length - 1, 1)
     return _interpolate(values, np.arange(length, dtype=np.float64) * step, order, 0)
 

@@ -139,4 +139,4 @@ class Transformer:
 
 
 class _MisfitError(ShapeError, IndexError):
-    """pycaffe lets NumPy's errors through, and they are of both kinds."""
+    """Also an IndexError, since pycaffe lets NumPy's ValueError or IndexError through."""

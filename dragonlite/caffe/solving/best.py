@@ -13,7 +13,11 @@ from dragonlite.proto import Message, resume_pb2
 
 
 class Best:
-    """`goal` names an output, after "min:" or "max:" unless only a loss is to be small."""
+    """Tracks the best value of one output of the tests.
+
+    `goal` is the output's name, perhaps after "min:" or "max:". Without either, a loss is minimised
+    and any other output maximised.
+    """
 
     def __init__(self, goal: str, patience: int | None, test_nets: Sequence[Net]):
         direction, _, name = goal.partition(":")
@@ -33,7 +37,7 @@ class Best:
         self._goal = f"{self._direction}:{name}"
 
     def after(self, record: Message, iteration: int, outputs: Sequence[Output]) -> Message:
-        """The record once this test is counted. One that was kept for another goal is dropped."""
+        """`record`, updated with a test's `outputs`. A record for another goal starts afresh."""
         values = [output.value for output in outputs if output.name == self._name]
         value = fmean(values) if values and all(map(math.isfinite, values)) else None
         new = resume_pb2.Best(goal=self._goal)
@@ -47,6 +51,7 @@ class Best:
         return new
 
     def is_over(self, record: Message) -> bool:
+        """Whether `patience` tests in a row have brought no improvement."""
         return self._patience is not None and record.tests_since >= self._patience
 
     def describe(self, record: Message) -> str:

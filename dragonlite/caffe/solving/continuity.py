@@ -1,4 +1,4 @@
-"""Which run state goes into a snapshot, and how ranks come by theirs."""
+"""The run state that a snapshot saves, and how each rank gets its part back."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from dragonlite.runtime.ranks import ALONE
 
 
 class Continuity:
-    """A snapshot holds the start of its iteration, since a resumed run does that one's tests."""
+    """Captures and restores the run state of a solver's nets.
+
+    A snapshot holds the state from before its iteration's tests, since a resumed run repeats them.
+    """
 
     def __init__(self, net: Net, test_nets: Sequence[Net]):
         self._net, self._test_nets = net, test_nets
@@ -33,7 +36,7 @@ class Continuity:
         self._untested = iteration, run_state.capture(self._nets(), losses), self.best
 
     def run_state(self, iteration: int, losses: Sequence[float], together: bool) -> Message:
-        """Unless all ranks call this `together`, it has only this one's state."""
+        """The `RunState` for a snapshot. Unless all ranks call `together`, it has only this one."""
         if self._untested and self._untested[0] == iteration:
             _, state, best = self._untested
         else:
@@ -44,7 +47,7 @@ class Continuity:
         return run
 
     def restore(self, run: Message | None) -> None:
-        """With None, as for Caffe's own snapshots, the data and the random numbers just go on."""
+        """Take up a snapshot's `run`. Caffe's have none: data and random numbers then go on."""
         self._untested, self._restored = None, run
         self._losses = run_state.apply(run, self._nets(), self.ranks) if run else []
         self.best = run.best if run else resume_pb2.Best()
@@ -59,6 +62,9 @@ class Continuity:
         self.restore(run_state.parse(self.ranks.gather(content)[0]))
 
     def take_losses(self) -> list[float]:
-        """As in Caffe, each `step` smooths the loss afresh; but not the first on resuming."""
+        """The losses that smoothing starts from: the restored ones once, and after that none.
+
+        As in Caffe, each call of `step` smooths the loss afresh.
+        """
         losses, self._losses, self._restored = self._losses, [], None
         return losses

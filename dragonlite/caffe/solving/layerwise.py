@@ -10,7 +10,7 @@ from dragonlite.nn.updaters import SGD
 
 
 class _Layerwise(SGD):
-    """The rate follows the ratio of the norms of the weights and their gradient, not `lr_mult`."""
+    """SGD whose rate follows the ratio of the weights' norm to the gradient's, not `lr_mult`."""
 
     def __init__(self, base_lr: float, momentum: float, trust: float, **options: Any):
         super().__init__(base_lr, momentum, **options)
@@ -56,5 +56,7 @@ class ScalingLarc(_Layerwise):
 
 
 class ClippingLarc(ScalingLarc):
+    """NVIDIA's `larc` with `larc_policy: "clip"`."""
+
     def _combined(self, rate: Tensor, local: Tensor) -> Tensor:
         return ops.minimum(rate, local)

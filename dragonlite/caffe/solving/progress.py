@@ -29,7 +29,7 @@ class Progress:
         log(printable(message), "solver.cpp")
 
     def stepped(self, iteration: int, loss: float) -> None:
-        """After every update."""
+        """Called after every update."""
 
     def displayed(
         self, iteration: int, timing: str, loss: float, outputs: Sequence[Output], rate: float
@@ -48,7 +48,7 @@ class Progress:
 
 
 class Silence(Progress):
-    """For every rank but the first."""
+    """Logs nothing. Every rank but the first uses it."""
 
     def note(self, message: str) -> None:
         pass

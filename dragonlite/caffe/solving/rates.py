@@ -19,9 +19,10 @@ def warm_up_rate(p: Message, iteration: int) -> float:
 
 
 class LearningRates:
-    """The rate at each iteration. `plateau` is SSD's, and `multifixed` and the warm-up are Intel's.
+    """The learning rate at each iteration, by the solver's `lr_policy`.
 
-    The ramp-up and `min_lr` are NVIDIA's.
+    `plateau` comes from SSD's fork, `multifixed` and the warm-up from Intel's, and the ramp-up and
+    `min_lr` from NVIDIA's.
     """
 
     def __init__(self, settings: SolverSettings):
@@ -44,15 +45,16 @@ class LearningRates:
             raise settings.error("lr_policy", message, "give as many of one as of the other")
 
     def follow_loss(self, iteration: int, smoothed: float) -> None:
-        """Drop the rate of `plateau` if this loss ends a window with no better one."""
+        """For `plateau`: note the loss, and drop the rate after a window with no gain."""
         windows, (lowest, since) = self._settings.proto.plateau_winsize, self.plateau
-        if smoothed < lowest:  # as a snapshot has it
+        if smoothed < lowest:  # kept as float32, so that a resumed run decides alike
             lowest, since = float(np.float32(smoothed)), iteration
         if self.current_step < len(windows) and iteration >= since + windows[self.current_step]:
             self.current_step, since = self.current_step + 1, iteration
         self.plateau = Plateau(lowest, since)
 
     def rate(self, iteration: int) -> float:
+        """The rate at `iteration`. As in Caffe, this also advances `current_step`."""
         self.check()
         with np.errstate(all="ignore"):
             return self._rate(iteration)
@@ -72,7 +74,7 @@ class LearningRates:
         return float(max(rate, p.min_lr) if p.min_lr else rate)
 
     def until_a_drop(self, iteration: int) -> int:
-        """How many iterations from this one on leave `current_step` as this one does."""
+        """How many iterations from `iteration` come before the rate drops or the warm-up ends."""
         p = self._settings.proto
         if iteration < (warm := max(p.warmup_iter, p.rampup_interval)):
             return int(warm - iteration)
@@ -83,7 +85,7 @@ class LearningRates:
         return sys.maxsize
 
     def ahead(self, first: int, count: int) -> list[float]:
-        """The rates for so many iterations from `first`, among which there is no drop."""
+        """The rates of `count` iterations from `first`. The rate must not drop among them."""
         p = self._settings.proto
         is_warm = first >= max(p.warmup_iter, p.rampup_interval)
         if p.lr_policy in ("fixed", "step", "multistep") and is_warm:

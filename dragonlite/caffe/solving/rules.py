@@ -24,20 +24,23 @@ _RULES: dict[str, tuple[type[updaters.Updater], tuple[str, ...]]] = {
 
 
 def follow_settings(updater: updaters.Updater, settings: SolverSettings, rule: str) -> None:
-    """Give `updater` the numbers that `settings` has now."""
+    """Copy the hyperparameters that `settings` has now into `updater`."""
     fresh = updater_for(settings, rule)
     for name in setting_names(type(fresh)):
         setattr(updater, name, getattr(fresh, name))
 
 
 def varies(p: Message, iteration: int) -> bool:
-    """Whether any of the updater's numbers but its rate change after this iteration."""
+    """Whether a hyperparameter other than the rate may still change at or after `iteration`."""
     policies = p.momentum_policy != "fixed" or p.weight_decay_policy != "fixed"
     return bool(policies or p.larc or p.local_lr_auto or iteration <= p.warmup_iter > 0)
 
 
 def follow_policies(updater: updaters.Updater, p: Message, iteration: int) -> None:
-    """Give `updater`, which has its rate, the forks' momentum and decay for this iteration."""
+    """Set the momentum and weight decay for `iteration`, by the forks' policies.
+
+    `updater` must already have this iteration's rate.
+    """
     progress = iteration / max(p.max_iter, 1)
     if p.weight_decay_policy == "poly":
         growth = (p.max_weight_decay - p.weight_decay) * progress**p.weight_decay_power

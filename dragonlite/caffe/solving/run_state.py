@@ -1,4 +1,4 @@
-"""The state of a run that Caffe's snapshots lack: places in the data, random counters, carries."""
+"""What Caffe's snapshots lack: positions in the data, random counters and recurrent state."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from dragonlite.proto import Message, resume_pb2
 from dragonlite.runtime.ranks import Ranks
 
 VERSION = 1
-# Ranks' random keys lie this far apart: 2**32 over the golden ratio, which spreads any number.
+# The gap between ranks' random keys: 2**32 over the golden ratio, so any count is well spread.
 _KEY_SPACING = 0x9E3779B9
 
 #: The training net and then the test nets, each with the ranks that share its data.
@@ -28,7 +28,7 @@ Nets: TypeAlias = Sequence[tuple[Net, Ranks]]
 
 
 class NewerVersionError(FormatError):
-    """The file is whole, so it must not be passed over as a damaged one is."""
+    """A snapshot from a newer DragonLite. Unlike a damaged one, it must not be passed over."""
 
 
 def parse(content: bytes) -> Message:
@@ -58,7 +58,7 @@ def _stateful(nets: Nets) -> Iterator[tuple[int, NetLayer, Ranks]]:
 
 
 def capture(nets: Nets, losses: Sequence[float]) -> Message:
-    """This rank's state."""
+    """This rank's `RankState`: its recent `losses`, and the state of each layer that has any."""
     state = resume_pb2.RankState(losses=losses)
     for number, layer, _ in _stateful(nets):
         entry = state.layers.add(net=number, name=layer.name)

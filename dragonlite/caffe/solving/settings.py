@@ -31,6 +31,8 @@ _CHOICES = {
 
 
 class SolverSettings:
+    """A solver's prototxt, upgraded and checked, with the line of each field."""
+
     def __init__(self, path: StrPath):
         self.path = os.fspath(path)
         self.proto, self.source = read_prototxt(path, caffe_pb2.SolverParameter)
@@ -43,7 +45,10 @@ class SolverSettings:
             warn(problem, "`--keep_best` keeps the snapshot with the best test")
 
     def has_changed(self) -> bool:
-        """Whether `proto` has changed since `note_taken`. It raises for a change made too late."""
+        """Whether `proto` has changed since `note_taken`.
+
+        Raises if the change is to a field that is read only when the solver is made.
+        """
         if self._taken == self.proto:
             return False
         for name in _READ_ONCE if self._taken else ():
@@ -57,6 +62,7 @@ class SolverSettings:
         return True
 
     def note_taken(self) -> None:
+        """Remember `proto` as the solver has now applied it, for `has_changed`."""
         self._taken = copy.deepcopy(self.proto)
 
     def _check(self) -> None:
@@ -89,7 +95,11 @@ class SolverSettings:
 
     @property
     def snapshot_prefix(self) -> str:
-        """Without one, snapshots go beside the solver; in a folder, they take the solver's name."""
+        """The start of the snapshots' paths.
+
+        With no `snapshot_prefix` it is the solver file's path, less its ending. If the prefix is a
+        folder, the snapshots in it take the solver file's name.
+        """
         prefix, solver = self.proto.snapshot_prefix, Path(self.path)
         if not prefix:
             return str(solver.with_suffix(""))

@@ -33,16 +33,16 @@ _CHUNK_BYTES = 1 << 20
 class Snapshot(NamedTuple):
     path: str
     state: SolverState
-    #: None in Caffe's own files.
+    #: Its `RunState`, which Caffe's own files lack.
     run: Message | None
     #: Where its caffemodel is now, if it names one.
     weights: str
-    #: Whether that is the very file that was written with it, as far as can be told.
+    #: Whether `weights` has the checksum that `run` recorded. True if there is none to compare.
     paired: bool
 
 
 def check_writable(settings: SolverSettings) -> None:
-    """Better now than after hours of training."""
+    """Raise if snapshots cannot be written, so that this shows before hours of training."""
     folder = os.path.dirname(settings.snapshot_prefix) or "."
     try:
         tempfile.TemporaryFile(dir=folder).close()
@@ -62,7 +62,7 @@ def save(
     run: Message,
     note: Callable[[str], None],
 ) -> None:
-    """The solverstate comes last, so a snapshot that has one is whole."""
+    """Write a snapshot. The solverstate is written last, so a snapshot that has one is whole."""
     p, layers = settings.proto, engine_of(net).layers
     hdf5 = p.snapshot_format == p.HDF5
     kind, suffix = ("HDF5", ".h5") if hdf5 else ("binary proto", "")
@@ -82,7 +82,10 @@ def save(
 
 @contextmanager
 def _put_back_on_failure(path: str) -> Iterator[None]:
-    """An old solverstate that could not be replaced still needs its own weights."""
+    """Restore the old caffemodel at `path` if the block cannot write a file.
+
+    The old solverstate is then still there, and needs the weights that were written with it.
+    """
     target, spare = os.path.realpath(path), ""
     with ExitStack() as stack:
         with suppress(OSError):  # there is no old file, or the disk has no hard links

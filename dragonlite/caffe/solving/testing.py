@@ -26,11 +26,15 @@ class Scores(NamedTuple):
 
 
 def can_be_shared(net: Net) -> bool:
-    """Not if a script feeds the net, or if a layer may remember the batches that came before."""
+    """Whether ranks can divide the batches of a test among them.
+
+    They cannot if a script feeds the net, or if a layer may remember earlier batches.
+    """
     return all(map(_is_forgetful, engine_of(net).layers))
 
 
 def _is_forgetful(layer: NetLayer) -> bool:
+    """Whether the layer's tops depend only on its bottoms or on its place in the data."""
     if isinstance(layer, SourceLayer):
         return not isinstance(layer.source, MemorySource)
     if isinstance(layer, GraphLayer):
@@ -69,10 +73,10 @@ def _share(net: Net, count: int, ranks: Ranks) -> int:
 
 
 class Tally:
-    """What a test keeps of a net's outputs: sums, but for the rows of scored detections."""
+    """A net's outputs over one test: their sums, or all the rows of scored detections."""
 
     def __init__(self, net: Net, ap_version: str = "Integral", all_detect: bool = False):
-        """With `all_detect`, any output with rows of 5 has scored detections, whatever made it."""
+        """With `all_detect`, every output with rows of 5 counts as scored detections."""
         self._net, self._version, self._batches = net, ap_version, 0
         scored = {x.name for y in engine_of(net).layers if y.kind.scores_detections for x in y.tops}
         self._rows: dict[str, list[Array]] = {
@@ -83,7 +87,7 @@ class Tally:
         self._sums = {name: np.zeros(()) for name in net.outputs}
 
     def add(self) -> list[Output]:
-        """Count the outputs as they are now. It gives those that are to be averaged."""
+        """Add the net's present outputs to the tally, and return those that will be averaged."""
         plain = []
         for name, values in zip(self._net.outputs, _arrays(self._net), strict=True):
             if name in self._rows:

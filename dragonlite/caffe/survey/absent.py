@@ -10,7 +10,8 @@ from dragonlite.caffe.formats.weights import read_blob_file
 from dragonlite.errors import Error
 from dragonlite.proto import Message
 
-# By a word in the source's path. Nets for these sets seldom crop, so nothing else gives the size.
+# Image shapes, by a word in the source's path. Nets for these data sets seldom crop, so nothing
+# else gives the size.
 _WELL_KNOWN = {"mnist": (1, 28, 28), "cifar": (3, 32, 32), "camvid": (3, 360, 480)}
 _USUAL = (3, 224, 224)
 

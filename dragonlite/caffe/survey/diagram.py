@@ -8,7 +8,7 @@ from dragonlite.caffe.survey.walk import Facts
 from dragonlite.proto import Message, caffe_pb2
 from dragonlite.report.diagram import TIMES, Box, Diagram, Flow, shape_label
 
-# By a word in the type's name.
+# A box's role in the diagram, by a word in the name of its layer's type.
 _ROLES = {
     "convolution": ("convolution",),
     "dense": ("innerproduct", "embed", "lstm", "rnn"),

@@ -37,13 +37,13 @@ class Facts:
     """What is known of one layer without running it: its shapes and its arithmetic."""
 
     spec: LayerSpec
-    #: None where it is not known.
+    #: The shape of each top; None where it is not known.
     tops: list[Shape | None]
     parameters: list[Shape] = field(default_factory=list)
     flops: int = 0
-    #: Whether its data is absent, so that the tops are a guess.
+    #: Whether the layer's data is absent, so that the tops' shapes are a guess.
     assumed: bool = False
-    #: Why the tops are not known, unless it is only that a bottom is not.
+    #: The error that left the tops unknown. None if the cause is only an unknown bottom.
     problem: Error | None = None
 
     @property
@@ -53,7 +53,7 @@ class Facts:
 
 
 class _DryContext(LayerContext):
-    """A context whose weights are only shapes, and which draws none of the user's numbers."""
+    """A context whose weights are only shapes, and which leaves the user's random state alone."""
 
     def __init__(self, facts: Facts, phase: int):
         super().__init__(facts.spec, phase, Declarations(ParameterTable(Naming())), {})

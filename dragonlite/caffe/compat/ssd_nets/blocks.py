@@ -127,7 +127,7 @@ def ResBody(
     convolve: Callable[..., None] = functools.partial(ConvBNLayer, net, **naming, **bn_param)
 
     def branch(bottom: str, tag: str, relu: bool, *sizes: int) -> str:
-        """`sizes` are ConvBNLayer's, from `num_output` on."""
+        """Add one convolution and return its name. `sizes` are ConvBNLayer's from `num_output`."""
         convolve(bottom, f"branch{tag}", True, relu, *sizes)
         return f"{name}_branch{tag}"
 

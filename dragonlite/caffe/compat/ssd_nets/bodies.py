@@ -138,7 +138,7 @@ def _resnet(
     dilated: bool,
     bn: dict[str, Any],
 ) -> NetSpec:
-    """`depths` are the numbers of blocks that follow res3a and res4a."""
+    """Add a ResNet. `depths` are the numbers of blocks that follow res3a and res4a."""
     naming: dict[str, Any] = {
         "bn_prefix": "bn_",
         "bn_postfix": "",
@@ -221,10 +221,8 @@ class _Inception:
     def forked(self, suffix: str, *steps: dict[str, Any]) -> Top:
         """A tower that ends in a 1x3 and a 3x1 convolution, side by side."""
         self.tower(suffix, *steps)
-        stem, name = (
-            self.net.keys()[-4],
-            f"{self._name}{suffix}/mixed",
-        )  # before its three followers
+        stem = self.net.keys()[-4]  # the last convolution, before its BatchNorm, Bias and ReLU
+        name = f"{self._name}{suffix}/mixed"
         ends = [_conv(384, 1, 3) | {"name": "conv"}, _conv(384, 3, 1) | {"name": "conv_1"}]
         tops = [InceptionTower(self.net, stem, name, [end], **self._bn) for end in ends]
         joined: Top = layers.Concat(*tops, axis=1)

@@ -30,7 +30,7 @@ class Choice(NamedTuple):
 
 
 class _Verdict(NamedTuple):
-    """What a layer says for itself."""
+    """Which forks a layer can belong to, judged by its own type, fields and wiring."""
 
     #: The forks that can run it, in the index's order.
     able: list[Fork]
@@ -38,6 +38,7 @@ class _Verdict(NamedTuple):
 
 
 def checked_fork(name: object, what: str = "the fork") -> Fork:
+    """The fork called `name`. Raises unless `Net` supports it; `what` begins the message."""
     fork = named(name.lower()) if isinstance(name, str) else None
     if fork is OPENCV:
         raise ArgumentError(f"{what} is {name!r}, which Net cannot follow", fix=OPENCV.advice)
@@ -51,7 +52,10 @@ def checked_fork(name: object, what: str = "the fork") -> Fork:
 def choose(
     net: Message, layers: Sequence[LayerSpec], excluded: Sequence[LayerSpec], stated: Fork | None
 ) -> Choice:
-    """`excluded` layers are not run, but count as evidence."""
+    """Choose a fork for each of `layers`. `stated` is the fork that the user asked for.
+
+    The `excluded` layers are not run, but count as evidence.
+    """
     protos = [spec.proto for spec in (*layers, *excluded)]
     forks = _forks_for(protos, stated)
     verdicts = [_verdict(spec, protos, forks, stated) for spec in layers]
@@ -91,7 +95,7 @@ def contradiction(
 
 
 def _forks_for(protos: Sequence[Message], stated: Fork | None) -> list[Fork]:
-    """Ours, and those of other packages that the net names, or has a type of that we lack."""
+    """The forks to consider: the built-in ones, and installed ones that the net names or needs."""
     forks, types = list(BUILT_IN.values()), {x.type for x in protos}
     wanted = {x.fork.lower() for x in protos if x.fork} | ({stated.name} if stated else set())
     types -= _known_types()
@@ -106,7 +110,7 @@ def _known_types() -> frozenset[str]:
 
 
 def _fields_of(message: Message) -> Iterator[str]:
-    """The fields that are given, in it and in its blocks, but for switches that are off."""
+    """The fields that are set in `message` and its blocks, except flags that merely stay off."""
     for field, value in message.ListFields():
         if field.name in ("layer", "layers", "blobs") or (
             value is False and not field.default_value
@@ -118,6 +122,7 @@ def _fields_of(message: Message) -> Iterator[str]:
 
 
 def _owned(fork: Fork) -> set[str]:
+    """The fields of `fork` and of the forks that it is based on."""
     return {name for each in lineage(fork) for name in each.fields.split()}
 
 
@@ -165,7 +170,7 @@ def _verdict(
 
 
 def _spelt(fields: Sequence[str]) -> str:
-    """The most telling of some fields, as a prototxt has it."""
+    """One of `fields` to quote in a message, preferring a setting to the block that holds it."""
     return min(fields, key=lambda name: name.startswith("Layer.")).partition(".")[2]
 
 
@@ -187,7 +192,11 @@ def _among(
     spec: LayerSpec,
     doubted: set[str],
 ) -> Fork:
-    """One of the forks that can run a layer: that of `stated`, or of the evidence, or the first."""
+    """Choose among the forks that are `able` to run a layer.
+
+    The `stated` fork wins, then those `shown` by the evidence, then the index's order. If the
+    choice is in doubt it warns, once for each type, which it adds to `doubted`.
+    """
     if len(able) == 1:
         return able[0]
     for forks in (stated, shown):
@@ -207,9 +216,11 @@ def _among(
 
 
 def _most_derived(forks: Sequence[Fork]) -> list[Fork]:
+    """`forks`, less those that another of them is based on."""
     kept = {x.name: x for x in forks if not any(x in lineage(y)[1:] for y in forks)}
     return list(kept.values())
 
 
 def _least_derived(forks: Sequence[Fork]) -> list[Fork]:
+    """`forks`, less those that are based on another of them."""
     return [x for x in forks if not any(y in lineage(x)[1:] for y in forks)]

@@ -8,7 +8,8 @@ from functools import cached_property
 
 from dragonlite.proto import Message
 
-#: (a layer, all the layers of its net): why the layer must be this fork's, or None.
+#: A test of a layer, given all the layers of its net. It returns why the layer must be this
+#: fork's, or None.
 Sign = Callable[[Message, Sequence[Message]], "str | None"]
 
 

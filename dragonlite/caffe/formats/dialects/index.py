@@ -35,6 +35,7 @@ OPENCV = Fork(
 
 
 def _in(message: str, names: str) -> str:
+    """The fields `names` of `message`, spelt as `Fork.fields` needs."""
     return "".join(f" {message}.{name} " for name in names.split())
 
 
@@ -455,6 +456,7 @@ def owner(layer_type: str, module: str) -> Fork:
 
 
 def defining(layer_type: str, forks: Iterable[Fork]) -> list[Fork]:
+    """Those of `forks` that have a layer type of this name."""
     return [fork for fork in forks if layer_type in fork.types]
 
 

@@ -1,4 +1,4 @@
-"""How a layer shows its fork where it has no field that does: by its wiring, or its neighbours."""
+"""Tests that tell a layer's fork from its wiring or its neighbours, where no field does."""
 
 from __future__ import annotations
 
@@ -31,22 +31,27 @@ def dragon_bn(layer: Message, net: Sequence[Message]) -> str | None:
 
 
 def segnet_bn(layer: Message, net: Sequence[Message]) -> str | None:
-    """SegNet's BN has two blobs, and the others four."""
+    """The sign of SegNet's BN, which has two blobs where the other forks' have four."""
     bare = not layer.bn_param.ListFields() and not dragon_bn(layer, net)
     return "has two param blocks" if bare and len(layer.param) == 2 else None
 
 
 def _boxes_in_ssd(p: Message) -> int:
+    """How many boxes SSD's PriorBox puts in a cell, with the settings `p`."""
     ratios = {round(x, 5) for r in p.aspect_ratio for x in ((r, 1 / r) if p.flip and r else (r,))}
     return len(p.min_size) * len(ratios | {1}) + len(p.max_size)
 
 
 def _predicts(boxes: Callable[[Message], int]) -> Sign:
-    """The sign of a PriorBox beside a convolution with offsets for `boxes(block)`, not SSD's."""
+    """The sign of a fork whose PriorBox puts `boxes(prior_box_param)` boxes in a cell.
+
+    It holds if a convolution on the same bottom predicts offsets for that many, and none for as
+    many as SSD would make.
+    """
 
     def sign(layer: Message, net: Sequence[Message]) -> str | None:
         heads = [x for x in net if x.type == "Convolution" and x.bottom[:1] == layer.bottom[:1]]
-        heads = [x for x in heads if "conf" not in x.name]  # two scores are as many as half a box
+        heads = [x for x in heads if "conf" not in x.name]  # scores can pass for offsets
         outputs, p = {x.convolution_param.num_output for x in heads}, layer.prior_box_param
         fits = 4 * boxes(p) in outputs and 4 * _boxes_in_ssd(p) not in outputs
         return f"needs {boxes(p)} boxes in a cell" if fits else None
@@ -54,7 +59,7 @@ def _predicts(boxes: Callable[[Message], int]) -> Sign:
     return sign
 
 
-#: FaceBoxes tiles a cell with so many boxes across, for the sizes that it makes denser.
+#: For each `min_size` that FaceBoxes makes denser, the number of boxes across a cell.
 FACEBOXES_DENSITY = {32: 4, 64: 2}
 
 faceboxes_priors = _predicts(
@@ -64,7 +69,7 @@ textboxes_priors = _predicts(lambda p: 2 * _boxes_in_ssd(p))
 
 
 def scales_flows(layer: Message, net: Sequence[Message]) -> str | None:
-    """FlowNet scales with an Eltwise of one bottom. Anywhere else, that is a mistake."""
+    """The sign of FlowNet's Eltwise, which scales one bottom. In other nets that is a mistake."""
     flows = any(x.type in ("Resample", "DataAugmentation", "Correlation") for x in net)
     return "has 1 bottom" if flows and len(layer.bottom) == 1 else None
 
@@ -76,7 +81,7 @@ def embeds_detected_classes(layer: Message, net: Sequence[Message]) -> str | Non
 
 
 def darknet_pooling(layer: Message, net: Sequence[Message]) -> str | None:
-    """Tiny YOLO's last pooling keeps its size, so that an Upsample can meet an earlier blob."""
+    """The sign of Tiny YOLO's last pooling, which keeps its size so that an Upsample fits."""
     p = layer.pooling_param
     if (p.kernel_size, p.stride, p.pad, p.pad_h) != (2, 1, 0, 0):
         return None
@@ -93,9 +98,10 @@ def labelled_with_ssd_rows(layer: Message, net: Sequence[Message]) -> str | None
 
 
 def crops_by_itself(layer: Message, net: Sequence[Message]) -> str | None:
-    """Padding beyond the first filter's reach is there to be cropped, from an offset.
+    """The sign of HED's Crop, which works out its own offset.
 
-    Caffe runs such a net too, so that alone does not choose the fork.
+    A net that pads beyond its first filter's reach means to crop that padding off. BVLC's Caffe
+    runs such a net too, so without HED's data layer this only warns.
     """
     first = next((x.convolution_param for x in net if x.type == "Convolution"), None)
     if layer.HasField("crop_param") or not (first and first.kernel_size):
@@ -113,7 +119,7 @@ def crops_by_itself(layer: Message, net: Sequence[Message]) -> str | None:
 
 
 def zooms_whole_sizes(layer: Message, net: Sequence[Message]) -> str | None:
-    """OpenVINO's Interp gives n * zoom rows, where DeepLab's gives (n - 1) * zoom + 1."""
+    """The sign of OpenVINO's Interp, which gives n * zoom rows, not (n - 1) * zoom + 1."""
     if not layer.interp_param.HasField("zoom_factor") or len(layer.bottom) > 1:
         return None
     fits = _heights_agree(net, whole=True) and not _heights_agree(net, whole=False)
@@ -121,7 +127,10 @@ def zooms_whole_sizes(layer: Message, net: Sequence[Message]) -> str | None:
 
 
 def _heights_agree(net: Sequence[Message], whole: bool) -> bool:
-    """Whether the bottoms of each Eltwise and Concat have one height, as far as is plain."""
+    """Whether the bottoms of each Eltwise and Concat have one height, where heights are known.
+
+    `whole` chooses OpenVINO's Interp in place of DeepLab's.
+    """
     heights: dict[str, int | None] = {}
     for layer in net:
         known = [x for name in layer.bottom if (x := heights.get(name)) is not None]
@@ -157,7 +166,7 @@ def _height(layer: Message, height: int | None, whole: bool) -> int | None:
 
 
 def marks_sequences(layer: Message, net: Sequence[Message]) -> str | None:
-    """The toolbox's decoder reads where sequences go on. caffe_ocr's reads labels, if anything."""
+    """The sign of the toolbox's decoder: it reads sequence indicators, and caffe_ocr's labels."""
     sources = [x.type for name in layer.bottom[1:] for x in _makers(name, net)]
     scored = any(x.type == "WarpCTCLoss" for x in net) or "Data" in sources
     return "has sequence indicators" if sources and not scored else None

@@ -27,7 +27,7 @@ _SCHEMA_FIX = (
     "of an enum's names, a dict of nested fields, or a list of one of those if it repeats"
 )
 
-# A pool forgets nothing, so a type that is registered again gets a new extension.
+# A descriptor pool cannot drop a file, so a type that is registered again gets a new extension.
 _numbers = itertools.count(caffe_pb2.LayerParameter.DESCRIPTOR.extension_ranges[0][0])
 _blocks: dict[str, Any] = {}
 

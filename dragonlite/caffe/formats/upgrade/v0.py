@@ -80,6 +80,7 @@ def _origin(old: Located, field: str) -> Origin:
 
 
 def _absorb(layer: Located, padding: Located) -> None:
+    """Make `layer` read the bottom of the layer `padding`, and do that padding itself."""
     ends = (layer.message.bottom, padding.message.bottom, padding.message.top)
     if layer.message.layer.type not in ("conv", "pool") or any(len(end) != 1 for end in ends):
         reader = layer.message.layer.name or layer.message.name
@@ -94,6 +95,7 @@ def _absorb(layer: Located, padding: Located) -> None:
 
 
 def _spread_fields(layer: Located) -> None:
+    """Move the fields of a V0 layer to their places in the V1 layer that holds it."""
     old = _inner(layer)
     kind = old.message.type
     if kind not in _TYPES:

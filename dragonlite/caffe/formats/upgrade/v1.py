@@ -43,6 +43,7 @@ TRANSFORM_FIELDS = ("scale", "mean_file", "crop_size", "mirror")
 
 
 def to_current(old: Located) -> Located:
+    """The `LayerParameter` for a V1 layer."""
     layer = old.blank(caffe_pb2.LayerParameter)
     blocks: list[Located] = []
     for field in old.fields():
