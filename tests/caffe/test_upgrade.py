@@ -78,7 +78,7 @@ def test_errors_point_into_the_old_text(tmp_path, text, fact):
         ('layers { name: "a" type: RELU bottom: "z" top: "y" }', "RELU"),
         ('layers { name: "a" type: INNER_PRODUCT bottom: "x" top: "y" }', "INNER_PRODUCT"),
         ('layers { name: "a" type: DATA top: "y" }', "DATA"),
-        ('layers { name: "a" type: VIDEO_DATA top: "y" }', "VIDEO_DATA"),
+        ('layers { name: "a" type: VIDEO_DATA top: "y" image_data_param {} }', "VIDEO_DATA"),
         ('layers { bottom: "x" top: "y" layer { name: "a" type: "conv" } }', "conv"),
         ('layer { name: "a" type: "InnerProduct" bottom: "x" top: "y" }', "InnerProduct"),
     ],
@@ -89,7 +89,7 @@ def test_errors_spell_the_type_as_the_file_does(tmp_path, text, spelling):
             make_net(tmp_path, f'input: "x" input_dim: [1, 1, 1, 1]\n{text}')
 
 
-def test_only_errors_use_the_old_spelling(tmp_path):
+def test_only_a_layers_own_origin_has_the_old_spelling(tmp_path):
     text = """input: "x" input_dim: [1, 1, 1, 1]
     layers { name: "a" type: RELU bottom: "x" top: "y" }
     layers { name: "b" type: ELTWISE bottom: "y" bottom: "y" top: "z" }"""

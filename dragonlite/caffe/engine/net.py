@@ -176,7 +176,9 @@ class Net(Model):
         twin = type(self).__new__(type(self))
         with recorded_mode_scope(Mode(precision=self._precision)):
             twin._set_up(self._assembly.definition, shared=self._engine.parameters)
-        for copy, model in zip((twin, *twin.layers), (self, *self.layers), strict=True):
+        models: list[tuple[Model, Model]] = [(twin, self)]
+        models += zip(twin.layers, self.layers, strict=True)
+        for copy, model in models:
             if model._frozen_statistics is not None:  # or it would update the shared statistics
                 copy._freeze_statistics(model._frozen_statistics)
         pairs = zip(twin._engine.layers, self._engine.layers, strict=True)
