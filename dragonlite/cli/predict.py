@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -76,16 +76,16 @@ def predict(
         runner.shape, mean, scale, std, channels or (Order.RGB if is_onnx else Order.BGR)
     )
     names = _read_labels(labels) if labels else {}
-    stems: Counter[str] = Counter()
+    written: set[str] = set()
     for path in images:
         rgb = read_picture(path)
         values = runner.run(as_input(rgb))
         if not runner.detects:
             _print(path, *_top_classes(runner.output, values, names, top))
             continue
-        stem = Path(path).stem
-        stems[stem] += 1
-        picture = os.path.join(output, f"{stem}{f'-{stems[stem]}' * (stems[stem] > 1)}.boxes.png")
+        stem = _unused_stem(Path(path).stem, written)
+        written.add(stem)
+        picture = os.path.join(output, f"{stem}.boxes.png")
         boxes = _boxes(values, threshold, names, rgb)
         try:
             os.makedirs(output or ".", exist_ok=True)
@@ -95,6 +95,12 @@ def predict(
         count = f"{len(boxes)} box{'es' * (len(boxes) != 1)}"
         lines = [f"{box.caption} at {box.corners}" for box in boxes]
         _print(f"{path}: {count}, drawn in {os.path.normpath(picture)}", *lines)
+
+
+def _unused_stem(stem: str, taken: Container[str]) -> str:
+    """`stem`, numbered from 2 if need be, so that no picture overwrites an earlier one."""
+    numbered = (f"{stem}-{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain([stem], numbered) if name not in taken)
 
 
 class _Runner(NamedTuple):

@@ -116,6 +116,14 @@ def test_predict_draws_a_detectors_boxes(predict, tmp_path, pixels):
         assert drawn.size == plain.size and drawn.tobytes() != plain.tobytes()
 
 
+def test_predict_gives_each_picture_a_file_of_its_own(predict, tmp_path, pixels):
+    saved(tmp_path, DETECTOR)
+    (tmp_path / "a-2.png").write_bytes((tmp_path / "a.png").read_bytes())
+    predict("a.png a.png a-2.png --output out")
+    names = {path.name for path in (tmp_path / "out").iterdir()}
+    assert names == {"a.boxes.png", "a-2.boxes.png", "a-2-2.boxes.png"}
+
+
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
