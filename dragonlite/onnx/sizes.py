@@ -11,11 +11,17 @@ from dragonlite.graph.requirements import Requirement
 from dragonlite.onnx.graph import GraphBuilder, OnnxValue
 
 
-def _never_negative(dim: Dim) -> bool:
-    if isinstance(dim, int):
+def is_fixed(shape: Shape) -> bool:
+    """Whether `shape` has no symbolic size."""
+    return all(isinstance(dim, int) for dim in shape)
+
+
+def never_negative(dim: Dim) -> bool:
+    """Whether the formula of `dim` proves that it is 0 or more, whatever the inputs' sizes."""
+    if not isinstance(dim, Size):
         return dim >= 0
     return all(
-        scale > 0 and all(_never_negative(x) for atom in atoms for x in atom.operands)
+        scale > 0 and all(never_negative(x) for atom in atoms for x in atom.operands)
         for atoms, scale in dim.terms.items()
     )
 
@@ -72,7 +78,7 @@ class SizeBuilder:
             return graph.add("Min", a, b)
         if b.array is None:  # an empty tensor has no rows to share out
             b = graph.add("Max", b, [1])
-        if not _never_negative(atom.operands[0]):  # Div rounds towards zero, and Mod down
+        if not never_negative(atom.operands[0]):  # Div rounds towards zero, and Mod down
             a = graph.add("Sub", a, graph.add("Mod", a, b))
         return graph.add("Div", a, b)
 

@@ -33,7 +33,7 @@ from dragonlite.graph.primitives.views import Full, ViewOp
 from dragonlite.graph.requirements import require_at_least, require_equal
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors, leaves
-from dragonlite.onnx.writer import is_fixed
+from dragonlite.onnx.sizes import is_fixed, never_negative
 from dragonlite.ops.array import concat, full
 
 # Larger results are left to the compiler, which computes constant ones once.
@@ -49,7 +49,7 @@ _ON_SIZES: dict[type[Op], Callable[..., Any]] = {
     arithmetic.Maximum: larger,
     arithmetic.Minimum: smaller,
     arithmetic.Floor: lambda dim: dim,
-    arithmetic.Abs: lambda dim: dim if is_count(dim) else larger(dim, -dim),
+    arithmetic.Abs: lambda dim: dim if never_negative(dim) else larger(dim, -dim),
 }
 _RELATIONS = {
     "less": operator.lt,
@@ -72,10 +72,6 @@ class _Pinned(Sizes):
         return example(dim)
 
 
-def is_count(dim: Dim) -> bool:
-    return all(scale >= 0 for scale in dim.terms.values()) if isinstance(dim, Size) else dim >= 0
-
-
 def _whole(value: Any) -> Dim:
     if isinstance(value, Size):
         return value
@@ -88,8 +84,8 @@ def _sign(difference: Dim, insist: bool) -> int:
     """With `insist`, the sign is the example's, and is required to stay so."""
     if not isinstance(difference, Size):
         return difference
-    if is_count(difference - 1) or is_count(-difference - 1):
-        return 1 if is_count(difference - 1) else -1
+    if never_negative(difference - 1) or never_negative(-difference - 1):
+        return 1 if never_negative(difference - 1) else -1
     if not insist:
         raise _Undecided
     if sign := int(np.sign(example(difference))):
@@ -178,6 +174,8 @@ class KnownValues:
         self._arrays: dict[Tensor, Array | None] = {}
         #: The variables, and the inputs with values, that were read as settings.
         self.consulted: set[Tensor] = set()
+        #: The sizes that a Shape node has read from a tensor, which therefore cannot be negative.
+        self.axis_lengths: set[Dim] = set()
 
     def declare(self, x: Tensor) -> Tensor:
         """Note that the value which `x` holds now is its value for good."""
@@ -217,6 +215,13 @@ class KnownValues:
         y = as_literal(values, x.dtype)
         self._arrays[y] = values
         return y
+
+    def never_negative(self, x: Tensor) -> bool:
+        """Whether every element of `x` is known to be 0 or more."""
+        values = self.literal(x)
+        return values is not None and all(
+            dim in self.axis_lengths or never_negative(dim) for dim in values.flat
+        )
 
     def follows_from_shapes(self, x: Tensor) -> bool:
         return all(self.literal(leaf) is not None for leaf in leaves([x]))

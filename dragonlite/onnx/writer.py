@@ -21,7 +21,7 @@ from dragonlite.graph.specialization import StandIn
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.onnx.graph import GraphBuilder, OnnxValue
-from dragonlite.onnx.sizes import SizeBuilder
+from dragonlite.onnx.sizes import SizeBuilder, is_fixed
 
 #: Folding these would fix what must vary, or make the file larger.
 _NEVER_FOLDED = (HostOp, MultipleResults, RandomUniform, Full, Broadcast, FakeQuantizeWeights)
@@ -55,10 +55,6 @@ def rule(*kinds: type[Op]) -> Callable[[OnnxRule], OnnxRule]:
 
 def rule_for(op: Op) -> OnnxRule | None:
     return next((_RULES[kind] for kind in type(op).__mro__ if kind in _RULES), None)
-
-
-def is_fixed(shape: Shape) -> bool:
-    return all(isinstance(dim, int) for dim in shape)
 
 
 class Writer(GraphBuilder):

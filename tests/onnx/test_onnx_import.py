@@ -78,6 +78,34 @@ def test_sizes_stay_free(name, load, rng):
         assert_allclose(call(x), theirs(model_of(text), x)[0], 1e-4, 1e-5, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "for_7", "for_17"),
+    [
+        ("y = Div(d, four)", [0], [1]),
+        ("m = Neg(four) y = Div(s, m)", [-1], [-4]),
+        ("e = Min(d, four) y = Abs(e)", [3], [4]),
+        ("e = Min(d, four) y = Slice(x, zero, e)", [0, 1, 2, 3], [0, 1, 2, 3]),
+        ("e = Min(d, four) y = Range(zero, e, one)", [], [0, 1, 2, 3]),
+        ("e = Sub(ten, s) q = Div(e, one) p = Concat<axis = 0>(zero, q) y = Pad(x, p)", [*range(7), 0, 0, 0], [*range(10)]),
+        ("m = Neg(one) a = Neg(ten) b = Mul(a, ten) y = Slice(x, a, b, zero, m)", [0], [*range(7, -1, -1)]),
+    ],
+)  # fmt: skip
+def test_arithmetic_on_sizes_may_go_below_zero(load, nodes, for_7, for_17):
+    numbers = {"zero": 0, "one": 1, "four": 4, "ten": 10}
+    text = f"(int64[N] x) => (int64[M] y) {{ s = Shape(x) d = Sub(s, ten) {nodes} }}"
+    model = load(text, **{name: np.array([x]) for name, x in numbers.items()})
+    inputs = model.declared_inputs()
+    call = dg.function(inputs, model(**inputs))
+    assert [call(np.arange(size)).tolist() for size in (7, 17)] == [for_7, for_17]
+
+
+def test_a_scans_outputs_keep_their_narrow_types():
+    body = "body = b (float item) => (int16 out) { out = Cast<to = 5>(item) }"
+    nodes = f"s = Scan<num_scan_inputs = 1, {body}>(x) t = CastLike(x, s) y = Cast<to = 1>(t)"
+    model = model_of(f"(float[2] x) => (float[2] y) {{ {nodes} }}")
+    assert backend.run_model(model, np.float32([3, 40000]))[0].tolist() == [3, 40000 - 2**16]
+
+
 def test_declared_sizes_that_were_compiled_in_say_so(load):
     model = load(
         f"(float[N, 4, H, W] x) => (float[A, B, C, D] y) {{ {THROUGH_VALUES['float sizes']} }}"

@@ -34,8 +34,8 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.reader import Node, reads, unsupported
 from dragonlite.onnx.rules.elementwise import wide
+from dragonlite.onnx.sizes import never_negative
 from dragonlite.onnx.types import dtype_of, held_in
-from dragonlite.onnx.values import is_count
 from dragonlite.onnx.writer import Writer, Written, rule
 from dragonlite.ops.array import arange, full
 
@@ -140,7 +140,7 @@ def _read_range(
     if isinstance(span, Size) and step == int(step):
         count = (
             span
-            if step == 1 and is_count(span)
+            if step == 1 and never_negative(span)
             else larger(ceil_div(span * int(np.sign(step)), abs(int(step))), 0)
         )
     else:
@@ -155,6 +155,7 @@ def _read_eye(n: Node, x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
 
 @reads("Shape")
 def _read_shape(n: Node, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    n.known.axis_lengths.update(x.shape)
     return ops.shape(x)[start:end]
 
 
@@ -271,15 +272,19 @@ def _read_slice(
         strict=False,
     ):
         axis = normalize_axis(axis, x.ndim)
-        if isinstance(last, Size) and is_count(last) and first == 0 and step == 1:
-            # As in table[:length]. Without the minimum, the result has the very size of the text.
+        if isinstance(last, Size) and never_negative(last) and first == 0 and step == 1:
+            # As in position_table[:length]. Clamping would give the result a size that the
+            # compiler cannot tell is `length`, so the axis is required to be long enough instead.
             require_at_least(
                 x.shape[axis], last, "an axis of {} has no {} entries", x.shape[axis], last
             )
             x = narrow(x, axis, 0, last)
         else:
-            far = isinstance(last, int) and step > 0 and last >= 2**31 - 1
-            index[axis] = slice(first, None if far else last, step)
+            if step < 0 and isinstance(first, int) and first < -1:
+                # Before the axis, ONNX starts at its first element; NumPy would take nothing.
+                first = larger(first + x.shape[axis], 0)
+            to_the_end = isinstance(last, int) and step > 0 and last >= 2**31 - 1
+            index[axis] = slice(first, None if to_the_end else last, step)
     return x[tuple(index)]
 
 
@@ -288,7 +293,7 @@ def padded(
 ) -> Tensor:
     """`ops.pad` of the last axes, for which a negative margin cuts elements off."""
     pairs: list[tuple[Dim, Dim]] = [(0, 0)] * (x.ndim - len(margins)) + list(margins)
-    cuts = [[0 if is_count(dim) else larger(-dim, 0) for dim in pair] for pair in pairs]
+    cuts = [[0 if never_negative(dim) else larger(-dim, 0) for dim in pair] for pair in pairs]
     pairs = [
         (before + first, after + last)
         for (before, after), (first, last) in zip(pairs, cuts, strict=True)

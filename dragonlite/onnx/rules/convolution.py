@@ -15,7 +15,8 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.reader import Node, reads
 from dragonlite.onnx.rules.arrays import padded, sliced
-from dragonlite.onnx.writer import Writer, is_fixed, rule
+from dragonlite.onnx.sizes import is_fixed
+from dragonlite.onnx.writer import Writer, rule
 from dragonlite.ops.array import along, arange
 from dragonlite.ops.convolution import padding_to_keep
 

@@ -221,10 +221,15 @@ def _rounds_up(a: Tensor, b: Tensor) -> Tensor:
 
 @reads("Div")
 def _read_divide(n: Node, a: Tensor, b: Tensor) -> Tensor:
+    """ONNX rounds a quotient of integers towards 0, whereas `//` rounds it down."""
     if is_float(a.dtype):
         return patterns.recognised(a / b)
-    if (known := n.known.literal(a)) is not None and known.dtype == object:  # sizes have no sign
-        return a // b
+    is_symbolic = (known := n.known.literal(a)) is not None and known.dtype == object
+    if is_symbolic and n.known.never_negative(b):
+        # A comparison of sizes has no formula, and would tie the graph to the present ones.
+        if n.known.never_negative(a):
+            return a // b
+        return ops.maximum(a, 0) // b - ops.maximum(-a, 0) // b
     return a // b + _rounds_up(a, b)
 
 

@@ -112,18 +112,19 @@ def _read_scan(
     ):
         x = _moved(cast(Tensor, x), axis, 0)
         sequences.append(ops.flip(x, 0) if backwards else x)
-    found = scanned(
-        lambda states, items: n.call(body, _as_typed(n, [*states, *items], inputs)),
-        inputs[:cut],
-        sequences,
-        list(n.captured(body).values()),
-        sequences[0].shape[0],
-    )
+    body_outputs: list[Tensor] = []
+
+    def step(states: Sequence[Tensor], items: Sequence[Tensor]) -> list[Tensor]:
+        body_outputs[:] = n.call(body, _as_typed(n, [*states, *items], inputs))
+        return list(body_outputs)
+
+    captured = list(n.captured(body).values())
+    found = scanned(step, inputs[:cut], sequences, captured, sequences[0].shape[0])
     for index, axis, backwards in itertools.zip_longest(
         range(cut, len(found)), scan_output_axes, scan_output_directions, fillvalue=0
     ):
         found[index] = _moved(ops.flip(found[index], 0) if backwards else found[index], 0, axis)
-    return [*_as_typed(n, found[:cut], inputs[:cut]), *found[cut:]]
+    return _as_typed(n, found, [*inputs[:cut], *body_outputs[cut:]])
 
 
 def _moved(x: Tensor, source: int, destination: int) -> Tensor:

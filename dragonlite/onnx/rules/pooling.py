@@ -25,7 +25,8 @@ from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.reader import Node, reads, unsupported
 from dragonlite.onnx.rules.arrays import padded, sliced
 from dragonlite.onnx.rules.convolution import read_window, sliding, transposed
-from dragonlite.onnx.writer import Writer, is_fixed, rule
+from dragonlite.onnx.sizes import is_fixed
+from dragonlite.onnx.writer import Writer, rule
 from dragonlite.ops.activation import floating
 from dragonlite.ops.array import arange, full
 from dragonlite.ops.pool import Geometry, averaged, max_pool_with_index
