@@ -88,7 +88,10 @@ def _without_objects(image: ListedImage, datum: Message, size: tuple[int, int]) 
 def _annotator(
     files: dict[str, str], form: Form, label_map: str, check_label: bool
 ) -> converting.Wrapper:
-    """`files` has each image's annotation, by the image's place in the list."""
+    """A function that adds an image's objects to its Datum.
+
+    `files` has the path of each image's annotation, by the image's location in the list.
+    """
     from dragonlite.caffe.forks.ssd.annotations import annotate
     from dragonlite.caffe.forks.ssd.tables import read_label_map
 

@@ -46,7 +46,7 @@ EncodeType = Annotated[
 
 #: A Datum, the shape of its image, and the height and width that the file had.
 _Converted: TypeAlias = tuple[Message, tuple[int, ...], tuple[int, int]]
-#: (a listed image, its Datum, the height and width that the file had): the message to store.
+#: Makes the record to store, from a listed image, its Datum, and the file's height and width.
 Wrapper: TypeAlias = Callable[[ListedImage, Message, tuple[int, int]], Message]
 
 _IMAGES_AT_ONCE = 64

@@ -15,9 +15,10 @@ from dragonlite.runtime.devices import gpu_count, require_gpu
 
 
 def choose_device(gpu: str, solver: SolverSettings | None = None) -> None:
-    """`--gpu` is a demand; `solver_mode: GPU` is a habit, so it may fall back to the CPU.
+    """Select the device that `--gpu` names, or else that of the solver's `solver_mode`.
 
-    For a solver, the ranks on one machine take its GPUs in turn.
+    A missing GPU is an error for `--gpu`, whereas `solver_mode: GPU` falls back to the CPU. In
+    training, the ranks on one machine take its GPUs in turn.
     """
     ranks = mpi.world() if solver else None
     turn = ranks.local_rank if isinstance(ranks, mpi.MpiRanks) else 0
@@ -46,7 +47,7 @@ def _use_gpu(index: int) -> None:
 
 
 def gpu_indices(flag: str) -> list[int]:
-    """With no GPU, "all" is the first, so that using it says why there is none."""
+    """The GPUs that `--gpu` names. With none, "all" gives GPU 0, whose error then says why."""
     ids = comma_list(flag)
     if ids == ["all"]:
         return list(range(max(gpu_count(), 1)))

@@ -43,9 +43,8 @@ def draw(
         onnx_files.refuse_net_options(
             model, display_lrm=display_lrm, phase=phase, level=level, stage=stage, fork=fork
         )
-        onnx_files.as_function(onnx_files.loaded(model), "", given_shapes(shapes)).draw(
-            output, rankdir
-        )
+        call = onnx_files.as_function(onnx_files.loaded(model), "", given_shapes(shapes))
+        call.draw(output, rankdir)
     else:
         with flags.building_with("", fork):
             net, layers = surveyed(model, phase, shapes, level, stage, python=False)

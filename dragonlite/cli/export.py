@@ -13,7 +13,7 @@ from dragonlite.cli.deploy import Deploy, Ends, Size, Starts, Trained, load_part
 from dragonlite.errors import ArgumentError
 from dragonlite.onnx import checking
 from dragonlite.onnx.exporting import net_as_onnx
-from dragonlite.onnx.model import onnx_package
+from dragonlite.onnx.package import onnx_package
 
 
 def export(

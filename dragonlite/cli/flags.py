@@ -1,4 +1,4 @@
-"""The flags that are not one subcommand's own."""
+"""The flags that several subcommands share."""
 
 from __future__ import annotations
 

@@ -56,11 +56,15 @@ _VALUED = {*_CAFFES, *_CONVERTING, *_LOG_SETTINGS, *_LOG_COPIES, "flagfile"}
 
 class _Flag(NamedTuple):
     name: str
+    #: For a switch, the prefix of its name in Typer: "" if it is on, and "no" if it is off.
     value: str
 
 
 def for_typer(arguments: Sequence[str]) -> list[str]:
-    """`arguments` with the command first, and each flag in Typer's spelling. It obeys glog's."""
+    """`arguments` with the command first, and each flag in Typer's spelling.
+
+    The flags of glog, Caffe's logging library, are applied here and left out.
+    """
     parts = list(_parts(arguments))
     command = next((x for x in parts if isinstance(x, str)), "")
     if command.startswith("-"):  # such as --version
@@ -95,7 +99,7 @@ def _parts(arguments: Sequence[str], in_file: bool = False) -> Iterator[_Flag | 
 
 
 def _switch(name: str, value: str | None) -> list[_Flag]:
-    """A switch, given as `gray`, `nogray` or `gray=false`. Nothing if it is not one."""
+    """The switch that `gray`, `nogray` or `gray=false` gives, or [] if `name` is no switch."""
     known = (*_SWITCHES, *_LOG_SWITCHES)
     if value is None and name.removeprefix("no") in known:
         return [_Flag(name.removeprefix("no"), "no" if name.startswith("no") else "")]

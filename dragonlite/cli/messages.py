@@ -63,7 +63,7 @@ def _show_warning(message: Warning | str, *where: object, **more: object) -> Non
 
 @contextmanager
 def reporting_problems() -> Iterator[None]:
-    """Show the user's mistakes without Python's source lines. Our own keep their traceback."""
+    """Show warnings and users' errors without source lines. Bugs keep their traceback."""
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:

@@ -50,19 +50,19 @@ Channels = Annotated[
 
 
 def pictures_in(model: str, weights: str, images: list[str] | None) -> list[str]:
-    """An ONNX file has no weights after it, so that argument is the first picture."""
+    """The pictures' paths. An ONNX model has no weights, so `weights` is then the first."""
     if not (found := [weights] * is_onnx(model) + (images or [])):
         raise typer.BadParameter("name at least one after the weights", param_hint="IMAGE...")
     return found
 
 
 def read_picture(path: str) -> Array:
-    """Its RGB pixels, from 0 to 255."""
+    """The RGB pixels of an image file, from 0 to 255."""
     return np.asarray(np.rint(load_image(path).clip(0, 1) * 255), np.uint8)
 
 
 def net_picture_shape(net: Net, size: str) -> tuple[int, ...]:
-    """That of a net's only input, sized as `--size` says."""
+    """Resize the net's only input as `--size` says, and give its shape."""
     resize_input(net, size)
     blob = image_input(net)
     if net.inputs != [blob.name] or blob.channels not in (1, 3):
@@ -73,14 +73,13 @@ def net_picture_shape(net: Net, size: str) -> tuple[int, ...]:
 
 
 class PictureInput:
-    """Calling it on a picture gives a batch of one, with the channels and the size of `shape`."""
+    """Turns a picture into a batch of one, with the channels and the size of `shape`."""
 
     def __init__(self, shape: Sequence[int], mean: str, scale: float, std: str, order: Order):
         self._channels, self._size = shape[1], (shape[3], shape[2])
-        self._means, self._scale = _read_mean(mean, self._channels), scale
-        self._deviations = _read_mean(std, self._channels, "--std").astype(np.float32)[
-            :, None, None
-        ]
+        self._means, self._scale = _per_channel(mean, self._channels, "--mean"), scale
+        deviations = _per_channel(std, self._channels, "--std")
+        self._deviations = deviations.astype(np.float32)[:, None, None]
         if not (self._deviations > 0).all():
             raise ArgumentError(f"--std is {std}", fix="make each number greater than 0")
         self._swap = order == Order.BGR
@@ -93,8 +92,8 @@ class PictureInput:
         )
 
 
-def _read_mean(given: str, channels: int, flag: str = "--mean") -> Array:
-    """Each channel's mean, from `--mean`: numbers, or a mean image to average."""
+def _per_channel(given: str, channels: int, flag: str) -> Array:
+    """A number for each channel, from a flag that has numbers, or an image to average."""
     try:
         means = np.array([float(part) for part in flags.comma_list(given)] or [0])
     except ValueError:

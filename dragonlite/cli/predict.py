@@ -17,9 +17,9 @@ from dragonlite.caffe import TEST, Net
 from dragonlite.caffe.engine.net import engine_of
 from dragonlite.caffe.formats.prototxt import parse_prototxt
 from dragonlite.cli import flags, onnx_files
+from dragonlite.cli.boxes import Detection, draw_boxes
 from dragonlite.cli.deploy import Deploy, Size, Trained
 from dragonlite.cli.device import choose_device
-from dragonlite.cli.drawing import Detection, draw_boxes
 from dragonlite.cli.model import load_net
 from dragonlite.cli.pictures import (
     Channels,
@@ -104,7 +104,9 @@ def _unused_stem(stem: str, taken: Container[str]) -> str:
 
 
 class _Runner(NamedTuple):
-    #: Of the input.
+    """A net or an ONNX model, as a function from a batch to the output to report."""
+
+    #: The shape of the model's input.
     shape: Sequence[int]
     run: Callable[[Array], Array]
     output: str
@@ -127,13 +129,9 @@ def _onnx_runner(path: str, size: str, chosen: str, precision: str) -> _Runner:
     if (name := chosen or names[0]) not in names or (names[1:] and not chosen):
         raise ArgumentError(f"the model has the outputs {names}", fix="name one with --blob")
     call = onnx_files.as_function(model, precision, {model.inputs[0].name: shape})
-    rows = model.outputs[names.index(name)].shape or ()  # as an exported DetectionOutput has them
-    return _Runner(
-        shape,
-        lambda batch: call(batch)[name],
-        name,
-        len(rows) == 4 and (*rows[:2], rows[3]) == (1, 1, 7),
-    )
+    dims = model.outputs[names.index(name)].shape or ()
+    detects = len(dims) == 4 and (*dims[:2], dims[3]) == (1, 1, 7)  # DetectionOutput's shape
+    return _Runner(shape, lambda batch: call(batch)[name], name, detects)
 
 
 def _print(*lines: str) -> None:

@@ -11,7 +11,7 @@ import typer
 from dragonlite.caffe.formats.dialects.index import named
 from dragonlite.caffe.survey.summary import read_stored, summary_lines, summary_of
 from dragonlite.caffe.survey.walk import runs_user_code
-from dragonlite.cli import flags, onnx_files
+from dragonlite.cli import flags, onnx_files, onnx_summary
 from dragonlite.cli.survey import Phase, Prototxt, Shapes, given_shapes, surveyed
 from dragonlite.errors import printable
 from dragonlite.proto import caffe_pb2
@@ -34,7 +34,7 @@ def summary(
         onnx_files.refuse_net_options(
             model, weights=weights, phase=phase, level=level, stage=stage, fork=fork
         )
-        onnx_files.summarise(model, given_shapes(shapes), as_json)
+        onnx_summary.summarise(model, given_shapes(shapes), as_json)
         return
     with flags.building_with("", fork):
         net, layers = surveyed(model, phase, shapes, level, stage, python=True)

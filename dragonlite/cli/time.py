@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Annotated
 
+import numpy as np
 import typer
 
 from dragonlite.backends.cpu.backend import CpuBackend
@@ -21,10 +22,11 @@ from dragonlite.cli.device import choose_device
 from dragonlite.cli.flags import Phase
 from dragonlite.cli.model import Iterations, Model, load_net
 from dragonlite.cli.survey import given_shapes
-from dragonlite.cli.time_table import LayerTime, time_table, tracks
+from dragonlite.cli.time_table import LayerTime, node_table, time_table, tracks
 from dragonlite.errors import ArgumentError
-from dragonlite.report.chrome_trace import write_trace
+from dragonlite.report.chrome_trace import Span, write_trace
 from dragonlite.report.profile import Profile
+from dragonlite.runtime.function import internals_of
 
 
 def time(
@@ -51,7 +53,7 @@ def time(
     choose_device(gpu)
     if onnx_files.is_onnx(model):
         onnx_files.refuse_net_options(model, weights=weights, level=level, stage=stage, fork=fork)
-        onnx_files.time_model(model, given_shapes(shapes), precision, iterations, trace)
+        _time_onnx(model, given_shapes(shapes), precision, iterations, trace)
         return
     if shapes:
         raise ArgumentError("--shape is for a .onnx file", fix="change the prototxt's Input")
@@ -64,9 +66,7 @@ def time(
     profile = _time_kernels(net, iterations)
     for line in time_table(times, profile):
         messages.result(line)
-    if trace:
-        write_trace(tracks(times, profile), trace)
-        messages.result(f"Wrote {trace}")
+    _save_trace(tracks(times, profile), trace)
     messages.note("*** Benchmark ends ***")
 
 
@@ -121,29 +121,66 @@ def _time_layers(net: Engine, iterations: int) -> list[LayerTime]:
 
 
 def _time_fused(net: Engine, iterations: int) -> None:
-    # The names differ from Caffe's in case too, so that scripts which search for those find one.
-    passes: dict[str, Callable[[], object]] = {"forward pass": lambda: net.forward(net.whole)}
+    # These names are in lower case, so that a script which greps for Caffe's lines skips them.
+    _time_pass("forward pass", lambda: net.forward(net.whole), iterations)
     if any(layer.needs_backward for layer in net.layers):
-        passes["forward and backward"] = lambda: net.forward_backward(accumulate=False)
-    for name, run in passes.items():
-        _milliseconds(run)  # compiles
-        mean = sum(_milliseconds(run) for _ in tracked(range(iterations), "Timing")) / iterations
-        messages.result(f"Fused {name}: {mean:g} ms.")
+        _time_pass(
+            "forward and backward", lambda: net.forward_backward(accumulate=False), iterations
+        )
 
 
 def _time_kernels(net: Engine, iterations: int) -> Profile | None:
-    """Only on the CPU."""
+    """The time of each kernel of the fused net, or None if it does not run on the CPU."""
     backend = current_backend()
     if not isinstance(backend, CpuBackend):
         return None
-    timer, backward = TimingBackend(backend), any(layer.needs_backward for layer in net.layers)
-    for number in tracked(range(iterations + 1), "Timing kernels"):
+    backward = any(layer.needs_backward for layer in net.layers)
+
+    def one_pass(timer: TimingBackend) -> None:
         if backward:
             net.forward_backward(accumulate=False, backend=timer)
         else:
             net.forward(net.whole, backend=timer)
-        if not number:  # it compiled, and packed the weights
-            timer.restart()
+
+    profile = _profile(one_pass, backend, iterations)
     scope = "forward and backward" if backward else "a forward pass"
     messages.result(f"Each layer alone, and then its kernels when fused, for {scope}:")
+    return profile
+
+
+def _time_onnx(
+    path: str, shapes: Mapping[str, Sequence[int]], precision: str, iterations: int, trace: str
+) -> None:
+    model = onnx_files.loaded(path)
+    shapes = onnx_files.typical_shapes(model, shapes)
+    call, rng = onnx_files.as_function(model, precision, shapes), np.random.default_rng(0)
+    arrays = [rng.random(shapes[port.name]).astype(port.dtype) for port in model.inputs]
+    _time_pass("forward pass", lambda: call(*arrays), iterations)
+    if isinstance(call.backend, CpuBackend):
+        profile = _profile(internals_of(call).graph.declared_form().run, call.backend, iterations)
+        for line in node_table(profile):
+            messages.result(line)
+        _save_trace({"Fused": profile.spans}, trace)
+
+
+def _time_pass(name: str, run: Callable[[], object], iterations: int) -> None:
+    _milliseconds(run)  # compiles
+    mean = sum(_milliseconds(run) for _ in tracked(range(iterations), "Timing")) / iterations
+    messages.result(f"Fused {name}: {mean:g} ms.")
+
+
+def _profile(
+    one_pass: Callable[[TimingBackend], object], backend: CpuBackend, iterations: int
+) -> Profile:
+    timer = TimingBackend(backend)
+    for number in tracked(range(iterations + 1), "Timing kernels"):
+        one_pass(timer)
+        if not number:  # the first pass also compiles, and packs the weights
+            timer.restart()
     return Profile(timer.timings, iterations)
+
+
+def _save_trace(spans: dict[str, list[Span]], path: str) -> None:
+    if path:
+        write_trace(spans, path)
+        messages.result(f"Wrote {path}")

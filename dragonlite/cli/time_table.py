@@ -21,7 +21,7 @@ _HEADINGS = (
 
 
 class LayerTime(NamedTuple):
-    """Mean milliseconds, with the layer run by itself."""
+    """The mean milliseconds of a layer's two passes, when it runs by itself."""
 
     layer: NetLayer
     forward: float
@@ -62,7 +62,7 @@ def time_table(times: Sequence[LayerTime], profile: Profile | None) -> list[str]
 
 
 def node_table(profile: Profile) -> list[str]:
-    """For a graph that has no layers to run by themselves."""
+    """The table of fused times for an ONNX model, whose nodes are not timed one by one."""
     rows = [
         [
             place_of(origin),
@@ -78,6 +78,7 @@ def node_table(profile: Profile) -> list[str]:
 
 
 def tracks(times: Sequence[LayerTime], profile: Profile | None) -> dict[str, list[Span]]:
+    """The tracks of the Chrome trace: the layers one by one, and the fused kernels."""
     passes = [(x.layer, x.forward, "forward") for x in times]
     passes += [(x.layer, x.backward, "backward") for x in reversed(times) if x.backward]
     alone = [Span(x.name, ms, {"type": x.type, "pass": way}) for x, ms, way in passes]

@@ -13,7 +13,7 @@ import numpy as np
 from dragonlite import ops
 from dragonlite.caffe.catalog.filtering import Filter
 from dragonlite.caffe.engine.operator_layer import LayerOp
-from dragonlite.caffe.forks.boxes import corners, decoded
+from dragonlite.caffe.forks.boxes import corners, decoded, halves
 from dragonlite.caffe.forks.dragon.regions import PyramidProposal
 from dragonlite.caffe.forks.rcnn.proposal import Proposal
 from dragonlite.caffe.forks.ssd.output import DetectionOutput
@@ -43,12 +43,8 @@ def _join(axis: int, *parts: Tensor) -> Tensor:
     return Concat(axis % parts[0].ndim)(*parts) if len(parts) > 1 else parts[0]
 
 
-def _halves(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    return narrow(boxes, boxes.ndim - 1, 0, 2), narrow(boxes, boxes.ndim - 1, 2, 2)
-
-
 def _moved(centre: Tensor, size: Tensor, moves: Tensor) -> Tensor:
-    shift, growth = _halves(moves)
+    shift, growth = halves(moves)
     centre, half = shift * size + centre, ops.exp(growth) * size / 2
     return _join(-1, centre - half, centre + half)
 
@@ -60,8 +56,9 @@ def _picked(boxes: Tensor, indices: Tensor) -> Tensor:
 def _kept(
     boxes: Tensor, scores: Tensor, overlap: float, limit: int | None, margin: int, eta: float = 1
 ) -> Tensor:
+    """A mask of the boxes, sorted by score, that survive non-maximum suppression."""
     # ONNX would turn an inside-out box the right way, where we give it no area.
-    first, last = _halves(boxes)
+    first, last = halves(boxes)
     boxes = _join(-1, first, ops.maximum(last + margin if margin else last, first))
     return Survivors(overlap, scores.shape[1] if limit is None else limit, eta)(boxes, scores)
 
@@ -124,6 +121,7 @@ def _detections(d: Detections, offsets: Tensor, scores: Tensor, priors: Tensor) 
 
 
 def _as_top(rows: Tensor, images: Dim) -> Tensor:
+    """Rows of detections as SSD's top."""
     blank = images - smaller(rows.shape[0], 1) * images  # with no box, a row of -1 for each image
     blanks = _join(1, along(arange(blank), 0, 2).astype(FLOAT32), full(-1, (blank, 6), FLOAT32))
     rows = _join(0, rows, blanks)
@@ -167,11 +165,11 @@ def _proposals(p: Proposals, inputs: Sequence[Tensor]) -> Tensor:
         moves = offsets.reshape((images, len(p.grids[0].sizes), 4, product(inputs[0].shape[2:])))
     else:
         moves = offsets.reshape((images, 1, 4, count))
-    boxes = _moved(*_halves(anchors), moves.transpose((0, 1, 3, 2)).reshape((images, count, 4)))
+    boxes = _moved(*halves(anchors), moves.transpose((0, 1, 3, 2)).reshape((images, count, 4)))
     im_info = im_info.reshape((images, 1, im_info.size // images))
     height, width, scale = (narrow(im_info, 2, i, 1) for i in range(3))
     boxes = ops.maximum(ops.minimum(boxes, _join(2, width, height, width, height) - 1), 0)
-    first, last = _halves(boxes)
+    first, last = halves(boxes)
     large = (last - first + 1 >= p.min_size * scale).astype(FLOAT32).sum(2) > 1
 
     if p.keeps_small:
@@ -213,7 +211,11 @@ def _layer_results(op: LayerOp, inputs: Sequence[Tensor]) -> list[Tensor] | None
 
 
 def without_host_layers(roots: Sequence[Tensor], leaves: Mapping[Tensor, Tensor]) -> list[Tensor]:
-    """`roots`, on the values of `leaves`. Of our host operators only `TruePlaces` is left."""
+    """`roots` with each host layer that has a compiled form replaced by that form.
+
+    `leaves` maps the old inputs to new ones. Of the built-in detectors' host work, only
+    `TruePlaces` is left.
+    """
     done, results = dict(leaves), dict[Tensor, list[Tensor]]()
     for node in ancestors(roots, leaves):
         if node in done or (op := node.op) is None:

@@ -42,7 +42,11 @@ _NO_SIZES = Sizes({})
 
 
 class NativeImage:
-    """`graph` has no host operator but `TruePlaces`, and must meet `requirements`."""
+    """A compiled graph: its kernels, its weights, and the table that the C runtime reads.
+
+    `graph` may have no host operator but `TruePlaces`. The runtime checks `requirements` on its
+    sizes.
+    """
 
     def __init__(
         self,
@@ -90,7 +94,7 @@ class NativeImage:
             VERSION,
             *target.cpuid_masks,
             size,
-            checksum - (checksum >> 63 << 64),
+            checksum - (checksum >> 63 << 64),  # as a signed word
             len(inputs),
             len(outputs),
             self.words.counted(self._tensors),
@@ -99,6 +103,7 @@ class NativeImage:
         ]
 
     def _tensor(self, shape: Shape, dtype: DType, name: str = "") -> int:
+        """Add a tensor's record, and give its number."""
         if len(shape) > _MOST_AXES:
             message = f"a tensor has {len(shape)} axes, and compiled code takes {_MOST_AXES}"
             raise ExportError(message, fix="merge some axes")
@@ -108,7 +113,10 @@ class NativeImage:
         return len(self._tensors) - 1
 
     def _take_sizes(self, shapes: Sequence[int], tensors: Sequence[int]) -> None:
-        """Read the symbols that these of the binder's shapes give, from these tensors."""
+        """Add instructions that read symbolic sizes from `tensors`.
+
+        `shapes` has the index of each tensor's shape in the binder.
+        """
         sizing = self._sizing
         for atom, (index, axis, shift) in self._binder.sources.items():
             if index in shapes and atom not in self._binder.implied:
@@ -124,6 +132,7 @@ class NativeImage:
             sizing.emit(Code.REQUIRE_ZERO, slack, sizing.message(text, [dim], None))
 
     def _program(self, operation: Subgraph) -> int:
+        """Compile one stage, and give the position of its record."""
         sizing, words = self._sizing, self.words
         for requirement in [x for x in self._unchecked if sizing.can_evaluate(x.slack)]:
             sizing.require(requirement)
@@ -163,7 +172,7 @@ class NativeImage:
         return words.place([outputs, arena, scratch, stretches, words.counted(checks)])
 
     def _prepared(self, preparations: Sequence[Plan], constants: list[Memory]) -> list[Memory]:
-        """The constants, and then what is prepared from them. This machine does that work."""
+        """The constants, followed by the packed weights, which are computed here and now."""
         offered = list(constants)
         # This processor may lack the instruction that rounds, and gets the same bits without it.
         for program in programs_of(preparations, replace(self._backend.machine, bfloat16=None)):
@@ -175,7 +184,11 @@ class NativeImage:
         return offered
 
     def _launches(self, plan: Plan, buffers: Sequence[tuple[int, int]]) -> tuple[int, int]:
-        """The register for each thread's scratch bytes, and the record of the plan's stretches."""
+        """Trace the plan's kernels, and add the records that launch them.
+
+        It gives the register that holds each thread's scratch bytes, and the position of the
+        records.
+        """
         sizing, words, kernels = self._sizing, self.words, self.kernels
         launches, numbers = trace_kernels(
             [plan], self._backend.machine, lambda text: kernels.setdefault(text, len(kernels))

@@ -35,7 +35,7 @@ from dragonlite.runtime.image import warn_of_float32
 def write_native(
     graph: ExportGraph, folder: StrPath, name: str, target: Target, threads: int
 ) -> None:
-    """Write `<name>.o`, `<name>.h`, `<name>.weights` and `example.c`, tiled for so many threads."""
+    """Write `<name>.o`, `<name>.h`, `<name>.weights` and `example.c`, tuned for `threads`."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or name.lower() == "dl":
         fix = "use letters, digits and _, as in face_detector"
         raise ArgumentError(f"{name!r} cannot start the names in a C header", fix=fix)
@@ -46,21 +46,22 @@ def write_native(
         warn_of_float32(precision, str(target))
     with collector_paused():
         image = NativeImage(*_without_python(graph), target, machine)
-    words = {"name": name, "NAME": name.upper(), "version": VERSION, "target": str(target)}
-    words |= {
+    fields = {
+        "name": name,
+        "NAME": name.upper(),
+        "version": VERSION,
+        "target": str(target),
         "inputs": _listed(graph.input_names, graph.inputs),
         "input_count": str(len(graph.inputs)),
-    }
-    words |= {
         "outputs": _listed(graph.output_names, graph.outputs),
         "output_count": str(len(graph.outputs)),
+        "runtime": _template("runtime.h").template,
     }
-    words["runtime"] = _template("runtime.h").template
     files: dict[str, Sequence[bytes | bytearray]] = {
         f"{name}.o": [compile_object(_module(image, name, target), target.code_target)],
         f"{name}.weights": image.weights.pieces(),
-        f"{name}.h": [_template("net.h").substitute(words).encode()],
-        "example.c": [_template("example.c").substitute(words).encode()],
+        f"{name}.h": [_template("net.h").substitute(fields).encode()],
+        "example.c": [_template("example.c").substitute(fields).encode()],
     }
     try:
         os.makedirs(folder, exist_ok=True)
@@ -76,7 +77,7 @@ def _template(name: str) -> string.Template:
 
 
 def _listed(names: list[str], tensors: list[Tensor]) -> str:
-    """Lines for a comment, with no character of the user's that could end it."""
+    """The header comment's lines about these tensors. Their names are made safe for a comment."""
     lines = []
     for number, (name, x) in enumerate(zip(names, tensors, strict=True)):
         sizes = ", ".join("any" if isinstance(dim, Size) else str(dim) for dim in x.shape)

@@ -44,6 +44,7 @@ def part_of(
 
 
 def _last_value(layers: Sequence[LayerSpec], name: str, stop: int) -> list[_Value]:
+    """Blob `name` as the last layer before `stop` leaves it, in a list; or [] if none makes it."""
     return [(n, name) for n in range(stop) if name in layers[n].header.top][-1:]
 
 
@@ -52,7 +53,11 @@ def _reads(layers: Sequence[LayerSpec], number: int) -> list[_Value]:
 
 
 def _values(layers: Sequence[LayerSpec], name: str, before: bool) -> list[_Value]:
-    """A blob after every layer that works on it in place; or a layer's bottoms, or its tops."""
+    """The blobs that `name` stands for in `--from` (`before`) or in `--to`.
+
+    A blob's name means its value after every in-place layer. A layer's name means its bottoms if
+    `before`, and otherwise its tops.
+    """
     if blob := _last_value(layers, name, len(layers)):
         return blob
     for number, spec in enumerate(layers):

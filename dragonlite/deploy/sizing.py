@@ -43,16 +43,21 @@ class Words(list[int]):
         return len(self) - len(words)
 
     def counted(self, records: Sequence[Sequence[int]]) -> int:
+        """Append a list, which is a count and then the records, and say where it starts."""
         return self.place([len(records), *(word for record in records for word in record)])
 
     def text(self, text: str) -> int:
+        """Append a C string to `texts`, and say where it starts."""
         start = len(self.texts)
         self.texts += text.replace("\0", "\\0").encode(errors="replace") + b"\0"
         return start
 
 
 class Sizing:
-    """Each method gives the register of its result, and adds the instructions that are missing."""
+    """Compiles size formulas into instructions. Calling it gives a size's register.
+
+    Equal instructions are emitted only once.
+    """
 
     def __init__(self, words: Words, solved: Iterable[tuple[Atom, Dim]]):
         self._words, self._solved = words, dict(solved)
@@ -107,7 +112,7 @@ class Sizing:
         return [*starts, self.fold(Code.MAXIMUM, [self(0), *ends])]
 
     def message(self, text: str, details: Sequence[Dim | Shape], origin: Origin | None) -> int:
-        """The record of a message, in which `details` fill the braces: its text, and registers."""
+        """Add a message, whose braces `details` fill at run time, and give its position."""
         registers: list[int] = []
 
         def shown(detail: Dim | Shape) -> str:

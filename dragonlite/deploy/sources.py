@@ -21,7 +21,8 @@ from dragonlite.graph.walk import ancestors, leaves
 from dragonlite.nn.model import Model
 from dragonlite.runtime.function import Function, function, internals_of
 
-# A net whose images can grow by one of these takes other sizes. U-shaped nets need a multiple.
+# Pixels that are added to an image's sides, to test whether a net takes other sizes. There are
+# several, since a U-shaped net accepts only multiples of its total stride.
 _GROWTHS = (64, 192, 480)
 
 
@@ -113,6 +114,7 @@ def _freed(shape: tuple[int, ...], axes: Sequence[int]) -> Shape:
 
 
 def _called(net: Net, shapes: Sequence[Shape], outputs: list[str]) -> ExportGraph:
+    """The graph of the net's TEST pass, for inputs of these shapes."""
     inputs = [Tensor.leaf(shape, FLOAT32) for shape in shapes]
     with phase_scope("TEST"):
         source = of_function(function(inputs, net(*inputs, outputs=outputs)))

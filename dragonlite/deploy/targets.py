@@ -82,7 +82,10 @@ class Target(NamedTuple):
         return "-".join([self.system, self.processor, *self.extensions])
 
     def for_precisions(self, precisions: Container[str]) -> Target:
-        """Without the extensions that these do not use, so that more processors run the code."""
+        """This target without the extensions that `precisions` do not use.
+
+        More processors can then run the code.
+        """
         used = tuple(x for x in self.extensions if _PRECISIONS[x] in precisions)
         return self._replace(extensions=used)
 
@@ -102,7 +105,7 @@ class Target(NamedTuple):
 
     @property
     def cpuid_masks(self) -> list[int]:
-        """The bits that a processor must have in each word."""
+        """The bits that a processor must have in each CPUID word that the runtime reads."""
         needed = [place for places in self._features.values() for place in places]
         return [sum(1 << bit for word, bit in needed if word == number) for number in _WORDS]
 
@@ -120,7 +123,7 @@ def own_target() -> Target:
 
 
 def target_named(name: str) -> Target:
-    """Such as "x86-64-v3" or "macos-arm64". What the name leaves out is as on this machine."""
+    """The target with a name such as "macos-arm64". What it leaves out is this machine's."""
     words = re.findall(r"x86-64(?:-v\d)?|[^-]+", name.lower().replace("_", "-"))
     found = {_SYNONYMS.get(word, word) for word in words} - {""}
     if "windows" in found and ("mingw" in found or "gnu" in words):

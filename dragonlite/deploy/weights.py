@@ -30,7 +30,7 @@ class Weights:
         return self._places[memory]
 
     def identity(self) -> tuple[int, int]:
-        """The content's size and checksum, which the object has too, and so knows its own file."""
+        """The content's size and checksum, by which an object recognises its weights file."""
         words, total = np.frombuffer(self._content, "<u8"), 0
         for start in range(0, len(words), _CHECKED_AT_ONCE):
             some = words[start : start + _CHECKED_AT_ONCE]

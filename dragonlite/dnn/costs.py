@@ -1,4 +1,4 @@
-"""OpenCV's estimates of the arithmetic in a layer. They are its own, and not all exact."""
+"""OpenCV's estimates of a layer's FLOPs. They follow its formulas, even where those are inexact."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _lrn(layer: NetLayer, shape: Sequence[int]) -> int:
 
 
 def flops(layer: NetLayer) -> int:
-    """The count for the sizes that the layer's blobs have now. Most types count as 0."""
+    """OpenCV's count of a layer's FLOPs, for its blobs' present sizes. Most types count as 0."""
     proto, bottoms = layer.spec.proto, layer.bottoms
     if not (bottoms and layer.tops):
         return 0

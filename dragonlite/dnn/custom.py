@@ -22,7 +22,7 @@ _classes: dict[str, list[Any]] = {}
 
 @public
 def registerLayer(type: str, layer_class: Any) -> None:
-    """Nets that have not run yet make their layers of this `type` from `layer_class`."""
+    """Use `layer_class` for the layers of this `type`, in every net that has not run yet."""
     if not isinstance(type, str) or not callable(layer_class):
         raise ArgumentError(
             f"a layer type needs a name and a class, not {type!r} and {layer_class!r}",

@@ -40,7 +40,11 @@ class Description:
         weights: Sequence[LayerWeights] = (),
         extras: Mapping[int | None, Extras] | None = None,
     ):
-        """Layers that share a name take its `weights` in turn. `extras` are the parser's."""
+        """Describe the net of `definition`.
+
+        Layers that share a name take the `weights` of that name in turn. `extras` has the fields
+        that `TolerantParser` set aside.
+        """
         self.wiring = Wiring(definition or NetDefinition("", False, 0, [], []))
         self._extras, self._mode = extras or {}, Mode(precision=chosen_precision())
         #: The layers whose weights have been assigned since the engine took them.
@@ -85,6 +89,7 @@ class Description:
         return len(self._layers) == 1
 
     def _id(self, layer: Any, least: int = 0) -> int:
+        """The id of a layer that is given by name or by id. It must be at least `least`."""
         if hasattr(layer, "getIntValue"):  # OpenCV's DictValue
             layer = layer.getStringValue() if layer.isString() else layer.getIntValue()
         if isinstance(layer, np.ndarray) and layer.size == 1:
@@ -105,24 +110,26 @@ class Description:
         return found
 
     def getLayerNames(self) -> tuple[str, ...]:
-        """The name of the layer with id i is at i - 1."""
+        """The layers' names, in order of id from 1. The input layer is left out."""
         return tuple(layer.name for layer in self._layers[1:])
 
     def getLayerId(self, layer: str) -> int:
-        """-1 if there is no such layer."""
+        """The id of the layer with this name, or -1 if there is none."""
         return self._ids.get(layer, -1)
 
     @public
     def getLayer(self, layerId: int | str | None = None, *, layerName: str | None = None) -> Layer:
-        """By id or by name."""
+        """The layer with this id or name."""
         return self._layers[self._id(layerName or layerId)]
 
     def getLayerTypes(self) -> tuple[str, ...]:
-        return tuple(sorted({"__NetInputLayer__", *(layer.type for layer in self._layers[1:])}))
+        return tuple(sorted(set(self._types())))
 
     def getLayersCount(self, layerType: str) -> int:
-        types = ["__NetInputLayer__", *(layer.type for layer in self._layers[1:])]
-        return types.count(layerType)
+        return self._types().count(layerType)
+
+    def _types(self) -> list[str]:
+        return ["__NetInputLayer__", *(layer.type for layer in self._layers[1:])]
 
     def getUnconnectedOutLayers(self) -> Array:
         """The ids of the layers that no other reads."""
@@ -152,6 +159,7 @@ class Description:
         found.blobs = arrays
 
     def _having(self, layer: int | str | None, index: int) -> Layer:
+        """The given layer, which must have a blob of weights with this index."""
         found = self.getLayer(layer)
         if not 0 <= index < len(found.weights):
             message = f"layer {found.name!r} has {len(found.weights)} blobs, so no blob {index}"
@@ -170,7 +178,11 @@ class Description:
         *,
         netInputShape: Any = None,
     ) -> tuple[BuiltNet, Sequence[int]]:
-        """The net for `([layerId,] shape or shapes)`, and the ids of the layers in question."""
+        """The net built for the given input shapes, and the ids of the layers asked about.
+
+        The arguments are those of `getFLOPS`: a shape or a list of them, perhaps after a layer's
+        id.
+        """
         given = netInputShapes if netInputShape is None else netInputShape
         if given is None:
             layerId, given = None, layerId
@@ -190,7 +202,10 @@ class Description:
 
     @public
     def getMemoryConsumption(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        """The bytes of the weights, and of all tops if none shared memory. As for `getFLOPS`."""
+        """The bytes of the weights, and of all tops if none shared memory.
+
+        It takes the arguments of `getFLOPS`.
+        """
         built, ids = self._sized(*args, **kwargs)
         tops = built.shapes()[1]
         weights = sum(array.nbytes for number in ids for array in self._layers[number].weights)

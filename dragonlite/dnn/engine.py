@@ -29,18 +29,18 @@ _KEPT_ROUTES = 32
 
 
 class Route(NamedTuple):
-    """What runs to give the results of some layers."""
+    """The stages that compute the tops of the layers that were asked for."""
 
-    #: Each stage, after the place of its first layer.
+    #: Pairs of the index of a stage's first layer, and the stage.
     stages: list[tuple[int, Stage]]
     inputs: list[str]
-    #: The places of the layers that run.
+    #: The indices of the layers that run.
     places: frozenset[int]
     #: For each layer that was asked for, its tops.
     results: list[list[Storage]]
 
     def run(self, backend: Backend) -> list[tuple[int, int]]:
-        """Gives each stage's place and nanoseconds."""
+        """Run the stages. Gives the index of each one's first layer, and its nanoseconds."""
         times, start = [], time.perf_counter_ns()
         for place, stage in self.stages:
             if isinstance(stage, Segment):
@@ -54,7 +54,11 @@ class Route(NamedTuple):
 
 
 class BuiltNet:
-    """A layer's place counts neither the inputs nor the automatic Splits."""
+    """A net's layers, built for some input shapes.
+
+    A layer's *place* is its index in `layers`, which has neither the inputs nor the automatic
+    Splits.
+    """
 
     def __init__(self, definition: NetDefinition, types: Callable[[LayerSpec], LayerType]):
         self._net = net = Assembly(definition, Naming(definition.name), types)
@@ -89,7 +93,11 @@ class BuiltNet:
         )
 
     def load(self, place: int, arrays: Sequence[Array], storages: list[Storage]) -> None:
-        """`storages` are to hold the arrays. If they do already, the layer shares them."""
+        """Give the layer at `place` the weights `arrays`.
+
+        `storages` is the list that replicas share. It is filled from `arrays` unless it holds them
+        already.
+        """
         layer = self.layers[place]
         shapes = layer.owned.shapes
         if layer.kind.optional_bias and len(arrays) == 1 and len(shapes) == 2:
@@ -119,7 +127,10 @@ class BuiltNet:
 
 
 def _fits(given: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
-    """As in OpenCV, axes of size 1 may differ, and a vector or a matrix's rows may have axes."""
+    """Whether OpenCV accepts stored weights of shape `given` for a blob of shape `wanted`.
+
+    Axes of size 1 may differ, and a vector or the rows of a matrix may be stored with more axes.
+    """
     flattens = len(wanted) == 1 or (len(wanted) == 2 and given[:1] == wanted[:1])
     return _squeezed(given) == _squeezed(wanted) or (
         flattens and math.prod(given) == math.prod(wanted)

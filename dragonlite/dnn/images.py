@@ -19,7 +19,7 @@ _CV_8U, _CV_32F = 0, 5
 
 
 def channel_values(values: Any, channels: int, what: str) -> Array:
-    """As in OpenCV, channels beyond the numbers given get 0, even if there is one number."""
+    """One number for each channel. As in OpenCV, the channels beyond `values` get 0."""
     given = as_array(() if values is None else values, FLOAT32, what).ravel()
     if len(given) > max(channels, 4):
         raise ShapeError(f"{what} has {len(given)} values", fix="give one for each channel")
@@ -41,10 +41,10 @@ def as_image(value: Any) -> Array:
 
 
 def _resized(image: Array, height: int, width: int, factor: float | None = None) -> Array:
-    """Bilinear. A `factor` places the samples exactly, where the sizes are rounded."""
+    """`image` resized bilinearly. `factor` is the exact scale, if the sizes were rounded."""
     if image.shape[:2] == (height, width):
         return image
-    if cv2 := opencv.loaded():  # the same pixels, several times sooner
+    if cv2 := opencv.loaded():  # it gives the same pixels, several times faster
         size = None if factor else (width, height)
         return np.atleast_3d(cv2.resize(image, size, fx=factor or 0, fy=factor or 0))
     if image.dtype == np.uint8:
@@ -60,7 +60,7 @@ def _resized(image: Array, height: int, width: int, factor: float | None = None)
 
 
 def _cropped(image: Array, height: int, width: int) -> Array:
-    """The middle of the image, once that just covers the size."""
+    """The middle of `image`, after it is scaled to just cover this height and width."""
     rows, columns = image.shape[:2]
     factor = float(
         max(np.float32(height) / np.float32(rows), np.float32(width) / np.float32(columns))

@@ -18,7 +18,7 @@ from dragonlite.errors import DTypeError
 
 
 def as_mat(array: Array) -> Array:
-    """A copy with two axes or more, as all of OpenCV's arrays have."""
+    """A copy of `array` with two axes or more, as all of OpenCV's arrays have."""
     return array.copy() if array.ndim > 1 else array.reshape(-1, 1).copy()
 
 
@@ -31,7 +31,7 @@ class Layer:
         changed: set[Layer],
         inputs: Sequence[str] | None = None,
     ):
-        """`inputs` are the net's, for the layer that stands for them."""
+        """Only the net's input layer has `inputs`, which are the names of the net's inputs."""
         self.name = name
         self.type = type
         self.weights = list(weights)
@@ -44,7 +44,10 @@ class Layer:
         self.grids: tuple[Grid | None, ...] = ()
 
     def outputNameToIndex(self, outputName: str) -> int:
-        """For layer 0, the place of the net's input with this name, or -1. Otherwise 0."""
+        """The index of the net's input with this name, or -1, on the input layer.
+
+        Any other layer gives 0.
+        """
         if self._inputs is None:
             return 0
         return self._inputs.index(outputName) if outputName in self._inputs else -1

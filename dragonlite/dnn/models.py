@@ -21,7 +21,10 @@ _IM_INFO_SCALE = 1.6
 
 
 class Model:
-    """Made from a `Net`, or from `readNet`'s two paths. Another framework's gets OpenCV's class."""
+    """A net with its preprocessing, made from a `Net` or from `readNet`'s two paths.
+
+    For a net of another framework, the result is an instance of OpenCV's own class.
+    """
 
     _net: Net
 
@@ -53,12 +56,12 @@ class Model:
         swapRB: bool = False,
         crop: bool = False,
     ) -> None:
-        """As in OpenCV, what is left out goes back to its default, and the size to none."""
+        """Set all the preprocessing. As in OpenCV, what is left out is reset."""
         self._scale: Any = 1.0 if scale is None else scale
         self._size, self._mean, self._swap, self._crop = size, mean, swapRB, crop
 
     def setInputSize(self, size: Any = None, height: Any = None, *, width: Any = None) -> Self:
-        """`(width, height)`, as one argument or as two."""
+        """Set the input's `(width, height)`, given as one argument or as two."""
         self._size = size if height is None else (size if width is None else width, height)
         return self
 
@@ -67,7 +70,7 @@ class Model:
         return self
 
     def setInputScale(self, scale: Any) -> Self:
-        """One factor, or one for each channel."""
+        """Set the factor for the pixels: one number, or one for each channel."""
         self._scale = scale
         return self
 
@@ -168,7 +171,7 @@ class DetectionModel(Model):
     _across_classes = False
 
     def setNmsAcrossClasses(self, value: bool) -> Self:
-        """As in OpenCV, this has no effect on a net that ends in DetectionOutput."""
+        """Store the setting. As in OpenCV, DetectionOutput's boxes ignore it."""
         self._across_classes = bool(value)
         return self
 
@@ -179,7 +182,10 @@ class DetectionModel(Model):
     def detect(
         self, frame: Any, confThreshold: float = 0.5, nmsThreshold: float = 0.0
     ) -> tuple[Any, Any, Any]:
-        """Classes, scores, and boxes as (left, top, width, height). With none, three `()`."""
+        """The classes, scores and (left, top, width, height) of the objects in `frame`.
+
+        As in OpenCV, each of the three is `()` if there is no object.
+        """
         outputs, last = self.predict(frame), self._net.getLayer(len(self._net.getLayerNames()))
         if last.type != "DetectionOutput" or any(x.shape[-1] != 7 for x in outputs):
             fix = "use a net whose outputs are DetectionOutput layers, or call predict"

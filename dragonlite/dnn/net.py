@@ -32,7 +32,7 @@ from dragonlite.runtime.devices import backend_for, gpu_or_host, host_device
 
 
 class Net(Description):
-    """Made by `readNetFromCaffe`. As in OpenCV, its first forward pass builds the layers."""
+    """A net from `readNetFromCaffe`. As in OpenCV, its first forward pass builds the layers."""
 
     def __init__(
         self,
@@ -129,7 +129,7 @@ class Net(Description):
         return self._turn.run(run)
 
     def _take_own_inputs(self) -> None:
-        """Another thread may have called `setInput` since this one did."""
+        """Restore this thread's inputs, if another thread has called `setInput` since."""
         unread = vars(self._unread)
         while unread:
             name, value = unread.popitem()
@@ -168,7 +168,7 @@ class Net(Description):
                 raise NetError(f"input {name!r} has not been set", fix=fix)
 
     def _build(self, wanted: tuple[int, ...]) -> BuiltNet:
-        """The inputs size the weights, so the engine is kept only if the weights fit."""
+        """Build the layers for the present inputs, and keep them only if the weights fit."""
         given = {name: storage.read() for name, storage in self._inputs.items()}
         shapes = {name: array.shape for name, array in given.items()}
         engine = self._assembled(shapes)
@@ -185,7 +185,7 @@ class Net(Description):
         return engine
 
     def _load(self, engine: BuiltNet, route: Route) -> None:
-        """A layer that does not run may still be waiting for its weights."""
+        """Hand changed weights to the layers of `route`. The others may have none yet."""
         for place, layer in enumerate(self._layers[1:]):
             if layer in self._changed and (place in route.places or not engine.layers[place].blobs):
                 engine.load(place, layer.weights, layer.storages)
@@ -193,12 +193,12 @@ class Net(Description):
 
     @public
     def setPreferableBackend(self, backendId: int) -> None:
-        """Only the target matters: every back end is DragonLite's own."""
+        """Check `backendId`, which has no effect: only the target chooses where to run."""
         _require_constant(backendId, "DNN_BACKEND_")
 
     @public
     def setPreferableTarget(self, targetId: int) -> None:
-        """The CUDA targets run on the first GPU, and all others on the CPU."""
+        """Choose the device: the first GPU for the CUDA targets, and otherwise the CPU."""
         _require_constant(targetId, "DNN_TARGET_")
         on_gpu = targetId in (constants.DNN_TARGET_CUDA, constants.DNN_TARGET_CUDA_FP16)
         self._device = gpu_or_host(0) if on_gpu else host_device()
@@ -210,7 +210,10 @@ class Net(Description):
         """No effect: the compiler chooses."""
 
     def getPerfProfile(self) -> tuple[int, Array]:
-        """The last pass's ticks, in all and for each layer. A fused run counts under its first."""
+        """The last pass's ticks, in all and for each layer.
+
+        Layers that were fused are counted under the first of them.
+        """
         cv2 = opencv.loaded()
         ticks = np.zeros(len(self._layers) - 1)
         for place, nanoseconds in self._times:

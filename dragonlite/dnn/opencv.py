@@ -26,7 +26,7 @@ def loaded() -> Any:
 
 
 def unwrapped(value: Any) -> Any:
-    """The array in a `cv2.UMat`. Any other value is as it was."""
+    """The array in a `cv2.UMat`, or any other value unchanged."""
     return value.get() if type(value).__name__ == "UMat" else value
 
 
@@ -39,6 +39,7 @@ def into(given: object, result: Array) -> Array:
 
 
 def borrow(name: str) -> Any:
+    """OpenCV's own `cv2.dnn.<name>`, even if `patch` has replaced it."""
     if name.startswith("_"):  # tools probe modules for these
         raise AttributeError(f"module 'dragonlite.dnn' has no attribute {name!r}")
     try:
@@ -57,7 +58,7 @@ def _joined(ours: type[Error], theirs: type[Exception]) -> Any:
 
 
 def public(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Lets `except cv2.error` catch our errors."""
+    """Decorate a public function, so that `except cv2.error` catches the errors that it raises."""
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:

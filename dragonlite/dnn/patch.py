@@ -15,6 +15,8 @@ from dragonlite.dnn import constants, custom, models, opencv, reading
 
 
 class _Finder:
+    """An import hook that applies `changes` to `cv2` once the program imports it."""
+
     def __init__(self) -> None:
         self.changes: list[Callable[[Any], None]] = []
         #: OpenCV's package imports its extension under the name cv2 too.

@@ -57,7 +57,7 @@ class Wiring:
         return [index for index, spec in enumerate(self.layers) if read.isdisjoint(spec.proto.top)]
 
     def input_named(self, name: str) -> str:
-        """`name`, which must be an input's; or for none, the first input's."""
+        """`name`, checked to be an input's; or the first input's name if it is empty."""
         if not self.inputs:
             fix = "read a deploy prototxt, which has an Input layer"
             raise NetError("the net has no inputs", fix=fix)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import numpy as np
@@ -16,7 +17,7 @@ from dragonlite.errors import ArgumentError, Error, UnsupportedError
 from dragonlite.graph.scopes import device_scope, phase_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.importing import ImportedModel
-from dragonlite.onnx.model import onnx_package
+from dragonlite.onnx.package import onnx_package
 from dragonlite.onnx.types import held_in
 from dragonlite.proto import Message
 from dragonlite.runtime.function import Function, function
@@ -26,8 +27,17 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 _KEPT_FUNCTIONS = 16
 
 
+def _on_device(device: str) -> AbstractContextManager[object]:
+    kind, _, number = device.lower().partition(":")
+    return device_scope(kind, int(number or 0))
+
+
 class PreparedModel:
-    """Compiles for each set of shapes, and for each value of an input that decides a shape."""
+    """A model that ONNX's backend interface runs.
+
+    It is compiled for each set of input shapes, and for each value of an input that decides a
+    shape.
+    """
 
     def __init__(self, model: ImportedModel, device: str):
         self._model, self._device = model, device
@@ -39,7 +49,7 @@ class PreparedModel:
         self._functions: Recent[Hashable, Function] = Recent(_KEPT_FUNCTIONS)
 
     def run(self, inputs: Any, **options: Any) -> tuple[Array, ...]:
-        """`inputs` is a list of arrays, a dict of them by name, or the only one."""
+        """The outputs for `inputs`: a list of arrays, a dict of them by name, or one array."""
         ports = self._model.inputs
         if isinstance(inputs, Mapping):
             inputs = (
@@ -71,9 +81,8 @@ class PreparedModel:
         )
 
     def _compiled(self, arrays: Sequence[Array]) -> Function:
-        kind, _, number = self._device.lower().partition(":")
         inputs = list(map(Tensor.of, arrays))
-        with phase_scope("TEST"), device_scope(kind, int(number or 0)):
+        with phase_scope("TEST"), _on_device(self._device):
             outputs, reader = self._model.read(inputs)
             self._settings |= {
                 index for index, x in enumerate(inputs) if x in reader.known.consulted
@@ -82,10 +91,9 @@ class PreparedModel:
 
 
 def supports_device(device: str) -> bool:
-    """`device` is "CPU", "CUDA" or "CUDA:1"."""
-    kind, _, number = device.lower().partition(":")
+    """Whether models can run on `device`, such as "CPU", "CUDA" or "CUDA:1"."""
     try:
-        with device_scope(kind, int(number or 0)):
+        with _on_device(device):
             current_backend()
     except (Error, ValueError):
         return False
@@ -93,7 +101,7 @@ def supports_device(device: str) -> bool:
 
 
 def prepare(model: Message, device: str = "CPU", **options: Any) -> PreparedModel:
-    """`model` is a ModelProto or a path. `options` are for other backends, and change nothing."""
+    """Load a ModelProto or a path for running. `options`, for other backends, are ignored."""
     importlib.import_module("onnx.backend.base")
     return PreparedModel(ImportedModel(model), device)
 

@@ -15,16 +15,16 @@ from dragonlite.core.memory import Array
 from dragonlite.errors import ExportError
 from dragonlite.graph.op import NARROW_PRECISIONS
 
-#: As a share of an output's largest magnitude.
+#: The error that is allowed, relative to an output's largest magnitude.
 TOLERANCE = 1e-3
 # In a narrow precision, two runtimes differ by about as much as either does from float32.
 _NARROW_TOLERANCE = 0.1
-# Where a layer chooses among nearly equal values, rounding may choose otherwise.
+# A layer such as ArgMax may break a near tie the other way, so a few outputs may be far off.
 _SHARE_THAT_MAY_DIFFER = 0.02
 
 
 def runtime() -> Any:
-    """The `onnxruntime` package, or None."""
+    """The `onnxruntime` package, or None if it is not installed."""
     try:
         return importlib.import_module("onnxruntime")
     except ImportError:
@@ -69,6 +69,7 @@ def largest_difference(
     except Exception as error:
         fix = "upgrade onnxruntime, or pass --nocheck"
         raise ExportError(f"ONNX Runtime cannot run the exported net: {error}", fix=fix) from None
+    # An output that has an input's name is written with "_1" after it.
     names = [y.name if y.name in net.blobs else y.name[:-2] for y in session.get_outputs()]
     for name, array in arrays.items():
         net.blobs[name].data_storage.write(array)

@@ -22,7 +22,8 @@ from dragonlite.onnx.graph import OnnxNode, OnnxValue
 from dragonlite.onnx.idioms import use_idioms
 from dragonlite.onnx.importing import ImportedModel, as_function
 from dragonlite.onnx.lowering import lowered
-from dragonlite.onnx.model import onnx_package, serialized
+from dragonlite.onnx.package import onnx_package
+from dragonlite.onnx.serializing import serialized
 from dragonlite.onnx.writer import Writer
 from dragonlite.runtime.function import Function
 

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from dragonlite.base.files import StrPath, read_bytes
 from dragonlite.core.memory import Array
 from dragonlite.errors import Error, FormatError, Origin, UnsupportedError, blaming, printable
-from dragonlite.onnx.model import onnx_package
+from dragonlite.onnx.package import onnx_package
 from dragonlite.onnx.reader import STANDARD_DOMAINS, can_read, nodes_in, unsupported
 from dragonlite.proto import Message
 
@@ -23,6 +23,7 @@ OLDEST_OPSET = 7
 
 @contextmanager
 def _checking(file: str | None) -> Iterator[None]:
+    """Turn the errors that the `onnx` package raises for a bad model into a `FormatError`."""
     onnx = onnx_package()
     try:
         yield
@@ -42,7 +43,10 @@ def _checking(file: str | None) -> Iterator[None]:
 
 
 class OnnxFile:
-    """A checked model, with its functions inlined. Only one from a file can have external data."""
+    """A checked ONNX model with its functions inlined, from a path or a ModelProto.
+
+    Only a model that is read from a path can have external data.
+    """
 
     def __init__(self, source: StrPath | Message):
         onnx = onnx_package()
@@ -80,7 +84,7 @@ class OnnxFile:
 
 
 def array_of(file: str | None, tensor: Message) -> Array:
-    """The value of a TensorProto of this file."""
+    """The value of a TensorProto. Its external data, if any, must be in the folder of `file`."""
     onnx, folder = onnx_package(), os.path.realpath(os.path.dirname(file or ""))
     with _checking(file):
         if onnx.external_data_helper.uses_external_data(tensor):

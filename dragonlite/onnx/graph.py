@@ -29,7 +29,9 @@ class OnnxValue:
     array: Array | None = None
 
 
-_Step = Callable[..., tuple[list[OnnxValue], list[OnnxValue]]]
+#: What one iteration of a loop gives: the next states, and the values to stack.
+StepResults = tuple[list[OnnxValue], list[OnnxValue]]
+_Step = Callable[..., StepResults]
 
 
 @dataclass(eq=False)
@@ -84,6 +86,7 @@ class GraphBuilder:
         self.known: ChainMap[Hashable, Any] = ChainMap()
 
     def constant(self, value: Any, dtype: DTypeLike = INT64, name: str = "") -> OnnxValue:
+        """A constant value. Small ones with no name are shared."""
         array = np.asarray(value, dtype)
         made = OnnxValue(name or "constant", array.dtype, array)
         if name or array.size > _SMALL:
@@ -124,11 +127,15 @@ class GraphBuilder:
         return self.add("Cast", x, dtype=dtype, to=dtype)
 
     def test(self, relation: str, a: OnnxValue | Any, b: OnnxValue | Any) -> OnnxValue:
+        """Add a comparison, such as "Less", whose result is boolean."""
         return self.add(relation, a, b, dtype=BOOL)
 
     def where(self, condition: OnnxValue, a: OnnxValue, b: OnnxValue | float) -> OnnxValue:
         other = b if isinstance(b, OnnxValue) else self.constant(b, a.dtype)
         return self.add("Where", condition, a, other, dtype=a.dtype)
+
+    def flip(self, x: OnnxValue, axis: int) -> OnnxValue:
+        return self.add("Slice", x, [-1], [-(2**63)], [axis], [-1])
 
     def loop(
         self,

@@ -12,7 +12,7 @@ from dragonlite.onnx.graph import OnnxGraph, OnnxNode, OnnxValue
 
 
 def use_idioms(body: OnnxGraph) -> None:
-    """Rewrite `body` in place. A node takes over its input's work, whose node is then pruned."""
+    """Fuse nodes of `body` in place. A fused node takes over the work of its input's node."""
     body.prune()
     uses = Counter([*body.outputs, *(x for node in body.nodes for x in node.reads())])
     makers = {y: node for node in body.nodes for y in node.outputs}
@@ -80,4 +80,5 @@ def _prelu(node: OnnxNode, makers: dict[OnnxValue, OnnxNode]) -> None:
 
 
 def _channels(slopes: Array) -> int | None:
+    """How many slopes there are, or None if they lie along an axis other than the channels."""
     return slopes.size if slopes.size == 1 or slopes.shape[1:2] == (slopes.size,) else None

@@ -67,7 +67,10 @@ def _port(info: Message) -> Port:
 
 
 def _roles(file: OnnxFile) -> tuple[set[str], set[str]]:
-    """The names that some node reads as data; and those that are running statistics."""
+    """The names of the values that may be weights, and of BatchNormalization's statistics.
+
+    A value may be a weight if it is an output, or if some node has a gradient for it.
+    """
     data, statistics = {y.name for y in file.graph.output}, set[str]()
     for node in nodes_in(file.graph):
         formals = schema_of(node, file.opset).inputs
@@ -113,7 +116,8 @@ class ImportedModel(Model):
                 self._held[proto.name] = x, dtype
             self.inputs = [_port(x) for x in graph.input if x.name not in self._held]
             self.outputs = list(map(_port, graph.output))
-        # What we lack is told now. Whether shapes fit may depend on the call.
+        # A trial reading reports unsupported features at load time. Errors in shapes are left for
+        # the call, whose inputs may have other sizes.
         with suppress(ShapeError, GraphError):
             if all(x.spec for x in self.declared_inputs().values()):
                 self.read(list(self.declared_inputs().values()))
@@ -178,6 +182,7 @@ class ImportedModel(Model):
 
 
 def _fitted(x: Tensor, port: Port) -> Tensor:
+    """`x` in the dtype of the model's input `port`, and required to have its shape."""
     dtype = held_in(port.dtype)
     if is_float(x.dtype) and not is_float(dtype):
         raise DTypeError(
@@ -199,7 +204,7 @@ def _fitted(x: Tensor, port: Port) -> Tensor:
 
 
 def as_function(model: ImportedModel, inputs: Mapping[str, Tensor] | None = None) -> Function:
-    """The model for inference, with its inputs and outputs by name."""
+    """A function that runs the model for inference, with inputs and outputs by name."""
     inputs = model.declared_inputs() if inputs is None else inputs
     with phase_scope("TEST"):
         outputs = tensors_in(model(*inputs.values()))

@@ -20,7 +20,8 @@ from dragonlite.ops.arithmetic import equal, where
 from dragonlite.ops.array import arange, full
 from dragonlite.ops.scan import scan
 
-_NOBODY = 2**31 - 1
+# An index above every real one, so that `min` passes over the entries that are masked out.
+_NO_INDEX = 2**31 - 1
 
 
 def _expanded(op: Composite, *inputs: Tensor) -> Tensor | None:
@@ -48,13 +49,13 @@ def _as_mean(op: Divide, total: Tensor, count: Tensor) -> Tensor | None:
 
 
 def _picks_in_turn(op: GreedyPicks, scores: Tensor, candidates: Tensor, groups: Tensor) -> Tensor:
-    """Each step makes the best pair that is left."""
+    """`GreedyPicks` as a loop, each step of which picks the best pair that is left."""
     rows, groups = arange(scores.shape[0])[:, None], groups[:, None]
 
     def step(_: Tensor, left: Tensor, picks: Tensor) -> list[Tensor]:
         best = (left >= left.max()) & (left > 0)
-        candidate = where(best, candidates, _NOBODY).min()
-        winner = equal(rows, where(best & equal(candidates, candidate), rows, _NOBODY).min())
+        candidate = where(best, candidates, _NO_INDEX).min()
+        winner = equal(rows, where(best & equal(candidates, candidate), rows, _NO_INDEX).min())
         rivals = equal(groups, where(winner, groups, -1).max()) & equal(candidates, candidate)
         return [where(winner | rivals, 0, left), where(winner, candidate, picks)]
 
@@ -71,5 +72,5 @@ _RULES = (
 
 
 def lowered(roots: Sequence[Tensor], leaves: Mapping[Tensor, Tensor]) -> list[Tensor]:
-    """`roots`, reading the values of `leaves` in place of its keys."""
+    """`roots` rebuilt from operators that have ONNX rules. `leaves` maps old inputs to new."""
     return rewrite(without_host_layers(roots, leaves), _RULES, {})

@@ -1,4 +1,7 @@
-"""Recognises what exporters take apart. The compiler itself recognises attention."""
+"""Recognises GELU and normalisations that an exporter has written out as arithmetic.
+
+Attention is not here, since the compiler recognises that in any graph.
+"""
 
 from __future__ import annotations
 
@@ -21,13 +24,14 @@ _CLOSE = 1e-4
 
 
 def _bare(x: Tensor) -> Tensor:
+    """`x` without the identities, broadcasts and reshapes of a scalar that lead to it."""
     while isinstance(x.op, Identity | Broadcast) or (isinstance(x.op, Reshape) and x.size == 1):
         x = x.inputs[0]
     return x
 
 
 def _factors(x: Tensor, most: int) -> tuple[float, list[Tensor]]:
-    """`x` as a number times tensors, looking so many products deep."""
+    """`x` as a number and the tensors that it multiplies, looking `most` products deep."""
     if (number := number_in(x)) is not None:
         return number, []
     if most and isinstance(x.op, Divide) and (divisor := number_in(x.inputs[1])):
@@ -42,12 +46,13 @@ def _factors(x: Tensor, most: int) -> tuple[float, list[Tensor]]:
 
 
 def _is_power(y: Tensor, gain: float, x: Tensor, exponent: int) -> bool:
+    """Whether `y` is `gain * x ** exponent`."""
     found, factors = _factors(y, 3)
     return factors == [x] * exponent and math.isclose(found, gain, rel_tol=_CLOSE)
 
 
 def _shifted(y: Tensor) -> tuple[Tensor, float] | None:
-    """(x, c) if `y` is x + c."""
+    """(x, c) if `y` is `x + c` for a number c, or else None."""
     for x, other in (y.inputs, y.inputs[::-1]) if isinstance(y.op, Add) else ():
         if (number := number_in(other)) is not None:
             return x, number
@@ -72,7 +77,7 @@ def _gelu(y: Tensor) -> Tensor | None:
 
 
 def _averaged(mean: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:
-    """(x, axes) if `mean` is the mean of x over those, which it keeps."""
+    """(x, axes) if `mean` is `x.mean(axes, keepdims=True)`, or else None."""
     if not isinstance((mean := _bare(mean)).op, Divide):
         return None
     total, count = mean.inputs[0], _bare(mean.inputs[1]).op
@@ -83,7 +88,7 @@ def _averaged(mean: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:
 
 
 def _standardized(y: Tensor) -> Tensor | None:
-    """(x - mean) / sqrt(variance + eps)"""
+    """`y` as one operator if it is `(x - mean) / sqrt(variance + eps)`, or else None."""
     if not (isinstance(y.op, Divide) and isinstance(y.inputs[0].op, Subtract)):
         return None
     centred, deviation = y.inputs[0], _bare(y.inputs[1])
@@ -95,6 +100,6 @@ def _standardized(y: Tensor) -> Tensor | None:
 
 
 def recognised(y: Tensor) -> Tensor:
-    """`y`, or the one operator whose formula it ends."""
+    """`y` as one operator if it is the result of a known formula, or else `y` itself."""
     found = (rule(y) for rule in (_gelu, _standardized) if is_float(y.dtype))
     return next((x for x in found if x is not None), y)

@@ -12,16 +12,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dragonlite.core.dtypes import DType
+from dragonlite.core.dtypes import INT64, DType
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim
 from dragonlite.errors import Error, FormatError, Origin, ShapeError, UnsupportedError, blaming
 from dragonlite.graph.primitives.elementwise import Identity
 from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.tensor import Tensor
-from dragonlite.onnx.model import onnx_package
+from dragonlite.onnx.package import onnx_package
 from dragonlite.onnx.types import converted, held_in
 from dragonlite.onnx.values import KnownValues, as_literal, pinned
+from dragonlite.ops.array import full
 from dragonlite.proto import Message
 
 #: A tensor; or, for an ONNX sequence, a list of them.
@@ -43,7 +44,7 @@ def reads(*kinds: str) -> Callable[[ImportRule], ImportRule]:
 
 
 def schema_of(node: Message, opset: int) -> Any:
-    """None for an operator that is not in ONNX's standard."""
+    """ONNX's schema for the node's operator, or None if that is not in the standard."""
     definitions = onnx_package().defs
     if node.domain not in STANDARD_DOMAINS or not definitions.has(node.op_type, opset):
         return None
@@ -58,7 +59,7 @@ def can_read(node: Message, opset: int) -> bool:
 
 
 def nodes_in(graph: Message) -> Iterator[Message]:
-    """With those of its subgraphs."""
+    """The nodes of a graph or a function, including those of its subgraphs."""
     for node in graph.node:
         yield node
         for attribute in node.attribute:
@@ -71,7 +72,7 @@ def unsupported(what: str) -> UnsupportedError:
 
 
 class Reader:
-    """One reading of a model's graph. `array_of` gives the value of a TensorProto."""
+    """The state of one import of an ONNX graph. `array_of` gives the value of a TensorProto."""
 
     def __init__(self, file: str | None, array_of: Callable[[Message], Array]):
         self._file, self.array_of = file, array_of
@@ -82,16 +83,18 @@ class Reader:
         self.trail: list[tuple[Origin, list[Value]]] = []
 
     def type_of(self, x: Tensor) -> DType:
+        """The ONNX type of `x`, which may be narrower than the dtype that holds it."""
         return self._narrow.get(x, x.dtype)
 
     def marked(self, x: Tensor, dtype: DType) -> Tensor:
-        """`x`, whose values are those of `dtype` already."""
+        """`x`, recorded as having the ONNX type `dtype`. Its values must already fit that."""
         if self.type_of(x) != dtype:
             x = Identity()(x)
             self._narrow[x] = dtype
         return x
 
     def typed(self, x: Tensor, dtype: DType) -> Tensor:
+        """`x` cast to the ONNX type `dtype`."""
         return x if self.type_of(x) == dtype else self.marked(converted(x, dtype), dtype)
 
     def constant(self, values: Array) -> Tensor:
@@ -160,11 +163,15 @@ class Node:
         )
 
     def dims(self, x: Tensor | Sequence[int] | int) -> list[Dim]:
-        """A setting, which older opsets have as an attribute, and newer ones as an input."""
+        """The elements of a setting such as a shape, which may be symbolic sizes.
+
+        Older opsets give a setting as an attribute, and newer ones as an input, so `x` may be
+        either.
+        """
         return list(np.ravel(self.known.setting(x) if isinstance(x, Tensor) else x).tolist())
 
     def numbers(self, x: Tensor | Sequence[float] | float) -> list[Any]:
-        """The same, with no symbol."""
+        """The elements of a setting as numbers. Symbolic sizes are fixed at their values now."""
         return list(
             np.ravel(pinned(self.known.setting(x)) if isinstance(x, Tensor) else x).tolist()
         )
@@ -174,8 +181,12 @@ class Node:
             raise ShapeError(f"it needs one number, not {found}")
         return found[0]
 
+    def fixed_size(self, dim: Dim) -> int:
+        """`dim` as a number. If it is symbolic, the graph then accepts only its present value."""
+        return int(self.number(full(dim, (), INT64)))
+
     def captured(self, body: Message) -> dict[str, Tensor]:
-        """What a subgraph reads from outside, but for constants."""
+        """The tensors that a subgraph reads from outer scopes, other than constants."""
         names = [
             *(name for node in nodes_in(body) for name in node.input),
             *(y.name for y in body.output),
@@ -201,6 +212,7 @@ class Node:
         return [scope[y.name] for y in body.output]
 
     def results(self, inputs: list[Value]) -> list[Value]:
+        """The node's outputs, from its import rule or else from ONNX's function for it."""
         found = None
         if rule := _RULES.get(self.kind):
             options = dict(map(self._attribute, self._proto.attribute))
@@ -240,7 +252,7 @@ class Node:
         return name, list(map(plain, value)) if isinstance(value, list) else plain(value)
 
     def _by_function(self, inputs: list[Value]) -> list[Value]:
-        """What ONNX's own definition of the operator, in terms of others, gives."""
+        """The node's outputs, from ONNX's definition of the operator in terms of others."""
         onnx, schema = onnx_package(), self._schema
         versions = schema.all_function_opset_versions
         if not versions:

@@ -1,4 +1,4 @@
-"""Symbolic sizes, as arithmetic on the results of ONNX's Shape."""
+"""Symbolic sizes: what is known of them, and how they are exported as arithmetic on Shape."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ class SizeBuilder:
         a, b = map(self.size, atom.operands)
         if atom.kind == "min":
             return graph.add("Min", a, b)
-        if b.array is None:  # an empty tensor has no rows to share out
+        if b.array is None:  # an empty input would make it a division by 0
             b = graph.add("Max", b, [1])
         if not never_negative(atom.operands[0]):  # Div rounds towards zero, and Mod down
             a = graph.add("Sub", a, graph.add("Mod", a, b))

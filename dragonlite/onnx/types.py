@@ -1,4 +1,4 @@
-"""ONNX's element types. Those that no tensor can have are held in a wider one."""
+"""ONNX's element types. Those that a DragonLite tensor cannot have are held in a wider dtype."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from typing import cast
 
 import numpy as np
 
-from dragonlite.core.dtypes import FLOAT32, INT32, DType, is_float, is_supported
+from dragonlite.core.dtypes import FLOAT32, INT32, INT64, DType, is_float, is_supported
 from dragonlite.errors import FormatError, UnsupportedError
 from dragonlite.graph.tensor import Tensor
-from dragonlite.onnx.model import onnx_package
+from dragonlite.onnx.package import onnx_package
 
 _HELD_IN = {
     "float16": FLOAT32,
@@ -21,7 +21,7 @@ _HELD_IN = {
 
 
 def held_in(dtype: DType) -> DType:
-    """The dtype of the tensors that hold values of this one."""
+    """The dtype of the tensors that hold values of the ONNX type `dtype`."""
     if dtype.name not in _HELD_IN and not is_supported(dtype):
         raise UnsupportedError(
             f"it has values of {dtype}", fix="export the model with another type"
@@ -49,3 +49,8 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
         return x
     lowest = int(np.iinfo(dtype).min)
     return (x - lowest) % (1 << 8 * dtype.itemsize) + lowest
+
+
+def wide(dtype: DType) -> DType:
+    """The dtype that exported arithmetic uses, since few ONNX operators take bool or unsigned."""
+    return dtype if is_float(dtype) or dtype == INT32 else INT64

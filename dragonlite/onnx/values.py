@@ -64,7 +64,7 @@ class _Undecided(Exception):
 
 
 class _Pinned(Sizes):
-    """Gives each size its example, and requires it to stay so."""
+    """Evaluates a symbolic size as its example value, and requires it to keep that value."""
 
     def __call__(self, dim: Dim) -> int:
         message = f"the model was read for a size of {example(dim)}, which is now {{}}"
@@ -81,7 +81,11 @@ def _whole(value: Any) -> Dim:
 
 
 def _sign(difference: Dim, insist: bool) -> int:
-    """With `insist`, the sign is the example's, and is required to stay so."""
+    """A number with the sign of `difference`.
+
+    If the formula does not decide it, this raises `_Undecided`; or with `insist`, it gives the
+    example's sign and requires that of every call.
+    """
     if not isinstance(difference, Size):
         return difference
     if never_negative(difference - 1) or never_negative(-difference - 1):
@@ -123,6 +127,7 @@ def _on_sizes(op: Op, y: Tensor, arrays: Sequence[Array], insist: bool) -> Array
 
 
 def _result(y: Tensor, arrays: Sequence[Array], insist: bool) -> Array:
+    """The value of `y`, given its inputs' values. With `insist`, it may pin symbolic sizes."""
     op = y.op
     assert op is not None
     try:
@@ -143,7 +148,7 @@ def _result(y: Tensor, arrays: Sequence[Array], insist: bool) -> Array:
 
 
 def pinned(values: Array) -> Array:
-    """`values` with no symbol. The graph then takes only the sizes that it is being built for."""
+    """`values` with each symbolic size replaced by its example, which it must then keep."""
     if values.dtype != object:
         return values
     plain = [_Pinned({})(x) if isinstance(x, Size) else x for x in values.flat]
@@ -151,7 +156,7 @@ def pinned(values: Array) -> Array:
 
 
 def as_literal(values: Array, dtype: DType) -> Tensor:
-    """A tensor of these values. The compiler sees through one that repeats a single number."""
+    """A constant tensor of `values`. One repeated number becomes a fill, which can be fused."""
     if values.dtype == object:
         parts = [full(x, (1,), dtype) for x in values.flat]
         return (concat(parts) if parts[1:] else parts[0]).reshape(values.shape)
@@ -178,13 +183,16 @@ class KnownValues:
         self.axis_lengths: set[Dim] = set()
 
     def declare(self, x: Tensor) -> Tensor:
-        """Note that the value which `x` holds now is its value for good."""
+        """Record that `x` is a constant, whose stored value will never change."""
         if x.storage is not None:
             self._arrays[x] = x.storage.read()
         return x
 
     def literal(self, x: Tensor) -> Array | None:
-        """The value of `x`, if it is the same in every call, and stored or small."""
+        """The value of `x`, or None unless it follows from constants and shapes.
+
+        A computed value is also None if it is too large to fold.
+        """
         for node in ancestors([x], self._arrays):
             if node not in self._arrays:
                 self._arrays[node] = self._folded(node)
@@ -208,7 +216,7 @@ class KnownValues:
             return None
 
     def folded(self, x: Tensor) -> Tensor:
-        """`x`, without the operators behind it if its value is known."""
+        """`x` as a constant if its value is known and small, or else `x` itself."""
         values = self.literal(x) if x.inputs else None
         if values is None or values.size > _LARGEST_FOLDED:
             return x
@@ -227,7 +235,10 @@ class KnownValues:
         return all(self.literal(leaf) is not None for leaf in leaves([x]))
 
     def setting(self, x: Tensor) -> Array:
-        """The value of `x`, which an operator needs now. That may tie the graph to some sizes."""
+        """The value of `x`, for an operator that needs it as a shape or an axis.
+
+        Finding it may pin symbolic sizes, or read variables, which are then added to `consulted`.
+        """
         if (values := self.literal(x)) is not None:
             return values
         found: dict[Tensor, Any] = {

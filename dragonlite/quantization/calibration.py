@@ -43,7 +43,7 @@ class Subject(NamedTuple):
 
 
 def _source(x: Tensor, inputs: Collection[Tensor], *also: type) -> Tensor:
-    """The tensor whose elements `x` only selects. One grid then serves all who read that."""
+    """The tensor that `x` only selects elements from, so that all its readers share a grid."""
     selections = (Reshape, Transpose, PassThrough, MaxPool, IndexedMaxPool, *also)
     while isinstance(x.op, selections) and x not in inputs:
         x = x.inputs[0]
@@ -51,7 +51,11 @@ def _source(x: Tensor, inputs: Collection[Tensor], *also: type) -> Tensor:
 
 
 def useful_sites(subject: Subject) -> list[Site]:
-    """The convolutions and products with weights, and the sums and poolings between those."""
+    """The operands that are worth reading in int8.
+
+    They are those of convolutions and products with weights, and of the sums and poolings between
+    them.
+    """
     nodes, inputs = subject.nodes, set(subject.inputs)
     varying = set(inputs)
     for node in nodes:
@@ -71,7 +75,10 @@ def useful_sites(subject: Subject) -> list[Site]:
 
 
 def _is_stored_term(site: Site, varying: Collection[Tensor], inputs: Collection[Tensor]) -> bool:
-    """Of a residual sum, the later term is added as it is made, and only the earlier is stored."""
+    """Whether the site's operand is stored in memory, so that int8 saves traffic.
+
+    Of a residual sum's two terms only the earlier is. The later one is added as it is computed.
+    """
     if not isinstance(site.reader.op, Add):
         return True
     terms = [_source(x, inputs) for x in site.reader.inputs]
@@ -81,6 +88,7 @@ def _is_stored_term(site: Site, varying: Collection[Tensor], inputs: Collection[
 
 
 def grids_for(subject: Subject, sites: Sequence[Site]) -> dict[Site, Grid]:
+    """The grid of each site, from two passes over the batches: for ranges, then histograms."""
     sources = {site: _source(site.operand, set(subject.inputs)) for site in sites}
     found = {x: Distribution() for x in sources.values()}
     watch = function(subject.inputs, list(found))
@@ -126,12 +134,15 @@ class Trial:
         return [np.concatenate([x.ravel() for x in some], dtype=np.float64) for some in by_head]
 
     def error(self, chosen: Collection[Hashable]) -> float:
-        """With these layers in int8: the largest share by which a head is off, in the 2-norm."""
+        """The largest relative error of any head, in the 2-norm, with `chosen` layers in int8."""
         return max(map(_relative_error, self._results(chosen), self._exact))
 
 
 def _heads(subject: Subject) -> list[Tensor]:
-    """The last contractions. After those, a softmax would hide errors, and a detector jump."""
+    """The last convolutions and products, at which errors are measured.
+
+    After them, a softmax would hide errors, and a detector's choice of boxes would exaggerate them.
+    """
     nodes = subject.nodes
     followed: set[Tensor] = set()
     for node in reversed(nodes):

@@ -15,7 +15,10 @@ _NARROWEST = 1e-30
 
 
 class Distribution:
-    """It must see every sample with `extend`, and then every sample again with `count`."""
+    """A histogram of an activation's values.
+
+    Give every sample to `extend`, which finds the range, and then every sample again to `count`.
+    """
 
     def __init__(self) -> None:
         self._low = self._high = 0.0
@@ -31,7 +34,7 @@ class Distribution:
             self._counts += np.histogram(values[values != 0], _BINS, (self._low, self._high))[0]
 
     def grid(self) -> Grid:
-        """The one with the least squared error, of rounding and of saturating together."""
+        """The grid with the least squared error, from rounding and saturation together."""
         span = self._high - self._low
         if span <= _NARROWEST:
             return Grid(1.0, 0)

@@ -41,7 +41,7 @@ class Quantizable(Protocol):
     def subject(self) -> Subject: ...
 
     def layer_of(self, site: Site) -> LayerLabel | None:
-        """None if the site could not be given a grid."""
+        """The layer that `site` belongs to, or None if the site cannot be given a grid."""
 
     def adopt(self, grids: Mapping[Site, Grid]) -> None:
         """Run with these grids from now on, and with no others."""
@@ -94,9 +94,10 @@ class QuantizableFunction:
 
 
 class QuantizableNet:
-    """The graph's inputs are the tops of all the layers that run in Python, as float32 gives them.
+    """A net as a graph to calibrate.
 
-    A replica does the work, so the net's own blobs stay as they are.
+    The graph's inputs are the tops of all the layers that run in Python, with the values that they
+    have in float32. A replica computes them, so the net's own blobs stay as they are.
     """
 
     def __init__(self, net: Net, batches: Sequence[object]):
@@ -143,6 +144,7 @@ class QuantizableNet:
 
 
 def _host_tops(net: Net, batch: object) -> list[Array]:
+    """The tops of the net's inputs and other uncompiled layers, for one batch."""
     engine, values = engine_of(net), _in_order(batch, [(name,) for name in net.inputs])
     for name, value in zip(net.inputs, values, strict=True):
         array, blob = as_array(value, FLOAT32, f"the batch for {name!r}"), net.blobs[name]
@@ -163,6 +165,7 @@ def _host_tops(net: Net, batch: object) -> list[Array]:
 
 
 def _leaves_for(batches: Sequence[Sequence[Array]]) -> list[Tensor]:
+    """A tensor for each input, with a symbol for each size that differs between batches."""
     signatures = Signatures()
     patterns = [signatures.patterns([x.shape for x in batch]) for batch in batches][-1]
     pairs = enumerate(zip(patterns, batches[0], strict=True))

@@ -86,7 +86,7 @@ def test_sizes_stay_free(name, load, rng):
         ("e = Min(d, four) y = Abs(e)", [3], [4]),
         ("e = Min(d, four) y = Slice(x, zero, e)", [0, 1, 2, 3], [0, 1, 2, 3]),
         ("e = Min(d, four) y = Range(zero, e, one)", [], [0, 1, 2, 3]),
-        ("e = Sub(ten, s) q = Div(e, one) p = Concat<axis = 0>(zero, q) y = Pad(x, p)", [*range(7), 0, 0, 0], [*range(10)]),
+        ("e = Sub(ten, s) q = Div(e, four) p = Concat<axis = 0>(zero, q) y = Pad(x, p)", [*range(7)], [*range(16)]),
         ("m = Neg(one) a = Neg(ten) b = Mul(a, ten) y = Slice(x, a, b, zero, m)", [0], [*range(7, -1, -1)]),
     ],
 )  # fmt: skip

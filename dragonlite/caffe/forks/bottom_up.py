@@ -12,6 +12,6 @@ from dragonlite.graph.tensor import Tensor
 
 @layer("Embed", bottoms=1, tops=1, constants=[0])
 def embed_classes(ctx: LayerContext, words: Tensor) -> Tensor:
-    """The embedding takes the place of a last axis of 1."""
+    """Embed, in which the embedding replaces the bottom's last axis if that has size 1."""
     drops = ctx.constant(lambda: np.array([words.shape[-1:] == (1,)], np.int64)).get_value().any()
     return embed(ctx, words.reshape(words.shape[:-1]) if drops else words)

@@ -12,6 +12,7 @@ from dragonlite import ops
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim
 from dragonlite.graph.tensor import Tensor
+from dragonlite.ops.array import full
 
 Values = TypeVar("Values", Tensor, Array)
 
@@ -53,12 +54,13 @@ def corners(boxes: Values) -> Values:
 
 
 def centred(boxes: Values) -> Values:
+    """(x, y, width, height) about the centre, from (left, top, right, bottom)."""
     low, high = halves(boxes)
     return joined([(low + high) / 2, high - low])
 
 
 def area(boxes: Values, margin: float = 0) -> Values:
-    """`margin` is 1 where the corners name the first and the last pixels inside a box."""
+    """The boxes' areas. `margin` is 1 if the corners are the first and last pixels inside."""
     width, height = (boxes[..., k + 2] - boxes[..., k] + margin for k in (0, 1))
     result: Values = width * height
     return result
@@ -102,3 +104,8 @@ def encoded(priors: Values, boxes: Values, coding: str) -> Values:
     shift = ((first + last) / 2 - (low + high) / 2) / size
     moves: Values = joined([shift, library(boxes).log((last - first) / size)])
     return moves
+
+
+def smooth_l1(errors: Tensor, beta: float = 1.0) -> Tensor:
+    """The smooth L1 loss of each error, which is quadratic up to `beta` and then linear."""
+    return ops.smooth_l1_loss(errors, full(0, errors.shape, errors.dtype), beta, "none")

@@ -49,3 +49,12 @@ def require_choice(ctx: LayerContext, block: str, name: str, *choices: object) -
     if (value := getattr(getattr(ctx.proto, block), name)) not in choices:
         fix = f"use {' or '.join(map(repr, choices))}"
         raise ctx.error(f"{name} is {value!r}, which is not supported", f"{block}.{name}", fix)
+
+
+def require_rows(shape: Sequence[Dim], width: int, what: str) -> None:
+    """Raise unless the last axis of `shape` has `width` numbers. `what` names the blob."""
+    message, fix = (
+        f"the {what} have shape {{}}",
+        f"give rows of {width} numbers, as SSD's layers do",
+    )
+    require_equal(shape[-1] if shape else 0, width, message, tuple(shape), fix=fix)

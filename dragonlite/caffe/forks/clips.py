@@ -27,9 +27,9 @@ EXTRACT_FRAMES = "store each video as a folder of JPEG frames, with ffmpeg for i
 
 
 class ClipSource(SampleSource):
-    """Lines of `folder number label`. Every frame of a clip has the same crop."""
+    """Reads a list of `folder number label`. All the frames of a clip get the same crop."""
 
-    #: What the number is, for messages.
+    #: The name of the list's second column, for messages.
     number = "first_frame"
     own_fields = ""
 
@@ -54,7 +54,7 @@ class ClipSource(SampleSource):
         super().__init__(ctx.proto, Listed(lines, p.shuffle), p.batch_size, p.rand_skip)
 
     def frames(self, folder: str, names: Iterable[str], color: bool) -> Array:
-        """These files, as (frames, channels, height, width)."""
+        """The image files `names` in `folder`, as (frames, channels, height, width)."""
         p, path = self.settings, under(self.settings.root_folder, folder)
         if os.path.isfile(path):
             raise FormatError(f"{path!r} is a file, and videos are not decoded", fix=EXTRACT_FRAMES)

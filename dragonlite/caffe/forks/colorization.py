@@ -31,12 +31,12 @@ _CHAIN = ("Gray", "RGB", "XYZ", "Lab")
 
 
 def _mixed(matrix: Array, x: Tensor) -> Tensor:
-    """`x` has the shape (images, channels, pixels)."""
+    """`matrix` applied to the channels of `x`, which has the shape (images, channels, pixels)."""
     return (Tensor.of(matrix.astype(np.float32)[..., None]) * x[:, None]).sum(2)
 
 
 def _power_above(x: Tensor, knee: float, power: float) -> Tensor:
-    """Correct above `knee`, and finite with a finite gradient below it."""
+    """`x ** power` above `knee`. Below it, the value and the gradient stay finite."""
     return ops.pow(ops.maximum(x, knee), power)
 
 
@@ -83,7 +83,10 @@ def color_conv(ctx: LayerContext, x: Tensor) -> Tensor:
 
 @layer("SoftmaxCrossEntropyLoss", bottoms=2, tops=1, loss=True, constants=[1], softmax=True)
 def softmax_cross_entropy_loss(ctx: LayerContext, scores: Tensor, truth: Tensor) -> Tensor:
-    """The divergence from the targets. The gradient takes them to add up to 1, as in the fork."""
+    """The KL divergence of the softmax from soft targets.
+
+    As in the fork, the gradient assumes that the targets add up to 1.
+    """
     targets, logs = (
         shaped_like(scores, truth),
         ops.log_softmax(scores, ctx.proto.softmax_param.axis),

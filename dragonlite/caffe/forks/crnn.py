@@ -38,7 +38,10 @@ def ctc_loss(ctx: LayerContext, x: Tensor, labels: Tensor) -> Tensor:
 
 @layer("LabelsequenceAccuracy", bottoms=2, tops=1, constants=[0, 1], accuracy=True)
 def labelsequence_accuracy(ctx: LayerContext, x: Tensor, labels: Tensor) -> Tensor:
-    """Unlike the loss, it takes scores of shape (sequences, steps, classes)."""
+    """The share of sequences that are decoded exactly.
+
+    Unlike CtcLoss, it takes scores of shape (sequences, steps, classes).
+    """
     blank, scores = ctx.proto.labelsequence_accuracy_param.blank_label, as_scores(x)
     found = greedy_labels(scores.transpose((1, 0, 2)), blank)
     return share_right(found, without_blanks(labels, scores.shape[0], blank))

@@ -42,7 +42,7 @@ def interp(ctx: LayerContext, x: Tensor, like: Tensor | None = None) -> Tensor:
 def interpolated(
     ctx: LayerContext, x: Tensor, like: Tensor | None, scaled: Callable[[Dim], Dim]
 ) -> Tensor:
-    """Interp's top. `scaled` gives what the factors make of a size."""
+    """Interp's top. `scaled` gives a side's new length under the zoom and shrink factors."""
     block, p = "interp_param", ctx.proto.interp_param
     require_images(ctx, x)
     for name in ("pad_beg", "pad_end"):
@@ -101,7 +101,10 @@ def seg_accuracy(ctx: LayerContext, scores: Tensor, truth: Tensor) -> Tensor:
 
 
 class _SegmentedImages(LabelledImages):
-    """An image smaller than the crop is padded. The third top has the part that is not padding."""
+    """ImageSegData's source, which pads an image that is smaller than the crop.
+
+    The third top has the size of the part that is not padding.
+    """
 
     # The fork blends the labels too, which makes up classes along their borders.
     label_method, own_fields = "NEAREST", "scale_factors"

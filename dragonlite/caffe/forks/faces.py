@@ -56,7 +56,10 @@ def _multiplied_angle(cosine: Tensor, factor: int) -> Tensor:
 
 @layer("MarginInnerProduct", bottoms=2, tops=(1, 2), constants=[1])
 def margin_inner_product(ctx: LayerContext, x: Tensor, truth: Tensor) -> list[Tensor]:
-    """The second top is lambda, the weight of the plain product beside that with the margin."""
+    """SphereFace's inner product, with an angular margin for the true class.
+
+    The second top is lambda, the weight of the plain product beside the one with the margin.
+    """
     p = ctx.proto.margin_inner_product_param
     rows, weight = rows_and_table(ctx, x, "margin_inner_product_param", "weight_filler")
     unit = unit_rows(ctx, weight, _TINY)
@@ -74,7 +77,10 @@ def margin_inner_product(ctx: LayerContext, x: Tensor, truth: Tensor) -> list[Te
 
 @layer("CenterLoss", bottoms=2, tops=1, loss=True, constants=[1])
 def center_loss(ctx: LayerContext, x: Tensor, truth: Tensor) -> Tensor:
-    """As in the fork, a centre's diff is the mean of its distances, whatever the loss weight is."""
+    """Half the mean squared distance of each feature from its class's centre.
+
+    As in the fork, a centre's diff is the mean of its distances, whatever the loss weight is.
+    """
     rows, centres = rows_and_table(ctx, x, "center_loss_param", "center_filler")
     labels = require_shape(truth, rows.shape[:1], "the labels", "give one for each feature")
     labels = CheckedIndices(

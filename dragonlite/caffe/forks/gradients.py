@@ -1,4 +1,4 @@
-"""For the layers whose forks' backward passes are not the gradients of their forward ones."""
+"""Helpers for layers whose backward pass, in their fork, is not the forward pass's gradient."""
 
 from __future__ import annotations
 

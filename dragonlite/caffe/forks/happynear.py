@@ -42,7 +42,10 @@ def normalize(ctx: LayerContext, x: Tensor) -> list[Tensor]:
 
 @layer("InnerProduct", bottoms=(1, 3), tops=1, optional_bias=True)
 def normalized_inner_product(ctx: LayerContext, x: Tensor, *given: Tensor) -> Tensor:
-    """A second bottom is the weights, which are then not normalised, and a third the bias."""
+    """InnerProduct whose weights may be normalised to length 1.
+
+    A second bottom gives the weights, which are then not normalised, and a third the bias.
+    """
     p = ctx.proto.inner_product_param
     if given:
         axis, count = normalize_axis(p.axis, x.ndim), given[0].shape[0]

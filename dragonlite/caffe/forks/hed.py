@@ -34,9 +34,10 @@ _WINDOW = ("kernel", "stride", "pad", "dilation")
 
 
 def balanced_loss(logits: Tensor, truth: Tensor, negative_weight: float) -> tuple[Tensor, Tensor]:
-    """The loss in which each image's edges weigh as much as its background.
+    """Two sigmoid cross-entropy losses: the class-balanced one, and the remainder.
 
-    After it comes the plain loss of the pixels whose targets are neither 0 nor 1.
+    In the first, each image's edges weigh as much as its background. The second is the plain loss
+    of the pixels whose targets are neither 0 nor 1.
     """
     logits, targets = as_rows(logits), as_rows(shaped_like(logits, truth))
     edges, others = ops.equal(targets, 1), ops.equal(targets, 0)
@@ -49,7 +50,10 @@ def balanced_loss(logits: Tensor, truth: Tensor, negative_weight: float) -> tupl
 
 @layer("SigmoidCrossEntropyLoss", bottoms=2, tops=1, loss=True, constants=[1])
 def sigmoid_cross_entropy_loss(ctx: LayerContext, logits: Tensor, truth: Tensor) -> Tensor:
-    """As in the fork, a target between 0 and 1 adds nothing to the loss, yet has a gradient."""
+    """HED's balanced loss.
+
+    As in the fork, a target between 0 and 1 adds nothing to the loss, yet has a gradient.
+    """
     loss, rest = balanced_loss(logits, truth, 1)
     return valued_as(loss, loss + rest)
 

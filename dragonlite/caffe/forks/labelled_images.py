@@ -24,9 +24,9 @@ from dragonlite.proto import Message
 
 
 class LabelledImages(SampleSource):
-    """Lines of `image labels`. The two are resized, cropped and mirrored alike.
+    """Reads a list of `image labels`, and resizes, crops and mirrors the two alike.
 
-    A subclass sets what its fork does otherwise.
+    Each fork has a subclass for what it does differently.
     """
 
     #: How the image of labels is resized to `new_height` and `new_width`.
@@ -81,4 +81,5 @@ def assumed_tops(proto: Message, images: tuple[int, ...]) -> list[tuple[int, ...
 
 
 def traits(block: str) -> dict[str, Any]:
+    """The arguments of `layer` for a source of labelled images, whose settings are in `block`."""
     return {"kind": "source", "source_block": block, "assumed_shapes": assumed_tops}

@@ -35,6 +35,9 @@ def neg_square(ctx: LayerContext, x: Tensor) -> Tensor:
 
 @layer("ExpMax", bottoms=1, tops=1)
 def exp_max(ctx: LayerContext, x: Tensor) -> Tensor:
-    """Exp, of each value less its pixel's largest. The fork takes that off only the first image."""
+    """Exp of each value less the largest in its pixel.
+
+    The fork subtracts that only in the first image; here every image is treated alike.
+    """
     require_channels(ctx, x)
     return exp(ctx, x - ops.stop_gradient(x.max(1, keepdims=True)))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from dragonlite import ops
 from dragonlite.caffe.catalog.loss import shaped_like, sigmoid_cross_entropy_loss
 from dragonlite.caffe.engine.context import LayerContext
@@ -14,7 +12,7 @@ from dragonlite.caffe.forks.boxes import (
 )
 from dragonlite.caffe.forks.checks import require_images, require_positive, require_shape
 from dragonlite.caffe.forks.gradients import valued_as
-from dragonlite.caffe.forks.rcnn.regions import any_regions, grid_samples
+from dragonlite.caffe.forks.rcnn.regions import any_regions, grid_samples, one_row_per_region
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.sizes import replaced
 from dragonlite.graph.tensor import Tensor
@@ -24,7 +22,10 @@ from dragonlite.ops.roi import regions_of
 
 @layer("ROIWarping", bottoms=2, tops=1, first_shapes=any_regions)
 def roi_warping(ctx: LayerContext, x: Tensor, rois: Tensor) -> Tensor:
-    """The regions get the gradient that they would have if their corners were not rounded."""
+    """Each region resampled bilinearly to a fixed size, after its corners are rounded.
+
+    The regions get the gradient that they would have without that rounding.
+    """
     block, p = "roi_warping_param", ctx.proto.roi_warping_param
     require_images(ctx, x)
     require_positive(ctx, block, "pooled_h", "pooled_w", "spatial_scale")
@@ -45,12 +46,7 @@ def mask_resize(ctx: LayerContext, x: Tensor) -> Tensor:
     return grid_samples(x, images, whole, size, size)
 
 
-def _as_many_masks(shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """Python layers declare their tops with any counts until the first pass."""
-    return [shapes[0], shapes[0][:1] + shapes[1][1:]]
-
-
-@layer("MaskPooling", bottoms=2, tops=1, first_shapes=_as_many_masks)
+@layer("MaskPooling", bottoms=2, tops=1, first_shapes=one_row_per_region)
 def mask_pooling(ctx: LayerContext, x: Tensor, masks: Tensor) -> Tensor:
     require_images(ctx, x)
     return x * require_shape(
@@ -62,7 +58,7 @@ def mask_pooling(ctx: LayerContext, x: Tensor, masks: Tensor) -> Tensor:
 def weighted_cross_entropy(
     ctx: LayerContext, logits: Tensor, truth: Tensor, weights: Tensor | None = None
 ) -> Tensor:
-    """With weights, the loss is their weighted mean."""
+    """SigmoidCrossEntropyLoss. With a third bottom of weights, it is the weighted mean."""
     if weights is None:
         return sigmoid_cross_entropy_loss(ctx, logits, truth)
     losses = ops.sigmoid_cross_entropy(logits, shaped_like(logits, truth), reduction="none")

@@ -51,6 +51,7 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.array import along, arange, full
 from dragonlite.proto import Message
 
+# The rows of labels that each image has; those beyond its objects are zeros.
 _SLOTS = 300
 # The images keep one size for so many batches.
 _BATCHES_A_SIZE = 10
@@ -170,7 +171,10 @@ def segmentation_evaluate(ctx: LayerContext, x: Tensor, truth: Tensor) -> Tensor
 
 
 class _Jitter(Augmentation):
-    """Batches take turns among several sizes. Without samplers, crops keep most of the image."""
+    """MobileNet-YOLO's augmentation, which draws a new image size every few batches.
+
+    Without a `batch_sampler`, its crops keep most of the image.
+    """
 
     def __init__(self, proto: Message, phase: int):
         super().__init__(proto, phase, "more_resize_param")

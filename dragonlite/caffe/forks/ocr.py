@@ -63,9 +63,10 @@ def _declared(
 
 @layer("DenseBlock", bottoms=1, tops=1)
 def dense_block(ctx: LayerContext, x: Tensor) -> Tensor:
-    """Its statistics are moving averages, as in the fork's GPU code.
+    """A whole block of DenseNet, whose statistics are moving averages as in the fork's GPU code.
 
-    Its CPU code keeps sums instead, and their weight in the last blob. Both kinds of file load.
+    The fork's CPU code keeps sums instead, and their weight in the last blob. Both kinds of file
+    load.
     """
     require_images(ctx, x)
     require_positive(ctx, "denseblock_param", "numTransition", "growthRate")
@@ -109,7 +110,10 @@ def dense_block(ctx: LayerContext, x: Tensor) -> Tensor:
 
 @layer("WarpCTCLoss", bottoms=(2, 4), tops=1, loss=True, constants=[1, 2, 3], recurrent=True)
 def warp_ctc_loss(ctx: LayerContext, x: Tensor, *others: Tensor) -> Tensor:
-    """After the scores come rows of labels; or indicators and labels; or two lengths and labels."""
+    """The CTC loss, whose labels come in one of three forms.
+
+    After the scores come rows of labels; or indicators and labels; or two lengths and labels.
+    """
     scores, blank = as_scores(x), ctx.proto.ctc_loss_param.blank_index
     steps, count, _ = scores.shape
     if len(others) == 1:

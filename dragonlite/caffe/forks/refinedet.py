@@ -29,7 +29,7 @@ from dragonlite.graph.tensor import Tensor
 
 @layer("MultiBoxLoss", (4, 6), 1, loss=True, constants=range(2, 6), first_shapes=any_labels)
 def multibox_loss(ctx: LayerContext, *bottoms: Tensor) -> Tensor:
-    """After SSD's four bottoms may come the first stage's objectness, and then its offsets."""
+    """SSD's loss. After its four bottoms may come the first stage's objectness and offsets."""
     p, parts = ctx.proto.multibox_loss_param, MultiBox(ctx, *bottoms[:4])
     shape, fix = parts.candidates.shape, "give the first stage's softmax, and then its offsets"
     if p.num_classes == 2:  # the first stage asks only whether there is an object
@@ -45,7 +45,10 @@ def multibox_loss(ctx: LayerContext, *bottoms: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _RefinedOutput(DetectionOutput):
-    """`detections` is given whole boxes, as offsets from priors of zero."""
+    """DetectionOutput with RefineDet's first stage.
+
+    It decodes the boxes itself, and hands them to `detections` as offsets from priors of zero.
+    """
 
     coding: str
     scaled: bool

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from dragonlite import ops
 from dragonlite.caffe.catalog.loss import normalized, softmax_losses
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
+from dragonlite.caffe.forks.boxes import smooth_l1
 from dragonlite.caffe.forks.checks import (
     require_channels,
     require_images,
     require_positive,
     require_shape,
 )
-from dragonlite.caffe.forks.rcnn.loss import aligned
-from dragonlite.caffe.forks.rcnn.regions import any_regions
+from dragonlite.caffe.forks.rcnn.loss import weighted_errors
+from dragonlite.caffe.forks.rcnn.regions import any_regions, one_row_per_region
 from dragonlite.core.dtypes import BOOL
 from dragonlite.core.sizes import replaced
 from dragonlite.graph.requirements import require_equal
@@ -44,23 +43,21 @@ def softmax_with_loss_ohem(ctx: LayerContext, scores: Tensor, truth: Tensor) -> 
 def smooth_l1_loss_ohem(ctx: LayerContext, x: Tensor, *others: Tensor) -> list[Tensor]:
     """The loss, and its sum over each place's channels. A third bottom weights the errors."""
     require_channels(ctx, x)
-    targets, *weights = aligned(x, others)
-    errors = (x - targets) * weights[0] if weights else x - targets
-    losses = ops.smooth_l1_loss(errors, full(0, x.shape, x.dtype), 1.0, "none").sum(
-        1, keepdims=True
-    )
+    errors, _ = weighted_errors(x, others)
+    losses = smooth_l1(errors).sum(1, keepdims=True)
     loss = normalized(ctx, losses.sum(), full(True, losses.shape, BOOL), x.shape[0])
     each = ops.stop_gradient(losses).reshape(losses.shape + (1,) * (4 - x.ndim))
     return [loss, each][: ctx.top_count]
 
 
-def _one_of_each(shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """Python layers declare their tops with any counts until the first pass."""
-    count = shapes[0][:1]
-    return [shapes[0], *(count + shape[1:] for shape in shapes[1:])]
-
-
-@layer("BoxAnnotatorOHEM", 4, 2, constants=range(4), discontinuous=True, first_shapes=_one_of_each)
+@layer(
+    "BoxAnnotatorOHEM",
+    4,
+    2,
+    constants=range(4),
+    discontinuous=True,
+    first_shapes=one_row_per_region,
+)
 def box_annotator_ohem(
     ctx: LayerContext, rois: Tensor, losses: Tensor, labels: Tensor, weights: Tensor
 ) -> list[Tensor]:

@@ -100,7 +100,7 @@ def weighted_softmax_loss(ctx: LayerContext, scores: Tensor, truth: Tensor) -> l
 
 
 class _DenseImages(LabelledImages):
-    """The block's own crop and mirror are random in either phase."""
+    """DenseImageData's source. Its own crop and mirror are random in TEST too."""
 
     def pair(self, entry: Sequence[str], rng: np.random.Generator) -> Sample:
         p, (image, labels) = self.settings, super().pair(entry, rng)

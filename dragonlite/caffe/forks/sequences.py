@@ -42,7 +42,10 @@ def without_blanks(labels: Tensor, count: Dim, blank: int) -> Tensor:
 
 
 def by_steps(labels: Tensor, scores: Tensor) -> Tensor:
-    """Labels of shape (steps, sequences) that end at a negative one, as such rows."""
+    """Labels of shape (steps, sequences) as a row for each sequence, padded with -1.
+
+    A sequence ends at its first negative label.
+    """
     fix = "give a label, or -1, for each step and sequence"
     labels = require_shape(labels, scores.shape[:2], "the labels", fix)
     return ops.where(along(arange(labels.shape[0]), 0, 2) < leading(labels >= 0), labels, -1).T
@@ -64,7 +67,7 @@ def decoded_top(labels: Tensor) -> Tensor:
 
 
 def share_right(found: Tensor, labels: Tensor) -> Tensor:
-    """The share of rows that are alike. Both are padded with -1, perhaps to other lengths."""
+    """The share of the rows of `found` that equal those of `labels`, apart from -1 padding."""
     width = larger(found.shape[1], labels.shape[1])
     a, b = (
         ops.concat([x.astype(FLOAT32), full(-1, (x.shape[0], width + 1 - x.shape[1]), FLOAT32)], 1)

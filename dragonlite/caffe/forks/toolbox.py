@@ -49,7 +49,7 @@ def clustered_priors(ctx: LayerContext, features: Tensor, image: Tensor) -> Tens
 
 @dataclass(frozen=True)
 class _RegionOutput(DetectionOutput):
-    """Its priors are regions, as rows of (image, box). They and the offsets are in pixels."""
+    """DetectionOutput whose priors are rows of (image, box). Boxes and offsets are in pixels."""
 
     size: tuple[int, int]
 
@@ -135,7 +135,7 @@ def ctc_loss(ctx: LayerContext, x: Tensor, marks: Tensor, labels: Tensor) -> Ten
 def ctc_greedy_decoder(
     ctx: LayerContext, x: Tensor, marks: Tensor, labels: Tensor | None = None
 ) -> list[Tensor]:
-    """The sequences; perhaps minus the sums of their scores; and, given labels, the accuracy."""
+    """The decoded sequences, their negated total scores, and with labels the accuracy."""
     p, scores = ctx.proto.ctc_decoder_param, ops.stop_gradient(as_scores(x))
     live = along(arange(scores.shape[0]), 0, 2) < durations(marks, scores)
     found = greedy_labels(scores, _blank(ctx, p, scores), p.ctc_merge_repeated, live)

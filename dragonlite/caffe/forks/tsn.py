@@ -25,7 +25,8 @@ from dragonlite.errors import ShapeError
 from dragonlite.proto import Message
 
 _SCALES = (1, 0.875, 0.75, 0.66)
-# In quarters of the slack: the corners and the centre, and then eight more.
+# Where fix_crop may put a crop, as (top, left) in quarters of the spare pixels: the four corners
+# and the centre, and then eight more for more_fix_crop.
 _PLACES = [
     (0, 0),
     (0, 4),

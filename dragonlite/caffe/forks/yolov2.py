@@ -22,9 +22,9 @@ from dragonlite.caffe.forks.boxes import (
     corners,
     overlaps,
 )
-from dragonlite.caffe.forks.checks import require_choice, require_positive
+from dragonlite.caffe.forks.checks import require_choice, require_positive, require_rows
 from dragonlite.caffe.forks.gradients import passes_so_far
-from dragonlite.caffe.forks.ssd.evaluation import evaluated, hits, require_rows
+from dragonlite.caffe.forks.ssd.evaluation import evaluated, hits
 from dragonlite.caffe.forks.yolo.grids import (
     GridDetections,
     anchors_of,
@@ -48,6 +48,7 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.suppression import best_first, suppress
 from dragonlite.proto import Message
 
+# The rows of labels that each image has; those beyond its objects are zeros.
 _SLOTS = 30
 # For so many images, each box that answers for no object is drawn weakly towards its anchor.
 _WARM_UP_IMAGES, _WARM_UP_WEIGHT = 12800, 0.01
@@ -67,7 +68,7 @@ def region_loss(ctx: LayerContext, x: Tensor, labels: Tensor) -> Tensor:
 
 @layer("DetectionOutput", (1, 2), 1, kind="operator", constants=range(2))
 def detection_output(ctx: LayerContext) -> LayerOp:
-    """The fork suppresses boxes in the order of their cells; here the best comes first."""
+    """YOLOv2's detections. Suppression takes the best box first; the fork goes by cells."""
     block, p = "detection_output_param", ctx.proto.detection_output_param
     require_choice(ctx, block, "coords", 4)
     classes = p.num_classes if p.HasField("num_classes") else 20
@@ -121,11 +122,8 @@ def grid_evaluation(ctx: LayerContext, as_ssd_rows: Callable[[Array], Array]) ->
         kept = best_first(scores)
         kept = kept[suppress(boxes[kept].T, p.nms)] if p.nms >= 0 else kept
         kept, labels = kept[scores[kept] >= _LEAST_EVALUATED_SCORE], chances.argmax(1)
-        parts = [
-            np.bincount(truths[:, 1].clip(0, p.num_class).astype(int), minlength=p.num_class)[
-                : p.num_class
-            ]
-        ]
+        classes = truths[:, 1].clip(0, p.num_class).astype(int)
+        parts = [np.bincount(classes, minlength=p.num_class)[: p.num_class]]
         for label in np.unique(labels[kept]):
             own, theirs = kept[labels[kept] == label], truths[truths[:, 1] == label, 3:7]
             marks = hits(boxes[own], theirs, p.threshold)
@@ -153,7 +151,7 @@ def eval_detection(ctx: LayerContext) -> LayerOp:
 
 
 class _BoxSource(SampleSource):
-    """Encoded Datums. `float_data` has each object's (class, difficult, x, y, width, height)."""
+    """Reads encoded Datums, with (class, difficult, x, y, width, height) in `float_data`."""
 
     def __init__(self, ctx: LayerContext):
         proto, p = ctx.proto, ctx.proto.data_param

@@ -19,7 +19,10 @@ def mish(ctx: LayerContext, x: Tensor) -> Tensor:
 
 @layer("Pooling", bottoms=1, tops=1)
 def darknet_pooling(ctx: LayerContext, x: Tensor) -> Tensor:
-    """Where the kernel and the stride differ by an odd number, there is one more row and column."""
+    """Pooling, with Darknet's size for the top of a max pooling.
+
+    That has one more row and column where the kernel and the stride differ by an odd number.
+    """
     p = ctx.proto.pooling_param
     if p.global_pooling or p.pool != p.MAX or x.ndim != 4:
         return pooling(ctx, x)[0]
@@ -27,6 +30,5 @@ def darknet_pooling(ctx: LayerContext, x: Tensor) -> Tensor:
         window_setting(ctx, "pooling_param", name, 2) for name in ("kernel_size", "stride")
     )
     more = [(0, step * ((size - step) % 2)) for size, step in zip(kernel, stride, strict=True)]
-    return pooling(ctx, ops.pad(x, [(0, 0), (0, 0), *more], value=float(np.finfo(np.float32).min)))[
-        0
-    ]
+    padded = ops.pad(x, [(0, 0), (0, 0), *more], value=float(np.finfo(np.float32).min))
+    return pooling(ctx, padded)[0]

@@ -33,9 +33,8 @@ from dragonlite.graph.specialization import StandIn
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.reader import Node, reads, unsupported
-from dragonlite.onnx.rules.elementwise import wide
 from dragonlite.onnx.sizes import never_negative
-from dragonlite.onnx.types import dtype_of, held_in
+from dragonlite.onnx.types import dtype_of, held_in, wide
 from dragonlite.onnx.writer import Writer, Written, rule
 from dragonlite.ops.array import arange, full
 
@@ -238,18 +237,9 @@ def _read_split(
     if split is not None:
         return _parts(x, axis, n.dims(split))
     each, total = ceil_div(x.shape[axis], count), x.shape[axis]
-    return _parts(
-        x,
-        axis,
-        [
-            clamp(total - each * i, 0, each)
-            if isinstance(each, int)
-            else each
-            if i + 1 < count
-            else total - each * i
-            for i in range(count)
-        ],
-    )
+    if isinstance(each, int):
+        return _parts(x, axis, [clamp(total - each * i, 0, each) for i in range(count)])
+    return _parts(x, axis, [*[each] * (count - 1), total - each * (count - 1)])
 
 
 @reads("Slice")
@@ -264,13 +254,8 @@ def _read_slice(
     firsts, lasts = n.dims(starts), n.dims(ends)
     strides = [1] * len(firsts) if steps is None else n.numbers(steps)
     index = [slice(None)] * x.ndim
-    for axis, first, last, step in zip(
-        range(len(firsts)) if axes is None else n.numbers(axes),
-        firsts,
-        lasts,
-        strides,
-        strict=False,
-    ):
+    chosen = range(len(firsts)) if axes is None else n.numbers(axes)
+    for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=False):
         axis = normalize_axis(axis, x.ndim)
         if isinstance(last, Size) and never_negative(last) and first == 0 and step == 1:
             # As in position_table[:length]. Clamping would give the result a size that the
@@ -291,7 +276,7 @@ def _read_slice(
 def padded(
     x: Tensor, margins: Sequence[tuple[Dim, Dim]], mode: str = "constant", value: float = 0
 ) -> Tensor:
-    """`ops.pad` of the last axes, for which a negative margin cuts elements off."""
+    """`x` with its last axes padded by `margins`. A negative margin cuts elements off."""
     pairs: list[tuple[Dim, Dim]] = [(0, 0)] * (x.ndim - len(margins)) + list(margins)
     cuts = [[0 if never_negative(dim) else larger(-dim, 0) for dim in pair] for pair in pairs]
     pairs = [

@@ -22,6 +22,7 @@ from dragonlite.ops.convolution import padding_to_keep
 
 
 def sliding(window: Window) -> dict[str, Any]:
+    """ONNX's attributes for the kernel and the strides of `window`, which must be constant."""
     if not is_fixed(window.kernel + window.stride + window.pad):
         message = "its window depends on the image's size, and ONNX's windows are fixed"
         raise ExportError(message, fix="export it for one size, with fixed_size=True")
@@ -73,7 +74,7 @@ def read_window(
     pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
 ) -> tuple[Window, list[tuple[Dim, Dim]]]:
-    """The window with no padding, and the padding before and after each axis."""
+    """From ONNX's attributes: a window with no padding, and each axis's (before, after) pads."""
     window, rank = Window.of(tuple(kernel_shape), strides or 1, 0, dilations or 1), len(size)
     if window.rank != rank or len(pads) not in (0, 2 * rank):
         raise ShapeError(
@@ -85,6 +86,7 @@ def read_window(
 
 
 def halves(total: Dim, auto_pad: str) -> tuple[Dim, Dim]:
+    """`total` padding as (before, after). `auto_pad` says which side gets an odd element."""
     less, more = total // 2, total - total // 2
     return (less, more) if auto_pad == "SAME_UPPER" else (more, less)
 

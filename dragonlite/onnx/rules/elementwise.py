@@ -11,10 +11,8 @@ from dragonlite import ops
 from dragonlite.core.dtypes import (
     BOOL,
     FLOAT64,
-    INT32,
     INT64,
     INTEGERS,
-    DType,
     is_float,
     kind_of,
 )
@@ -26,7 +24,7 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx import patterns
 from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.reader import Node, Value, reads
-from dragonlite.onnx.types import dtype_of
+from dragonlite.onnx.types import dtype_of, wide
 from dragonlite.onnx.writer import Writer, rule
 from dragonlite.ops.array import full
 
@@ -53,11 +51,6 @@ _NAMES: dict[type[Op], str] = {
     activation.Softplus: "Softplus",
 }
 _RELATIONS = {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal", "not_equal": "Equal"}
-
-
-def wide(dtype: DType) -> DType:
-    """The dtype to compute in. Few ONNX operators take booleans or unsigned numbers."""
-    return dtype if is_float(dtype) or dtype == INT32 else INT64
 
 
 def _formula(*kinds: type[Op]) -> Callable[[_Formula], _Formula]:
@@ -144,7 +137,7 @@ def _cast(w: Writer, op: Op, y: Tensor, x: Tensor) -> OnnxValue:
 
 
 def _asinh(x: Tensor) -> Tensor:
-    side = ops.where(x < 0, -x, x)  # unlike abs, this has a slope at 0
+    side = ops.where(x < 0, -x, x)  # unlike abs, this has a gradient of 1 at 0
     size = ops.log1p(side + side * (side / (1 + ops.sqrt(side * side + 1))))
     return ops.where(x < 0, -size, size)
 
@@ -308,7 +301,7 @@ def _read_gelu(n: Node, x: Tensor, *, approximate: str = "none") -> Tensor:
 
 @reads("Cast")
 def _read_cast(n: Node, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """The last two are for 8-bit floats, which we refuse."""
+    """Cast. `saturate` and `round_mode` are only for 8-bit floats, which are not supported."""
     return n.typed(x, dtype_of(to))
 
 

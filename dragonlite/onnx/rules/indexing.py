@@ -20,13 +20,14 @@ from dragonlite.graph.primitives.views import (
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.reader import Node, reads
-from dragonlite.onnx.rules.elementwise import wide
+from dragonlite.onnx.types import wide
 from dragonlite.onnx.writer import Writer, rule
 from dragonlite.ops.array import along, arange, full
 from dragonlite.ops.settings import one_of
 
 
 def _clamped(w: Writer, index: Tensor, size: Dim) -> OnnxValue:
+    """`index` limited to an axis of this size, as our gathers and scatters limit it."""
     if (known := w[index].array) is not None and isinstance(size, int):
         return w.constant(known.clip(0, size - 1), index.dtype)
     # Not Clip, whose integer limits OpenCV misreads.
@@ -34,6 +35,7 @@ def _clamped(w: Writer, index: Tensor, size: Dim) -> OnnxValue:
 
 
 def _spread(w: Writer, places: OnnxValue, index: Tensor, shape: Shape) -> OnnxValue:
+    """`places`, the value of `index`, broadcast to `shape`."""
     dims = [new if old == 1 else 1 for old, new in zip(index.shape, shape, strict=True)]
     return w.add("Expand", places, w.sizes.vector(dims)) if set(dims) != {1} else places
 
@@ -75,7 +77,7 @@ def _true_places(w: Writer, op: Op, y: Tensor, mask: Tensor) -> OnnxValue:
 
 
 def _places(n: Node, indices: Tensor, size: Dim) -> Tensor:
-    """Checked indices, with negative ones counted from the end."""
+    """`indices` checked against `size`, with the negative ones counted from the end."""
     known = n.known.literal(indices)
     if known is not None and known.dtype != object and isinstance(size, int):
         if known.size and not -size <= known.min() <= known.max() < size:
@@ -101,8 +103,8 @@ def _read_gather_elements(n: Node, x: Tensor, indices: Tensor, *, axis: int = 0)
 
 
 def _flat_places(n: Node, x: Tensor, indices: Tensor, batch_dims: int = 0) -> tuple[Tensor, Tensor]:
-    """`x` with the axes that rows of `indices` address as one, and each row's place on that."""
-    depth = batch_dims + n.number(full(indices.shape[-1], (), INT64))
+    """`x` with the axes that `indices` addresses merged, and the indices into that axis."""
+    depth = batch_dims + n.fixed_size(indices.shape[-1])
     places = full(0, indices.shape[:-1], INT64)
     for axis, size in enumerate(x.shape[:depth]):
         own = (
@@ -136,10 +138,10 @@ def _scattered(rows: Tensor, places: Tensor, updates: Tensor, reduction: str) ->
         return sums / counts if is_float(rows.dtype) else sums // counts
     if reduction == "none":
         return ops.put_along_axis(rows, along(places, 0, rows.ndim), updates, 0)
-    combine = {"mul": operator.mul, "max": ops.maximum, "min": ops.minimum}[
-        one_of(reduction, "reduction", ("mul", "max", "min"))
-    ]
-    # In order of place, each update takes in those before it, over ever longer distances.
+    combiners = {"mul": operator.mul, "max": ops.maximum, "min": ops.minimum}
+    combine = combiners[one_of(reduction, "reduction", tuple(combiners))]
+    # A segmented prefix scan: once the updates are sorted by place, each is combined with the one
+    # 1, 2, 4, ... before it. The last for each place then holds them all, and is the one kept.
     order = ops.argsort(places)
     places, updates = take_unchecked(places, order, 0), take_unchecked(updates, order, 0)
     count = places.shape[0]

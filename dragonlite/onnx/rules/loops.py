@@ -17,7 +17,7 @@ from dragonlite.graph.op import normalize_axis
 from dragonlite.graph.primitives.scan import Scan
 from dragonlite.graph.scopes import current_device
 from dragonlite.graph.tensor import Tensor
-from dragonlite.onnx.graph import OnnxValue
+from dragonlite.onnx.graph import OnnxValue, StepResults
 from dragonlite.onnx.lowering import lowered
 from dragonlite.onnx.reader import Node, Value, reads, unsupported
 from dragonlite.onnx.writer import Writer, Written, rule
@@ -27,8 +27,8 @@ from dragonlite.ops.python import PythonCall
 from dragonlite.proto import Message
 from dragonlite.runtime.while_loop import Repeat
 
-_MOST_WRITTEN_OUT = 1000
-_Step = tuple[list[OnnxValue], list[OnnxValue]]
+# The limit on a loop that has to be unrolled, since each step adds its body to the graph.
+_MOST_UNROLLED = 1000
 
 
 @rule(Scan)
@@ -38,7 +38,7 @@ def _scan(w: Writer, op: Scan, y: Tensor, *inputs: Tensor) -> dict[int, OnnxValu
     leaves = {cut: Tensor.leaf(cut.shape, cut.dtype) for cut in op.cuts}
     roots = lowered([*op.next_states, *(results[index] for index in used)], leaves)
 
-    def step(turn: OnnxValue, *states: OnnxValue) -> _Step:
+    def step(turn: OnnxValue, *states: OnnxValue) -> StepResults:
         time = w.add("Sub", w.sizes.scalar(count - 1), turn) if op.reverse else turn
         outside = dict(w.written)
         values = given | dict(zip(op.states, states, strict=True))
@@ -50,10 +50,10 @@ def _scan(w: Writer, op: Scan, y: Tensor, *inputs: Tensor) -> dict[int, OnnxValu
     stacks = w.loop(w.sizes.size(count), [given[x] for x in op.states], step)
     items = {}
     for index, stack in zip(used, stacks, strict=True):
-        stack = w.reshape(stack, (count, *results[index].shape))  # no turn leaves no shape
+        stack = w.reshape(stack, (count, *results[index].shape))  # an empty loop loses the shape
         if index < len(op.states):
             stack = w.add("Concat", w.add("Unsqueeze", given[op.states[index]], [0]), stack, axis=0)
-        items[index] = w.add("Slice", stack, [-1], [-(2**63)], [0], [-1]) if op.reverse else stack
+        items[index] = w.flip(stack, 0) if op.reverse else stack
     return items
 
 
@@ -69,6 +69,7 @@ def _read_if(
     n: Node, condition: Tensor, *, then_branch: Message, else_branch: Message
 ) -> list[Value]:
     if not n.known.follows_from_shapes(condition):
+        # Both branches are computed, and `where` chooses, if their outputs have the same shapes.
         holds, sides = as_condition(condition), []
         for taken, branch in (holds, then_branch), (~holds, else_branch):
             found = n.call(branch, [])
@@ -88,6 +89,7 @@ def _read_if(
 
 
 def _as_typed(n: Node, values: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
+    """`values`, each marked with the ONNX type of its counterpart in `like`."""
     return [n.marked(x, n.type_of(other)) for x, other in zip(values, like, strict=True)]
 
 
@@ -137,7 +139,7 @@ def _moved(x: Tensor, source: int, destination: int) -> Tensor:
 def _read_loop(
     n: Node, limit: Tensor | None, going: Tensor | None, *initial: Value, body: Message
 ) -> list[Value]:
-    """Compiled as a loop if its states keep their shapes, and else written out."""
+    """A Loop, compiled as a loop if its states keep their shapes, and otherwise unrolled."""
     if all(isinstance(x, Tensor) for x in initial):
         with suppress(ShapeError, GraphError):
             return _compiled_loop(n, limit, going, initial, body)
@@ -148,7 +150,7 @@ def _read_loop(
     )
     holds = full(True, (), BOOL) if going is None else going
     while len(rows) < most and (going is None or n.number(holds)):
-        if len(rows) == _MOST_WRITTEN_OUT:
+        if len(rows) == _MOST_UNROLLED:
             raise unsupported(f"a loop of over {len(rows)} steps whose shapes change")
         holds, *found = n.call(body, [full(len(rows), (), INT64), holds, *states])
         states = found[: len(states)]
@@ -161,6 +163,10 @@ def _read_loop(
 def _compiled_loop(
     n: Node, limit: Tensor | None, going: Tensor | None, initial: Sequence[Tensor], body: Message
 ) -> list[Tensor]:
+    """A Loop whose states keep their shapes, as a scan over the numbers of its steps.
+
+    If their count depends on values, a while loop finds it first.
+    """
     captured, true, count = n.captured(body), full(True, (), BOOL), len(initial)
     others = list(captured.values())
 
@@ -171,23 +177,23 @@ def _compiled_loop(
     def stays_true(x: Tensor) -> bool:
         return (known := n.known.literal(x)) is not None and bool(known.all())
 
-    probe = turn(Tensor.leaf((), INT64), [Tensor.leaf(x.shape, x.dtype) for x in initial], others)
-    for new, old in zip(probe[1:], initial, strict=False):
+    def advance(now: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+        """The while loop's body. Its states are the step's number, the condition, and ONNX's."""
+        holds, *found = turn(now[0], now[2:], others)
+        return [now[0] + 1, true if going is None else holds.reshape(()), *found[:count]]
+
+    # One trial step shows the outputs' types, and raises if a state changes its shape.
+    trial_states = [Tensor.leaf(x.shape, x.dtype) for x in initial]
+    condition, *outputs = turn(Tensor.leaf((), INT64), trial_states, others)
+    for new, old in zip(outputs, initial, strict=False):
         fitted(new, old)
-    if (
-        limit is not None
-        and n.known.follows_from_shapes(limit)
-        and (going is None or (stays_true(going) and stays_true(probe[0])))
-    ):
-        steps = larger(n.dims(limit)[0], 0)
+
+    never_breaks = going is None or (stays_true(going) and stays_true(condition))
+    if limit is not None and n.known.follows_from_shapes(limit) and never_breaks:
+        numbers = arange(larger(n.dims(limit)[0], 0))
     elif limit is None and going is None:
         raise FormatError("the loop has neither a count nor a condition, so it never ends")
     else:
-
-        def advance(now: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
-            holds, *found = turn(now[0], now[2:], others)
-            return [now[0] + 1, true if going is None else holds.reshape(()), *found[:count]]
-
         most = full(2**62, (), INT64) if limit is None else limit.reshape(())
         starts = [full(0, (), INT64), true if going is None else going.reshape(()), *initial]
         repeat = Repeat(
@@ -196,23 +202,15 @@ def _compiled_loop(
             len(starts),
             current_device(),
         )(*starts, *others, most)
-        if len(probe) == 1 + count:
+        if len(outputs) == count:  # nothing is stacked, so the last states are all there is
             return _as_typed(n, [Item(2 + index)(repeat) for index in range(count)], initial)
-        # Only now is it known how many outputs there are to stack.
-        ticks = Item(len(starts))(repeat)
-        found = scanned(
-            lambda states, items: turn(items[0], states, others)[1:],
-            initial,
-            [ticks.cumsum() - 1],
-            others,
-            ticks.shape[0],
-        )
-        return _as_typed(n, found, probe[1:])
+        numbers = Item(len(starts))(repeat).cumsum() - 1
+
     found = scanned(
         lambda states, items: turn(items[0], states, others)[1:],
         initial,
-        [arange(steps)],
+        [numbers],
         others,
-        steps,
+        numbers.shape[0],
     )
-    return _as_typed(n, found, probe[1:])
+    return _as_typed(n, found, outputs)

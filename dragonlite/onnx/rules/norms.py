@@ -61,7 +61,10 @@ def _read_group_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Tensor | None:
-    """Before opset 21 it had a weight for each group."""
+    """GroupNormalization. The form before opset 21 is left to ONNX's function.
+
+    That form has a weight for each group, not for each channel.
+    """
     return ops.group_norm(x, num_groups, gamma, beta, epsilon) if n.version >= 21 else None
 
 

@@ -131,7 +131,10 @@ class _Pooling:
         )
 
     def taps(self, x: Tensor, padding: float = 0, overhang: float = 0) -> Tensor:
-        """What each window sees, along a new axis 2."""
+        """The elements in each window of `x`, along a new axis 2.
+
+        `padding` fills the stated pads, and `overhang` what `ceil_mode` adds beyond them.
+        """
         window, x = self.window, padded(x, self.pads, value=padding)
         reach = [(out - 1) * window.stride[i] + window.span(i) for i, out in enumerate(self.out)]
         x = padded(

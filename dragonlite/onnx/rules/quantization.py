@@ -42,7 +42,7 @@ def _on_grid(w: Writer, op: quantization.OnGrid, y: Tensor, x: Tensor) -> OnnxVa
 def _int8_weights(
     w: Writer, op: quantization.FakeQuantizeWeights, y: Tensor, x: Tensor
 ) -> OnnxValue:
-    """They are stored as levels. Given floats, ONNX Runtime would round them again, its own way."""
+    """Quantised weights, stored as int8 so that ONNX Runtime does not round them again."""
     if (value := w[x]).array is None:
         message = "its weights are quantised, but are not constant"
         raise ExportError(message, fix="export the graph before it is quantised")
@@ -54,7 +54,7 @@ def _int8_weights(
 
 
 def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
-    """Scales or zero points, so that they broadcast to `x`."""
+    """Scales or zero points, reshaped or repeated so that they broadcast to `x`."""
     if values.size == 1 and not block_size:
         return values.reshape(())
     axis = normalize_axis(axis, x.ndim)
@@ -64,7 +64,7 @@ def _spread(values: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
 
 
 def _grid(n: Node, scale: Tensor, zero: Tensor | None, levels: DType) -> tuple[float, int] | None:
-    """The scale and the zero in our own levels, if they are constant and the kernels take them."""
+    """(scale, zero point) for our uint8 kernels, or None unless both are constant scalars."""
     step, origin = n.known.literal(scale), np.zeros(()) if zero is None else n.known.literal(zero)
     if step is None or origin is None or levels.itemsize != 1 or scale.dtype != FLOAT32:
         return None
@@ -136,7 +136,7 @@ def _read_dequantize(
 
 
 def _centred(x: Tensor, zero: Tensor | None, axis: int) -> Tensor:
-    """In float64, whose sums of such products are exact."""
+    """`x` less its zero point, in float64, where sums of such values' products are exact."""
     x = x.astype(FLOAT64)
     return x if zero is None else x - _for_rows(zero, x, axis).astype(FLOAT64)
 
@@ -161,9 +161,8 @@ def _read_integer_conv(
     w_zero: Tensor | None = None,
     **window: Any,
 ) -> Tensor:
-    return ops.round(read_conv(n, _centred(x, x_zero, 1), _centred(w, w_zero, 0), **window)).astype(
-        INT32
-    )
+    sums = read_conv(n, _centred(x, x_zero, 1), _centred(w, w_zero, 0), **window)
+    return ops.round(sums).astype(INT32)
 
 
 @reads("QLinearMatMul")

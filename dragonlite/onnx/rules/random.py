@@ -83,7 +83,7 @@ def _read_dropout(
     *,
     seed: int = 0,
 ) -> list[Tensor]:
-    """One that the file has in training mode follows the function's phase."""
+    """Dropout. It acts only if the file sets `training_mode` and the phase is TRAIN."""
     if training_mode is None or not n.number(training_mode):
         return [x, full(True, x.shape, BOOL)]
     gains = ops.dropout(full(1, x.shape, x.dtype), 0.5 if ratio is None else n.number(ratio))

@@ -41,7 +41,10 @@ def _activation(name: str, supplies: Sequence[Iterator[float]]) -> _Activation:
 
 @dataclass
 class _Cell:
-    """One direction. Each step takes the sums from the input, and the states."""
+    """One direction of an RNN, a GRU or an LSTM.
+
+    Each step method takes the input's projection, `sums`, and the states; it gives the next states.
+    """
 
     recurrent: Tensor
     hidden_bias: Tensor
@@ -86,9 +89,8 @@ class _Cell:
             return self._activated(0, seen)
 
         taken = gate("i", cell)
-        cell = (
-            1 - taken if self.input_forget else gate("f", cell)
-        ) * cell + taken * self._activated(1, gates["c"])
+        kept = 1 - taken if self.input_forget else gate("f", cell)
+        cell = kept * cell + taken * self._activated(1, gates["c"])
         return [gate("o", cell) * self.activations[2](cell), cell]
 
 

@@ -22,7 +22,7 @@ from dragonlite.graph.primitives.views import (
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.reader import Node, reads
-from dragonlite.onnx.rules.elementwise import wide
+from dragonlite.onnx.types import wide
 from dragonlite.onnx.writer import Writer, rule
 from dragonlite.ops.activation import LogSoftmax, Softmax
 from dragonlite.ops.array import along, arange, full
@@ -31,7 +31,7 @@ from dragonlite.ops.scan import scan
 
 @dataclass(frozen=True)
 class Mean(Op):
-    """A sum over its count of terms. As one node, it needs no arithmetic on shapes."""
+    """A mean, as one operator for export. Dividing a sum would need arithmetic on shapes."""
 
     axes: tuple[int, ...]
 
@@ -43,7 +43,7 @@ class Mean(Op):
 
 
 def _reduced(w: Writer, kind: str, x: OnnxValue, axes: tuple[int, ...]) -> OnnxValue:
-    """Two axes at a time, from the last: OpenCV's result for three is wrong."""
+    """`x` reduced over two of `axes` at a time, since OpenCV's result for three is wrong."""
     for stop in range(len(axes), 0, -2):
         x = w.add(kind, x, list(axes[max(stop - 2, 0) : stop]))
     return x
@@ -72,8 +72,8 @@ def _softmax(w: Writer, op: Softmax | LogSoftmax, y: Tensor, x: Tensor) -> OnnxV
 @rule(TopIndices)
 def _top_indices(w: Writer, op: TopIndices, y: Tensor, x: Tensor) -> OnnxValue:
     values = w.cast(w[x], wide(x.dtype))
-    if op.last_wins:  # in ONNX the first does
-        values = w.add("Slice", values, [-1], [-(2**63)], [op.axis], [-1])
+    if op.last_wins:  # ONNX's TopK gives a tie to the first index
+        values = w.flip(values, op.axis)
     inputs = values, w.sizes.size(op.count)
     places = w.several("TopK", inputs, [values.dtype, INT64], axis=op.axis)[1]
     return w.add("Sub", w.sizes.scalar(x.shape[op.axis] - 1), places) if op.last_wins else places

@@ -17,7 +17,7 @@ from dragonlite.graph.primitives.gather import Gather, take_unchecked
 from dragonlite.graph.primitives.nonzero import TruePlaces
 from dragonlite.graph.primitives.suppression import Survivors
 from dragonlite.graph.tensor import Tensor
-from dragonlite.onnx.graph import OnnxValue
+from dragonlite.onnx.graph import OnnxValue, StepResults
 from dragonlite.onnx.reader import Node, reads, unsupported
 from dragonlite.onnx.writer import Writer, rule
 
@@ -40,15 +40,12 @@ def _survivors(w: Writer, op: Survivors, y: Tensor, boxes: Tensor, scores: Tenso
     return w.cast(w.add("ScatterND", zeros, indices, ones), BOOL)
 
 
-_Step = tuple[list[OnnxValue], list[OnnxValue]]
-
-
 @rule(BinSum)
 def _bin_sum(w: Writer, op: Op, y: Tensor, x: Tensor, images: Tensor, *bins: Tensor) -> OnnxValue:
     planes, numbers, down, across = (w[t] for t in (x, images, *bins[2:]))
     across = w.add("Transpose", across, perm=(0, 2, 1))
 
-    def step(region: OnnxValue) -> _Step:
+    def step(region: OnnxValue) -> StepResults:
         image = w.add("Gather", planes, w.add("Gather", numbers, region))
         rows = w.add("MatMul", w.add("Gather", down, region), image)
         return [], [w.add("MatMul", rows, w.add("Gather", across, region))]
@@ -71,7 +68,7 @@ def _bin_max_index(w: Writer, op: Op, y: Tensor, x: Tensor, *regions: Tensor) ->
     planes, whole = w[x], [w[t] for t in regions]
     height, width = map(w.sizes.scalar, x.shape[2:])
 
-    def step(region: OnnxValue) -> _Step:
+    def step(region: OnnxValue) -> StepResults:
         image, rows, columns = (w.add("Gather", t, region) for t in whole)
         (ys, in_row), (xs, in_column) = _covered(w, rows, height), _covered(w, columns, width)
         box = w.add(

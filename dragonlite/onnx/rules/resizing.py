@@ -32,19 +32,19 @@ _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class _Axis(NamedTuple):
+    """How a Resize changes one axis, from the length `old` to `new`."""
+
     old: Dim
     new: Dim
-    #: None if it is `new` over `old`.
+    #: The stated scale, or None if that is exactly `new / old`.
     scale: float | None
     #: The part of the axis that is kept, for tf_crop_and_resize.
     region: tuple[float, float] = (0, 1)
 
     def places(self, mode: str) -> Tensor:
         """Where each new pixel lies among the old."""
-        i, old, new = (
-            arange(self.new).astype(FLOAT64),
-            *(full(dim, (), FLOAT64) for dim in self[:2]),
-        )
+        i = arange(self.new).astype(FLOAT64)
+        old, new = full(self.old, (), FLOAT64), full(self.new, (), FLOAT64)
         exact = new if self.scale is None else old * self.scale
         centred, (start, end) = (i + 0.5) * old / exact - 0.5, self.region
         forms = {
@@ -72,22 +72,77 @@ def _by_scale(old: Dim, scale: float, region: tuple[float, float]) -> _Axis:
     )
 
 
+def _changed_axes(
+    n: Node,
+    x: Tensor,
+    axes: Sequence[int],
+    roi: Tensor | None,
+    scales: Any,
+    sizes: Tensor | None,
+    aspect_policy: str,
+) -> dict[int, _Axis]:
+    """What a Resize does to each axis of `x` that it does not leave alone."""
+    chosen = [normalize_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
+    old = [x.shape[axis] for axis in chosen]
+    corners = [0] * len(old) + [1] * len(old) if roi is None else n.numbers(roi)
+    regions = list(zip(corners[: len(old)], corners[len(old) :], strict=True))
+    if sizes is None:
+        changes = list(map(_by_scale, old, n.numbers(scales), regions))
+    elif aspect_policy == "stretch":
+        changes = list(map(_Axis, old, n.dims(sizes), itertools.repeat(None), regions))
+    else:
+        known = list(map(n.fixed_size, old))
+        ratios = map(operator.truediv, n.numbers(sizes), known)
+        ratio = min(ratios) if aspect_policy == "not_larger" else max(ratios)
+        changes = [
+            _Axis(dim, int(dim * ratio + 0.5), ratio, region)
+            for dim, region in zip(known, regions, strict=True)
+        ]
+    return {
+        axis: change
+        for axis, change in zip(chosen, changes, strict=True)
+        if change != _Axis(change.old, change.old, None)
+    }
+
+
+def _by_ops(
+    x: Tensor, changes: dict[int, _Axis], mode: str, transformation: str, nearest_mode: str
+) -> Tensor | None:
+    """`x` resized by `resize_nearest` or `resize_bilinear`, or None if neither has these modes."""
+    by_sizes = all(change.scale is None and change.new != 1 for change in changes.values())
+    if not (changes and min(changes) >= 2 and by_sizes):
+        return None
+    size = [changes[axis].new if axis in changes else x.shape[axis] for axis in range(2, x.ndim)]
+    if (mode, transformation, nearest_mode) == ("nearest", "asymmetric", "floor"):
+        return ops.resize_nearest(x, size)
+    usual = transformation in ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
+    if mode == "linear" and is_float(x.dtype) and usual:
+        return ops.resize_bilinear(
+            x, size, None, transformation == "align_corners", transformation != "asymmetric"
+        )
+    return None
+
+
 def _blended(
     x: Tensor,
     axis: int,
     places: Tensor,
-    weight: Callable[[Tensor], Tensor],
-    reach: int,
+    cubic_slope: float | None,
+    squeeze: float,
     exclude_outside: int,
 ) -> Tensor:
+    """`x` interpolated at `places` along an axis: by a cubic filter, or with no slope a linear one.
+
+    A `squeeze` below 1 widens the filter, which is ONNX's antialiasing.
+    """
+    reach = math.ceil((1 if cubic_slope is None else 2) / squeeze)
     taps = ops.floor(places)[:, None] + arange(1 - reach, reach + 1)
-    shares = weight(abs(taps - places[:, None]))
-    shares = (
-        ops.where((taps >= 0) & (taps < x.shape[axis]), shares, 0) if exclude_outside else shares
-    )
-    shares = (shares / shares.sum(1, keepdims=True)).astype(x.dtype)[
-        (..., *[None] * (x.ndim - 1 - axis))
-    ]
+    distance = abs(taps - places[:, None]) * squeeze
+    shares = ops.relu(1 - distance) if cubic_slope is None else cubic_share(distance, cubic_slope)
+    if exclude_outside:
+        shares = ops.where((taps >= 0) & (taps < x.shape[axis]), shares, 0)
+    shares = (shares / shares.sum(1, keepdims=True)).astype(x.dtype)
+    shares = shares[(..., *[None] * (x.ndim - 1 - axis))]
     return (take_unchecked(x, taps.astype(INT64), axis) * shares).sum(axis + 1)
 
 
@@ -107,96 +162,32 @@ def _read_resize(
     exclude_outside: int = 0,
     extrapolation_value: float = 0,
 ) -> Tensor:
-    given, transformation = (
-        [None if y is None or y.size == 0 else y for y in (*inputs, None, None, None)],
-        coordinate_transformation_mode,
-    )
+    given = [None if y is None or y.size == 0 else y for y in (*inputs, None, None, None)]
+    roi, sizes, transformation = None, None, coordinate_transformation_mode
     if n.version < 11:
-        given, transformation, nearest_mode = (
-            [None, scales or given[0], None],
-            "asymmetric",
-            "floor",
-        )
-    roi, scales, sizes = given[:3]
-    chosen = [normalize_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
-    old, crops = [x.shape[axis] for axis in chosen], transformation == "tf_crop_and_resize"
-    corners = n.numbers(roi) if crops and roi is not None else [0] * len(old) + [1] * len(old)
-    regions = list(zip(corners[: len(old)], corners[len(old) :], strict=True))
-    if sizes is None:
-        plans = list(map(_by_scale, old, n.numbers(scales), regions))
-    elif keep_aspect_ratio_policy == "stretch":
-        plans = list(map(_Axis, old, n.dims(sizes), itertools.repeat(None), regions))
+        scales, transformation, nearest_mode = scales or given[0], "asymmetric", "floor"
     else:
-        known = [n.number(full(dim, (), INT64)) for dim in old]
-        ratio = (min if keep_aspect_ratio_policy == "not_larger" else max)(
-            map(operator.truediv, n.numbers(sizes), known)
-        )
-        plans = [
-            _Axis(dim, int(dim * ratio + 0.5), ratio, region)
-            for dim, region in zip(known, regions, strict=True)
-        ]
-    changes = {
-        axis: plan
-        for axis, plan in zip(chosen, plans, strict=True)
-        if plan != _Axis(plan.old, plan.old, None)
-    }
-
-    if (
-        changes
-        and min(changes) >= 2
-        and not antialias
-        and all(plan.scale is None and plan.new != 1 for plan in changes.values())
-    ):
-        size = [
-            changes[axis].new if axis in changes else x.shape[axis] for axis in range(2, x.ndim)
-        ]
-        if (mode, transformation, nearest_mode) == ("nearest", "asymmetric", "floor"):
-            return ops.resize_nearest(x, size)
-        if (
-            mode == "linear"
-            and is_float(x.dtype)
-            and transformation
-            in ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
-        ):
-            return ops.resize_bilinear(
-                x, size, None, transformation == "align_corners", transformation != "asymmetric"
-            )
+        roi, scales, sizes = given[:3]
+    crops = transformation == "tf_crop_and_resize"
+    changes = _changed_axes(
+        n, x, axes, roi if crops else None, scales, sizes, keep_aspect_ratio_policy
+    )
+    if not antialias and (y := _by_ops(x, changes, mode, transformation, nearest_mode)) is not None:
+        return y
 
     outside = full(False, (), BOOL)
-    for axis, plan in changes.items():
-        places = plan.places(transformation)
-        outside = outside | along((places < 0) | (places > plan.old - 1), axis, x.ndim)
+    for axis, change in changes.items():
+        places = change.places(transformation)
+        outside = outside | along((places < 0) | (places > change.old - 1), axis, x.ndim)
         if one_of(mode, "mode", ("nearest", "linear", "cubic")) == "nearest":
-            x = take_unchecked(
-                x,
-                _ROUNDINGS[one_of(nearest_mode, "nearest_mode", tuple(_ROUNDINGS))](places).astype(
-                    INT64
-                ),
-                axis,
-            )
+            rounded = _ROUNDINGS[one_of(nearest_mode, "nearest_mode", tuple(_ROUNDINGS))](places)
+            x = take_unchecked(x, rounded.astype(INT64), axis)
             continue
-        squeeze = (
-            min(plan.scale or n.number(full(plan.new, (), FLOAT64) / plan.old), 1)
-            if antialias
-            else 1
-        )
-
-        def weight(distance: Tensor, squeeze: float = squeeze) -> Tensor:
-            distance = distance * squeeze
-            return (
-                ops.relu(1 - distance)
-                if mode == "linear"
-                else ops.where(distance < 2, cubic_share(distance, cubic_coeff_a), 0)
-            )
-
-        x = _blended(
-            floating(x),
-            axis,
-            places,
-            weight,
-            math.ceil((1 if mode == "linear" else 2) / squeeze),
-            exclude_outside,
-        )
+        squeeze = 1.0
+        if antialias:
+            squeeze = min(change.scale or n.number(full(change.new, (), FLOAT64) / change.old), 1)
+        cubic_slope = cubic_coeff_a if mode == "cubic" else None
+        x = _blended(floating(x), axis, places, cubic_slope, squeeze, exclude_outside)
     return ops.where(outside, extrapolation_value, x) if crops else x
 
 

@@ -1,6 +1,6 @@
 """ONNX's sequences and optional values.
 
-They are Python's lists and None, and so are gone once read.
+They are read as Python's lists and None, so nothing of them is left in the graph.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def _read_parts(
     else:
         each, total = (
             1 if split is None else max(n.number(split), 1),
-            n.number(full(x.shape[axis], (), INT64)),
+            n.fixed_size(x.shape[axis]),
         )
         sizes = [min(each, total - start) for start in range(0, total, each)]
     parts = ops.split(x, axis=axis, sizes=sizes)

@@ -16,6 +16,7 @@ from dragonlite.caffe.forks.boxes import (
     halves,
     joined,
     overlaps,
+    smooth_l1,
 )
 from dragonlite.caffe.forks.cascade.coding import (
     AnchorGroup,
@@ -23,7 +24,7 @@ from dragonlite.caffe.forks.cascade.coding import (
     edges,
     standardisation,
 )
-from dragonlite.caffe.forks.cascade.targets import mean_or_none
+from dragonlite.caffe.forks.cascade.targets import mean_or_minus_one
 from dragonlite.caffe.forks.checks import given, require_choice, require_positive
 from dragonlite.caffe.forks.gradients import valued_as
 from dragonlite.core.dtypes import FLOAT32
@@ -31,13 +32,13 @@ from dragonlite.core.sizes import replaced
 from dragonlite.graph.checks import CheckedIndices
 from dragonlite.graph.requirements import require_same_shape
 from dragonlite.graph.tensor import Tensor
-from dragonlite.ops.array import arange, full
+from dragonlite.ops.array import arange
 from dragonlite.ops.random import uniform
 from dragonlite.ops.ranking import among_best
 
 
 class _Grid:
-    """The three bottoms, each as (images, anchors * pixels, ...)."""
+    """The scores, boxes and labels of a grid of anchors, as (images, anchors * pixels, ...)."""
 
     def __init__(
         self, ctx: LayerContext, block: str, scores: Tensor, offsets: Tensor, truth: Tensor
@@ -63,7 +64,7 @@ class _Grid:
 
 
 def _sampled(ctx: LayerContext, grid: _Grid, hardness: Tensor) -> Tensor:
-    """A mask of each image's anchors that count."""
+    """A mask of the anchors that count in the loss: objects, and a quota of background."""
     p = ctx.proto.detection_group_loss_param
     luck, objects, most = uniform(ctx.random_stream(), hardness.shape), grid.is_object, None
     if p.batch_size > 0:
@@ -122,7 +123,7 @@ def detection_group_loss(
         moves = valued_as(ops.clip(moves, low, high), moves)
     errors = moves - (targets - constant_like(table[0], moves)) / constant_like(table[1], moves)
     if p.bbox_loss_type == "Smooth_L1":
-        each = ops.smooth_l1_loss(errors, full(0, errors.shape, FLOAT32), 1.0, "none")
+        each = smooth_l1(errors)
     else:
         each = errors * errors / 2
     box_loss = _mean(each.mean(2), objects) * getattr(p, "lambda")
@@ -141,7 +142,9 @@ def detection_group_accuracy(
     block = "detection_group_accuracy_param"
     grid = _Grid(ctx, block, scores, offsets, truth)
     right = ops.equal(ops.argmax(grid.scores, 2), grid.labels).astype(FLOAT32)
-    shares = [mean_or_none(right, x) for x in (grid.is_object | grid.is_background, grid.is_object)]
+    shares = [
+        mean_or_minus_one(right, x) for x in (grid.is_object | grid.is_background, grid.is_object)
+    ]
     boxes = edges(grid.group.predicted(offsets, standardisation(ctx), getattr(ctx.proto, block)))
-    overlap = mean_or_none(overlaps(boxes, corners(grid.boxes)), grid.is_object)
+    overlap = mean_or_minus_one(overlaps(boxes, corners(grid.boxes)), grid.is_object)
     return [ops.stack(shares).reshape((1, 1, 1, 2)), overlap.reshape((1, 1, 1, 1))][: ctx.top_count]

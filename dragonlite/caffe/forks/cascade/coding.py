@@ -47,8 +47,13 @@ def edges(boxes: Values) -> Values:
     return boxes + constant_like([0, 0, 1, 1], boxes)
 
 
+def _last_pixels(boxes: Values) -> Values:
+    """The inverse of `edges`."""
+    return boxes - constant_like([0, 0, 1, 1], boxes)
+
+
 def moved(boxes: Values, moves: Values) -> Values:
-    return decoded(edges(boxes), moves, "CENTER_SIZE") - constant_like([0, 0, 1, 1], boxes)
+    return _last_pixels(decoded(edges(boxes), moves, "CENTER_SIZE"))
 
 
 def clipped(boxes: Values, width: Any, height: Any) -> Values:
@@ -134,11 +139,9 @@ class AnchorGroup:
         """The boxes that a blob of offsets gives, within the bounds of the block `p`."""
         xp, limit = library(offsets), constant_like(bounds(p), offsets)
         moves = xp.minimum(xp.maximum(unstandardised(self.by_image(offsets), table), -limit), limit)
-        return decoded(self.boxes(offsets), moves, "CENTER_SIZE") - constant_like(
-            [0, 0, 1, 1], offsets
-        )
+        return _last_pixels(decoded(self.boxes(offsets), moves, "CENTER_SIZE"))
 
 
 def bounds(p: Message) -> Array:
-    """How large each of the four offsets may be, either way."""
+    """The largest magnitude that each of the four offsets may have."""
     return np.array([1 / p.field_xyr] * 2 + [math.log(p.field_whr)] * 2, np.float32)

@@ -27,6 +27,7 @@ from dragonlite.caffe.forks.boxes import (
 from dragonlite.caffe.forks.cascade.coding import AnchorGroup, as_top
 from dragonlite.caffe.forks.cascade.windows import ByOrientation, Listing, read_windows
 from dragonlite.caffe.forks.checks import require_choice
+from dragonlite.caffe.forks.ssd.data import label_rows
 from dragonlite.caffe.forks.ssd.images import distorted
 from dragonlite.core.memory import Array
 from dragonlite.proto import Message
@@ -52,11 +53,6 @@ def _resized(
     for table in moved:
         table[:, :4] *= factors
     return resampled(image, height, width), moved
-
-
-def _label_rows(objects: Sequence[Array]) -> Array:
-    rows = np.concatenate([np.insert(x, 0, image, 1) for image, x in enumerate(objects)])
-    return as_top(rows if len(rows) else np.full((1, 8), -1, np.float32))
 
 
 def _whole(transform: ImageTransform, image: Array) -> Array:
@@ -87,11 +83,11 @@ class _Evaluation(SampleSource):
 
     def joined(self, samples: Sequence[Sample]) -> Batch:
         images, objects, sizes = zip(*samples, strict=True)
-        return [stacked(images), _label_rows(objects), stacked(sizes)]
+        return [stacked(images), as_top(label_rows(objects)), stacked(sizes)]
 
 
 class _Training(SampleSource):
-    """Each image is placed on a canvas, whose size the first of its batch decides."""
+    """DetectionData's source. It puts each image on a canvas, sized by the batch's first."""
 
     def __init__(self, ctx: LayerContext):
         block = "detection_data_param"
@@ -103,13 +99,8 @@ class _Training(SampleSource):
             AnchorGroup(((w, h),), stride)
             for w, h, stride in zip(p.field_w, p.field_h, p.stride, strict=False)
         ]
-        if (
-            not len(p.field_w)
-            == len(p.field_h)
-            == len(p.stride)
-            == ctx.top_count - 1 - p.output_gt_boxes
-            or 0 in p.stride
-        ):
+        grids = ctx.top_count - 1 - p.output_gt_boxes
+        if not len(p.field_w) == len(p.field_h) == len(p.stride) == grids or 0 in p.stride:
             fix = "give a stride, a field_w and a field_h for each top of labels"
             raise ctx.error("its anchors do not go with its tops", block, fix)
         self._mirror, self._transform = (
@@ -139,12 +130,10 @@ class _Training(SampleSource):
         ratio = place.draws().choice(p.template_ratio or [1])
         size = self._usual_size(image.shape[1:], ratio)
         canvas = _canvas_size(p, size, ratio)
-        chosen = (
-            tables[0][rng.integers(len(tables[0])), :4]
-            * ([size[1] / image.shape[2], size[0] / image.shape[1]] * 2)
-            if len(tables[0])
-            else None
-        )
+        chosen = None  # the box of the object that sets the zoom, and that the canvas centres on
+        if len(tables[0]):
+            factors = [size[1] / image.shape[2], size[0] / image.shape[1]] * 2
+            chosen = tables[0][rng.integers(len(tables[0])), :4] * factors
         zoom = self._zoom(chosen, rng)
         image, tables = _resized(
             image, tables, _rounded(size[0] * zoom[1]), _rounded(size[1] * zoom[0])
@@ -209,7 +198,7 @@ class _Training(SampleSource):
                 anchor_labels(p, self._anchors, sides, frame, objects, unknown + np.tile(shift, 2))
             )
             truths.append(objects)
-        return [images, *map(stacked, zip(*labels, strict=True)), _label_rows(truths)]
+        return [images, *map(stacked, zip(*labels, strict=True)), as_top(label_rows(truths))]
 
 
 def _canvas_size(p: Message, size: Sequence[int], ratio: float) -> Sequence[int]:
@@ -249,10 +238,8 @@ def anchor_labels(
     for group in groups:
         width, height = (_rounded(side / group.stride) for side in sides)
         anchors = group.boxes(np.empty((0, 0, height, width), np.float32))
-        cells, (first, count) = (
-            centred(anchors)[:, :2] // group.stride,
-            np.floor(np.array([frame[:2], frame[2:] - frame[:2]]) / group.stride + 0.5),
-        )
+        cells = centred(anchors)[:, :2] // group.stride
+        first, count = np.floor(np.array([frame[:2], frame[2:] - frame[:2]]) / group.stride + 0.5)
         usable = ((cells >= first) & (cells < first + count)).all(1)
         if p.HasField("anchor_ignore_margin_ratio"):
             margin = np.array(group.sizes[0]) / 2 * p.anchor_ignore_margin_ratio

@@ -97,7 +97,10 @@ def box_group_output(ctx: LayerContext) -> LayerOp:
 
 @layer("DecodeBBox", (2, 3), 1, kind="operator", constants=range(3))
 def decode_bbox(ctx: LayerContext) -> LayerOp:
-    """Training drops each region that turns inside out, or that is an object's own box."""
+    """Regions moved by their offsets.
+
+    Training drops each region that turns inside out, or that is an object's own box.
+    """
     table, training, most = (
         standardisation(ctx),
         ctx.training,
@@ -126,7 +129,10 @@ def decode_bbox(ctx: LayerContext) -> LayerOp:
 
 @layer("ScaleRoute", (1, None), (1, None), kind="operator", constants=range(32))
 def scale_route(ctx: LayerContext) -> LayerOp:
-    """The rows of each bottom whose regions, in the first, are in range; or else the nearest."""
+    """The rows of each bottom whose regions have a scale in range.
+
+    The first bottom has the regions. If none is in range, the nearest is taken.
+    """
     p = ctx.proto.scale_route_param
     low, high = p.low_scale, p.high_scale if p.HasField("high_scale") else math.inf
     stated = [
@@ -156,7 +162,7 @@ def _require_a_bottom_for_each_top(ctx: LayerContext, others: int) -> None:
 
 @layer("HardMining", (2, None), (1, None), kind="operator", constants=range(32))
 def hard_mining(ctx: LayerContext) -> LayerOp:
-    """The rows of the later bottoms whose losses, in the first, are each image's highest."""
+    """The rows of each image's hardest regions. The first bottom has the regions' losses."""
     p = ctx.proto.hard_mining_param
     _require_a_bottom_for_each_top(ctx, 1)
 
@@ -191,7 +197,7 @@ def roi_pooling(ctx: LayerContext, x: Tensor, rois: Tensor) -> Tensor:
 
 @layer("ROIAlign", bottoms=2, tops=1, constants=[1], first_shapes=any_regions)
 def roi_align(ctx: LayerContext, x: Tensor, rois: Tensor) -> Tensor:
-    """One sample at each corner of each bin, which makes one more row and column than bins."""
+    """ROIAlign with one sample at each corner of each bin, so with one more row and column."""
     bins, scale = bins_of(ctx, x)
     images, boxes = regions_of(x, _padded(ctx, rois), scale)
     samples = grid_samples(x, images, boxes - 0.5, bins, (bins[0] + 1, bins[1] + 1))
@@ -244,7 +250,7 @@ def frcnn_output(ctx: LayerContext) -> LayerOp:
 
 @layer("DetectionEvaluate", 3, 1, kind="operator", constants=range(3), scores_detections=True)
 def detection_evaluate(ctx: LayerContext) -> LayerOp:
-    """Overlaps are in pixels, at the sizes in `name_size_file` if there is one."""
+    """SSD's DetectionEvaluate for boxes in pixels, rescaled to any `name_size_file`."""
     p = ctx.proto.detection_evaluate_param
     require_positive(ctx, "detection_evaluate_param", "num_classes", "overlap_threshold")
     listed, advance = functools.cache(lambda: read_sizes(p.name_size_file)), ctx.counter()

@@ -55,9 +55,8 @@ def _sampled(
 
     objects = at_most(objects, int(p.fg_fraction * p.batch_size + 0.5))
     room = p.batch_size - len(objects)
-    return objects, np.r_[at_most(background, room), others if p.pickup_discard else others[:0]][
-        :room
-    ]
+    spare = others if p.pickup_discard else others[:0]
+    return objects, np.r_[at_most(background, room), spare][:room]
 
 
 @layer("ProposalTarget", 2, (6, 7), kind="operator", constants=range(2))
@@ -112,17 +111,16 @@ def proposal_target(ctx: LayerContext) -> LayerOp:
 
 
 def _balancing(p: Message, matches: Array) -> Array:
-    """Weights by which the objects have `fg_fraction` of the whole."""
+    """A weight for each region, such that the objects have `fg_fraction` of the total."""
     is_object = matches[:, 0] > 0
     weights = np.where(is_object & p.iou_weighted, matches[:, 5], 1)
-    for part, share in (
-        ((is_object, p.fg_fraction), (~is_object, 1 - p.fg_fraction)) if is_object.any() else ()
-    ):
-        weights[part] *= share * len(weights) / weights[part].sum()
+    if is_object.any():
+        for part, share in (is_object, p.fg_fraction), (~is_object, 1 - p.fg_fraction):
+            weights[part] *= share * len(weights) / weights[part].sum()
     return weights
 
 
-def mean_or_none(values: Tensor, counted: Tensor) -> Tensor:
+def mean_or_minus_one(values: Tensor, counted: Tensor) -> Tensor:
     """The mean of the `counted` values, or -1 if there are none."""
     count = counted.astype(FLOAT32).sum()
     return ops.where(count > 0, ops.where(counted, values, 0).sum() / ops.maximum(count, 1), -1)
@@ -141,5 +139,5 @@ def bbox_accuracy(
     labels = matches[:, :1, None].astype(INT64)  # Gather clamps them, if the classes share offsets
     after = moved(boxes, unstandardised(Gather(1)(moves, labels)[:, 0], standardisation(ctx)))
     counted = (matches[:, 0] > 0) & (matches[:, 5] <= _OWN_BOX)
-    means = (mean_or_none(overlaps(x, matches[:, 1:5], 1), counted) for x in (after, boxes))
+    means = (mean_or_minus_one(overlaps(x, matches[:, 1:5], 1), counted) for x in (after, boxes))
     return [mean.reshape((1, 1, 1, 1)) for mean in means][: ctx.top_count]

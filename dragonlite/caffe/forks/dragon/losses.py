@@ -5,13 +5,13 @@ from __future__ import annotations
 from dragonlite import ops
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.rcnn.loss import aligned, total_of
+from dragonlite.caffe.forks.rcnn.loss import total_of, weighted_errors
 from dragonlite.core.sizes import product, replaced
 from dragonlite.graph.checks import CheckedIndices
 from dragonlite.graph.op import normalize_axis
 from dragonlite.graph.requirements import require_equal
 from dragonlite.graph.tensor import Tensor
-from dragonlite.ops.array import along, arange, full
+from dragonlite.ops.array import along, arange
 from dragonlite.ops.loss import read_labels
 
 # The label that SigmoidWithFocalLoss leaves out, unless `ignore_label` names another.
@@ -21,8 +21,7 @@ _IGNORED = -1
 @layer("L2Loss", bottoms=(1, 3), tops=1, loss=True, constants=[2])
 def l2_loss(ctx: LayerContext, x: Tensor, *others: Tensor) -> Tensor:
     """Half the squared error. A second bottom has targets, and a third weights the errors."""
-    targets, *weights = aligned(x, others) or [full(0, x.shape, x.dtype)]
-    errors = (x - targets) * weights[0] if weights else x - targets
+    errors, _ = weighted_errors(x, others)
     return total_of(ctx, errors * errors * 0.5)
 
 

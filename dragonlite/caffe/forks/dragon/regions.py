@@ -28,7 +28,7 @@ _SAMPLING_RATIO = 2
 
 @dataclass(frozen=True)
 class PyramidProposal(Proposal):
-    """The same regions, without their scores, as one result for each level of a feature pyramid."""
+    """Proposed regions without scores, as one result for each level of a feature pyramid."""
 
     levels: range
     #: A region whose side is `canonical_size` goes to `canonical_level`.

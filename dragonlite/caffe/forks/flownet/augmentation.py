@@ -82,7 +82,7 @@ def _augmented(ctx: LayerContext, x: Tensor, table: Tensor, draws: Draws) -> Ten
 
 
 def _fitted_means(stored: list[Array], shapes: list[tuple[int, ...]]) -> list[Array]:
-    """A mean image of another size is resized, since nets are trained on crops."""
+    """The stored weights with the mean image resized, since nets are trained on crops."""
     if len(stored) == len(shapes) == 3 and stored[1].ndim == 4 and stored[1].size:
         return [stored[0], resampled(stored[1][0], shapes[1][2], shapes[1][3])[None], stored[2]]
     return stored[: len(shapes)]
@@ -92,7 +92,10 @@ def _fitted_means(stored: list[Array], shapes: list[tuple[int, ...]]) -> list[Ar
 def data_augmentation(
     ctx: LayerContext, x: Tensor, coefficients: Tensor | None = None
 ) -> list[Tensor]:
-    """A random crop less the mean, and its coefficients. A second bottom gives those instead."""
+    """A random crop of each image less the mean, and the coefficients that made it.
+
+    A second bottom gives the coefficients, in place of random ones.
+    """
     require_images(ctx, x)
     p, counter = ctx.proto.augmentation_param, ctx.add_blob((1, 1, 1, 1), gradient=False)
     ctx.update(counter, passes := counter + 1)

@@ -114,7 +114,7 @@ class Draws:
             ctx.proto.coeff_schedule_param,
         )
         self._stream, self._count = ctx.random_stream(), itertools.count()
-        # It is half way at the half life.
+        # This rises from 0 towards 1, and is 0.5 after `half_life` passes.
         progress = 2 * ops.sigmoid(passes * (math.log(3) / schedule.half_life)) - 1
         self._discount = (
             schedule.initial_coeff + (schedule.final_coeff - schedule.initial_coeff) * progress
@@ -151,7 +151,7 @@ class Draws:
         return ops.where(happens, value, 1) if field in ("zoom", "squeeze") else value
 
     def _table(self, names: Sequence[str], shape: Shape) -> dict[str, Tensor]:
-        """Those of these coefficients that the block generates, as a blob has them."""
+        """Random values, in a blob's form, for those of `names` that have a generator."""
         found: dict[str, Tensor] = {}
         for field, draws in _GENERATORS.items():
             for shared in (

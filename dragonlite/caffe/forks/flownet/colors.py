@@ -22,11 +22,12 @@ _SMALL = 1e-2
 
 
 def _of(table: Tensor, *names: str) -> Tensor:
-    """These coefficients, to broadcast against images with a channel for each."""
+    """The named coefficients as (images, names, 1, 1), which broadcasts against images."""
     return ops.stack([coefficient(table, name) for name in names], 1)[..., None, None]
 
 
 def _any_of(table: Tensor, names: Sequence[str]) -> Tensor:
+    """Whether any image has a coefficient other than 0 among these consecutive `names`."""
     return ops.abs(table[:, NAMES.index(names[0]) : NAMES.index(names[-1]) + 1]).max() > 0
 
 

@@ -121,7 +121,7 @@ class _Source(SampleSource):
 
 
 def _assumed_tops(proto: Message, images: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """The size is that of Flying Chairs, or of Flying Things if that is in the source's name."""
+    """CustomData's shapes with no database: Flying Chairs', or Flying Things' if so named."""
     p = proto.data_param
     size = (540, 960) if "things" in p.source.lower() else _CHAIRS_SIZE
     counts = np.diff([0, *p.slice_point, max(p.slice_point, default=2) + 1]).tolist()

@@ -27,7 +27,7 @@ from dragonlite.graph.requirements import require_at_least, require_same_shape
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.arithmetic import sqrt_flat_at_zero
 from dragonlite.ops.array import along, arange, full
-from dragonlite.ops.sampling import bilinear_at
+from dragonlite.ops.sampling import bilinear_at, cubic_share
 
 
 def correlated(
@@ -88,7 +88,7 @@ def require_flow(flow: Tensor, image: Tensor) -> None:
 
 
 def warped(image: Tensor, flow: Tensor, fill: float = 0) -> Tensor:
-    """Each pixel is read bilinearly from where the flow points, or is `fill` if outside."""
+    """`image` sampled bilinearly where `flow` points, with `fill` where that is outside it."""
     require_flow(flow, image)
     places, inside = [], []
     for axis, grid in enumerate(pixel_grid(*image.shape[2:])):
@@ -141,7 +141,10 @@ def _distances(centres: Tensor, size: Dim) -> Tensor:
 
 @layer("Downsample", bottoms=(1, 2), tops=1, constants=[1])
 def downsample(ctx: LayerContext, x: Tensor, like: Tensor | None = None) -> Tensor:
-    """A weighted mean round each pixel, less the NaNs. It is NaN where they have a third of it."""
+    """A weighted mean around each new pixel, which leaves out NaNs.
+
+    The result is NaN where NaNs have over a third of the weight.
+    """
     require_images(ctx, x)
     size, matrices = _size_for(ctx, like, "downsample_param", "top_height", "top_width"), []
     for old, new in zip(x.shape[2:], size, strict=True):
@@ -157,7 +160,7 @@ def downsample(ctx: LayerContext, x: Tensor, like: Tensor | None = None) -> Tens
 
 @layer("Resample", bottoms=(1, 2), tops=1, constants=[1])
 def resample(ctx: LayerContext, x: Tensor, like: Tensor | None = None) -> Tensor:
-    """As in the fork, each axis is shifted by half the step of the other."""
+    """Resized images. As in the fork, each axis is shifted by half the step of the other."""
     require_images(ctx, x)
     p, size = ctx.proto.resample_param, _size_for(ctx, like, "resample_param", "height", "width")
     require_choice(ctx, "resample_param", "type", p.NEAREST, p.LINEAR, p.CUBIC)
@@ -171,12 +174,7 @@ def resample(ctx: LayerContext, x: Tensor, like: Tensor | None = None) -> Tensor
     matrices, smooths = [], ((steps[0] > 1) | (steps[1] > 1)) & p.antialias
     for places, old, step in zip(centres, x.shape[2:], steps, strict=True):
         far = _distances(places, old) / ops.where(smooths, step, 1)
-        near, beyond = far * far * (1.5 * far - 2.5) + 1, far * (far * (2.5 - 0.5 * far) - 4) + 2
-        weights = (
-            ops.relu(1 - far)
-            if p.type == p.LINEAR
-            else ops.where(far <= 1, near, ops.where(far < 2, beyond, 0))
-        )
+        weights = ops.relu(1 - far) if p.type == p.LINEAR else cubic_share(far, -0.5)
         total = weights.sum(1, keepdims=True)
         matrices.append(weights / ops.where(ops.equal(total, 0), 1, total))
     return _filtered(x, *matrices)

@@ -23,9 +23,8 @@ def _errors(
     errors = x if truth is None else x - shaped_like(x, truth)
     known = ops.equal(errors, errors)
     entries = ops.maximum(known.astype(FLOAT32).sum(), 1) / x.shape[1]
-    return ops.where(known, errors, 0), entries if p.normalize_by_num_entries else full(
-        x.shape[0], (), FLOAT32
-    )
+    count = entries if p.normalize_by_num_entries else full(x.shape[0], (), FLOAT32)
+    return ops.where(known, errors, 0), count
 
 
 def _across_channels(p: Message, x: Tensor) -> Tensor:

@@ -14,8 +14,12 @@ from dragonlite.caffe.catalog.shape import concat
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.operator_layer import LayerOp
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.checks import require_choice, require_images, require_positive
-from dragonlite.caffe.forks.ssd.evaluation import require_rows
+from dragonlite.caffe.forks.checks import (
+    require_choice,
+    require_images,
+    require_positive,
+    require_rows,
+)
 from dragonlite.caffe.forks.yolo import training
 from dragonlite.caffe.forks.yolo.training import region_anchors, region_diffs, ssd_truths
 from dragonlite.caffe.forks.yolov2 import grid_evaluation
@@ -66,7 +70,10 @@ def calibrated_inner_product(ctx: LayerContext, x: Tensor) -> list[Tensor]:
 
 @layer("BatchNorm", bottoms=1, tops=1, batch_norm=True, gains_only=True)
 def batch_norm_in_parts(ctx: LayerContext, x: Tensor) -> Tensor:
-    """Each `stats_batch_size` samples have statistics of their own, if that divides the batch."""
+    """BatchNorm with statistics for each `stats_batch_size` samples of the batch.
+
+    If that does not divide the batch, the whole batch is one part.
+    """
     p = ctx.proto.batch_norm_param
     stored = ctx.uses_stored_statistics(
         p.use_global_stats if p.HasField("use_global_stats") else None
@@ -88,6 +95,7 @@ def amend(definition: NetDefinition, net: Message) -> None:
 
 
 def _any_rows(shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """The bottoms' shapes for the first build, when the labels' may be a placeholder."""
     return [shapes[0], (1, 1, 1, 8)]
 
 
@@ -112,7 +120,7 @@ def eval_detection(ctx: LayerContext) -> LayerOp:
 
 @layer("Concat", bottoms=(1, None), tops=1)
 def flattening_concat(ctx: LayerContext, *xs: Tensor) -> Tensor:
-    """`per_fla_fuse` stands for the Permute and the Flatten that SSD puts before its Concats."""
+    """Concat. With `per_fla_fuse`, it also does SSD's Permute and Flatten of each bottom."""
     if ctx.proto.concat_param.per_fla_fuse and ctx.proto.concat_param.axis == 1:
         require_images(ctx, *xs)
         xs = tuple(ops.flatten(x.transpose((0, 2, 3, 1)), 1) for x in xs)

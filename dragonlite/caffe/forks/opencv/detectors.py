@@ -1,4 +1,4 @@
-"""The detectors' layers, which OpenCV lays out, and defaults, otherwise than their forks do."""
+"""The detectors' layers, whose tops and defaults in OpenCV differ from those in their forks."""
 
 from __future__ import annotations
 
@@ -105,7 +105,7 @@ def _pairs(ctx: LayerContext, layer: Imported, *names: str) -> list[tuple[float,
 @reads(prior_box, "prior_box_param")
 @reads(clustered_priors, "prior_box_param")
 def _prior_box(ctx: LayerContext, layer: Imported, features: Tensor, image: Tensor) -> Tensor:
-    """Sizes keep their fractions or are stated one by one, and boxes are clipped by default."""
+    """OpenCV's PriorBox. It clips by default, and does not cut sizes to whole pixels."""
     p = ctx.proto.prior_box_param
     p.clip = p.clip or not p.HasField("clip")
     sizes = stated_sizes(ctx) or box_sizes(ctx, cut=False)

@@ -44,10 +44,13 @@ def _accum(ctx: LayerContext, layer: Imported, *xs: Tensor) -> Tensor:
 
 @own_layer("DataAugmentation", bottoms=1)
 def _data_augmentation(ctx: LayerContext, layer: Imported, x: Tensor) -> Tensor:
-    """All that OpenCV does is to subtract the batch's own mean. It ignores the stored ones."""
+    """OpenCV's DataAugmentation, which only subtracts the batch's own mean.
+
+    It ignores the stored means.
+    """
     require_images(ctx, x)
     for shape in layer.stored:
         ctx.add_blob(shape)
-    layer.extras.get("recompute_mean", 1)
+    layer.extras.get("recompute_mean", 1)  # marks it as read, so that there is no warning
     per_pixel = layer.extras.get("mean_per_pixel", False)
     return x - x.mean(0 if per_pixel else (0, 2, 3), keepdims=True)

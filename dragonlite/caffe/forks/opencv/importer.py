@@ -97,7 +97,7 @@ def own_layer(
 
 
 def opencv_type(spec: LayerSpec, imported: Imported) -> LayerType:
-    """The layer's type. This changes `spec.proto`, which must be a copy."""
+    """The type that runs a layer as OpenCV does. It edits `spec.proto`, so give it a copy."""
     for family in ("leniencies", "detectors", "layers", "flow"):  # they import this module
         importlib.import_module(f"{__package__}.{family}")
     proto, extras = spec.proto, imported.extras
@@ -140,7 +140,7 @@ def opencv_type(spec: LayerSpec, imported: Imported) -> LayerType:
 
 
 def _drop_training_settings(proto: Message) -> None:
-    """OpenCV never looks at these, so they may be wrong."""
+    """Clear the fields that only training uses. OpenCV accepts mistakes in those."""
     for name in ("param", "loss_weight", "propagate_down", "phase"):
         proto.ClearField(name)
     for outer, block in proto.ListFields():

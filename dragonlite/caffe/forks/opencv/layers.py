@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,9 +37,10 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, Extras], Tensor]] = {
     "Mish": lambda x, _: x * ops.tanh(ops.softplus(x)),
     "HardSwish": lambda x, _: x * ops.clip(x / 6 + 0.5, 0, 1),
     "HardSigmoid": lambda x, p: ops.clip(x * p.get("alpha", 0.2) + p.get("beta", 0.5), 0, 1),
-    "GeluApproximation": lambda x, _: (
-        x * ops.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
-    ),
+    "Gelu": lambda x, _: ops.gelu(x),
+    "GeluApproximation": lambda x, _: ops.gelu(x, "tanh"),
+    "Erf": lambda x, _: ops.erf(x),
+    "Round": lambda x, _: ops.round(x),
     "Selu": lambda x, p: ops.elu(x, p.get("alpha", _SELU_ALPHA)) * p.get("gamma", _SELU_GAMMA),
     "Celu": _celu,
     "ThresholdedRelu": lambda x, p: ops.where(x > p.get("alpha", 1.0), x, 0),
@@ -57,12 +57,9 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, Extras], Tensor]] = {
     "Cos": lambda x, _: ops.cos(x),
 }
 
-_erf = np.vectorize(math.erf, otypes=[np.float32])
+
 # These have no primitive, and are too rare in Caffe's nets to deserve one.
 _ON_THE_HOST: dict[str, Callable[[Array], Array]] = {
-    "Gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
-    "Erf": _erf,
-    "Round": np.rint,
     **{name: getattr(np, name.lower()) for name in ("Tan", "Sinh", "Cosh")},
     **{f"A{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan")},
     **{f"A{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh")},
@@ -129,7 +126,7 @@ def _resize(ctx: LayerContext, layer: Imported, *xs: Tensor) -> Tensor:
 def _resample(ctx: LayerContext, layer: Imported, *xs: Tensor) -> Tensor:
     """FlowNet's resizing layer. As in OpenCV, it never smooths, whatever `antialias` says."""
     extras = layer.extras
-    extras.get("antialias", False)
+    extras.get("antialias", False)  # marks it as read, so that there is no warning
     method, factor = extras.get("type", "linear").lower(), extras.get("factor", 0.0)
     return _resized(ctx, extras, xs, "bilinear" if method == "linear" else method, factor)
 

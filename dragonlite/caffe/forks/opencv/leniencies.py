@@ -59,7 +59,10 @@ _SIDES = (("pad_t", "pad_b"), ("pad_l", "pad_r"))
 
 
 def _choose_spellings(p: Message) -> None:
-    """A pair such as `stride_h` and `stride_w` overrules `stride`, and half a pair is ignored."""
+    """Keep one spelling of each window setting, as OpenCV chooses it.
+
+    A pair such as `stride_h` and `stride_w` overrules `stride`, and half a pair is ignored.
+    """
     for name in ("kernel_size", "stride", "pad"):
         pair = [f"{name.removesuffix('_size')}_{axis}" for axis in "hw"]
         stated = {field.name for field, _ in p.ListFields()}
@@ -237,7 +240,7 @@ def _normalize(ctx: LayerContext, layer: Imported, x: Tensor) -> Tensor:
 
 @reads(arithmetic.eltwise, "eltwise_param")
 def _eltwise(ctx: LayerContext, layer: Imported, *xs: Tensor) -> Tensor:
-    """A bottom with one value for each image and channel is spread over the others' pixels."""
+    """Eltwise, which also broadcasts a bottom that has one value for each image and channel."""
     if "gates" not in layer.decided:
         gates = [product(x.shape[2:]) == 1 for x in xs]
         layer.decided["gates"] = [gate and not all(gates) for gate in gates]
@@ -254,14 +257,17 @@ def _eltwise(ctx: LayerContext, layer: Imported, *xs: Tensor) -> Tensor:
 
 
 def _explicit_range(sizes: Sequence[int], start: int, stop: int, count: int) -> int:
-    """The first of the axes up to `stop` that hold `count` elements. It is `start` if they do."""
+    """The axis nearest to `start` from which the axes up to `stop` hold `count` elements."""
     firsts = [first for first in range(stop + 1) if math.prod(sizes[first:stop]) == count]
     return min(firsts, key=lambda first: abs(first - start), default=start)
 
 
 @reads(shape.reshape, "reshape_param", "reshape_param.shape", bottoms=(1, 2))
 def _reshape(ctx: LayerContext, layer: Imported, x: Tensor, like: Tensor | None = None) -> Tensor:
-    """A shape with no 0 or -1 replaces only the axes that it fills, so a batch may be larger."""
+    """Reshape, in which a shape with no 0 or -1 replaces only the axes that it fills.
+
+    So a net that states a batch of 1 also takes a larger one.
+    """
     p = ctx.proto.reshape_param
     if like is not None:
         return x.reshape(like.shape)
@@ -281,7 +287,7 @@ def _concat(ctx: LayerContext, layer: Imported, *xs: Tensor) -> Tensor:
 
 @reads(shape.slice_layer, "slice_param")
 def _slice(ctx: LayerContext, layer: Imported, x: Tensor) -> list[Tensor]:
-    """The last parts need no tops."""
+    """Slice, which may have fewer tops than parts. The last parts are then dropped."""
     p, count = ctx.proto.slice_param, ctx.top_count
     if p.HasField("axis"):
         p.ClearField("slice_dim")

@@ -15,12 +15,21 @@ from dragonlite.ops.sampling import bilinear_at
 
 
 def any_regions(shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """Only the number of regions counts until the first pass."""
+    """The bottoms' shapes for the first build, when the regions' may be a placeholder."""
     images, regions = shapes
     return [images, (regions[0] if regions else 1, 5)]
 
 
+def one_row_per_region(shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """The bottoms' shapes for the first build, all with as many rows as the first bottom.
+
+    Until the first pass, the Python layers that make them declare arbitrary counts.
+    """
+    return [shapes[0], *(shapes[0][:1] + shape[1:] for shape in shapes[1:])]
+
+
 def bins_of(ctx: LayerContext, x: Tensor) -> tuple[tuple[int, int], float]:
+    """The (height, width) in bins and the spatial scale, from `roi_pooling_param`."""
     require_images(ctx, x)
     require_positive(ctx, "roi_pooling_param", "pooled_h", "pooled_w", "spatial_scale")
     p = ctx.proto.roi_pooling_param
@@ -33,9 +42,10 @@ def roi_pooling(ctx: LayerContext, x: Tensor, rois: Tensor) -> Tensor:
 
 
 def grid_samples(x: Tensor, images: Tensor, corners: Tensor, steps: Shape, points: Shape) -> Tensor:
-    """Bilinear samples of each region, at so many `points` down and across from its first corner.
+    """Bilinear samples of each region, on a grid of `points` that starts at its first corner.
 
-    `steps` of them span it. A point more than half a pixel outside the image gives 0.
+    The grid's spacing is the region's size over `steps`. A point more than half a pixel outside the
+    image gives 0.
     """
     places, inside = [], []
     for side in (0, 1):

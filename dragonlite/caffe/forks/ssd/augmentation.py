@@ -107,7 +107,7 @@ class Augmentation:
         return np.asarray(((centres >= frame[:2]) & (centres <= frame[2:])).all(1))
 
     def _seen_in(self, frame: Array, objects: Array, size: tuple[int, ...]) -> Array:
-        """A copy of the objects that `frame` keeps, in shares of it."""
+        """A copy of the objects that `frame` keeps, with boxes relative to the frame."""
         kept = (
             self.emits(frame, objects[BOX], size)
             if self.settings.HasField("emit_constraint")

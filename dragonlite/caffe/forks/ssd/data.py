@@ -74,8 +74,13 @@ class AnnotatedSource(SampleSource):
         return [stacked(images), self.labels(objects) if self._has_boxes else stacked(objects)]
 
     def labels(self, objects: Sequence[Array]) -> Array:
-        rows = np.concatenate([np.insert(x, 0, image, 1) for image, x in enumerate(objects)])
-        return (rows if len(rows) else np.full((1, 8), -1, np.float32))[None, None]
+        return label_rows(objects)[None, None]
+
+
+def label_rows(objects: Sequence[Array]) -> Array:
+    """All the images' objects, each after its image's number; or one row of -1 if there is none."""
+    rows = np.concatenate([np.insert(x, 0, image, 1) for image, x in enumerate(objects)])
+    return rows if len(rows) else np.full((1, 8), -1, np.float32)
 
 
 def assumed_tops(proto: Message, images: tuple[int, ...]) -> list[tuple[int, ...]]:

@@ -14,12 +14,11 @@ from dragonlite.caffe.engine.registry import layer
 from dragonlite.caffe.forks.boxes import (
     overlaps,
 )
-from dragonlite.caffe.forks.checks import require_positive
+from dragonlite.caffe.forks.checks import require_positive, require_rows
 from dragonlite.caffe.forks.ssd.tables import in_pixels, read_sizes
 from dragonlite.caffe.formats.definition import NetDefinition
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import Dim, Shape
-from dragonlite.graph.requirements import require_equal
 from dragonlite.proto import Message
 
 _BLOCK = "detection_evaluate_param"
@@ -49,10 +48,10 @@ def hits(
 def evaluated(
     p: Message, classes: Iterable[int], detections: Array, truths: Array, margin: float = 0
 ) -> Array:
-    """The top: a row of (-1, class, count of objects, -1, -1) for each class; and then one of
-    (image, class, score, true positive, false positive) for each detection.
+    """DetectionEvaluate's top, from `detections` and `truths` in SSD's rows of 7 and 8 numbers.
 
-    `detections` and `truths` have SSD's rows, of 7 and 8 numbers.
+    It has a row of (-1, class, count of objects, -1, -1) for each class, and then one of (image,
+    class, score, true positive, false positive) for each detection.
     """
     skipped = (truths[:, 7] != 0) & (not p.evaluate_difficult_gt)
     counts = [[-1, c, np.sum((truths[:, 1] == c) & ~skipped), -1, -1] for c in classes]
@@ -64,14 +63,6 @@ def evaluated(
         marks = hits(group[:, 3:7], truths[own, 3:7], p.overlap_threshold, margin, skipped[own])
         parts.append(np.hstack([group[:, :3], marks]))
     return np.concatenate(parts)[None, None]
-
-
-def require_rows(shape: Sequence[Dim], width: int, what: str) -> None:
-    message, fix = (
-        f"the {what} have shape {{}}",
-        f"give rows of {width} numbers, as SSD's layers do",
-    )
-    require_equal(shape[-1] if shape else 0, width, message, tuple(shape), fix=fix)
 
 
 @layer("DetectionEvaluate", 2, 1, kind="operator", constants=range(2), scores_detections=True)

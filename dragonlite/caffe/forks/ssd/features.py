@@ -5,6 +5,7 @@ from __future__ import annotations
 from dragonlite import ops
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
+from dragonlite.caffe.forks.batch_norm import filler_of
 from dragonlite.caffe.forks.checks import require_channels
 from dragonlite.caffe.forks.gradients import valued_as
 from dragonlite.graph.tensor import Tensor
@@ -24,7 +25,7 @@ def permute(ctx: LayerContext, x: Tensor) -> Tensor:
 def scale_and_axes(ctx: LayerContext, x: Tensor, p: Message) -> tuple[Tensor, tuple[int, ...]]:
     """Normalize's parameter, laid along the channels, and the axes that its norm is over."""
     require_channels(ctx, x)
-    filler = p.scale_filler if p.HasField("scale_filler") else None
+    filler = filler_of(p, "scale_filler")
     scale = ctx.add_blob(() if p.channel_shared else (x.shape[1],), filler, value=1)
     return along(scale, 1, x.ndim), tuple(range(1, x.ndim)) if p.across_spatial else (1,)
 
@@ -36,9 +37,10 @@ def normalized_and_scaled(ctx: LayerContext, x: Tensor, p: Message) -> Tensor:
 
 @layer("Normalize", bottoms=1, tops=1)
 def normalize(ctx: LayerContext, x: Tensor) -> Tensor:
-    """The bottom's diff is the fork's, which is the true gradient only if all scales are equal.
+    """SSD's L2 normalisation, with a learned scale.
 
-    The fork applies the scale after the gradient of the norm, where it belongs before.
+    The bottom's diff is the fork's, which is the true gradient only if all scales are equal: the
+    fork applies the scale after the gradient of the norm, where it belongs before.
     """
     p = ctx.proto.norm_param
     scale, axes = scale_and_axes(ctx, x, p)

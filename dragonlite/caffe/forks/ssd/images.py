@@ -29,7 +29,7 @@ def interpolation(settings: Message, rng: np.random.Generator) -> str:
 
 
 def filled_share(settings: Message, height: int, width: int) -> Array:
-    """For each number of a box, the share of its side that a padded image fills."""
+    """For each coordinate of a box, the share of that side which the unpadded image fills."""
     ratio = (width / height) / (settings.width / settings.height)
     return np.float32([min(ratio, 1), min(1 / ratio, 1)] * 2)  # type: ignore[arg-type,return-value]
 
@@ -105,7 +105,10 @@ def distorted(image: Image, p: Message, rng: np.random.Generator) -> Image:
 
 
 def _recolored(image: Image, saturation: float, hue: float) -> Image:
-    """`hue` is in OpenCV's units, of which a turn has 180. Pillow's has 255."""
+    """`image` with its saturation scaled and its hue turned.
+
+    `hue` is in OpenCV's units, of which a full turn has 180. Pillow's has 255.
+    """
     turned = (np.arange(256) + round(hue * 255 / 180)) % 255
     table = np.concatenate([turned, _levels(saturation), np.arange(256)])
     return _from_pillow(_as_pillow(image).convert("HSV").point(table.tolist()).convert("RGB"))
@@ -122,7 +125,7 @@ def _luma(image: Image) -> Image:
 
 
 def _blurred(image: Image) -> Image:
-    """By a Gaussian of 7 x 7 pixels with a deviation of 1.5."""
+    """`image` blurred by a Gaussian of 7 x 7 pixels with a deviation of 1.5."""
     weights = np.exp(-(np.arange(-3, 4) ** 2) / (2 * 1.5**2))
     result = np.pad(image, [(0, 0), (3, 3), (3, 3)], "reflect")
     for axis in (1, 2):
@@ -157,10 +160,8 @@ def noise_step(image: Image, transform: Message, rng: np.random.Generator) -> Im
     if p.inverse:
         image = 255 - image
     if p.saltpepper:
-        image, (values, share) = (
-            image.copy(),
-            (p.saltpepper_param.value, p.saltpepper_param.fraction),
-        )
+        image = image.copy()
+        values, share = p.saltpepper_param.value, p.saltpepper_param.fraction
         if len(values) not in (1, len(image)):
             raise NetError(
                 "saltpepper_param lacks its colour", fix="give one value, or one for each channel"

@@ -13,9 +13,9 @@ from dragonlite.caffe.forks.boxes import (
     decoded,
     encoded,
     overlaps,
+    smooth_l1,
 )
-from dragonlite.caffe.forks.checks import require_positive, require_shape
-from dragonlite.caffe.forks.ssd.evaluation import require_rows
+from dragonlite.caffe.forks.checks import require_positive, require_rows, require_shape
 from dragonlite.caffe.forks.ssd.matching import Matches, Objects, match, unsuppressed
 from dragonlite.core.dtypes import BOOL, FLOAT32, INT64
 from dragonlite.core.sizes import product
@@ -45,7 +45,7 @@ class MultiBox:
         images, count = product(offsets.shape[:1]), product(priors.shape[2:]) // 4
         fix = "give the offsets, the scores, PriorBox's top, and then the labels"
         table = require_shape(priors[:1], (2, count, 4), "the priors", fix)
-        #: Of shape (1 or images, priors, 4).
+        #: The priors' corners and variances, each of shape (1 or images, priors, 4).
         self.priors, self.variances = table[:1], table[1:]
         fix = "check num_classes, and that each PriorBox makes the boxes that are predicted"
         sets = 1 if p.share_location else p.num_classes
@@ -71,7 +71,8 @@ class MultiBox:
             CheckedIndices(images, -1, "image", "images", fix).whole_numbers(rows[:, 0]), 0
         )
         labels = ops.where(present, self.labels, -1)
-        if p.background_label_id < p.num_classes:  # only this value fails the check
+        if p.background_label_id < p.num_classes:
+            # A check with a limit of 0 rejects all but -1, and is shown only background labels.
             fix = "number the objects' classes apart from background_label_id"
             check = CheckedIndices(0, -1, "label", "classes of background objects", fix)
             is_background = ops.equal(labels, p.background_label_id)
@@ -143,10 +144,10 @@ class MultiBox:
         errors = ops.where(learned, errors, 0)
         if p.loc_loss_type == p.L2:
             return (errors * errors).sum(2) / 2
-        return ops.smooth_l1_loss(errors, full(0, errors.shape, FLOAT32), 1.0, "none").sum(2)
+        return smooth_l1(errors).sum(2)
 
     def _class_losses(self, classes: Tensor, positive: Tensor) -> Tensor:
-        """For each image and prior. One with no match is to be the background."""
+        """The classification loss of each image's priors. Unmatched ones are background."""
         p, scores = self._p, self._scores
         if p.map_object_to_agnostic:
             classes = full(p.background_label_id + 1, classes.shape, INT64)
@@ -202,7 +203,7 @@ def _check_settings(ctx: LayerContext) -> None:
 
 
 def any_labels(shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """The labels' shape may be a placeholder until the first pass."""
+    """The bottoms' shapes for the first build, when the labels' may be a placeholder."""
     return [*shapes[:3], (1, 1, 1, 8), *shapes[4:]]
 
 

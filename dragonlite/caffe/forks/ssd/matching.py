@@ -30,7 +30,7 @@ class Objects(NamedTuple):
 
 
 class Matches(NamedTuple):
-    """For each group and prior."""
+    """The object that each prior is matched with. Both fields have the shape (groups, priors)."""
 
     #: The row of its object, or -1.
     rows: Tensor
@@ -39,9 +39,11 @@ class Matches(NamedTuple):
 
 
 def match(objects: Objects, table: Tensor, count: Dim, threshold: float) -> Matches:
-    """Each object takes the best free prior. Others go to one that they overlap by `threshold`.
+    """Match priors with objects, as SSD does.
 
-    `table` has the overlap of each object with each prior, and there are `count` groups.
+    Each object takes its best free prior. Every other prior goes to the object that it overlaps
+    most, if by at least `threshold`. `table` has the overlap of each object with each prior, and
+    there are `count` groups.
     """
     total, priors = table.shape
     table = ops.where(objects.counted[:, None] & (table > _LEAST_OVERLAP), table, 0)

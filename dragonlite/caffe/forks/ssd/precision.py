@@ -8,7 +8,7 @@ from dragonlite.core.memory import Array
 
 
 def average_precision(marks: Array, objects: int, version: str) -> float:
-    """From rows of (score, true positive, false positive), for a class with so many objects."""
+    """One class's average precision, from rows of (score, true positive, false positive)."""
     if not objects or not len(marks):
         return 0.0
     hits, misses = marks[np.argsort(-marks[:, 0], kind="stable"), 1:].cumsum(0).T
@@ -17,7 +17,7 @@ def average_precision(marks: Array, objects: int, version: str) -> float:
         precision = np.maximum.accumulate(precision[::-1])[::-1]
     if not version.endswith("point"):
         return float(precision @ np.diff(hits, prepend=0) / objects)
-    # Whole numbers, since a recall of 0.7 is below 7 / 10 in float32.
+    # Recalls are compared as whole numbers, since 0.7 in float32 is below 7 / 10.
     steps = int(version.removesuffix("point")) - 1
     first = np.searchsorted(hits * steps, np.arange(steps + 1) * objects)
     return float(np.append(precision, 0)[first].mean())

@@ -37,7 +37,7 @@ def _pair(ctx: LayerContext, both: str, stem: str) -> tuple[float, float] | None
 
 
 def box_sizes(ctx: LayerContext, cut: bool) -> list[tuple[float, float]]:
-    """The width and height of each box of a cell. SSD will `cut` its sides to whole pixels."""
+    """The width and height of each box of a cell. `cut` truncates the stated sizes, as SSD does."""
     p = ctx.proto.prior_box_param
     if not p.min_size:
         raise ctx.error("it has no min_size", _PRIOR, "set min_size, in pixels")
@@ -64,7 +64,7 @@ def box_sizes(ctx: LayerContext, cut: bool) -> list[tuple[float, float]]:
 
 
 def _cell_table(p: Message, sizes: Sequence[tuple[float, float]], shifts: ArrayLike) -> Array:
-    """Three rows of a table over one cell's numbers: is it an x, is it a y, and its offset."""
+    """Three arrays over a cell's numbers: a mask of the xs, one of the ys, and what to add."""
     table = np.zeros((3, 2, len(sizes), 4), np.float32)
     table[0, 0, :, 0::2] = table[1, 0, :, 1::2] = 1
     table[2, 0] = np.tile(sizes, 2) * [-0.5, -0.5, 0.5, 0.5] + np.tile(shifts, 2)
@@ -111,7 +111,7 @@ def priors(
 
 
 def interleaved(parts: Sequence[Tensor]) -> Tensor:
-    """Sets of priors as one, in which each box is followed by its namesakes from the others."""
+    """Several sets of priors as one: the first box of each set, then the second, and so on."""
     if len(parts) == 1:
         return parts[0]
     return ops.concat([part.reshape((1, 2, -1, 4)) for part in parts], 3).reshape((1, 2, -1))

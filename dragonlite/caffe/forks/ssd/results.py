@@ -35,7 +35,7 @@ class ResultFiles:
     """Collects detections, and writes them out after each `num_test_image` images."""
 
     def __init__(self, settings: Message, classes: Sequence[int] | None):
-        """Without `classes`, they are those of the label map but for 0, the background."""
+        """If `classes` is None, they are all of the label map's but 0, the background."""
         self._settings, self._sizes = settings, read_sizes(settings.name_size_file)
         self._count = settings.num_test_image or len(self._sizes)
         if self._count > len(self._sizes):
@@ -50,7 +50,7 @@ class ResultFiles:
         self._seen, self._found = 0, list[_Found]()
 
     def add(self, rows: Array, images: int) -> None:
-        """Take the rows of (image, label, score, box) of the next so many images."""
+        """Take the rows of (image, label, score, box) of the next batch, of `images` images."""
         for image in range(images):
             size, own = self._sizes[self._seen], rows[rows[:, 0] == image]
             boxes = in_pixels(own[:, 3:7], size, self._settings.resize_param).astype(float)

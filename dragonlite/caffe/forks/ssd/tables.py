@@ -21,7 +21,7 @@ class ImageSize(NamedTuple):
 
 
 def read_label_map(path: str, *, shared_labels: bool = False) -> list[Message]:
-    """The items of a `LabelMap`, each with its own name, and label unless those are shared."""
+    """The items of a `LabelMap`. Names must differ, as must labels unless `shared_labels`."""
     labels, source = read_prototxt(path, caffe_pb2.LabelMap)
     for field in ("name", "label"):
         seen = set()

@@ -51,7 +51,10 @@ def _rounded(
 
 @layer("FixedPoint", bottoms=1, tops=1, discontinuous=True)
 def fixed_point(ctx: LayerContext, x: Tensor) -> Tensor:
-    """Rounds to the range that earlier passes have shown. It is ours: `amend` puts it in."""
+    """Round a blob to fixed point, in the range that earlier passes have shown.
+
+    The fork has no such layer type: `amend` inserts it.
+    """
     p, passes, known = ctx.proto.fixed_point_param, passes_so_far(ctx), ctx.carried((2,))
     rounded = _rounded(x, known[0], known[1], p.bitwidth_activations, p.apply_offset_activations)
     y = ops.where(passes >= p.quantization_start, rounded, x)
@@ -90,6 +93,7 @@ def rounded_inner_product(ctx: LayerContext, x: Tensor) -> Tensor:
 
 
 def _is_merged(proto: Message, before: Sequence[Message], after: Sequence[Message]) -> bool:
+    """Whether TI's chip merges this layer with the next, so that its top is not rounded."""
     following = next((x.type for x in after if set(x.bottom) & set(proto.top)), "")
     if proto.type in ("BatchNorm", "Scale") and following == "Convolution":
         earlier = [x.type for x in reversed(before) if set(x.top) & set(proto.bottom)]
@@ -98,7 +102,7 @@ def _is_merged(proto: Message, before: Sequence[Message], after: Sequence[Messag
 
 
 def amend(definition: NetDefinition, net: Message) -> None:
-    """Have the weights rounded, and put a FixedPoint layer after each top that is."""
+    """Mark the layers whose weights are rounded, and add a FixedPoint after each rounded top."""
     p = net.net_quantization_param
     if not net.quantize or p.quantization_start < 1:
         return

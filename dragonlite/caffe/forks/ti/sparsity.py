@@ -10,9 +10,10 @@ from dragonlite.caffe.engine.layer import NetLayer
 from dragonlite.core.memory import Array
 from dragonlite.proto import Message
 
-# The share that is asked of a layer may pass the target by so much, up to the most.
+# A layer's sparsity may exceed the net's target by _OVERSHOOT, but never goes above _MOST.
 _OVERSHOOT, _MOST = 0.15, 0.95
-# A filter bank with fewer channels than this on one side is pruned half as much; on both, not.
+# A convolution is pruned half as much if its inputs or its outputs are fewer than this, and not
+# at all if both are.
 _WIDE = 32
 
 
@@ -46,7 +47,7 @@ def prune(layers: Sequence[NetLayer], p: Message, iteration: int) -> None:
 
 
 def _pruned(rows: Array, share: float, p: Message) -> Array:
-    """Each row less at most this share of its weights, of those that are small enough."""
+    """`rows` with up to `share` of each row's weights set to 0: the smallest, if below a limit."""
     sizes = np.abs(rows)
     limit = np.minimum(
         sizes.max(1, keepdims=True) * min(p.sparsity_threshold_maxratio, 1),

@@ -34,7 +34,7 @@ Anchors = tuple[tuple[float, float], ...]
 
 
 def anchors_of(ctx: LayerContext, block: str, numbers: Iterable[int], cell: float = 1) -> Anchors:
-    """The `biases` with these numbers. They are in units of which a cell has so many."""
+    """The anchors with these `numbers` among the `biases`, which have `cell` units to a cell."""
     require_positive(ctx, block, "biases")
     biases, wanted = getattr(ctx.proto, block).biases, list(numbers)
     if not wanted or 2 * max(wanted) + 2 > len(biases):
@@ -90,7 +90,7 @@ class GridDetections(LayerOp):
     The forks mix up the images of a batch; here each has its own rows.
     """
 
-    #: For each bottom.
+    #: The anchors of each bottom's grid.
     anchors: tuple[Anchors, ...]
     classes: int
     #: YOLOv2 gives a box its likeliest class by a softmax. YOLOv3 scores each class by itself.

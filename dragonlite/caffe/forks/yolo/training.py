@@ -15,9 +15,8 @@ from dragonlite.caffe.forks.boxes import (
     joined,
     overlaps,
 )
-from dragonlite.caffe.forks.checks import require_choice, require_shape
+from dragonlite.caffe.forks.checks import require_choice, require_rows, require_shape
 from dragonlite.caffe.forks.gradients import with_gradient
-from dragonlite.caffe.forks.ssd.evaluation import require_rows
 from dragonlite.caffe.forks.yolo.grids import (
     Anchors,
     anchors_of,
@@ -51,7 +50,7 @@ def _truths(classes: Tensor, boxes: Tensor, present: Tensor, count: int) -> Trut
 
 
 def listed_truths(labels: Tensor, images: Dim, classes: int) -> Truths:
-    """From rows of (class, x, y, width, height) for each image, and then zeros."""
+    """The objects in labels that have rows of (class, x, y, width, height), then zeros."""
     shape, fix = (
         (images, product(labels.shape[1:]) // 5, 5),
         "give each image rows of (class, x, y, width, height)",
@@ -61,7 +60,7 @@ def listed_truths(labels: Tensor, images: Dim, classes: int) -> Truths:
 
 
 def ssd_truths(labels: Tensor, images: Dim, classes: int) -> Truths:
-    """From SSD's rows, whose classes start at 1."""
+    """The objects in SSD's rows of labels, whose classes start at 1."""
     require_rows(labels.shape, 8, "labels")
     rows = labels.reshape((1, product(labels.shape[:-1]), 8)).broadcast_to(
         (images, product(labels.shape[:-1]), 8)
@@ -77,7 +76,7 @@ def shape_overlaps(sizes: Tensor, others: Tensor) -> Tensor:
 
 
 class Grid:
-    """One grid's predictions, as (images, predictions, ...), and the objects they answer for."""
+    """One grid's predictions, as (images, predictions, ...), and the objects assigned to them."""
 
     def __init__(self, x: Tensor, anchors: Anchors, truths: Truths, classes: int):
         require_grid(x.shape, len(anchors), classes)
@@ -104,9 +103,10 @@ class Grid:
         return ops.where(self.truths.present[:, None], table, 0).max(2, keepdims=True) > threshold
 
     def assign(self, chosen: Tensor) -> None:
-        """`chosen`, of shape (images, slots, anchors), says which of `nearby` answer for an object.
+        """Assign objects to predictions, and set `assigned` and the `wanted` values.
 
-        Of several objects for one prediction, the last counts.
+        `chosen`, of shape (images, slots, anchors), says which of `nearby` each object is assigned
+        to. Of several objects for one prediction, the last counts.
         """
         count = self._shape[1]
         self._targets = ops.where(chosen & self.truths.present[..., None], self.nearby, count)
@@ -132,7 +132,7 @@ class Grid:
         )
 
     def all_classes(self) -> Tensor:
-        """For each prediction, a mask of the classes of all the objects that it answers for."""
+        """For each prediction, a mask of the classes of all the objects assigned to it."""
         images, count = self._shape
         places = ops.flatten(self._targets * self._classes + self.truths.classes[..., None])
         marks = ScatterAdd(1, (count + 1) * self._classes)(full(1, places.shape, FLOAT32), places)
@@ -194,5 +194,5 @@ def region_anchors(ctx: LayerContext) -> Anchors:
 
 
 def listed_labels(shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """The labels' shape may be a placeholder until the first pass."""
+    """The bottoms' shapes for the first build, when the labels' may be a placeholder."""
     return [shapes[0], (*shapes[0][:1], 5)]

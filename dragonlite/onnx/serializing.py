@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,18 +12,11 @@ import numpy as np
 from dragonlite.core.sizes import Dim, Shape
 from dragonlite.errors import ExportError
 from dragonlite.onnx.graph import OnnxGraph, OnnxNode, OnnxValue
+from dragonlite.onnx.package import onnx_package
 
 # The first versions that have bitwise operators and a scatter that keeps the maximum.
 OPSET, _IR_VERSION = 18, 8
 _MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
-
-
-def onnx_package() -> Any:
-    try:
-        return importlib.import_module("onnx")
-    except ImportError:
-        fix = 'pip install "dragonlite[onnx]"'
-        raise ExportError("ONNX files need the onnx package", fix=fix) from None
 
 
 def serialized(
@@ -44,7 +36,8 @@ def serialized(
         for x, shape in zip(ends, shapes, strict=True)
     }
     printer = _Printer(onnx, declared)
-    # Whoever trains the model takes its initializers for weights, which a formula's are not.
+    # Tools that train an ONNX model treat its initializers as weights, so the float constants of
+    # formulas are written as Constant nodes instead.
     fixed = [
         x
         for x in constants
@@ -68,6 +61,8 @@ def serialized(
 
 
 class _Printer:
+    """Turns a graph into ONNX's protobuf messages, giving each value a distinct name."""
+
     def __init__(self, onnx: Any, shapes: Mapping[OnnxValue, Sequence[int | str | None]]):
         self._helper, self._shapes = onnx.helper, shapes
         self._names: dict[OnnxValue, str] = {}

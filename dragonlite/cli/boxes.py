@@ -21,7 +21,7 @@ class Detection(NamedTuple):
 
 
 def draw_boxes(rgb: Array, boxes: Sequence[Detection], path: str) -> None:
-    """Write a PNG file. The first box is drawn last, so that it lies on top."""
+    """Write the picture with its boxes as a PNG file. The first box lies on top."""
     from PIL import Image, ImageDraw, ImageFont
 
     picture = Image.fromarray(rgb)
