@@ -59,11 +59,9 @@ def quantize(
     if onnx_files.is_onnx(model):
         onnx_files.refuse_net_options(model, fork=fork)
         imported = onnx_files.loaded(model)
-        subject, shape, usual = (
-            onnx_files.as_function(imported),
-            onnx_files.picture_shape(imported, size),
-            Order.RGB,
-        )
+        subject = onnx_files.as_function(imported)
+        shape = onnx_files.picture_shape(imported, size)
+        usual = Order.RGB
     else:
         subject = load_net(model, TEST, weights, None, "", fork=fork)
         shape, usual = net_picture_shape(subject, size), Order.BGR

@@ -129,10 +129,8 @@ def run_node(
 ) -> tuple[Array, ...]:
     """Run one NodeProto, of the opset `opset_version` or else the newest."""
     onnx = onnx_package()
-    helper, arrays = (
-        onnx.helper,
-        dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True)),
-    )
+    helper = onnx.helper
+    arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
     declared = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in arrays.items()

@@ -49,10 +49,8 @@ def _absorb(node: OnnxNode, maker: OnnxNode, constant: Array) -> None:
             filters = filters * values.reshape(per_channel)
         else:
             return
-        weights, biases = (
-            OnnxValue(weights.name, weights.dtype, filters),
-            [b * values for b in biases],
-        )
+        weights = OnnxValue(weights.name, weights.dtype, filters)
+        biases = [b * values for b in biases]
     else:
         biases = [sum(biases, values if node.kind == "Add" else -values)]
     name = given[0].name if given else node.inputs[1].name

@@ -106,11 +106,9 @@ class ImportedModel(Model):
                     and np.isfinite(values).all()
                 ):
                     x = Tensor.of(values)
-                    x.name, x.is_variable, x.trainable = (
-                        proto.name,
-                        True,
-                        proto.name not in statistics,
-                    )
+                    x.name = proto.name
+                    x.is_variable = True
+                    x.trainable = proto.name not in statistics
                 else:
                     x = as_literal(values, values.dtype)
                 self._held[proto.name] = x, dtype

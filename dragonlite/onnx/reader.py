@@ -155,12 +155,10 @@ class Node:
         #: How many outputs the graph asks for.
         self.count = max((index for index, name in enumerate(proto.output, 1) if name), default=0)
         self.known = reader.known
-        self.type_of, self.typed, self.marked, self.constant = (
-            reader.type_of,
-            reader.typed,
-            reader.marked,
-            reader.constant,
-        )
+        self.type_of = reader.type_of
+        self.typed = reader.typed
+        self.marked = reader.marked
+        self.constant = reader.constant
 
     def dims(self, x: Tensor | Sequence[int] | int) -> list[Dim]:
         """The elements of a setting such as a shape, which may be symbolic sizes.

@@ -53,8 +53,6 @@ def require_choice(ctx: LayerContext, block: str, name: str, *choices: object) -
 
 def require_rows(shape: Sequence[Dim], width: int, what: str) -> None:
     """Raise unless the last axis of `shape` has `width` numbers. `what` names the blob."""
-    message, fix = (
-        f"the {what} have shape {{}}",
-        f"give rows of {width} numbers, as SSD's layers do",
-    )
+    message = f"the {what} have shape {{}}"
+    fix = f"give rows of {width} numbers, as SSD's layers do"
     require_equal(shape[-1] if shape else 0, width, message, tuple(shape), fix=fix)

@@ -39,10 +39,8 @@ class ClipSource(SampleSource):
         self.settings = p = ctx.proto.video_data_param
         transform = copy.deepcopy(ctx.proto.transform_param)
         transform.mean_value[:] = means
-        self.training, self.transform = (
-            ctx.training,
-            ImageTransform(transform, ctx.phase, self.own_fields),
-        )
+        self.training = ctx.training
+        self.transform = ImageTransform(transform, ctx.phase, self.own_fields)
         lines = read_fields(
             p.source,
             "list of clips",

@@ -87,10 +87,8 @@ def softmax_cross_entropy_loss(ctx: LayerContext, scores: Tensor, truth: Tensor)
 
     As in the fork, the gradient assumes that the targets add up to 1.
     """
-    targets, logs = (
-        shaped_like(scores, truth),
-        ops.log_softmax(scores, ctx.proto.softmax_param.axis),
-    )
+    targets = shaped_like(scores, truth)
+    logs = ops.log_softmax(scores, ctx.proto.softmax_param.axis)
     losses = ops.where(targets > 0, targets * (ops.log(targets) - logs), 0)
     count = scores.shape[0]
     return with_gradient(losses.sum() / count, scores, (ops.exp(logs) - targets) / count)

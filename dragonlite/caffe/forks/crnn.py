@@ -5,12 +5,7 @@ from __future__ import annotations
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
 from dragonlite.caffe.forks.checks import require_positive
-from dragonlite.caffe.forks.sequences import (
-    as_scores,
-    mean_loss,
-    share_right,
-    without_blanks,
-)
+from dragonlite.caffe.forks.sequences import as_scores, mean_loss, share_right, without_blanks
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.graph.requirements import require_equal
 from dragonlite.graph.tensor import Tensor

@@ -16,11 +16,7 @@ from dragonlite.caffe.data.transform import on_canvas
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
 from dragonlite.caffe.forks.checks import given, require_images, require_positive, require_shape
-from dragonlite.caffe.forks.labelled_images import (
-    LabelledImages,
-    require_labels_fit,
-    traits,
-)
+from dragonlite.caffe.forks.labelled_images import LabelledImages, require_labels_fit, traits
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.sizes import Dim, replaced
 from dragonlite.errors import FormatError
@@ -124,10 +120,8 @@ class _SegmentedImages(LabelledImages):
         if self._factors:
             factor = np.float32(self._factors[rng.integers(len(self._factors))])
             height, width = (max(int(side * factor), 1) for side in size)
-            image, labels = (
-                resampled(image, height, width),
-                resampled(labels, height, width, "NEAREST"),
-            )
+            image = resampled(image, height, width)
+            labels = resampled(labels, height, width, "NEAREST")
         if (padded := tuple(map(max, crop, image.shape[1:]))) != image.shape[1:]:
             image = on_canvas(image.astype(np.float32), padded, (0, 0), self.transform.mean_color)
             labels = on_canvas(labels.astype(np.float32), padded, (0, 0), [p.ignore_label])

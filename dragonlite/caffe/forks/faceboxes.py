@@ -8,9 +8,7 @@ from dragonlite.caffe.catalog.data import read_ahead
 from dragonlite.caffe.data.source import BatchSource
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.boxes import (
-    centred,
-)
+from dragonlite.caffe.forks.boxes import centred
 from dragonlite.caffe.forks.ssd.augmentation import Augmentation
 from dragonlite.caffe.forks.ssd.data import TRAITS, AnnotatedSource
 from dragonlite.caffe.forks.ssd.priors import box_sizes, priors

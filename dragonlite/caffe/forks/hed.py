@@ -18,10 +18,7 @@ from dragonlite.caffe.data.source import BatchSource
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
 from dragonlite.caffe.forks.gradients import valued_as
-from dragonlite.caffe.forks.labelled_images import (
-    LabelledImages,
-    traits,
-)
+from dragonlite.caffe.forks.labelled_images import LabelledImages, traits
 from dragonlite.caffe.formats.definition import NetDefinition
 from dragonlite.caffe.net_spec import Function, Top
 from dragonlite.core.dtypes import FLOAT32

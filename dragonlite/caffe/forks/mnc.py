@@ -6,10 +6,7 @@ from dragonlite import ops
 from dragonlite.caffe.catalog.loss import shaped_like, sigmoid_cross_entropy_loss
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.boxes import (
-    halves,
-    joined,
-)
+from dragonlite.caffe.forks.boxes import halves, joined
 from dragonlite.caffe.forks.checks import require_images, require_positive, require_shape
 from dragonlite.caffe.forks.gradients import valued_as
 from dragonlite.caffe.forks.rcnn.regions import any_regions, grid_samples, one_row_per_region

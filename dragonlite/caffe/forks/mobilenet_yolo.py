@@ -16,12 +16,7 @@ from dragonlite.caffe.data.source import BatchSource
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.operator_layer import LayerOp
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.boxes import (
-    centred,
-    corners,
-    joined,
-    overlaps,
-)
+from dragonlite.caffe.forks.boxes import centred, corners, joined, overlaps
 from dragonlite.caffe.forks.checks import (
     require_choice,
     require_images,
@@ -31,10 +26,7 @@ from dragonlite.caffe.forks.checks import (
 from dragonlite.caffe.forks.gradients import with_gradient
 from dragonlite.caffe.forks.ssd.augmentation import BOX, Augmentation
 from dragonlite.caffe.forks.ssd.data import TRAITS, AnnotatedSource, assumed_tops
-from dragonlite.caffe.forks.yolo.grids import (
-    GridDetections,
-    anchors_of,
-)
+from dragonlite.caffe.forks.yolo.grids import GridDetections, anchors_of
 from dragonlite.caffe.forks.yolo.training import (
     Grid,
     listed_labels,
@@ -92,10 +84,8 @@ def yolov3(ctx: LayerContext, x: Tensor, labels: Tensor) -> Tensor:
     every = Tensor.of(
         np.array(anchors_of(ctx, block, range(len(p.biases) // 2), p.anchors_scale), np.float32)
     )
-    fits, own = (
-        shape_overlaps(grid.truths.boxes[:, :, None, 2:], every / grid.sides),
-        Tensor.of(np.array(mask)),
-    )
+    fits = shape_overlaps(grid.truths.boxes[:, :, None, 2:], every / grid.sides)
+    own = Tensor.of(np.array(mask))
     best = ops.equal(ops.argmax(fits, 2, keepdims=True), own)
     grid.assign(best | (take_unchecked(fits, own, 2) > p.iou_thresh))
 

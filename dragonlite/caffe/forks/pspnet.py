@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.batch_norm import (
-    by_averages,
-    by_batch,
-    scale_and_shift,
-)
+from dragonlite.caffe.forks.batch_norm import by_averages, by_batch, scale_and_shift
 from dragonlite.caffe.forks.checks import require_channels
 from dragonlite.graph.tensor import Tensor
 

@@ -10,9 +10,7 @@ from dragonlite.caffe.data.source import BatchSource
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
 from dragonlite.caffe.forks.hed import EdgeMaps, align_crops, balanced_loss
-from dragonlite.caffe.forks.labelled_images import (
-    traits,
-)
+from dragonlite.caffe.forks.labelled_images import traits
 from dragonlite.core.memory import Array
 from dragonlite.graph.tensor import Tensor
 

@@ -11,13 +11,7 @@ import numpy as np
 from dragonlite import ops
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.boxes import (
-    Values,
-    constant_like,
-    decoded,
-    library,
-    reshaped,
-)
+from dragonlite.caffe.forks.boxes import Values, constant_like, decoded, library, reshaped
 from dragonlite.caffe.forks.checks import require_shape
 from dragonlite.caffe.forks.ssd.loss import MultiBox, any_labels
 from dragonlite.caffe.forks.ssd.output import DetectionOutput, detections_of

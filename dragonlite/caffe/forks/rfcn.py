@@ -62,10 +62,8 @@ def box_annotator_ohem(
     ctx: LayerContext, rois: Tensor, losses: Tensor, labels: Tensor, weights: Tensor
 ) -> list[Tensor]:
     """The labels and the offsets' weights of each image's hardest regions. Others are ignored."""
-    p, fix = (
-        ctx.proto.box_annotator_ohem_param,
-        "give regions, and each one's loss, label and weights",
-    )
+    p = ctx.proto.box_annotator_ohem_param
+    fix = "give regions, and each one's loss, label and weights"
     require_positive(ctx, "box_annotator_ohem_param", "roi_per_img")
     rois, weights = (x.reshape(x.shape + (1,) * (4 - x.ndim)) for x in (rois, weights))
     shape = replaced(rois.shape, 1, 1)

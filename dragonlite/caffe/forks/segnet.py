@@ -19,11 +19,7 @@ from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
 from dragonlite.caffe.forks.batch_norm import other_axes, scale_and_shift
 from dragonlite.caffe.forks.checks import given, require_channels, require_images, require_positive
-from dragonlite.caffe.forks.labelled_images import (
-    LabelledImages,
-    require_labels_fit,
-    traits,
-)
+from dragonlite.caffe.forks.labelled_images import LabelledImages, require_labels_fit, traits
 from dragonlite.core.sizes import Shape, product
 from dragonlite.errors import ShapeError
 from dragonlite.graph.checks import CheckedIndices

@@ -13,10 +13,7 @@ from dragonlite.caffe.catalog.dense import parameter
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.operator_layer import HostFunction, LayerOp
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.boxes import (
-    Values,
-    constant_like,
-)
+from dragonlite.caffe.forks.boxes import Values, constant_like
 from dragonlite.caffe.forks.checks import require_channels, require_choice, require_positive
 from dragonlite.caffe.forks.gradients import valued_as
 from dragonlite.caffe.forks.sequences import (

@@ -15,10 +15,7 @@ from dragonlite.caffe.data.transform import Window
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
 from dragonlite.caffe.forks.checks import require_positive
-from dragonlite.caffe.forks.clips import (
-    BLOCK,
-    ClipSource,
-)
+from dragonlite.caffe.forks.clips import BLOCK, ClipSource
 from dragonlite.core.memory import Array
 from dragonlite.core.sizes import replaced
 from dragonlite.errors import ShapeError
@@ -52,10 +49,8 @@ def _planes(p: Message) -> int:
 
 
 class _Segments(ClipSource):
-    number, own_fields = (
-        "frames",
-        "fix_crop more_fix_crop multi_scale max_distort scale_ratios is_flow",
-    )
+    number = "frames"
+    own_fields = "fix_crop more_fix_crop multi_scale max_distort scale_ratios is_flow"
 
     def __init__(self, ctx: LayerContext):
         p, self._cropping = ctx.proto.video_data_param, ctx.proto.transform_param
@@ -79,10 +74,8 @@ class _Segments(ClipSource):
             starts = np.arange(p.num_segments) * each + (
                 rng.integers(room, size=len(starts)) if self.training else room // 2
             )
-        numbers, is_flow = (
-            (starts[:, None] + np.arange(p.new_length) + 1).ravel().tolist(),
-            p.modality == p.FLOW,
-        )
+        numbers = (starts[:, None] + np.arange(p.new_length) + 1).ravel().tolist()
+        is_flow = p.modality == p.FLOW
         names = [
             self._pattern % key
             for n in numbers

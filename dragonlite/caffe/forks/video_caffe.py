@@ -15,12 +15,7 @@ from dragonlite.caffe.data.source import BatchSource
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
 from dragonlite.caffe.forks.checks import require_positive
-from dragonlite.caffe.forks.clips import (
-    BLOCK,
-    ClipSource,
-    assumed_volume,
-    means_of_volume,
-)
+from dragonlite.caffe.forks.clips import BLOCK, ClipSource, assumed_volume, means_of_volume
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.pool import pool_geometry
 

@@ -18,10 +18,7 @@ from dragonlite.caffe.data.transform import ImageTransform, Window, color_of, cr
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.operator_layer import HostFunction, LayerOp
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.boxes import (
-    corners,
-    overlaps,
-)
+from dragonlite.caffe.forks.boxes import corners, overlaps
 from dragonlite.caffe.forks.checks import require_choice, require_positive, require_rows
 from dragonlite.caffe.forks.gradients import passes_so_far
 from dragonlite.caffe.forks.ssd.evaluation import evaluated, hits
@@ -133,10 +130,8 @@ def grid_evaluation(ctx: LayerContext, as_ssd_rows: Callable[[Array], Array]) ->
         return np.concatenate(parts)
 
     def run(grid: Array, labels: Array, *others: Array) -> list[Array]:
-        top, truths = (
-            np.zeros((len(grid), p.num_class + grid[0, 0].size * len(anchors) * 4)),
-            as_ssd_rows(labels),
-        )
+        top = np.zeros((len(grid), p.num_class + grid[0, 0].size * len(anchors) * 4))
+        truths = as_ssd_rows(labels)
         for image, cells in enumerate(by_cell(grid, len(anchors))):
             row = marked(cells, truths[truths[:, 0] == image])
             top[image, : len(row)] = row
@@ -159,10 +154,8 @@ class _BoxSource(SampleSource):
         if proto.transform_param.mirror or any(crop_of(proto.transform_param)):
             fix = "remove them: in training the layer makes crops of its own"
             raise NetError("the fork's boxes follow neither mirror nor crop_size", fix=fix)
-        self._transform, self._color = (
-            ImageTransform(proto.transform_param, ctx.phase),
-            color_of(proto.transform_param),
-        )
+        self._transform = ImageTransform(proto.transform_param, ctx.phase)
+        self._color = color_of(proto.transform_param)
         self._training, self._copies = ctx.training, len(proto.top) - 1
         super().__init__(proto, Stored(p.source, p.backend, p.shuffle), p.batch_size, p.rand_skip)
 

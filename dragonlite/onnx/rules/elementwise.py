@@ -8,14 +8,7 @@ import operator
 from collections.abc import Callable
 
 from dragonlite import ops
-from dragonlite.core.dtypes import (
-    BOOL,
-    FLOAT64,
-    INT64,
-    INTEGERS,
-    is_float,
-    kind_of,
-)
+from dragonlite.core.dtypes import BOOL, FLOAT64, INT64, INTEGERS, is_float, kind_of
 from dragonlite.graph.op import Op
 from dragonlite.graph.primitives import activation, arithmetic
 from dragonlite.graph.primitives import elementwise as basic

@@ -14,9 +14,7 @@ from dragonlite.graph.checks import CheckedIndices
 from dragonlite.graph.op import Op, normalize_axis
 from dragonlite.graph.primitives.gather import Gather, ScatterAdd, take_unchecked
 from dragonlite.graph.primitives.nonzero import TruePlaces
-from dragonlite.graph.primitives.views import (
-    Slice,
-)
+from dragonlite.graph.primitives.views import Slice
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.reader import Node, reads
@@ -130,10 +128,8 @@ def _scattered(rows: Tensor, places: Tensor, updates: Tensor, reduction: str) ->
     if reduction == "add":
         return ops.index_add(rows, places, updates)
     if reduction == "mean":
-        sums, counts = (
-            ops.index_add(rows, places, updates),
-            ops.segment_sum(full(1, places.shape, INT64), places, rows.shape[0]) + 1,
-        )
+        sums = ops.index_add(rows, places, updates)
+        counts = ops.segment_sum(full(1, places.shape, INT64), places, rows.shape[0]) + 1
         counts = along(counts, 0, rows.ndim)
         return sums / counts if is_float(rows.dtype) else sums // counts
     if reduction == "none":
@@ -203,10 +199,8 @@ def _read_cache_update(
 def _read_reversal(
     n: Node, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
-    steps, ends = (
-        along(arange(x.shape[time_axis]), time_axis, x.ndim),
-        along(lengths, batch_axis, x.ndim),
-    )
+    steps = along(arange(x.shape[time_axis]), time_axis, x.ndim)
+    ends = along(lengths, batch_axis, x.ndim)
     return Gather(time_axis)(x, ops.where(steps < ends, ends - 1 - steps, steps))
 
 

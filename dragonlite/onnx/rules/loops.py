@@ -143,11 +143,9 @@ def _read_loop(
     if all(isinstance(x, Tensor) for x in initial):
         with suppress(ShapeError, GraphError):
             return _compiled_loop(n, limit, going, initial, body)
-    most, states, rows = (
-        math.inf if limit is None else n.number(limit),
-        list(initial),
-        list[list[Tensor]](),
-    )
+    most = math.inf if limit is None else n.number(limit)
+    states = list(initial)
+    rows = list[list[Tensor]]()
     holds = full(True, (), BOOL) if going is None else going
     while len(rows) < most and (going is None or n.number(holds)):
         if len(rows) == _MOST_UNROLLED:

@@ -8,13 +8,7 @@ from typing import Any
 import numpy as np
 
 from dragonlite import ops
-from dragonlite.core.dtypes import (
-    FLOAT32,
-    FLOAT64,
-    INT32,
-    UINT8,
-    DType,
-)
+from dragonlite.core.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType
 from dragonlite.core.quantization import WEIGHT_ZERO, weight_levels
 from dragonlite.errors import ExportError
 from dragonlite.graph.op import normalize_axis

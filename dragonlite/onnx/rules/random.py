@@ -9,12 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dragonlite import ops
-from dragonlite.core.dtypes import (
-    BOOL,
-    FLOAT32,
-    INT32,
-    DType,
-)
+from dragonlite.core.dtypes import BOOL, FLOAT32, INT32, DType
 from dragonlite.core.sizes import Shape
 from dragonlite.errors import ExportError
 from dragonlite.graph.primitives.random import RandomUniform

@@ -63,10 +63,8 @@ class _Cell:
         return [self._activated(0, hidden @ self.recurrent + sums)]
 
     def gru(self, sums: Tensor, hidden: Tensor) -> list[Tensor]:
-        new, old = (
-            gates_of(sums, "zrh"),
-            gates_of(hidden @ self.recurrent + self.hidden_bias, "zrh"),
-        )
+        new = gates_of(sums, "zrh")
+        old = gates_of(hidden @ self.recurrent + self.hidden_bias, "zrh")
         keep, reset = (self._activated(0, new[gate] + old[gate]) for gate in "zr")
         last = 2 * hidden.shape[1]
         recalled = (

@@ -16,9 +16,7 @@ from dragonlite.graph.primitives.arithmetic import mirrored
 from dragonlite.graph.primitives.gather import Gather
 from dragonlite.graph.primitives.ranking import TopIndices
 from dragonlite.graph.primitives.reduce import Max, Prod, Reduce, RunningSum, Sum
-from dragonlite.graph.primitives.views import (
-    narrow,
-)
+from dragonlite.graph.primitives.views import narrow
 from dragonlite.graph.tensor import Tensor
 from dragonlite.onnx.graph import OnnxValue
 from dragonlite.onnx.reader import Node, reads

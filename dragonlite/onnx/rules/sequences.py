@@ -59,10 +59,8 @@ def _read_parts(
     if split is not None and split.ndim:
         sizes = n.numbers(split)
     else:
-        each, total = (
-            1 if split is None else max(n.number(split), 1),
-            n.fixed_size(x.shape[axis]),
-        )
+        each = 1 if split is None else max(n.number(split), 1)
+        total = n.fixed_size(x.shape[axis])
         sizes = [min(each, total - start) for start in range(0, total, each)]
     parts = ops.split(x, axis=axis, sizes=sizes)
     return [

@@ -18,12 +18,7 @@ from dragonlite.caffe.forks.boxes import (
     overlaps,
     smooth_l1,
 )
-from dragonlite.caffe.forks.cascade.coding import (
-    AnchorGroup,
-    bounds,
-    edges,
-    standardisation,
-)
+from dragonlite.caffe.forks.cascade.coding import AnchorGroup, bounds, edges, standardisation
 from dragonlite.caffe.forks.cascade.targets import mean_or_minus_one
 from dragonlite.caffe.forks.checks import given, require_choice, require_positive
 from dragonlite.caffe.forks.gradients import valued_as
@@ -87,11 +82,9 @@ def detection_group_loss(
     ctx: LayerContext, scores: Tensor, offsets: Tensor, truth: Tensor
 ) -> Tensor:
     """The whole loss, and its part for the boxes, which as in the fork has no gradient."""
-    block, p, table = (
-        "detection_group_loss_param",
-        ctx.proto.detection_group_loss_param,
-        standardisation(ctx),
-    )
+    block = "detection_group_loss_param"
+    p = ctx.proto.detection_group_loss_param
+    table = standardisation(ctx)
     require_choice(ctx, block, "neg_mining_type", "random", "bootstrap", "mixture")
     require_choice(ctx, block, "neg_ranking_type", "conf_loss", "conf_prob")  # which rank alike
     require_choice(ctx, block, "bbox_loss_type", "Smooth_L1", "Euclidean_L2")
@@ -113,19 +106,14 @@ def detection_group_loss(
     )
     moves = grid.group.by_image(offsets)
     if len(given(ctx, block, "field_xyr", "field_whr")) == 2:
-        mean, deviation = (
-            np.repeat(table[0].reshape(2, 2).mean(1), 2),
-            np.repeat(table[1].reshape(2, 2).prod(1) ** 0.5, 2),
-        )
+        mean = np.repeat(table[0].reshape(2, 2).mean(1), 2)
+        deviation = np.repeat(table[1].reshape(2, 2).prod(1) ** 0.5, 2)
         low, high = (
             constant_like((side * bounds(p) - mean) / deviation, moves) for side in (-1, 1)
         )
         moves = valued_as(ops.clip(moves, low, high), moves)
     errors = moves - (targets - constant_like(table[0], moves)) / constant_like(table[1], moves)
-    if p.bbox_loss_type == "Smooth_L1":
-        each = smooth_l1(errors)
-    else:
-        each = errors * errors / 2
+    each = smooth_l1(errors) if p.bbox_loss_type == "Smooth_L1" else errors * errors / 2
     box_loss = _mean(each.mean(2), objects) * getattr(p, "lambda")
     return ops.stack([class_loss + box_loss, ops.stop_gradient(box_loss)]).reshape((1, 1, 1, 2))
 

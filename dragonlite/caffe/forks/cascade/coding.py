@@ -10,14 +10,7 @@ from typing import Any
 import numpy as np
 
 from dragonlite.caffe.engine.context import LayerContext
-from dragonlite.caffe.forks.boxes import (
-    Values,
-    constant_like,
-    decoded,
-    joined,
-    library,
-    reshaped,
-)
+from dragonlite.caffe.forks.boxes import Values, constant_like, decoded, joined, library, reshaped
 from dragonlite.caffe.forks.checks import require_positive
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array
@@ -79,10 +72,8 @@ def require_width(shape: Sequence[Dim], width: int, what: str) -> None:
 
 def require_same_rows(*shapes: Sequence[Dim]) -> None:
     for shape in shapes:
-        message, fix = (
-            "two of its bottoms have shapes {} and {}",
-            "give each of them a row for each region",
-        )
+        message = "two of its bottoms have shapes {} and {}"
+        fix = "give each of them a row for each region"
         require_equal(
             (*shape, 0)[0], (*shapes[0], 0)[0], message, (*shapes[0],), (*shape,), fix=fix
         )

@@ -17,13 +17,7 @@ from dragonlite.caffe.data.source import Batch, BatchSource, require_settings
 from dragonlite.caffe.data.transform import ImageTransform, Window
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.boxes import (
-    area,
-    centred,
-    halves,
-    overlaps,
-    shared_area,
-)
+from dragonlite.caffe.forks.boxes import area, centred, halves, overlaps, shared_area
 from dragonlite.caffe.forks.cascade.coding import AnchorGroup, as_top
 from dragonlite.caffe.forks.cascade.windows import ByOrientation, Listing, read_windows
 from dragonlite.caffe.forks.checks import require_choice
@@ -46,10 +40,8 @@ def _resized(
     image: Array, boxes: Sequence[Array], height: int, width: int
 ) -> tuple[Array, list[Array]]:
     """The image at this size, and tables whose first four columns are boxes in it."""
-    factors, moved = (
-        [width / image.shape[2], height / image.shape[1]] * 2,
-        [x.copy() for x in boxes],
-    )
+    factors = [width / image.shape[2], height / image.shape[1]] * 2
+    moved = [x.copy() for x in boxes]
     for table in moved:
         table[:, :4] *= factors
     return resampled(image, height, width), moved
@@ -103,10 +95,8 @@ class _Training(SampleSource):
         if not len(p.field_w) == len(p.field_h) == len(p.stride) == grids or 0 in p.stride:
             fix = "give a stride, a field_w and a field_h for each top of labels"
             raise ctx.error("its anchors do not go with its tops", block, fix)
-        self._mirror, self._transform = (
-            ctx.proto.transform_param.mirror,
-            ImageTransform(ctx.proto.transform_param, ctx.phase),
-        )
+        self._mirror = ctx.proto.transform_param.mirror
+        self._transform = ImageTransform(ctx.proto.transform_param, ctx.phase)
         listed = read_windows(p.source, p.root_folder)
         entries = (
             ByOrientation(listed, p.batch_size)
@@ -116,11 +106,9 @@ class _Training(SampleSource):
         super().__init__(ctx.proto, entries, p.batch_size)
 
     def sample(self, entry: Listing, rng: np.random.Generator, place: Place) -> Sample:
-        p, image, tables = (
-            self._p,
-            read_image(entry.path, color=True),
-            [entry.objects.copy(), entry.unknown.copy()],
-        )
+        p = self._p
+        image = read_image(entry.path, color=True)
+        tables = [entry.objects.copy(), entry.unknown.copy()]
         if p.HasField("distort_param"):
             image = distorted(image, p.distort_param, rng)
         if self._mirror and rng.integers(2):
@@ -181,10 +169,8 @@ class _Training(SampleSource):
                 slack >= 0, np.floor(slack / 2 + 0.5) + noise, sides / 2 - centre - noise
             )
             shift = np.clip(wanted, np.minimum(slack, 0), np.maximum(slack, 0)).astype(int)
-            (left, top), (width, height) = (
-                np.maximum(shift, 0),
-                np.minimum(sides, image.shape[:0:-1]),
-            )
+            left, top = np.maximum(shift, 0)
+            width, height = np.minimum(sides, image.shape[:0:-1])
             part = Window(max(-shift[1], 0), max(-shift[0], 0), height, width, False).of(image)
             canvas[:, top : top + height, left : left + width] = part
             objects = objects + np.r_[shift, shift, 0, 0, 0].astype(np.float32)

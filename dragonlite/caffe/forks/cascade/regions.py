@@ -13,11 +13,7 @@ from dragonlite.caffe.catalog.loss import softmax_losses
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.operator_layer import HostFunction, LayerOp
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.boxes import (
-    area,
-    halves,
-    joined,
-)
+from dragonlite.caffe.forks.boxes import area, halves, joined
 from dragonlite.caffe.forks.cascade.coding import (
     AnchorGroup,
     as_rows,
@@ -49,11 +45,9 @@ _SPARE_REGION = (0, 1, 1, 10, 10, 0)
 @layer("BoxGroupOutput", (2, None), (1, 2), kind="operator", constants=range(32))
 def box_group_output(ctx: LayerContext) -> LayerOp:
     """Regions from pairs of probabilities and offsets. The second top has their scores too."""
-    block, p, table = (
-        "box_group_output_param",
-        ctx.proto.box_group_output_param,
-        standardisation(ctx),
-    )
+    block = "box_group_output_param"
+    p = ctx.proto.box_group_output_param
+    table = standardisation(ctx)
     require_choice(ctx, block, "nms_type", "IOU")
     require_positive(ctx, block, "field_whr", "field_xyr")
     groups = [AnchorGroup.of(ctx, each, block) for each in p.box_group_param]
@@ -101,11 +95,9 @@ def decode_bbox(ctx: LayerContext) -> LayerOp:
 
     Training drops each region that turns inside out, or that is an object's own box.
     """
-    table, training, most = (
-        standardisation(ctx),
-        ctx.training,
-        ctx.proto.decode_bbox_param.gt_iou_thr,
-    )
+    table = standardisation(ctx)
+    training = ctx.training
+    most = ctx.proto.decode_bbox_param.gt_iou_thr
 
     def shapes(offsets: Shape, regions: Shape, *matches: Shape) -> list[Sequence[Dim | None]]:
         require_width(offsets, 8, "offsets")
@@ -216,10 +208,8 @@ def frcnn_output(ctx: LayerContext) -> LayerOp:
         scores: Shape, offsets: Shape, regions: Shape, sizes: Shape
     ) -> list[Sequence[Dim | None]]:
         require_same_rows(scores, offsets, regions)
-        message, fix = (
-            "the offsets have shape {}, and the scores {}",
-            "check cls_aware in bbox_reg_param",
-        )
+        message = "the offsets have shape {}, and the scores {}"
+        fix = "check cls_aware in bbox_reg_param"
         wanted = 4 * product(scores[1:]) if own_boxes else 8
         require_equal(product(offsets[1:]), wanted, message, offsets, scores, fix=fix)
         require_equal(
@@ -262,10 +252,8 @@ def detection_evaluate(ctx: LayerContext) -> LayerOp:
         return [(1, 1, None, 5)]
 
     def run(detections: Array, truths: Array, sizes: Array) -> list[Array]:
-        found, wanted = (
-            as_rows(detections)[:, [0, 5, 6, 1, 2, 3, 4]],
-            as_rows(truths)[:, [0, 5, 6, 1, 2, 3, 4, 7]],
-        )
+        found = as_rows(detections)[:, [0, 5, 6, 1, 2, 3, 4]]
+        wanted = as_rows(truths)[:, [0, 5, 6, 1, 2, 3, 4, 7]]
         found, wanted = found[found[:, 1] != -1], wanted[wanted[:, 0] != -1]
         for image, (height, width) in enumerate(as_rows(sizes) if p.name_size_file else ()):
             size = listed()[advance(1, len(listed())) % len(listed())]

@@ -10,10 +10,7 @@ from dragonlite import ops
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.operator_layer import HostFunction, LayerOp
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.boxes import (
-    encoded,
-    overlaps,
-)
+from dragonlite.caffe.forks.boxes import encoded, overlaps
 from dragonlite.caffe.forks.cascade.coding import (
     as_rows,
     as_top,
@@ -64,10 +61,8 @@ def proposal_target(ctx: LayerContext) -> LayerOp:
     """Regions, labels, offsets, two weights for the offsets, objects, and regions' weights."""
     p, table = ctx.proto.proposal_target_param, standardisation(ctx)
     require_positive(ctx, "proposal_target_param", "cls_num", "fg_thr")
-    sets, stream = (
-        p.cls_num if ctx.proto.bbox_reg_param.cls_aware else 2,
-        ctx.random_stream().storage,
-    )
+    sets = p.cls_num if ctx.proto.bbox_reg_param.cls_aware else 2
+    stream = ctx.random_stream().storage
 
     def shapes(regions: Shape, truths: Shape) -> list[Sequence[Dim | None]]:
         require_width(regions, 5, "regions")

@@ -10,18 +10,8 @@ import numpy as np
 from dragonlite import ops
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.batch_norm import (
-    by_averages,
-    by_batch,
-    filler_of,
-    scale_and_shift,
-)
-from dragonlite.caffe.forks.checks import (
-    given,
-    require_channels,
-    require_images,
-    require_positive,
-)
+from dragonlite.caffe.forks.batch_norm import by_averages, by_batch, filler_of, scale_and_shift
+from dragonlite.caffe.forks.checks import given, require_channels, require_images, require_positive
 from dragonlite.caffe.forks.ssd.features import normalized_and_scaled
 from dragonlite.core.dtypes import INT64
 from dragonlite.errors import blaming

@@ -113,10 +113,8 @@ def data_augmentation(
         image, color = (
             ctx.add_blob((1, x.shape[1], *sides), gradient=False) for sides in (x.shape[2:], (1, 1))
         )
-        learns, latest = (
-            passes <= p.recompute_mean,
-            image + (x.mean(0, keepdims=True) - image) / passes,
-        )
+        learns = passes <= p.recompute_mean
+        latest = image + (x.mean(0, keepdims=True) - image) / passes
         means = (
             ops.where(learns, latest, image),
             ops.where(learns, latest.mean((2, 3), keepdims=True), color),
@@ -135,11 +133,9 @@ def generate_parameters(ctx: LayerContext, *bottoms: Tensor) -> Tensor:
     p = ctx.proto.augmentation_param
     require_choice(ctx, _BLOCK, "mode", "add", "replace", "regenerate")
     require_images(ctx, *bottoms)
-    images, size, crop = (
-        bottoms[0].shape[0] if bottoms else p.num,
-        (p.bottomheight, p.bottomwidth),
-        (p.crop_height, p.crop_width),
-    )
+    images = bottoms[0].shape[0] if bottoms else p.num
+    size = p.bottomheight, p.bottomwidth
+    crop = p.crop_height, p.crop_width
     from_image = len(bottoms) == 1 and max(ctx.first_sizes(bottoms[0].shape[2:])) > 1
     if len(bottoms) == 3:
         size, crop = _sides(bottoms[1]), _sides(bottoms[2])

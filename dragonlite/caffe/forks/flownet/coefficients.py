@@ -95,10 +95,8 @@ def place_in_crop(
     (height, width), (whole_height, whole_width) = (
         [full(x, (), FLOAT32) for x in sides] for sides in (crop, size)
     )
-    x, y = (
-        (x - whole_width / 2) * zoom_x - dx * width,
-        (y - whole_height / 2) * zoom_y - dy * height,
-    )
+    x = (x - whole_width / 2) * zoom_x - dx * width
+    y = (y - whole_height / 2) * zoom_y - dy * height
     cos, sin = ops.cos(angle), ops.sin(angle)
     x, y = cos * x + sin * y, cos * y - sin * x
     return ops.where(ops.equal(mirror, 0), x + width / 2, width / 2 - x), y + height / 2
@@ -108,11 +106,9 @@ class Draws:
     """The random numbers of one pass of one layer."""
 
     def __init__(self, ctx: LayerContext, passes: Tensor):
-        self._ctx, self._p, schedule = (
-            ctx,
-            ctx.proto.augmentation_param,
-            ctx.proto.coeff_schedule_param,
-        )
+        self._ctx = ctx
+        self._p = ctx.proto.augmentation_param
+        schedule = ctx.proto.coeff_schedule_param
         self._stream, self._count = ctx.random_stream(), itertools.count()
         # This rises from 0 towards 1, and is 0.5 after `half_life` passes.
         progress = 2 * ops.sigmoid(passes * (math.log(3) / schedule.half_life)) - 1

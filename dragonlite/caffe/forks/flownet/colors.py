@@ -43,10 +43,8 @@ def along_eigenvectors(
     x: Tensor, source: Tensor, table: Tensor, vectors: Array, most: float
 ) -> Tensor:
     """`x` with its brightness and saturation changed, in the space of the `source`'s colours."""
-    mean, reach = (
-        source.mean((0, 2, 3), keepdims=True),
-        ops.abs(_mixed(vectors, source)).max((0, 2, 3), keepdims=True),
-    )
+    mean = source.mean((0, 2, 3), keepdims=True)
+    reach = ops.abs(_mixed(vectors, source)).max((0, 2, 3), keepdims=True)
     wide, longest = reach > _SMALL, _length(reach)
     unit = ops.where(wide, reach, 1)
 

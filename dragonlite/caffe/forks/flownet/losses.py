@@ -55,9 +55,7 @@ def lpq_loss(ctx: LayerContext, x: Tensor, truth: Tensor | None = None) -> Tenso
     if starts[1:]:
         passes = passes_so_far(ctx)
         for start, later_p, later_q in zip(starts[1:], p.p[1:], p.q[1:], strict=True):
-            inner, outer = (
-                ops.where(passes >= start, later_p, inner),
-                ops.where(passes >= start, later_q, outer),
-            )
+            inner = ops.where(passes >= start, later_p, inner)
+            outer = ops.where(passes >= start, later_q, outer)
     sums = _across_channels(p, ops.pow(ops.abs(errors) + p.p_epsilon, inner))
     return ops.pow(sums + p.q_epsilon, outer).sum() / count

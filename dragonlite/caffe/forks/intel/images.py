@@ -28,11 +28,9 @@ def random_size(image: Array, transform: Message, rng: np.random.Generator) -> A
 
 
 def random_part(image: Array, transform: Message, rng: np.random.Generator) -> Array:
-    p, side, size = (
-        transform.random_aspect_ratio_param,
-        transform.crop_size,
-        np.array(image.shape[1:]),
-    )
+    p = transform.random_aspect_ratio_param
+    side = transform.crop_size
+    size = np.array(image.shape[1:])
     if not (side and 0 < p.aspect_ratio_change <= 1 and 0 < p.min_area_ratio <= p.max_area_ratio):
         fix = "set crop_size, an aspect_ratio_change from 0 to 1, and a range of areas above 0"
         raise NetError("random_aspect_ratio_param cannot make a crop", fix=fix)

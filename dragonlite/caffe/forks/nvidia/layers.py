@@ -7,12 +7,7 @@ from dragonlite.caffe.catalog.loss import shaped_like
 from dragonlite.caffe.catalog.norm import batch_norm
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.batch_norm import (
-    by_averages,
-    by_batch,
-    filler_of,
-    scale_and_shift,
-)
+from dragonlite.caffe.forks.batch_norm import by_averages, by_batch, filler_of, scale_and_shift
 from dragonlite.caffe.forks.checks import require_channels
 from dragonlite.graph.tensor import Tensor
 from dragonlite.proto import Message

@@ -8,12 +8,7 @@ import numpy as np
 
 from dragonlite.caffe.data.place import Place
 from dragonlite.caffe.data.transform import ImageTransform, Window, on_canvas
-from dragonlite.caffe.forks.boxes import (
-    area,
-    centred,
-    overlaps,
-    shared_area,
-)
+from dragonlite.caffe.forks.boxes import area, centred, overlaps, shared_area
 from dragonlite.caffe.forks.ssd.images import Image, distorted, filled_share, noise_step, resized
 from dragonlite.core.memory import Array
 from dragonlite.errors import NetError
@@ -27,10 +22,8 @@ class Augmentation:
     """All that an AnnotatedData layer does to one image. Other forks replace some methods."""
 
     def __init__(self, layer: Message, phase: int, own: str = ""):
-        self.settings, self.samplers = (
-            layer.transform_param,
-            layer.annotated_data_param.batch_sampler,
-        )
+        self.settings = layer.transform_param
+        self.samplers = layer.annotated_data_param.batch_sampler
         own += " resize_param noise_param distort_param expand_param emit_constraint"
         self._transform = ImageTransform(self.settings, phase, own)
         for each in (x.sampler for x in self.samplers):

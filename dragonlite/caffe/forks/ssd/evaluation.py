@@ -11,9 +11,7 @@ import numpy as np
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.operator_layer import HostFunction, LayerOp
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.boxes import (
-    overlaps,
-)
+from dragonlite.caffe.forks.boxes import overlaps
 from dragonlite.caffe.forks.checks import require_positive, require_rows
 from dragonlite.caffe.forks.ssd.tables import in_pixels, read_sizes
 from dragonlite.caffe.formats.definition import NetDefinition

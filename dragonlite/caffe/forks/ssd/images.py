@@ -41,10 +41,8 @@ def resized(image: Image, settings: Message, rng: np.random.Generator) -> Image:
     if settings.resize_mode == settings.WARP:
         return resampled(image, height, width, method)
     aspect = np.float32(image.shape[2]) / np.float32(image.shape[1])
-    is_wider, pads = (
-        aspect > np.float32(width / height),
-        settings.resize_mode != settings.FIT_SMALL_SIZE,
-    )
+    is_wider = aspect > np.float32(width / height)
+    pads = settings.resize_mode != settings.FIT_SMALL_SIZE
     size = (int(width / aspect), width) if is_wider == pads else (height, int(aspect * height))
     image = resampled(image, max(size[0], 1), max(size[1], 1), method)
     if not pads:

@@ -9,12 +9,7 @@ from dragonlite import ops
 from dragonlite.caffe.catalog.loss import LARGEST_LOSS, normalized
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.boxes import (
-    decoded,
-    encoded,
-    overlaps,
-    smooth_l1,
-)
+from dragonlite.caffe.forks.boxes import decoded, encoded, overlaps, smooth_l1
 from dragonlite.caffe.forks.checks import require_positive, require_rows, require_shape
 from dragonlite.caffe.forks.ssd.matching import Matches, Objects, match, unsuppressed
 from dragonlite.core.dtypes import BOOL, FLOAT32, INT64

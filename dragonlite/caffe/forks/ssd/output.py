@@ -13,9 +13,7 @@ from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.operator_layer import LayerOp
 from dragonlite.caffe.engine.registry import layer
 from dragonlite.caffe.forks.boxes import Values
-from dragonlite.caffe.forks.checks import (
-    require_positive,
-)
+from dragonlite.caffe.forks.checks import require_positive
 from dragonlite.caffe.forks.ssd.results import ResultFiles, detection_files
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.memory import Array

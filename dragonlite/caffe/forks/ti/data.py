@@ -15,10 +15,7 @@ from dragonlite.caffe.data.source import BatchSource, require_settings
 from dragonlite.caffe.data.transform import ImageTransform
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.registry import layer
-from dragonlite.caffe.forks.labelled_images import (
-    traits,
-    transformed_alike,
-)
+from dragonlite.caffe.forks.labelled_images import traits, transformed_alike
 from dragonlite.proto import Message
 
 

@@ -11,14 +11,7 @@ import numpy as np
 from dragonlite import ops
 from dragonlite.caffe.engine.context import LayerContext
 from dragonlite.caffe.engine.operator_layer import LayerOp
-from dragonlite.caffe.forks.boxes import (
-    Values,
-    constant_like,
-    corners,
-    joined,
-    library,
-    reshaped,
-)
+from dragonlite.caffe.forks.boxes import Values, constant_like, corners, joined, library, reshaped
 from dragonlite.caffe.forks.checks import require_positive
 from dragonlite.caffe.forks.ssd.output import as_top
 from dragonlite.core.dtypes import FLOAT32

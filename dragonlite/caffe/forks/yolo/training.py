@@ -9,12 +9,7 @@ import numpy as np
 
 from dragonlite import ops
 from dragonlite.caffe.engine.context import LayerContext
-from dragonlite.caffe.forks.boxes import (
-    centred,
-    corners,
-    joined,
-    overlaps,
-)
+from dragonlite.caffe.forks.boxes import centred, corners, joined, overlaps
 from dragonlite.caffe.forks.checks import require_choice, require_rows, require_shape
 from dragonlite.caffe.forks.gradients import with_gradient
 from dragonlite.caffe.forks.yolo.grids import (
@@ -51,10 +46,8 @@ def _truths(classes: Tensor, boxes: Tensor, present: Tensor, count: int) -> Trut
 
 def listed_truths(labels: Tensor, images: Dim, classes: int) -> Truths:
     """The objects in labels that have rows of (class, x, y, width, height), then zeros."""
-    shape, fix = (
-        (images, product(labels.shape[1:]) // 5, 5),
-        "give each image rows of (class, x, y, width, height)",
-    )
+    shape = images, product(labels.shape[1:]) // 5, 5
+    fix = "give each image rows of (class, x, y, width, height)"
     rows = require_shape(labels, shape, "the labels", fix)
     return _truths(rows[..., 0], rows[..., 1:], rows[..., 3] > 0, classes)
 
@@ -114,10 +107,8 @@ class Grid:
         last = ScatterAdd(1, count + 1, overwrite=True)(
             ops.flatten(slots), ops.flatten(self._targets)
         )[:, :count]
-        self.assigned, slot = (
-            (last > 0)[..., None],
-            ops.maximum(last.astype(INT64) - 1, 0)[..., None],
-        )
+        self.assigned = (last > 0)[..., None]
+        slot = ops.maximum(last.astype(INT64) - 1, 0)[..., None]
         self.wanted = Gather(1)(self.truths.boxes, slot)
         self.wanted_class = ops.equal(
             Gather(1)(self.truths.classes[..., None], slot), arange(self._classes)
