@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
-from dragonlite.graph.deferred import tensors_in, with_tensors
+from dragonlite.graph.deferred import copy_if_array, mapped, tensors_in, with_tensors
 from dragonlite.graph.primitives.elementwise import Identity
 from dragonlite.graph.scopes import Mode, current_mode, current_origin, mode_scope, origin_scope
 from dragonlite.graph.tensor import Tensor
@@ -60,6 +60,7 @@ def modal(function: Callable[_P, _T]) -> Callable[_P, _T]:
         if current_mode().phase == "TEST":  # nothing is left open
             return function(*args, **kwargs)
         origin = current_origin()
+        args, kwargs = mapped((args, kwargs), copy_if_array)
 
         def build() -> _T:
             with origin_scope(origin):

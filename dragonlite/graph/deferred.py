@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ParamSpec
 
+import numpy as np
+
 from dragonlite.errors import Error
 from dragonlite.graph.op import Op, is_tensor
 from dragonlite.graph.scopes import Mode, current_mode, current_origin, mode_scope
@@ -37,6 +39,14 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, dict):
         return {key: mapped(item, change) for key, item in value.items()}
     return change(value)
+
+
+def copy_if_array(value: Any) -> Any:
+    """A copy of a NumPy array, and any other value as it is.
+
+    A call that is made later must see the values that its arguments had when the user wrote it.
+    """
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 class Deferred(Op):
@@ -89,7 +99,7 @@ def defer(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
 
     def hold(item: Any) -> Any:
         if not is_tensor(item):
-            return item
+            return copy_if_array(item)
         inputs.append(item)
         return _Input(len(inputs) - 1)
 

@@ -17,7 +17,7 @@ from dragonlite.core.storage import Storage
 from dragonlite.errors import DTypeError, GraphError, ShapeError, blaming
 from dragonlite.graph import fillers, indexing
 from dragonlite.graph.defaults import get_default_workspace
-from dragonlite.graph.deferred import Reference, deferrable
+from dragonlite.graph.deferred import Reference, copy_if_array, deferrable
 from dragonlite.graph.op import Spec, as_dims, normalize_axes, normalize_axis
 from dragonlite.graph.primitives import arithmetic, elementwise, reduce, views
 from dragonlite.graph.primitives.elementwise import Bitwise, Compare, TensorLike
@@ -272,7 +272,7 @@ class Tensor(VariableNode):
 
     @deferrable
     def transpose(self, axes: int | Sequence[int] | None = None, *more: int) -> Tensor:
-        given: Any = (axes, *more) if more or isinstance(axes, int) else axes
+        given: Any = (axes, *more) if more or isinstance(axes, int | np.integer) else axes
         listed = reversed(range(self.ndim)) if axes is None else given
         order = tuple(normalize_axis(axis, self.ndim) for axis in listed)
         return self if order == tuple(range(self.ndim)) else views.Transpose(order)(self)
@@ -502,7 +502,7 @@ _COMPARABLE = Tensor, int, float, np.ndarray, np.number, np.bool_, Size
 def _equality(kind: str, a: Tensor, b: object) -> Any:
     if not isinstance(b, _COMPARABLE):
         return NotImplemented
-    return Equality(kind, a, b)
+    return Equality(kind, a, copy_if_array(b))
 
 
 def _fits(declared: Shape, shape: Shape) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from dragonlite.errors import warn
 from dragonlite.graph.calls import Call
-from dragonlite.graph.deferred import tensors_in
+from dragonlite.graph.deferred import copy_if_array, tensors_in
 from dragonlite.graph.scopes import Mode, mode_scope, setting
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
@@ -25,6 +25,7 @@ _building = ContextVar("building a model", default=False)
 
 def called(model: Model, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
     inputs = tuple(Tensor.of(x) if isinstance(x, np.ndarray) else x for x in inputs)
+    options = {name: copy_if_array(x) for name, x in options.items()}
     return Call(lambda: _built(model, inputs, options), model._call_settings).results()
 
 

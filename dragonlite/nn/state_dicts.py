@@ -13,6 +13,7 @@ from dragonlite.core.arrays import as_array
 from dragonlite.core.memory import Array
 from dragonlite.errors import ArgumentError, DTypeError, ShapeError
 from dragonlite.graph.scopes import current_origin
+from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Entry, Mismatch, Model
 
 _MOST_LISTED = 8
@@ -87,6 +88,11 @@ def _assign(arrays: Mapping[Entry, Array]) -> None:
         if part is not None:
             variable._held().view()[part[0] : part[0] + array.size] = array.ravel()
         else:
-            variable.set_value(array)
-            if variable.spec is None:  # it was waiting for an operator to size it
-                variable._take_shape(array.shape)
+            load_variable(variable, array)
+
+
+def load_variable(variable: Tensor, array: Array) -> None:
+    """Give `variable` a saved value. One that was declared with no shape takes the value's."""
+    variable.set_value(array)
+    if variable.spec is None:
+        variable._take_shape(array.shape)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dragonlite.core.dtypes import BOOL
+from dragonlite.core.dtypes import BOOL, FLOAT64, is_float
 from dragonlite.core.sizes import Dim, larger
 from dragonlite.errors import ShapeError
 from dragonlite.graph.checks import graph_function
-from dragonlite.graph.op import as_dims
+from dragonlite.graph.op import as_dims, is_tensor
+from dragonlite.graph.primitives.elementwise import TensorLike
 from dragonlite.graph.primitives.gather import take_unchecked
 from dragonlite.graph.primitives.views import Pad
 from dragonlite.graph.requirements import require_at_least
@@ -37,7 +38,11 @@ def pad(
         if value == 0:
             return padding(x)
         inside = padding(full(True, x.shape, BOOL))
-        return where(inside, padding(x), value).astype(x.dtype)
+        filler: TensorLike = value
+        if not is_float(x.dtype) and (isinstance(value, float) or is_tensor(value)):
+            # A float would promote `x` to float32, which rounds large integers.
+            filler = (value if is_tensor(value) else full(value, (), FLOAT64)).astype(x.dtype)
+        return where(inside, padding(x), filler).astype(x.dtype)
     for axis, (size, (before, _)) in enumerate(zip(x.shape, pairs, strict=True)):
         if shape[axis] != size:
             places, period = arange(shape[axis]) - before, larger(2 * size - 2, 1)

@@ -9,7 +9,7 @@ from dragonlite.core.dtypes import FLOAT32, INT64
 from dragonlite.core.sizes import Dim, smaller
 from dragonlite.errors import ShapeError
 from dragonlite.graph.checks import graph_function
-from dragonlite.graph.op import normalize_axis
+from dragonlite.graph.op import as_dims, normalize_axis
 from dragonlite.graph.primitives.arithmetic import mirrored
 from dragonlite.graph.primitives.gather import Gather, ScatterAdd, take_unchecked
 from dragonlite.graph.primitives.ranking import TopIndices
@@ -25,6 +25,7 @@ from dragonlite.ops.settings import number, whole_number
 def _top_indices(x: Tensor, k: int, axis: int, last_wins: bool) -> Tensor:
     axis = normalize_axis(axis, x.ndim)
     size = x.shape[axis]
+    as_dims([k], "k")  # refuses a float
     if k < 1:
         raise ShapeError(f"cannot take the top {k} elements", fix="ask for 1 or more")
     message = f"cannot take the top {k} of {{}} elements"

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from dragonlite.base.files import StrPath, atomic_write
+from dragonlite.errors import caution
 from dragonlite.graph.tensor import Tensor
 from dragonlite.nn.model import Model, descendants, is_learning, state_of, training_of, unfilled_of
 from dragonlite.train.passes import require_model
@@ -23,16 +23,16 @@ def recursive_visit(net: Model, callback: Callable[..., Any], **kwargs: Any) -> 
 def total_param_num(net: Model) -> int:
     """The elements of all state, running statistics included. Shared weights count once."""
     require_model(net)
-    if unfilled := unfilled_of(net):
-        warnings.warn(f"not counted, for want of a value: {', '.join(unfilled)}", stacklevel=2)
-    return sum(math.prod(_shape(x)) for x in state_of(net).values())
+    _warn_of_unfilled(net)
+    return sum(math.prod(_shape(x)) for x in state_of(net).values() if x.storage)
 
 
 def model_size(net: Model) -> int:
     """Print and return the number of elements that training changes."""
     require_model(net)
+    _warn_of_unfilled(net)
     training = training_of(net).items()
-    count = sum(math.prod(_shape(x)) for x, said in training if is_learning(x, said))
+    count = sum(math.prod(_shape(x)) for x, said in training if x.storage and is_learning(x, said))
     print(f"Network has  {count // 1000} K params")
     return count
 
@@ -40,12 +40,18 @@ def model_size(net: Model) -> int:
 def net_info(net: Model, save_path: StrPath | None = None) -> str:
     """A listing of the state and of the parts, which is also written to `save_path` if given."""
     lines = [f"Total Param Number: {total_param_num(net)}", "Params:"]
-    lines += [f"\t{name}: {_shape(x)}, {math.prod(_shape(x))}" for name, x in state_of(net).items()]
+    shapes = {name: _shape(x) for name, x in state_of(net).items() if x.storage}
+    lines += [f"\t{name}: {shape}, {math.prod(shape)}" for name, shape in shapes.items()]
     text = "\n".join([*lines, str(net)])
     if save_path is not None:
         with atomic_write(save_path) as file:
             file.write(text.encode(errors="backslashreplace"))
     return text
+
+
+def _warn_of_unfilled(net: Model) -> None:
+    if unfilled := unfilled_of(net):
+        caution(f"not counted, for want of a value: {', '.join(unfilled)}")
 
 
 def _shape(x: Tensor) -> tuple[int, ...]:

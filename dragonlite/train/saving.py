@@ -18,6 +18,7 @@ from dragonlite.base.files import StrPath, atomic_write, missing_file, write_fai
 from dragonlite.core.memory import Array
 from dragonlite.errors import DTypeError, Error, FileError, FormatError, ShapeError, warn
 from dragonlite.nn.model import Model, paths_of
+from dragonlite.nn.state_dicts import load_variable
 from dragonlite.train.passes import records_of, require_model
 from dragonlite.train.stepping import Optimizer, updater_of
 
@@ -149,7 +150,11 @@ def _apply(state: Mapping[str, Array], net: Any) -> None:
     require_model(net)
     variables = paths_of(net)
     saved = {path: value.shape for path, value in state.items()}
-    wanted = {path: x.storage.shape for path, x in variables.items() if x.storage}
+    # A weight that no operator has sized yet takes the saved shape.
+    wanted = {
+        path: x.storage.shape if x.storage else saved.get(path, "unsized")
+        for path, x in variables.items()
+    }
     for path in wanted | saved:
         if saved.get(path) != wanted.get(path):
             raise ShapeError(
@@ -158,7 +163,10 @@ def _apply(state: Mapping[str, Array], net: Any) -> None:
                 fix="build the model as it was when it was saved",
             )
     for path, x in variables.items():
-        x.set_value(state[path])
+        if x.storage:
+            x.set_value(state[path])
+        else:
+            load_variable(x, state[path])
 
 
 def _write_weights(path: str, state: Mapping[str, Array], curves: Sequence[list[float]]) -> None:

@@ -150,3 +150,22 @@ def test_a_copy_is_a_node_of_its_own(reference):
     x = dg.constant(3.0)
     twin = x.copy()
     assert dg.function([], dg.grad(x * twin, [twin, x]))() == [3, 6]
+
+
+def test_an_array_operand_is_read_when_the_operator_is_written(reference):
+    class Shift(dg.nn.Model):
+        def build(self, x, by):
+            return x + by
+
+    values = np.array([1, 2], "float32")
+    known, unknown = dg.Tensor("known", (2,)), dg.Tensor("unknown")
+    total, _ = dg.scan(lambda state, x: (state + x, None), values, known[None])
+    outputs = [known == values, unknown + values, Shift()(known, by=values), total]
+    values[:] = 0
+    with dg.phase_scope("TEST"):  # which builds the model's call and the loop again
+        found = dg.function([known, unknown], outputs)([1, 2], [1, 2])
+    assert [y.tolist() for y in found] == [[True, True], [2, 4], [2, 4], [2, 4]]
+
+
+def test_transpose_takes_one_of_numpys_integers():
+    assert dg.Tensor("x", (3,)).transpose(np.int64(0)).shape == (3,)

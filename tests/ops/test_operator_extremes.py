@@ -5,7 +5,7 @@ import pytest
 
 import dragonlite as dg
 from dragonlite import ops
-from dragonlite.errors import BadIndexError
+from dragonlite.errors import BadIndexError, DTypeError
 from dragonlite.graph.primitives.window import Window
 from tests.support.graphs import MACHINES, Graph, cpu_backend, leaf, machine_id, normal
 
@@ -91,3 +91,15 @@ def test_a_window_visits_only_the_positions_that_meet_a_pixel(kernel, stride, pa
     is_pixel[window.interior(size)] = True
     useful = [tap for tap, seen in window.taps((out,)) if is_pixel[seen].any()]
     assert [tap for tap, _ in window.taps((out,), size)] == useful
+
+
+def test_a_float_to_pad_with_does_not_round_integers(backend):
+    x = dg.constant([2**40 + 1, 2**24 + 1], "int64")
+    padded = [ops.pad(x, [(1, 0)], value=value) for value in (-1, -1.0, dg.constant(-1.0))]
+    for y in dg.function([], padded)():
+        assert y.tolist() == [-1, 2**40 + 1, 2**24 + 1]
+
+
+def test_top_k_takes_a_whole_number():
+    with pytest.raises(DTypeError, match="k must be given in whole numbers"):
+        ops.top_k(dg.constant([1.0, 2.0, 3.0]), 2.0)

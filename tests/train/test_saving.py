@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 
+import dragonlite as dg
 from dragonlite import nn, train
 from dragonlite.errors import FileError, FormatError, MissingFileError, ShapeError
 
@@ -115,3 +116,31 @@ def test_bad_files(saver, tmp_path):
         np.savez(file, version=2)
     with pytest.raises(FormatError, match="version 2"):
         saver.load(model)
+
+
+class Unsized(nn.Model):
+    """Its weight has no shape until its first call."""
+
+    def __init__(self):
+        self.weight = dg.Tensor("weight").GlorotUniform()
+        self.bias = dg.Tensor("bias", (3,)).Constant(0)
+
+    def build(self, x):
+        return dg.ops.fully_connected(x, self.weight, self.bias, num_output=3)
+
+
+def test_a_weight_that_has_no_shape_yet_takes_the_saved_one(saver):
+    trained, fresh = Unsized(), Unsized()
+    trained(dg.Tensor("x", (2, 4)))
+    saver.update(trained, 1, 1, 1, 1)
+    saver.load(fresh)
+    assert fresh.weight.shape == (3, 4)
+    np.testing.assert_array_equal(fresh.weight.get_value(), trained.weight.get_value())
+
+
+def test_a_weight_that_has_no_shape_yet_is_not_counted():
+    for count in (train.total_param_num, train.model_size):
+        with pytest.warns(UserWarning, match="not counted.*weight"):
+            assert count(Unsized()) == 3
+    with pytest.warns(UserWarning, match="not counted.*weight"):
+        assert "Total Param Number: 3" in train.net_info(Unsized())
