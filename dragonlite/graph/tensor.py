@@ -110,7 +110,7 @@ class Tensor(VariableNode):
         dtype = known.dtype if known else self.declared_dtype
         if stated.states_dtype and (known or self.op is None) and stated.declared_dtype != dtype:
             raise DTypeError(f"{self.label} is {dtype}, not {stated.declared_dtype}", fix=fix)
-        if stated.spec and self.spec and not _fits(self.shape, stated.shape):
+        if stated.spec and self.spec and not shapes_fit(self.shape, stated.shape):
             raise ShapeError(f"{self.label} has shape {self.shape}, not {stated.shape}", fix=fix)
         return self
 
@@ -176,7 +176,7 @@ class Tensor(VariableNode):
         known = tensor.spec or tensor.storage
         dtype = known.dtype if known else tensor.declared_dtype
         array = as_array(value, dtype, f"the value of {self.label}")
-        if tensor.spec and not _fits(tensor.shape, array.shape):
+        if tensor.spec and not shapes_fit(tensor.shape, array.shape):
             raise ShapeError(f"{self.label} has shape {tensor.shape}, not {array.shape}")
         tensor.storage = tensor.storage or Storage(array.shape, dtype)
         tensor.storage.write(array)
@@ -505,7 +505,7 @@ def _equality(kind: str, a: Tensor, b: object) -> Any:
     return Equality(kind, a, copy_if_array(b))
 
 
-def _fits(declared: Shape, shape: Shape) -> bool:
+def shapes_fit(declared: Shape, shape: Shape) -> bool:
     return len(declared) == len(shape) and all(
         isinstance(a, Size) or isinstance(b, Size) or a == b
         for a, b in zip(declared, shape, strict=True)

@@ -34,7 +34,7 @@ from dragonlite.graph.defaults import Defaults
 from dragonlite.graph.deferred import Reference
 from dragonlite.graph.names import Names
 from dragonlite.graph.scopes import current_origin, setting
-from dragonlite.graph.tensor import Tensor
+from dragonlite.graph.tensor import Tensor, shapes_fit
 
 TensorOrName: TypeAlias = Tensor | str
 
@@ -299,8 +299,7 @@ def _restorable(x: Tensor, array: Array, file: str) -> Array:
             fix="restore into the graph that was saved, or save only the variables",
         )
     shape = x.shape if x.spec else x.storage.shape if x.storage else array.shape
-    pairs = zip(shape, array.shape, strict=False)
-    if len(shape) != array.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
+    if not shapes_fit(shape, array.shape):
         raise ShapeError(
             f"{x.label} has shape {shape}, but {array.shape} in {file!r}; nothing was restored",
             fix="declare it with the saved shape, or under another name to skip it",

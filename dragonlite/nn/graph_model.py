@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from dragonlite.core.revisions import revisions
 from dragonlite.errors import DTypeError
 from dragonlite.graph.deferred import call_for_several
 from dragonlite.graph.scopes import current_mode
@@ -54,6 +53,3 @@ class Graph(Model):
             entries[f"{key}_{counts[key]}" if counts[key] else key] = Entry(x)
             counts[key] += 1
         return entries
-
-    def _last_change(self) -> int:
-        return revisions.latest  # the copy no longer knows the models that were called in it

@@ -17,6 +17,7 @@ from dragonlite.graph.gradient import backpropagate
 from dragonlite.graph.host import HostOp
 from dragonlite.graph.multiple import Item, ItemGradients, MultipleResults
 from dragonlite.graph.op import Gradients, Spec
+from dragonlite.graph.primitives.arithmetic import zeros_like
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.ops.array import full
@@ -116,7 +117,7 @@ class _Firing(HostOp, MultipleResults):
 
 
 def _or_zeros(diff: Tensor | None, x: Tensor) -> Tensor:
-    return full(0, x.shape, x.dtype) if diff is None else diff
+    return zeros_like(x) if diff is None else diff
 
 
 def _entered(hooks: Hooks, bottoms: list[Tensor], token: Tensor) -> list[Tensor]:

@@ -159,7 +159,7 @@ class _Packed(StandardLayer):
             return x if x.shape == shape else StandIn(shape, True)(x)
 
 
-class _Plain(_Packed):
+class _RnnStep(_Packed):
     _gates = 1
 
     def _choose(self, nonlinearity: str) -> None:
@@ -172,14 +172,14 @@ class _Plain(_Packed):
         return [_NONLINEARITIES[self.nonlinearity](sums)]
 
 
-class _LongMemory(_Packed):
+class _LstmStep(_Packed):
     _gates, _states = 4, 2
 
     def _activate(self, sums: Tensor, *others: Tensor) -> Sequence[Tensor]:
         return lstm_step(sums, others[0], "ifgo")
 
 
-class _Gated(_Packed):
+class _GruStep(_Packed):
     _gates = 3
 
     def _stepper(self, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Callable[..., Any]]:
@@ -293,7 +293,7 @@ def while_live(
     return [ops.where(live, new, old) for new, old in zip(step(sums, *states), states, strict=True)]
 
 
-class RNN(_Plain, _Sequence):
+class RNN(_RnnStep, _Sequence):
     """h = nonlinearity(W x + R h + biases). `dropout` acts between layers."""
 
     def __init__(
@@ -314,11 +314,11 @@ class RNN(_Plain, _Sequence):
         )
 
 
-class LSTM(_LongMemory, _Sequence):
+class LSTM(_LstmStep, _Sequence):
     """Its gates are in the order input, forget, candidate, output."""
 
 
-class GRU(_Gated, _Sequence):
+class GRU(_GruStep, _Sequence):
     """Its gates are in the order reset, update, candidate."""
 
 
@@ -343,7 +343,7 @@ class _Cell(_Packed):
         return call_for_several(1, self._step, x, [h])[0]
 
 
-class RNNCell(_Plain, _Cell):
+class RNNCell(_RnnStep, _Cell):
     """One step of an `RNN`."""
 
     def __init__(
@@ -358,7 +358,7 @@ class RNNCell(_Plain, _Cell):
         super().__init__(input_size, hidden_size, name, dtype)
 
 
-class LSTMCell(_LongMemory, _Cell):
+class LSTMCell(_LstmStep, _Cell):
     """One step of an `LSTM`."""
 
     def build(self, x: Tensor, h: Tensor | None = None, c: Tensor | None = None) -> Any:
@@ -366,5 +366,5 @@ class LSTMCell(_LongMemory, _Cell):
         return tuple(call_for_several(2, self._step, x, [h, c]))
 
 
-class GRUCell(_Gated, _Cell):
+class GRUCell(_GruStep, _Cell):
     """One step of a `GRU`."""

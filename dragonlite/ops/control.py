@@ -71,7 +71,7 @@ def scanned(
     states = {Tensor.leaf(x.shape, x.dtype): x for x in initial}
     results = step(list(states), list(items))
     results[: len(states)] = map(with_requirements(fitted), results, states)
-    nodes = [x for x in ancestors(results, outside) if x not in outside]
+    nodes = _inner_nodes(results, outside)
     if inner := next((x for x in nodes if isinstance(x.op, Scan | HostOp)), None):
         what = "another loop" if isinstance(inner.op, Scan) else "an operator that runs on the host"
         fix = "use a cell, or a Python loop, for one of the two"

@@ -41,6 +41,12 @@ def regions_of(x: Tensor, rois: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     return clip(check.whole_numbers(rois[:, 0]), 0, x.shape[0] - 1), rois[:, 1:] * scale
 
 
+def _rounded(x: Tensor) -> Tensor:
+    """The nearest whole numbers. A half goes away from 0, as with C's `round` in Caffe."""
+    magnitude = floor(abs(x) + 0.5)
+    return where(x < 0, -magnitude, magnitude)
+
+
 def _extents(first: Tensor, stop: Tensor, size: Dim) -> Tensor:
     """Two (regions, bins) of whole floats as one (regions, bins, 2) of places in the image."""
     return clip(where(arange(2) < 1, first[..., None], stop[..., None]).astype(INT64), 0, size)
@@ -54,8 +60,7 @@ def roi_pool(x: Tensor, rois: Tensor, size: Ints, spatial_scale: float = 1.0) ->
     """
     x, bins = floating(x), per_axis(size, 2, "the pooled size", 1)
     images, corners = regions_of(x, rois, spatial_scale)
-    rounded = floor(abs(corners) + 0.5)
-    corners = where(corners < 0, -rounded, rounded)
+    corners = _rounded(corners)
 
     def extents(side: int, count: int, length: Dim) -> Tensor:
         start, end = corners[:, side, None], corners[:, side + 2, None]
@@ -128,8 +133,7 @@ def psroi_pool(x: Tensor, rois: Tensor, size: int, spatial_scale: float = 1.0) -
     outputs, count, bins = channels // size**2, images.size, size**2
     message = f"{{}} channels cannot be shared among {size}x{size} bins"
     require_equal(outputs * bins, channels, message, channels, fix="use a multiple of size ** 2")
-    rounded = floor(abs(corners) + 0.5)
-    corners = (where(corners < 0, -rounded, rounded) + (arange(4) > 1)) * spatial_scale
+    corners = (_rounded(corners) + (arange(4) > 1)) * spatial_scale
 
     def bands(side: int, length: Dim) -> tuple[Tensor, Tensor]:
         """Along one axis: the extent of each bin, and each pixel's weight in its mean."""

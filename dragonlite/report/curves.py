@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from dragonlite.base.extras import import_extra
 from dragonlite.base.files import atomic_write
-from dragonlite.errors import ArgumentError, printable
+from dragonlite.errors import ArgumentError, caution, printable
 from dragonlite.report.logs import Run
 
 _FORMATS = ("png", "svg", "pdf")
@@ -79,7 +78,7 @@ def plot_runs(runs: Mapping[str, Run], path: str) -> None:
     measures = [measure for run in runs.values() for measure in run.curves]
     titles = sorted(dict.fromkeys(_title(name) for name, _ in measures), key=_rank)
     if left_out := titles[_MOST_PANELS:]:
-        warnings.warn(f"there is no room to plot {', '.join(left_out)}", stacklevel=2)
+        caution(f"there is no room to plot {', '.join(left_out)}")
         del titles[_MOST_PANELS:]
     splits = list(dict.fromkeys(split for _, split in measures if split != "train"))
     columns = 2 if len(titles) == 4 else min(len(titles), _COLUMNS)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dragonlite.errors import printable
+from dragonlite.report.table import shape_text
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 _LONGEST_LINE = 48
@@ -47,7 +48,7 @@ class Diagram:
 
 def shape_label(shape: Sequence[object]) -> str:
     """A size that is not a number is one that varies."""
-    return TIMES.join(str(n) if isinstance(n, int) else "?" for n in shape) or "scalar"
+    return shape_text(shape, TIMES)
 
 
 def shown(line: str) -> str:

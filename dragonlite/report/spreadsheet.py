@@ -6,12 +6,11 @@ import csv
 import io
 import re
 import unicodedata
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from dragonlite.errors import FormatError, Origin
+from dragonlite.errors import FormatError, Origin, caution
 
 _DELIMITERS = ",;\t| "
 # By the decimal mark. Digits may be grouped by the other mark, a space or an apostrophe.
@@ -54,7 +53,7 @@ def read_sheet(text: str, path: str, is_counter: Callable[[str], bool]) -> Sheet
     if delimiter == " " and not any(map(is_counter, names)):  # any text has spaces and numbers
         return Sheet([], [], [])
     if long := next((row for row in rows if len(row.cells) > len(names)), None):
-        warnings.warn(f"{path}:{long.line}: it has more cells than the header", stacklevel=2)
+        caution(f"{path}:{long.line}: it has more cells than the header")
     cells = [[x[i] if i < len(x) else "" for _, x in rows] for i in range(len(names))]
     own_marks = list(map(_decimal_mark, cells))
     columns = []
@@ -66,7 +65,7 @@ def read_sheet(text: str, path: str, is_counter: Callable[[str], bool]) -> Sheet
         odd = (i for i, x in enumerate(column) if i not in numbers and x.lower() not in _NO_VALUE)
         if numbers and (first := next(odd, None)) is not None:
             problem = f"{column[first][:80]!r} in column {name!r} is not a number, and is left out"
-            warnings.warn(f"{path}:{rows[first].line}: {problem}", stacklevel=2)
+            caution(f"{path}:{rows[first].line}: {problem}")
         columns.append(numbers)
     return Sheet(names, rows, columns)
 

@@ -40,8 +40,8 @@ def scaled(number: float, unit: str = "") -> str:
     return f"{number:.3g} {prefixes[0]}{unit}".rstrip()
 
 
-def shape_text(shape: Sequence[object] | None) -> str:
+def shape_text(shape: Sequence[object] | None, times: str = "x") -> str:
     """A shape as in "64x3x?x?", with "?" for what is not known."""
     if shape is None:
         return "?"
-    return "x".join(str(n) if isinstance(n, int) else "?" for n in shape) or "scalar"
+    return times.join(str(n) if isinstance(n, int) else "?" for n in shape) or "scalar"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from dragonlite import ops
 from dragonlite.core.memory import Array
 from dragonlite.core.revisions import revisions
 from dragonlite.core.storage import Storage
-from dragonlite.errors import ArgumentError, GraphError
+from dragonlite.errors import ArgumentError, GraphError, caution
 from dragonlite.graph.gradient import gradients_or_zeros
 from dragonlite.graph.primitives.views import Full
 from dragonlite.graph.tensor import Tensor
@@ -88,7 +87,7 @@ def clip_global_norm(net: Model, clip: float) -> float:
     gradients = _stored_gradients(net)
     norm = math.sqrt(sum(np.square(x.read(), dtype=np.float64).sum() for x in gradients))
     if not math.isfinite(norm):
-        warnings.warn(f"the gradients' norm is {norm}, so they were not clipped", stacklevel=2)
+        caution(f"the gradients' norm is {norm}, so they were not clipped")
     elif (scale := clip / (norm + 1e-8)) < 1:
         for gradient in gradients:
             gradient.write(gradient.read() * scale)

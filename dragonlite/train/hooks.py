@@ -5,14 +5,13 @@ from __future__ import annotations
 import abc
 import functools
 import math
-import warnings
 from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 
 from dragonlite.core.revisions import revisions
-from dragonlite.errors import ArgumentError, DTypeError, UnknownNameError, did_you_mean
+from dragonlite.errors import ArgumentError, DTypeError, UnknownNameError, caution, did_you_mean
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import on_inputs
 from dragonlite.nn.hooked import MOMENTS, Attachment
@@ -125,6 +124,6 @@ class WeightNormClipHook(Hook):
             value = weight.get_value()
             norm = math.sqrt(np.square(value, dtype=np.float64).sum())
             if not math.isfinite(norm):
-                warnings.warn(f"{weight.label} is not finite, so it was not clipped", stacklevel=1)
+                caution(f"{weight.label} is not finite, so it was not clipped")
             elif norm > self.max_norm:
                 weight.set_value(value * (self.max_norm / (norm + 1e-6)))

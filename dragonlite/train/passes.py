@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+from dragonlite.base.recent import Recent
 from dragonlite.core.dtypes import INT64
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
@@ -38,22 +39,22 @@ class BatchFunction:
     def __init__(self, model: Model, phase: str, build: Builder):
         self._model, self._phase, self._build = model, phase, build
         self._patterns: dict[Hashable, tuple[Pattern, ...]] = {}
-        self._functions: dict[Hashable, Function | None] = {}
+        #: The functions with symbolic sizes. None where the model needs numbers instead.
+        self._general: dict[Hashable, Function | None] = {}
+        self._for_shapes: Recent[Hashable, Function] = Recent(_KEPT_FUNCTIONS)
 
     def __call__(self, batch: Sequence[Array]) -> Any:
         kinds = tuple([(x.ndim, x.dtype) for x in batch])
         shapes = tuple([x.shape for x in batch])
         seen = self._patterns.get(kinds) or [(None, *shape[1:])[: len(shape)] for shape in shapes]
         self._patterns[kinds] = general = tuple(map(_common, seen, shapes))
-        if (kinds, general) not in self._functions:
-            self._functions[kinds, general] = None
+        if (kinds, general) not in self._general:
+            self._general[kinds, general] = None
             # Whatever is wrong for real shows again below, with real numbers.
             with contextlib.suppress(Error, TypeError):
-                self._functions[kinds, general] = self._built(general, batch)
-        function = self._functions[kinds, general] or self._functions.get((kinds, shapes))
-        if function is None:
-            function = self._functions[kinds, shapes] = self._built(shapes, batch)
-            _keep_latest(self._functions, _KEPT_FUNCTIONS)
+                self._general[kinds, general] = self._built(general, batch)
+        if (function := self._general[kinds, general]) is None:
+            function = self._for_shapes.find((kinds, shapes), self._built, shapes, batch)
         return function(*batch)
 
     def _built(self, patterns: Sequence[Pattern], batch: Sequence[Array]) -> Function:
@@ -70,18 +71,13 @@ def _common(pattern: Pattern, shape: tuple[int, ...]) -> Pattern:
     return tuple([dim if dim == size else None for dim, size in zip(pattern, shape, strict=True)])
 
 
-def _keep_latest(kept: dict[Any, Any], count: int) -> None:
-    while len(kept) > count:
-        del kept[next(iter(kept))]
-
-
 class Records:
     """What the toolkit remembers of a model."""
 
     def __init__(self, model: Model):
         self.model = model
         #: Each with the objects whose ids are in its key, so that no others can take those.
-        self.passes: dict[Hashable, tuple[BatchFunction, list[object]]] = {}
+        self.passes: Recent[Hashable, tuple[BatchFunction, list[object]]] = Recent(_KEPT_PASSES)
         #: The one that `run_data` last trained it with.
         self.updater: Updater | None = None
         #: How many updates `grad_clip` has scaled down. The update's own program counts them.
@@ -114,9 +110,7 @@ def pass_for(model: Model, phase: str, purpose: Hashable, build: Builder) -> Bat
     parts = [*callables_of(model), *state_of(model).values()]  # users swap layers
     scopes = model._device(), chosen_precision(), chooses_to_recompute()
     key = purpose, phase, scopes, tuple(map(id, parts))
-    passes[key] = passes.pop(key) if key in passes else (BatchFunction(model, phase, build), parts)
-    _keep_latest(passes, _KEPT_PASSES)
-    return passes[key][0]
+    return passes.find(key, lambda: (BatchFunction(model, phase, build), parts))[0]
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ import contextlib
 import math
 import os
 import tokenize
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ import numpy as np
 
 from dragonlite.base.files import StrPath, atomic_write, missing_file, write_failure
 from dragonlite.core.memory import Array
-from dragonlite.errors import DTypeError, Error, FileError, FormatError, ShapeError, warn
+from dragonlite.errors import DTypeError, Error, FileError, FormatError, ShapeError, caution, warn
 from dragonlite.nn.model import Model, paths_of
 from dragonlite.nn.state_dicts import load_variable
 from dragonlite.train.passes import records_of, require_model
@@ -99,7 +98,7 @@ class SaveManager:
         updater = records_of(net).updater if opt is None else updater_of(opt)
         if self.state_dict is None:
             message = "no state has been kept, so the weights stay as they are; see init_weights"
-            warnings.warn(message, stacklevel=2)
+            caution(message)
         else:
             _apply(self.state_dict, net)
         if updater is not None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import re
-import warnings
 from typing import TypeVar
 
 import numpy as np
 
-from dragonlite.errors import ArgumentError, did_you_mean
+from dragonlite.errors import ArgumentError, caution, did_you_mean
 from dragonlite.graph.fillers import fill
 from dragonlite.nn.model import Model, descendants, is_learning, parameters_of, paths_of, state_of
 from dragonlite.ops.settings import number, one_of
@@ -50,7 +49,7 @@ def set_lr_mult(
     if not matched:
         owners = [name.rpartition("/")[0] or name for name in parameters]
         hint = did_you_mean(regex.pattern, owners) or "net_info lists the names"
-        warnings.warn(f"no parameter's name starts with {regex.pattern!r}; {hint}", stacklevel=2)
+        caution(f"no parameter's name starts with {regex.pattern!r}; {hint}")
     return net
 
 
@@ -66,10 +65,9 @@ def freeze_bn(net: _M, use_global_stats: bool = True) -> _M:
         if use_global_stats and part._lacks_statistics():
             empty.append(path[:-1] or part._kind())
     if empty:
-        warnings.warn(
+        caution(
             f"{', '.join(empty)}: no statistics are stored, and a variance of 0 multiplies by "
-            "1 / sqrt(eps); load trained weights, or train before freezing",
-            stacklevel=2,
+            "1 / sqrt(eps); load trained weights, or train before freezing"
         )
     return net
 

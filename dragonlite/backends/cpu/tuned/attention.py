@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.tuned.conv import summed_parts
+from dragonlite.backends.cpu.tuned.sums import fill_with_zeros, summed_parts
 from dragonlite.backends.cpu.tuned.tile import Sums, Tile, steps_of
 from dragonlite.compiler.lowered import InMemory, arranged
 from dragonlite.core.dtypes import BOOL, FLOAT32, INT32, UINT32
@@ -80,7 +80,7 @@ class _Block:
         self.first = number * self._tile.width
         self.count = least(x.q.shape[2] - self.first, self._tile.width)
         self._lefts = range(0, self._tile.width, self._tile.lanes)
-        self.queries = self.turned(x.q, x.scale[0, 0, 0, 0])
+        self.queries = self.table_of(x.q, x.scale[0, 0, 0, 0])
 
     def table(self, lines: Dim) -> Pointer:
         return self._k.scratch((lines + self._kernel.spare_lines) * self._tile.width)
@@ -91,7 +91,7 @@ class _Block:
     def store(self, table: Pointer, number: Index, line: Sequence[Value]) -> None:
         self._tile.store(self._k, table + number * self._tile.width, [list(line)])
 
-    def turned(self, x: Operand, gain: Value | None = None) -> Pointer:
+    def table_of(self, x: Operand, gain: Value | None = None) -> Pointer:
         """A table of the block's rows of `x`. Spare lanes repeat the last."""
         k, tile, table = self._k, self._tile, self.table(x.shape[3])
         for left in k.loop(0, tile.width, tile.lanes):
@@ -116,23 +116,23 @@ class _Block:
                 for j, vector in reversed(list(enumerate(transposed(k, square)))):
                     (target + least(left + j, self.count - 1) * (heads * width))[column] = vector
 
-    def runs(self, tops: Pointer) -> Iterator[tuple[Index, Index]]:
+    def runs(self, maxima: Pointer) -> Iterator[tuple[Index, Index]]:
         """A loop over the first key and the count of each run that has any weight."""
         k, keys = self._k, self._x.k.shape[2]
         stop = least(self.first + self.count, keys) if self._op.causal else keys
         for first in k.loop(0, stop, _RUN):
             count = least(stop - first, _RUN)
-            with self._unless_masked(first, count, tops):
+            with self._unless_masked(first, count, maxima):
                 yield first, count
 
     def _unless_masked(
-        self, first: Index, count: Index, tops: Pointer
+        self, first: Index, count: Index, maxima: Pointer
     ) -> AbstractContextManager[None]:
         k, fill = self._k, self._op.fill
         if not self._kernel.masked or not fill < -_NEGLIGIBLE:
             return nullcontext()
         matters = k.variable(k.value(False, BOOL).spread())
-        for top in self.line(tops) if fill > -math.inf else ():
+        for top in self.line(maxima) if fill > -math.inf else ():
             matters.set(matters.get() | (top - fill < _NEGLIGIBLE))
         for key in k.loop(first, first + count):
             for left in self._lefts:
@@ -216,14 +216,14 @@ class TiledAttention(_TiledPass):
         result, statistics = self.shapes(x.q.shape, x.v.shape)
         *head, number = k.split_tasks(*statistics[:3])
         block = _Block(k, self, x, head, number)
-        weights, found, tops, totals = map(block.table, (_RUN, x.v.shape[3], 1, 1))
-        block.store(tops, 0, [k.value(_LOWEST, FLOAT32).spread()] * tile.vectors)
+        weights, found, maxima, totals = map(block.table, (_RUN, x.v.shape[3], 1, 1))
+        block.store(maxima, 0, [k.value(_LOWEST, FLOAT32).spread()] * tile.vectors)
         block.clear(totals, 0, 1)
         block.clear(found, 0, round_up(x.v.shape[3], tile.lanes) + tile.rows)
 
-        for first, count in block.runs(tops):
+        for first, count in block.runs(maxima):
             block.products(x.k, first, count, block.queries, weights)
-            before = block.line(tops)
+            before = block.line(maxima)
             highest = list(map(k.variable, before))
             for i in k.loop(count):
                 line = block.scores(block.line(weights, i), first + i)
@@ -232,7 +232,7 @@ class TiledAttention(_TiledPass):
                 for top, score in zip(highest, line, strict=True):
                     top.set(select(score > top.get(), score, top.get()))
             now = [top.get() for top in highest]
-            fades = [exp_below_zero(old - new) for old, new in zip(before, now, strict=True)]
+            rescales = [exp_below_zero(old - new) for old, new in zip(before, now, strict=True)]
             sums = [k.variable(k.value(0, FLOAT32).spread()) for _ in now]
             for i in k.loop(count):
                 line = [
@@ -241,22 +241,24 @@ class TiledAttention(_TiledPass):
                 for total, weight in zip(sums, line, strict=True):
                     total.set(total.get() + weight)
                 block.store(weights, i, _times(line, block.dropout_gains(first + i)))
-            block.store(tops, 0, now)
-            block.store(tops, 1, fades)
+            block.store(maxima, 0, now)
+            block.store(maxima, 1, rescales)
             block.store(
-                totals, 0, list(map(fma, block.line(totals), fades, (s.get() for s in sums)))
+                totals, 0, list(map(fma, block.line(totals), rescales, (s.get() for s in sums)))
             )
             for place, lines in block.sums(x.v, first, count, weights, found):
                 for i, line in enumerate(lines):
-                    faded = map(fma, block.line(place, i), block.line(tops, 1), line)
-                    block.store(place, i, list(faded))
+                    rescaled = map(fma, block.line(place, i), block.line(maxima, 1), line)
+                    block.store(place, i, list(rescaled))
 
-        if_blind = 0.0 if self.op.zeros_if_blind else math.nan
-        shares = [select(total.equal(0.0), if_blind, 1.0 / total) for total in block.line(totals)]
+        if_all_masked = 0.0 if self.op.zeros_if_blind else math.nan
+        inverse_sums = [
+            select(total.equal(0.0), if_all_masked, 1.0 / total) for total in block.line(totals)
+        ]
         y = result_of(body).pointer
         kept = y + (product(result) + k.task * statistics[3])
-        block.store(kept, 0, block.line(tops))
-        block.store(kept, 1, shares)
+        block.store(kept, 0, block.line(maxima))
+        block.store(kept, 1, inverse_sums)
         block.write(found, kept + tile.width, y, x.v.shape[3])
 
 
@@ -291,14 +293,14 @@ class TiledAttentionGrad(_TiledPass):
 
         for number in k.loop(part, statistics.shape[2], self.parts):
             block = _Block(k, self, x, head, number)
-            tops = statistics.pointer + statistics.offset([*head, number, 0])
-            seeds, results = block.turned(dy), block.turned(y)
-            weights, pulls, dq, means = map(block.table, (_RUN, _RUN, x.q.shape[3], 2))
-            # Each query's mean pull, under its weights, is its result times its seed.
+            maxima = statistics.pointer + statistics.offset([*head, number, 0])
+            dy_table, y_table = block.table_of(dy), block.table_of(y)
+            weights, dscores, dq, means = map(block.table, (_RUN, _RUN, x.q.shape[3], 2))
+            # Softmax's gradient needs each query's sum of weight * dweight, which is y . dy.
             sums = [k.variable(k.value(0, FLOAT32).spread()) for _ in range(tile.vectors)]
             for i in k.loop(y.shape[3]):
                 for total, a, b in zip(
-                    sums, block.line(seeds, i), block.line(results, i), strict=True
+                    sums, block.line(dy_table, i), block.line(y_table, i), strict=True
                 ):
                     total.set(fma(a, b, total.get()))
             block.store(means, 0, [total.get() for total in sums])
@@ -307,14 +309,14 @@ class TiledAttentionGrad(_TiledPass):
             dk.take(x.q, head, block, scale)
             dv.take(dy, head, block, None)
 
-            for first, count in block.runs(tops):
+            for first, count in block.runs(maxima):
                 block.products(x.k, first, count, block.queries, weights)
-                block.products(x.v, first, count, seeds, pulls)
-                self._to_gradients(k, x, block, (first, count), (weights, pulls), tops, means)
-                for place, lines in block.sums(x.k, first, count, pulls, dq):
+                block.products(x.v, first, count, dy_table, dscores)
+                self._to_gradients(k, x, block, (first, count), (weights, dscores), maxima, means)
+                for place, lines in block.sums(x.k, first, count, dscores, dq):
                     for i, line in enumerate(lines):
                         block.store(place, i, list(map(Value.__add__, block.line(place, i), line)))
-                dk.add(pulls, first, count, block.count)
+                dk.add(dscores, first, count, block.count)
                 dv.add(weights, first, count, block.count)
             block.write(dq, means + tile.width, result, x.q.shape[3])
 
@@ -333,24 +335,28 @@ class TiledAttentionGrad(_TiledPass):
         means: Pointer,
     ) -> None:
         """Turn a run's products into its weights, and the weights' gradients into the scores'."""
-        (first, count), (weights, pulls) = run, tables
-        tops, shares, centres = block.line(statistics), block.line(statistics, 1), block.line(means)
+        (first, count), (weights, dscores) = run, tables
+        maxima, inverse_sums, centres = (
+            block.line(statistics),
+            block.line(statistics, 1),
+            block.line(means),
+        )
         for i in k.loop(count):
             scores, gains = (
                 block.scores(block.line(weights, i), first + i),
                 block.dropout_gains(first + i),
             )
             line = _times(
-                [exp_below_zero(a - b) for a, b in zip(scores, tops, strict=True)], shares
+                [exp_below_zero(a - b) for a, b in zip(scores, maxima, strict=True)], inverse_sums
             )
-            pulled = _times(block.line(pulls, i), gains)
-            gradients = _times(line, [a - b for a, b in zip(pulled, centres, strict=True)])
+            dweights = _times(block.line(dscores, i), gains)
+            gradients = _times(line, [a - b for a, b in zip(dweights, centres, strict=True)])
             if self.masked and self.op.fill > -math.inf:
                 lefts = range(0, self.tile.width, self.tile.lanes)
                 kept = (block.mask(x.keep, first + i, left) for left in lefts)
                 gradients = [select(*pair, 0.0) for pair in zip(kept, gradients, strict=True)]
             block.store(weights, i, _times(line, gains))
-            block.store(pulls, i, gradients)
+            block.store(dscores, i, gradients)
         for table in tables:  # the last tile of keys may reach beyond the run
             block.clear(table, count, count + self.key_tile.rows)
 
@@ -363,8 +369,7 @@ class _KeyGradient:
         self._panels, self._tall = tile.panels(like.shape[3]), like.shape[2] + tile.rows
         self._sums = k.scratch(self._panels * self._tall * tile.width)
         self._factor = k.scratch(self._panels * queries * tile.width)
-        for i in k.loop(0, self._panels * self._tall * tile.width, tile.lanes):
-            self._sums[k.across(i)] = 0.0
+        fill_with_zeros(k, self._sums, self._panels * self._tall * tile.width)
 
     def _columns(self, panel: Index) -> Iterator[Value]:
         return self._k.vectors(self._tile.columns_in(panel, self._shape[3]))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from dragonlite.backends.cpu.dots import Dot
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.tuned.factors import LeftFactor, dot_for, left_words, right_words
+from dragonlite.backends.cpu.tuned.sums import fill_with_zeros, summed_parts
 from dragonlite.backends.cpu.tuned.sweep import MOST_TILES, Sweep
 from dragonlite.backends.cpu.tuned.tile import (
     LINE,
@@ -21,7 +22,7 @@ from dragonlite.backends.cpu.tuned.tile import (
     sparingly,
     steps_of,
 )
-from dragonlite.compiler.lowered import Fold, Interleave, Order, arranged, channels_last
+from dragonlite.compiler.lowered import Interleave, Order, arranged, channels_last
 from dragonlite.core.dtypes import FLOAT32, INT64
 from dragonlite.core.sizes import (
     Dim,
@@ -36,7 +37,6 @@ from dragonlite.core.sizes import (
 )
 from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
-from dragonlite.graph.primitives.reduce import Sum
 from dragonlite.graph.primitives.views import Pad
 from dragonlite.graph.primitives.window import Window
 from dragonlite.graph.tensor import Tensor
@@ -278,8 +278,7 @@ class DirectDataGrad(DirectPass):
         # The last panel's zeros spill past a row, and spare rows of a tile go to the very end.
         spill = w.shape[3] * tile.width + window.span(1) * channels
         sums, table = k.scratch(each * line + spill), k.scratch(each * out_width + tile.rows, INT64)
-        for i in k.loop(0, (bottom - top) * line, tile.lanes):
-            sums[k.across(i)] = 0.0
+        fill_with_zeros(k, sums, (bottom - top) * line)
 
         for r in k.loop(window.kernel[0]):
             # The output rows whose row r of the window falls in this band.
@@ -381,8 +380,7 @@ class DirectFilterGrad(DirectPass):
             r, s, c = unravel(tap, [*self.window.kernel, self.filters[2]])
             gap_y, gap_x = self.window.dilation
             tap_offsets[i] = x.offset([0, c + group * self.filters[2], r * gap_y, s * gap_x])
-        for i in k.loop(0, each * tile.width, tile.lanes):
-            sums[k.across(i)] = 0.0
+        fill_with_zeros(k, sums, each * tile.width)
 
         source = dy.pointer + (group * outputs + panel * tile.width)
         share = ceil_div(pixels, parts)
@@ -475,11 +473,6 @@ def lower_data_grad(machine: Machine, op: ConvDataGrad, dy: Tensor, w: Tensor) -
     packed = tile.packed(by_row, 4, (0, 1, 3, 4, 2, 5))
     grad = DirectDataGrad(tile, op.window, filters, machine.tasks, op.size, op.precision)
     return grad(_channel_words(dot, dy, groups), packed)
-
-
-def summed_parts(parts: Tensor) -> Tensor:
-    total = parts if parts.shape[0] == 1 else Fold(Sum((0,)), 1)(parts)
-    return total.reshape(parts.shape[1:])
 
 
 def _pixel_words(dot: Dot, x: Tensor, window: Window, width: Dim) -> tuple[Tensor, Window]:

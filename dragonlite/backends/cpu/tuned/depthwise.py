@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.tuned.conv import summed_parts
 from dragonlite.backends.cpu.tuned.factors import narrowed, rounded
+from dragonlite.backends.cpu.tuned.sums import summed_parts
 from dragonlite.compiler.lowered import Order, arranged, channels_last
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.sizes import Dim, Shape, ceil_div, clamp, constant_shape, example, larger

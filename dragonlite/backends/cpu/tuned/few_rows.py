@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 from dragonlite.backends.cpu.dots import FMA
 from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.tuned.conv import summed_parts
 from dragonlite.backends.cpu.tuned.factors import dot_for
-from dragonlite.backends.cpu.tuned.matmul import runs_of_sum
+from dragonlite.backends.cpu.tuned.sums import runs_of_sum, summed_parts
 from dragonlite.compiler.constants import is_constant
 from dragonlite.compiler.lowered import InMemory, Reused, arranged
 from dragonlite.core.dtypes import FLOAT32

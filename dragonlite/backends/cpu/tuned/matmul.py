@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.tuned.factors import LeftFactor, dot_for, left_words, right_words
+from dragonlite.backends.cpu.tuned.sums import is_short_sum, runs_of_sum
 from dragonlite.backends.cpu.tuned.tile import Tile, steps_of
 from dragonlite.compiler.constants import is_constant
 from dragonlite.compiler.lowered import InMemory, Reused
@@ -20,27 +20,12 @@ from dragonlite.kernels.language import Kernel, Pointer
 from dragonlite.kernels.operand import Operand
 from dragonlite.kernels.trace import Tiled
 from dragonlite.kernels.transposing import transposed
-from dragonlite.kernels.values import Index, Value, least, most
+from dragonlite.kernels.values import Index, Value, least
 
 # Fewer rows than this do not repay packing a panel again.
 _LEAST_ROWS = 32
 # This many repay packing all the panels first.
 _MANY_ROWS = 192
-# A longer sum is made in runs of this many terms, or it would drift.
-_RUN = 2048
-
-
-def _is_short(depth: Index, lanes: int) -> bool:
-    return isinstance(depth, int) and depth <= 2 * _RUN * lanes
-
-
-def runs_of_sum(k: Kernel, depth: Index, lanes: int) -> Iterator[tuple[Index, Index]]:
-    """A loop over the start and the length of each run of a sum, of which there is at least one."""
-    if _is_short(depth, lanes):
-        yield 0, depth
-        return
-    for start in k.loop(0, most(depth, 1), _RUN * lanes):
-        yield start, least(depth - start, _RUN * lanes)
 
 
 @dataclass(frozen=True)
@@ -84,7 +69,7 @@ class TiledMatMul(Tiled):
         left = a.pointer + a.offset([*item, 0, 0])
         for top in k.loop(band * band_rows, stop, tile.rows):
             rows = [left + least(top + i, height - 1) * a.strides[-2] for i in range(tile.rows)]
-            if not (short := _is_short(depth, 1)):
+            if not (short := is_short_sum(depth, 1)):
                 tile.clear(k, block)
             for first, count in runs_of_sum(k, depth, 1):
                 steps = ((i * a.strides[-1], i) for i in steps_of(k, count))

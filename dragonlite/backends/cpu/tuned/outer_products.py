@@ -10,8 +10,8 @@ import math
 from dataclasses import dataclass
 
 from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.tuned.conv import summed_parts
 from dragonlite.backends.cpu.tuned.factors import dot_for, narrowed
+from dragonlite.backends.cpu.tuned.sums import fill_with_zeros, summed_parts
 from dragonlite.backends.cpu.tuned.tile import LINE, Tile, steps_of
 from dragonlite.compiler.lowered import InMemory
 from dragonlite.core.dtypes import FLOAT32
@@ -79,8 +79,7 @@ class OuterProducts(Tiled):
         slivers = k.scratch(_WORDS * pitch, dot.word)
         packed = k.scratch(wide // tile.width * panel_size, dot.word)
         sums = k.scratch(tall * wide)
-        for i in k.loop(0, tall * wide, tile.lanes):
-            sums[k.across(i)] = 0.0
+        fill_with_zeros(k, sums, tall * wide)
 
         def fetch(first: Index, turn: Index, panel: Index) -> None:
             """Each tile asks for a few cache lines of the next block."""

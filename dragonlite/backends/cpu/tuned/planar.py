@@ -15,8 +15,9 @@ from typing import NamedTuple
 from dragonlite.backends.cpu.dots import FMA
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.tuned import depthwise
-from dragonlite.backends.cpu.tuned.conv import ceil_div_index, summed_parts
+from dragonlite.backends.cpu.tuned.conv import ceil_div_index
 from dragonlite.backends.cpu.tuned.factors import dot_for
+from dragonlite.backends.cpu.tuned.sums import fill_with_zeros, summed_parts
 from dragonlite.backends.cpu.tuned.tile import LINE, Tile, steps_of
 from dragonlite.compiler.lowered import arranged
 from dragonlite.core.dtypes import FLOAT32, INT64
@@ -111,8 +112,7 @@ class _Patch:
     ) -> None:
         """Copy `count` channels from the `first`, for the positions from `corner` on."""
         k, (down, across) = self._k, self._axes
-        for i in k.loop(0, self.offset(count, 0, 0), k.processor.lanes):
-            self.start[k.across(i)] = 0.0
+        fill_with_zeros(k, self.start, self.offset(count, 0, 0))
         for c in k.loop(count):
             for phase in map(k.value, k.loop(self._phases)):
                 phases = unravel(phase, [down.input_phases, across.input_phases])
@@ -286,8 +286,7 @@ class PlanarFilterGrad(PlanarPass):
             image, *numbers = unravel(k.value(number), [dy.shape[0], *counts])
             top, left = corner = list(map(operator.mul, numbers, size))
             patch.fill(x, image, group * channels + block * each, count, corner)
-            for start in k.loop(0, outputs * plane, lanes):
-                grads[k.across(start)] = 0.0
+            fill_with_zeros(k, grads, outputs * plane)
             for output in k.loop(outputs):
                 for row in k.loop(least(dy.shape[2] - top, size[0])):
                     line = grads + (output * plane + row * patch.pitch)

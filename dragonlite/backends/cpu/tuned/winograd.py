@@ -11,6 +11,7 @@ from typing import Any
 
 from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.cpu.tuned import toom_cook
+from dragonlite.backends.cpu.tuned.sums import fill_with_zeros
 from dragonlite.backends.cpu.tuned.tile import LINE, Tile, fetching, steps_of
 from dragonlite.compiler.lowered import Order, channels_last
 from dragonlite.core.dtypes import FLOAT32
@@ -233,8 +234,7 @@ class WinogradForward(WinogradPass):
             if self.flipped is None:
                 multiply(filters, u.strides[1], 0, channels, None)
             else:
-                for i in k.loop(0, self.points * sums_stride, tile.lanes):
-                    sums[k.across(i)] = 0.0
+                fill_with_zeros(k, sums, self.points * sums_stride)
                 for start in k.loop(0, channels, block_size):
                     whole = channels % block_size == 0
                     depth = block_size if whole else least(channels - start, block_size)
@@ -322,8 +322,7 @@ class WinogradFilterGrad(WinogradPass):
         inputs, grads = (k.scratch(self.points * n) for n in (inputs_stride, grads_stride))
         panel_sums = self.points * sums_stride
         sums = k.scratch(self.panels_each * panel_sums)
-        for i in k.loop(0, own_panels * panel_sums, tile.lanes):
-            sums[k.across(i)] = 0.0
+        fill_with_zeros(k, sums, own_panels * panel_sums)
         spread_input = self.spreader(k, self.matrices.input, x, self.pad)
         spread_grad = self.spreader(k, self.matrices.output.T, dy, (0, 0))
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dragonlite.backends.cpu.machine import Machine
-from dragonlite.backends.cpu.tuned.conv import summed_parts, tiled_filters
+from dragonlite.backends.cpu.tuned.conv import tiled_filters
 from dragonlite.backends.cpu.tuned.factors import dot_for, narrowed
+from dragonlite.backends.cpu.tuned.sums import summed_parts
 from dragonlite.backends.cpu.tuned.tile import Tile
 from dragonlite.backends.cpu.tuned.toom_cook import TILES
 from dragonlite.backends.cpu.tuned.winograd import (
