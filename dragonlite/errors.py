@@ -150,7 +150,10 @@ _warnings_given = 0
 
 
 def warnings_given() -> int:
-    """How many have come from here. Work that warns is not cached, so that it warns each time."""
+    """How many warnings `caution` has given in this process.
+
+    The cache compares counts and does not keep work that warned, so that it warns each time.
+    """
     return _warnings_given
 
 
@@ -165,6 +168,7 @@ def caution(text: str) -> None:
 
 
 def warn(problem: str, fix: str) -> None:
+    """`caution`, with a line that says how to fix the problem."""
     caution(f"{problem}\n  fix: {fix}")
 
 
@@ -189,7 +193,7 @@ def blaming(origin: Origin | None) -> Iterator[None]:
 
 
 def printable(name: str) -> str:
-    """With escapes, so that a name can neither start a line of a log nor command a terminal."""
+    """`name` with control characters escaped, so it cannot forge a log line or drive a terminal."""
     if name.isprintable():
         return name
     return "".join(

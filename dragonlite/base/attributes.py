@@ -49,7 +49,11 @@ class NoSuchSetting:
 
 
 class CheckedSettings:
-    """Warns when outside code gives it a plain value under a name that it does not have."""
+    """A mixin that catches misspelt settings.
+
+    It warns when outside code assigns a number, a string or None to a public attribute that the
+    object does not have.
+    """
 
     if not TYPE_CHECKING:  # which would then allow any assignment
 

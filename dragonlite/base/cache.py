@@ -23,7 +23,7 @@ _MEMORY_BYTES = 32 << 20
 
 
 class _Held:
-    """The values that were used last, each with the size of its pickle."""
+    """The in-memory cache: the most recently used values, each with the size of its pickle."""
 
     def __init__(self) -> None:
         self.values: dict[str, tuple[Any, int]] = {}
@@ -58,6 +58,7 @@ def key_of(*parts: object) -> str:
 
 
 def _own_files(folder: str) -> Iterator[tuple[str, int, int, bool]]:
+    """Each file under `folder`: its name, size and time, and whether it changed since import."""
     with os.scandir(folder) as entries:
         for entry in entries:
             if not entry.is_dir():
@@ -71,7 +72,10 @@ def _own_files(folder: str) -> Iterator[tuple[str, int, int, bool]]:
 
 @functools.cache
 def _code_stamp() -> str:
-    """As for Python's own compiled files, a size and a time stand for each file's contents."""
+    """A digest of the package's files and NumPy's version.
+
+    As for Python's own compiled files, a size and a time stand for each file's contents.
+    """
     import numpy
 
     return digest(ascii((sorted(_own_files(errors.PACKAGE)), numpy.__version__)).encode())
@@ -100,7 +104,10 @@ def keep(key: str, value: _T) -> _T:
 def recalled(
     key: str | None, make: Callable[[], _T], keeps: Callable[[_T], bool] = lambda value: True
 ) -> _T:
-    """The value for `key`, or else `make()`. That is kept if it `keeps`, and gave no warning."""
+    """The cached value for `key`, or else `make()`. A key of None bypasses the cache.
+
+    A new value is cached only if `keeps(value)` holds and making it gave no warning.
+    """
     if key is None:
         return make()
     value: _T | None = recall(key)

@@ -30,7 +30,10 @@ _allowances: dict[str, int] = {}
 
 
 def load(key: str) -> memoryview | None:
-    """A large entry is mapped, so that processes share it. A write to it stays in this process."""
+    """The content of the entry for `key`, or None if it is missing, damaged or not to be trusted.
+
+    A large entry is memory-mapped, so that processes share it. A write to it stays in this process.
+    """
     folder, limit = _folder(), _limit()
     path = os.path.join(folder, f"{key}{_ENTRY}")
     try:
@@ -95,6 +98,7 @@ def _limit() -> int:
 
 
 def _start(key: str, pieces: Sequence[bytes | memoryview]) -> bytes:
+    """The bytes that precede an entry's content: the header, the checksum and the padding."""
     checksum = xxhash.xxh3_128(key.encode() + b"\0")
     for piece in pieces:
         checksum.update(piece)
@@ -106,18 +110,19 @@ def _for_owner_alone(path: str, flags: int) -> int:
 
 
 def _without_waiting(path: str, flags: int) -> int:
-    """Opening a pipe would wait for its writer."""
+    """An opener that does not block, as opening a pipe would until its writer came."""
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
 
 def _is_own(status: os.stat_result) -> bool:
-    """Entries are machine code, so nobody else may have been able to write them."""
+    """Whether only this user can have written the file. That matters: entries are machine code."""
     if sys.platform == "win32":
         return True
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _is_private(folder: str) -> bool:
+    """Whether only this user can write to `folder`. It warns if not."""
     if private := _is_own(os.stat(folder)):
         return private
     warnings.warn(

@@ -32,7 +32,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def _end_pauses() -> None:
-    """The thread that paused the collector may not exist in a forked child."""
+    """Turn the collector back on in a forked child, which may lack the thread that paused it."""
     if _pauses:
         _pauses.clear()
         gc.enable()

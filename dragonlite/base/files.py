@@ -153,7 +153,10 @@ def is_text(content: bytes) -> bool:
 
 
 def starts_with(path: StrPath, signature: bytes) -> bool:
-    """False too if the file cannot be read, or is a pipe, from which what is read is gone."""
+    """Whether the file at `path` starts with `signature`.
+
+    It is False for a file that cannot be read, and for a pipe, whose bytes a read would use up.
+    """
     if not os.path.isfile(path):
         return False
     try:

@@ -23,7 +23,10 @@ def to_the_end(action: Callable[[], object]) -> None:
 
 
 def uninterrupted(action: Callable[[], object]) -> None:
-    """Call `action`, which cannot be repeated, in another thread: handlers run only in the main."""
+    """Call `action` exactly once, to its end. Then raise whatever interrupted the wait.
+
+    It runs in another thread, since signal handlers run only in the main one.
+    """
     turn = _thread.allocate_lock()
     outcome: list[BaseException | None] = []
 

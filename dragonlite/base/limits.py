@@ -26,6 +26,8 @@ _held: dict[int, int] = {}
 
 
 class Ceiling(NamedTuple):
+    """A limit on memory, and what sets it, in words for an error."""
+
     nbytes: int
     source: str
 
@@ -76,7 +78,10 @@ def system_ceilings(root: Path) -> Iterator[Ceiling]:
 
 
 def require_memory(nbytes: int, what: str, fix: str, *, more: bool = True) -> None:
-    """Raise `LimitError` unless `nbytes` fit: if `more`, beside the blocks already held."""
+    """Raise `LimitError` unless `nbytes` fit within the memory limit.
+
+    With `more`, they must fit beside the blocks that `count_as_held` has counted.
+    """
     if nbytes < LARGE_BYTES:
         return
     ceiling = memory_ceiling()

@@ -1,4 +1,4 @@
-"""A cache that an object can own: `lru_cache` on a method would tie it into a cycle."""
+"""An LRU cache that an object can own. `lru_cache` on a method would make a reference cycle."""
 
 from __future__ import annotations
 

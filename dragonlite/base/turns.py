@@ -15,9 +15,10 @@ _T = TypeVar("_T")
 
 
 class Turn:
-    """Used as `with turn.lock:`, which runs no Python code that Ctrl-C could cut short.
+    """A reentrant lock that is replaced in a forked child.
 
-    The lock is reentrant, so a thread that is interrupted as it leaves can still run again.
+    It is used as `with turn.lock:`, which runs no Python code that Ctrl-C could cut short. The lock
+    is reentrant, so a thread that is interrupted as it leaves can still run again.
     """
 
     def __init__(self) -> None:
@@ -29,7 +30,7 @@ class Turn:
 
 
 class WatchedTurn(Turn):
-    """The turn of an object that is not meant for several threads. It warns once when they meet."""
+    """The lock of an object that is meant for one thread. It warns once if two contend."""
 
     def __init__(self, what: str, fix: str):
         super().__init__()
@@ -70,7 +71,7 @@ def around_fork(**handlers: Callable[[], object]) -> None:
 
 
 def _renew_all() -> None:
-    """A child has only the thread that forked, so no other would ever give its turn back."""
+    """Replace every lock in a forked child, which lacks the threads that would release them."""
     for turn in _turns:
         turn.renew()
 

@@ -22,7 +22,10 @@ _T = TypeVar("_T")
 
 
 class Call:
-    """`build` gives tensors, maybe nested in lists. It is out of date once `settings()` changes."""
+    """A recorded call of `build`, which is made again when `settings()` or the mode changes.
+
+    `build` gives tensors, which may be nested in lists, tuples and dicts.
+    """
 
     def __init__(self, build: Callable[[], Any], settings: Callable[[], Hashable] = tuple):
         self._build, self._settings = build, settings
@@ -31,6 +34,7 @@ class Call:
         self._remade: dict[tuple[Hashable, Mode], list[Tensor]] = {}
 
     def results(self) -> Any:
+        """Make the call. Each result is marked, so that its `present_form` can replace it."""
         built = self._build()
         marked = [Identity()(y) for y in tensors_in(built)]
         for index, y in enumerate(marked):
@@ -38,6 +42,7 @@ class Call:
         return with_tensors(built, marked)
 
     def present_form(self, index: int, mode: Mode) -> Tensor | None:
+        """The result at `index` as it would be built now in `mode`, or None if it is up to date."""
         # A function gives its precision to the nodes as they are, which keeps their random draws.
         key = self._settings(), self._mode.over(replace(mode, precision=None))
         if key == self._first:
@@ -53,11 +58,14 @@ class Call:
 
 
 def modal(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Marks an operator that reads the mode, so that a function's phase can still decide it."""
+    """Decorate an operator that reads the mode, such as dropout.
+
+    Its call is recorded, so that it is built again if a function is later made in another phase.
+    """
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        if current_mode().phase == "TEST":  # nothing is left open
+        if current_mode().phase == "TEST":  # a function's phase cannot override this one
             return function(*args, **kwargs)
         origin = current_origin()
         args, kwargs = mapped((args, kwargs), copy_if_array)

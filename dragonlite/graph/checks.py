@@ -108,7 +108,7 @@ def require_tensor(value: object, what: str) -> None:
 
 
 def plain(value: Any) -> Any:
-    """NumPy's numbers as Python's, and its arrays and ranges as tuples of those."""
+    """`value` with Python's numbers for NumPy's, and tuples for arrays, lists and ranges."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     return tuple(map(plain, value)) if isinstance(value, list | tuple | range) else value

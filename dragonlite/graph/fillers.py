@@ -33,7 +33,7 @@ def _uniform(shape: _Shape, low: float = 0, high: float = 1) -> Array:
 
 
 def _normal(shape: _Shape, mean: float = 0, std: float = 1, sparse: int = -1) -> Array:
-    """With `sparse`, only about so many of the outputs' weights for each input are not 0."""
+    """Normal values. With `sparse`, only about that many of each input's weights are not 0."""
     if std < 0:
         raise GraphError(f"a normal filler's std is {std}", fix="give a std of 0 or more")
     values = np.asarray(mean + std * new_generator().standard_normal(shape, np.float32))

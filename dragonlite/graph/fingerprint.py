@@ -22,15 +22,15 @@ _PLAIN = frozenset([NoneType, bool, int, float, str, bytes, range, Fraction])
 
 
 class _UsersOwn(Exception):
-    """A class or a function that is not ours, and so may change while our own files do not."""
+    """Raised on meeting a user's class or function, which may change while our files do not."""
 
 
 def fingerprint(
     value: object, inputs: Iterable[Tensor] = (), roots: Iterable[Tensor] = ()
 ) -> str | None:
-    """None if `value` holds something of the user's own making.
+    """A digest of `value`, or None if it holds a class or a function of the user's.
 
-    Graphs are cut at `inputs`. The order in which the nodes behind `roots` were made counts too.
+    Graphs are cut at `inputs`. The digest also covers the order of the nodes behind `roots`.
     """
     description = _Description()
     try:
@@ -44,7 +44,10 @@ def fingerprint(
 
 
 class _Description:
-    """Each object that may be met again gets a line of plain data, and then goes by its number."""
+    """The lines of plain data that a fingerprint hashes.
+
+    A tensor or a size is described once, and is referred to by its line number after that.
+    """
 
     def __init__(self) -> None:
         self.lines: list[object] = []

@@ -36,7 +36,8 @@ if TYPE_CHECKING:
     from dragonlite.graph.tensor import Tensor
 
 
-# Beyond any axis, yet formulas of it fit in 64 bits. `sys.maxsize` is a common end of a slice.
+# A slice's numbers are clamped to this. It is beyond any axis, yet formulas of it fit in 64 bits,
+# which those of `sys.maxsize`, a common end of a slice, would not.
 _FAR = 2**48
 
 
@@ -79,6 +80,7 @@ class Selection(NamedTuple):
 
 
 def _whole(value: Any) -> Dim | None:
+    """`value` as an integer or a symbolic size, or None if it is neither. A bool is neither."""
     if isinstance(value, Size):
         return value
     try:
@@ -112,6 +114,7 @@ def _is_mask(entry: Any) -> bool:
 
 
 def _axes_taken(entry: Any) -> int:
+    """How many of the tensor's axes one item of an index consumes. `...` counts as none."""
     return 0 if entry is None or entry is Ellipsis else entry.ndim if _is_mask(entry) else 1
 
 
@@ -163,7 +166,7 @@ def _slice_range(cut: slice, size: Dim) -> AxisRange:
 
 
 def _fixed_length(start: Any, stop: Any) -> Dim | None:
-    """That of a slice which is written as `i : i + n` or as `i - n : i`."""
+    """The length n of a slice that is written as `i : i + n` or `i - n : i`; otherwise None."""
     for bound, other, kind in (stop, start, Add), (start, stop, Subtract):
         if is_tensor(bound) and type(bound.op) is kind:
             for a, b in (bound.inputs, bound.inputs[::-1])[: 2 if kind is Add else 1]:

@@ -12,9 +12,9 @@ from collections.abc import MutableMapping
 
 
 class Names(MutableMapping[str, "Tensor"]):
-    """Tensors by name, in the order of their coming.
+    """Tensors by name, in the order they were added.
 
-    Some are listed only while others hold them.
+    A loosened tensor is held weakly, so it is listed only while something else keeps it alive.
     """
 
     def __init__(self) -> None:
@@ -42,11 +42,14 @@ class Names(MutableMapping[str, "Tensor"]):
         return {name: x for name in list(self._held) if (x := self.get(name)) is not None}
 
     def was_given(self, name: str) -> bool:
-        """Whether a tensor has had this name, which is so whenever Python collects the tensor."""
+        """Whether a tensor has this name, or had it until it was garbage-collected.
+
+        Names are not reused, so that they do not depend on when the collector runs.
+        """
         return name in self._held
 
     def loosen(self, name: str) -> None:
-        """Stop keeping this tensor alive."""
+        """Hold the tensor of this name by a weak reference from now on."""
         self._held[name] = weakref.ref(self[name])
 
     def is_loose(self, name: str) -> bool:

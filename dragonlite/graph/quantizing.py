@@ -37,18 +37,21 @@ class Site(NamedTuple):
         return type(self.reader.op) in _OUTPUT_AXES
 
     def trail(self) -> Iterator[Tensor]:
-        """The operand, and then each tensor that it is only another view of."""
+        """The operand, then each tensor behind it through reshapes, transposes and identities."""
         yield (x := self.operand)
         while isinstance(x.op, Reshape | Transpose | PassThrough):
             yield (x := x.inputs[0])
 
     def among(self, tensors: Sequence[Tensor]) -> int | None:
-        """The position of the one of `tensors` that it reads, if it reads one."""
+        """The index in `tensors` of the one that this operand is, or is a view of; or None."""
         return next((tensors.index(x) for x in self.trail() if x in tensors), None)
 
 
 def sites_in(nodes: Sequence[Tensor]) -> Iterator[Site]:
-    """The data of each convolution, product and average pooling, and both terms of each sum."""
+    """The operands that can be quantised.
+
+    They are the data of each convolution, product and average pooling, and both terms of each sum.
+    """
     for node in nodes:
         if isinstance(node.op, Conv | MatMul | AvgPool | Add) and node.dtype == FLOAT32:
             yield from (Site(node, position) for position in range(1 + isinstance(node.op, Add)))

@@ -52,7 +52,7 @@ def set_random_seed(seed: int) -> None:
 
 
 def random_state() -> dict[str, Any]:
-    """What all later draws depend on. A stream goes by its place in the order of their making."""
+    """The state that all later draws depend on. Streams are numbered in order of creation."""
     streams = _state.resumed | {
         number: x.read().tolist() for x, number in list(_state.streams.items())
     }
@@ -60,7 +60,7 @@ def random_state() -> dict[str, Any]:
 
 
 def set_random_state(saved: Mapping[str, Any]) -> None:
-    """A stream that a function has yet to make takes its state when it is made."""
+    """Restore what `random_state` gave. A stream that does not exist yet is restored once made."""
     _state.entropy, _state.draws, _state.resumed = (
         saved["entropy"],
         saved["draws"],
@@ -85,6 +85,7 @@ class Reserved(NamedTuple):
 
 
 def reserve(generators: int) -> Reserved:
+    """Set aside the seeds of the next `generators` calls of `new_generator`."""
     with _turn.lock:
         _state.draws += generators
         return Reserved(_state.entropy, _state.draws - generators)

@@ -29,7 +29,7 @@ Axes = int | Sequence[int] | None
 
 
 def _operator(name: str) -> Callable[..., Tensor]:
-    """The method that NumPy's arrays have for the operator of this name, which loads on use."""
+    """A method that calls the function of this name in `ops`, which is imported on first use."""
 
     def method(x: Tensor, /, *arguments: Any, **options: Any) -> Tensor:
         y: Tensor = getattr(importlib.import_module("dragonlite.ops"), name)(
@@ -159,7 +159,7 @@ class Tensor(VariableNode):
     if not TYPE_CHECKING:  # a tensor is not to pass for an ArrayLike
 
         def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-            """Without this, NumPy would take a tensor for a sequence, and index every element."""
+            """Refuse conversion. NumPy would otherwise index every element, as for a sequence."""
             raise DTypeError(
                 f"{self.label} is symbolic, so NumPy cannot read it",
                 origin=current_origin(),
@@ -192,7 +192,7 @@ class Tensor(VariableNode):
         return self
 
     def Fill(self, type: str, **options: Any) -> Self:
-        """Fill it now; or, if it has no shape, once an operator has sized it."""
+        """Give the tensor a value from the named filler: now, or once an operator has sized it."""
         with blaming(current_origin()):
             filler = fillers.filler(type, **options)
             if self._is_new_name() and (workspace := self.workspace):
@@ -256,7 +256,7 @@ class Tensor(VariableNode):
 
     @deferrable
     def reshape(self, shape: Dim | Sequence[Dim], *more: Dim) -> Tensor:
-        """One size may be -1, for whatever remains."""
+        """The same elements in another shape. One size may be -1, for whatever remains."""
         dims = list(as_dims((shape, *more) if more else shape, "a shape"))
         negative = [dim for dim in dims if isinstance(dim, int) and dim < 0]
         if negative not in ([], [-1]):
@@ -279,7 +279,10 @@ class Tensor(VariableNode):
 
     @deferrable
     def dimshuffle(self, *pattern: int | str | Sequence[int | str]) -> Tensor:
-        """The axes in this order. "x" inserts an axis of size 1, and one left out is dropped."""
+        """The tensor with its axes in this order.
+
+        "x" inserts an axis of size 1, and an axis that is left out is dropped.
+        """
         order: Sequence[Any] = pattern
         if len(order) == 1 and isinstance(order[0], list | tuple):
             order = order[0]
@@ -506,6 +509,7 @@ def _equality(kind: str, a: Tensor, b: object) -> Any:
 
 
 def shapes_fit(declared: Shape, shape: Shape) -> bool:
+    """Whether two shapes can be equal. A symbolic size matches any other."""
     return len(declared) == len(shape) and all(
         isinstance(a, Size) or isinstance(b, Size) or a == b
         for a, b in zip(declared, shape, strict=True)

@@ -104,7 +104,7 @@ class VariableNode(Node):
 
     @property
     def name(self) -> str:
-        """A computed tensor that has none gets one now, and so joins its workspace."""
+        """The tensor's name. A computed one with no name gets one now, and joins its workspace."""
         variable = self._variable
         if variable.stated_name or variable.automatic_name or self.op is None:
             return variable.stated_name or variable.automatic_name
@@ -160,7 +160,7 @@ class VariableNode(Node):
 
     @property
     def lr_mult(self) -> float | None:
-        """If set, it replaces the multiplier that an updater or a prototxt gave this variable."""
+        """Its learning rate's multiplier. If set, it overrides an updater's or a prototxt's."""
         return self._variable.lr_mult
 
     @lr_mult.setter

@@ -38,7 +38,7 @@ from dragonlite.graph.tensor import Tensor, shapes_fit
 
 TensorOrName: TypeAlias = Tensor | str
 
-# One for all workspaces, which thus stay plain data. Only the giving of names takes it.
+# The lock for giving names. All workspaces share it, so that they stay plain data.
 _naming = Turn()
 
 
@@ -133,7 +133,7 @@ class Workspace:
         return name
 
     def _leave_to_others(self, tensor: Tensor) -> None:
-        """Keep the tensor's name only for as long as something else holds the tensor."""
+        """Hold `tensor` weakly, so that it is listed only while something else keeps it alive."""
         self._tensors.loosen(tensor.name)
 
     def _add_gradient(self, gradient: Tensor, of: Tensor) -> str:
@@ -165,7 +165,7 @@ class Workspace:
         return x
 
     def _declare(self, name: str, dtype: DTypeLike | None) -> Tensor:
-        """A tensor of this very name, which is new, with no fixed shape."""
+        """Declare a tensor with no fixed shape under exactly this name, which must be unused."""
         if not name:
             raise ArgumentError("a tensor cannot be fed under an empty name", fix="name it")
         x = Tensor(None, None, dtype)
@@ -251,7 +251,10 @@ class Workspace:
         return list(values)
 
     def _warn_of_namesakes(self, saved: Mapping[str, Array], file: str) -> None:
-        """A model that is built again gets numbered names, which its predecessor's file lacks."""
+        """Warn if the file restores an older copy of a variable, and not the newest.
+
+        A model that is built again gets numbered names, such as `w_1`, which the file lacks.
+        """
         plain = {(plain_name(name), array.shape): name for name, array in saved.items()}
         for name, x in self._tensors.alive().items():
             twin = x.storage and is_state(x) and plain.get((plain_name(name), x.storage.shape))

@@ -24,6 +24,7 @@ _building = ContextVar("building a model", default=False)
 
 
 def called(model: Model, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """The outputs of calling `model`, recorded so that later hooks or freezing rebuild them."""
     inputs = tuple(Tensor.of(x) if isinstance(x, np.ndarray) else x for x in inputs)
     options = {name: copy_if_array(x) for name, x in options.items()}
     return Call(lambda: _built(model, inputs, options), model._call_settings).results()
@@ -43,6 +44,7 @@ def _built(model: Model, inputs: tuple[Any, ...], options: dict[str, Any]) -> An
 
 
 def users_build(model: Model, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Run the model's own `build`. The outermost call also checks for stray variables."""
     outermost = not _building.get()
     with setting(_building, True):
         outputs = model.build(*inputs, **options)
@@ -52,7 +54,7 @@ def users_build(model: Model, inputs: tuple[Any, ...], options: dict[str, Any]) 
 
 
 def _warn_of_strays(model: Model, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    """A variable that the model reads and does not hold would never be trained or saved."""
+    """Warn of a variable that the model reads but does not hold: it would not train or be saved."""
     own = set(paths_of(model).values())
     for x in leaves(outputs, set(inputs)):
         if x.is_variable and is_learning(x, Training()) and x not in own:

@@ -46,7 +46,10 @@ class Graph(Model):
         return {x.name or f"variable:{index}": x for index, x in enumerate(variables)}
 
     def _entries(self) -> dict[str, Entry]:
-        """The numbers in the variables' names depend on what else their workspace has held."""
+        """The keys of its `state_dict`: the variables' names, renumbered from the start.
+
+        The workspace's own numbers depend on what else it has held, so they would not be stable.
+        """
         entries, counts = {}, Counter[str]()
         for name, x in self._own_state().items():
             key = plain_name(name).replace("/", ".")

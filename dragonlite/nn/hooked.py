@@ -68,7 +68,11 @@ def _replacements(hook: Attachment, returned: Any, old: Sequence[Array]) -> list
 
 @dataclass(frozen=True, eq=False)
 class _Firing(HostOp, MultipleResults):
-    """Passes on its inputs, as the hooks leave them: the bottoms, the tops, and then others."""
+    """A host operator that runs the hooks of one moment.
+
+    Its inputs are the bottoms, the tops and then any others. It returns them all, with whatever the
+    hooks replaced.
+    """
 
     hooks: Hooks
     moment: str
@@ -80,7 +84,7 @@ class _Firing(HostOp, MultipleResults):
 
     @property
     def name(self) -> str:
-        """For errors."""
+        """What errors call this operator."""
         return "hook " + ", ".join(hook.name for hook in self.hooks)
 
     def results(self, *inputs: Tensor) -> list[Spec]:
@@ -121,10 +125,12 @@ def _or_zeros(diff: Tensor | None, x: Tensor) -> Tensor:
 
 
 def _entered(hooks: Hooks, bottoms: list[Tensor], token: Tensor) -> list[Tensor]:
+    """The bottoms and the token after the "forward_pre" hooks."""
     return _Firing(hooks, "forward_pre", len(bottoms), 0).on(*bottoms, token)
 
 
 def _left(hooks: Hooks, bottoms: list[Tensor], token: Tensor, tops: list[Tensor]) -> list[Tensor]:
+    """The tops after the "forward" hooks. Their gradient fires the "backward" hooks."""
     others = [token]
     if any(hook.moment == "backward" for hook in hooks):
         others += _side_inputs(bottoms, tops)
@@ -146,6 +152,7 @@ def _side_inputs(bottoms: list[Tensor], tops: list[Tensor]) -> list[Tensor]:
 def built_with_hooks(
     hooks: Hooks, build: Callable[..., Any], inputs: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
+    """`build(*inputs, **options)`, between the operators that fire `hooks`."""
     bottoms = tensors_in((inputs, options))
     # The token keeps the first hooks alive, even if the call reads none of its inputs.
     *bottoms, token = call_for_several(

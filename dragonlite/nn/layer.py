@@ -11,15 +11,15 @@ from dragonlite.nn.model import Model
 
 
 class StandardLayer(CheckedSettings, Model):
-    """A layer of ours."""
+    """The base of built-in layers, which names their variables and catches misspelt settings."""
 
     def _variable(
         self, own: str, shape: tuple[int, ...], name: str | None, dtype: DTypeLike | None = None
     ) -> Tensor:
-        """A variable called `own`, under the layer's `name`.
+        """Declare the variable `<name>/<own>`. With no `name`, the layer's class gives the prefix.
 
-        That of a layer with no name leaves the workspace with the layer and its graphs. So a
-        notebook's cell that runs again gives back its old model's memory.
+        The workspace holds an unnamed layer's variable weakly, so it goes with the layer and its
+        graphs. A notebook's cell that runs again thus frees its old model's memory.
         """
         with name_scope(name or type(self).__name__):
             x = Tensor(own, shape, dtype)

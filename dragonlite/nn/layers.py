@@ -43,7 +43,7 @@ class Linear(Dense):
 
 
 class Embedding(StandardLayer):
-    """A row of `weight` for each index. That of `padding_index` starts at 0, and does not train."""
+    """A row of `weight` for each index. The row `padding_index` starts at 0 and does not train."""
 
     def __init__(
         self, count: int, width: int, padding_index: int | None = None, name: str | None = None

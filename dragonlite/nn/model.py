@@ -20,19 +20,19 @@ if TYPE_CHECKING:
 
 
 class Prediction(NamedTuple):
-    """What a model says of a batch, and how to read it."""
+    """A model's scores for a batch, and what their axes mean."""
 
     scores: Tensor
     #: The model's own loss, if it has one.
     loss: Tensor | None = None
     class_axis: int = -1
-    #: Among the other axes.
+    #: The axis of the time steps, counted without the class axis.
     time_axis: int = 1
     ignore_label: int | None = None
 
 
 class Training(NamedTuple):
-    """What a model itself says about training a variable, as a prototxt does."""
+    """A model's own training settings for one variable, such as a prototxt's multipliers."""
 
     gradient: Tensor | None = None
     lr_mult: float = 1
@@ -122,7 +122,7 @@ class Model:
         return type(self).__name__
 
     def _device(self) -> Device | None:
-        """Where to run it. None leaves that to its tensors."""
+        """The device to run the model on, or None to leave that to its tensors."""
         return current_device()
 
     def _predict(self, inputs: Sequence[Tensor], labels: Tensor) -> Prediction:
@@ -143,7 +143,7 @@ class Model:
         return {name: x for name, x in _attributes(self) if isinstance(x, Model)}
 
     def _own_state(self) -> dict[str, Tensor]:
-        """By the name that it has in this model, such as "weight"."""
+        """The variables that it holds directly, by their local names, such as "weight"."""
         from dragonlite.graph.tensor import Tensor
         from dragonlite.graph.workspace import is_state
 
@@ -151,7 +151,7 @@ class Model:
         return {name: x for name, x in tensors if is_state(x) or x.filler}
 
     def _entries(self) -> dict[str, Entry]:
-        """Its own part of a `state_dict`."""
+        """The entries of a `state_dict` for the variables that it holds directly."""
         return {name.replace("/", "."): Entry(x) for name, x in self._own_state().items()}
 
     def _key_of(self, child: str) -> str:
@@ -186,7 +186,7 @@ class Model:
 
 
 def _attributes(model: Model) -> Iterator[tuple[str, object]]:
-    """With lists and dicts opened."""
+    """Each attribute of `model` with its path. Lists, tuples and dicts yield their items."""
     stack: list[tuple[str, object]] = list(vars(model).items())[::-1]
     opened = set()
     while stack:
@@ -205,7 +205,7 @@ def _is_parameter(x: Tensor) -> bool:
 
 
 def is_learning(x: Tensor, training: Training) -> bool:
-    """Whether it is a parameter that is not frozen."""
+    """Whether `x` is a parameter that is not frozen."""
     return _is_parameter(x) and (training.lr_mult if x.lr_mult is None else x.lr_mult) != 0
 
 
@@ -221,7 +221,7 @@ def descendants(model: Model) -> Iterator[tuple[str, Model]]:
 
 
 def state_of(model: Model) -> dict[str, Tensor]:
-    """An anonymous variable goes by its path of attributes."""
+    """The variables of `model` and its children, by name; an anonymous one by its path."""
     names: dict[Tensor, str] = {}
     taken = set()
     for path, part in descendants(model):
@@ -246,7 +246,7 @@ def paths_of(model: Model) -> dict[str, Tensor]:
 
 
 def training_of(model: Model) -> dict[Tensor, Training]:
-    """For each parameter."""
+    """The training settings of each parameter of `model` and its children."""
     pairs = (pair for _, part in descendants(model) for pair in part._own_training().items())
     return {x: training for x, training in pairs if _is_parameter(x)}
 

@@ -34,7 +34,10 @@ _NONLINEARITIES = {"relu": ops.relu, "tanh": ops.tanh}
 
 
 class _Packed(StandardLayer):
-    """Keeps all weights in one vector, as cuDNN does: every matrix, and then every bias."""
+    """The base of recurrent layers and cells.
+
+    It keeps all weights in one vector, as cuDNN does: every matrix, and then every bias.
+    """
 
     _gates: ClassVar[int]
     _states: ClassVar[int] = 1
@@ -42,7 +45,7 @@ class _Packed(StandardLayer):
     def _declare(
         self, input_sizes: Sequence[int], hidden_size: int, name: str | None, dtype: DTypeLike
     ) -> None:
-        """`input_sizes` has an entry for each `layer_id`."""
+        """Declare and initialise the packed weights. `input_sizes` has one for each `layer_id`."""
         self.input_size = whole_number(input_sizes[0], "input_size", 1)
         self.hidden_size = whole_number(hidden_size, "hidden_size", 1)
         gates = self._gates
@@ -92,7 +95,7 @@ class _Packed(StandardLayer):
                 self.set_param(layer_id, param_id, kind, draw(shape))
 
     def _blocks(self) -> Iterator[tuple[str, int, int, tuple[int, ...]]]:
-        """For all the gates together: PyTorch's name, the `layer_id`, the start and the shape."""
+        """Each matrix or bias of all gates together: PyTorch's name, `layer_id`, start, shape."""
         for (kind, layer_id, param_id), (rows, *columns) in self._shapes.items():
             if param_id % self._gates == 0:
                 name = ("weight" if kind == "matrix" else "bias") + ("_hh" if param_id else "_ih")
@@ -126,7 +129,11 @@ class _Packed(StandardLayer):
         return list(parts.values())
 
     def _stepper(self, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Callable[..., Any]]:
-        """The gates' sums from `x`, and the function from those and the states to the next."""
+        """The input's part of the gates' pre-activations, and the function for one step.
+
+        That function takes one step of those pre-activations and the states, and gives the next
+        states.
+        """
         from_input, from_hidden, input_bias, hidden_bias = weights
         recurrent = from_hidden.T
 
@@ -150,7 +157,7 @@ class _Packed(StandardLayer):
         return self._fitted(x, (*x.shape[:-1], self.input_size))
 
     def _fitted(self, x: Tensor | None, shape: Shape) -> Tensor:
-        """Zeros if `x` is None."""
+        """`x` in the weights' dtype, checked to have this shape; or zeros if `x` is None."""
         if x is None:
             return full(0, shape, self.weights.dtype)
         require_tensor(x, f"a state of {type(self).__name__}")
@@ -229,7 +236,7 @@ class _Sequence(_Packed):
         required_cell: bool = False,
         lengths: Tensor | None = None,
     ) -> Any:
-        """y, [y, hy] or [y, hy, cy].
+        """Run over whole sequences. Returns y, followed in a list by hy and cy if required.
 
         `x` is (steps, batch, input_size) and y (steps, batch, directions * hidden_size).
         States are (layers * directions, batch, hidden_size), and start as zeros if not given.
@@ -280,7 +287,7 @@ class _Sequence(_Packed):
 
 @graph_function
 def live_steps(x: Tensor, lengths: Tensor) -> Tensor:
-    """A mask of shape (steps, batch, 1)."""
+    """A mask of shape (steps, batch, 1), true at the steps within each sequence's length."""
     steps, batch, _ = x.shape
     return (ops.arange(steps)[:, None] < checked_lengths(lengths, batch, steps, "length"))[
         ..., None
@@ -290,6 +297,7 @@ def live_steps(x: Tensor, lengths: Tensor) -> Tensor:
 def while_live(
     step: Callable[..., Any], sums: Tensor, live: Tensor, *states: Tensor
 ) -> list[Tensor]:
+    """One `step`, which leaves the states of sequences that have ended as they are."""
     return [ops.where(live, new, old) for new, old in zip(step(sums, *states), states, strict=True)]
 
 

@@ -40,7 +40,7 @@ def write_weights(path: StrPath, values: Mapping[str, Array]) -> None:
 
 
 def read_weights(path: StrPath) -> dict[str, Array]:
-    """The library's own reader for NumPy would refuse bfloat16."""
+    """The arrays in a safetensors file, decoded here since its NumPy reader refuses bfloat16."""
     name = os.fspath(path)
     content = read_bytes(name, "safetensors file")
     try:

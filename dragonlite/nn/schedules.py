@@ -1,4 +1,4 @@
-"""Schedules. Each gives the factor of an updater's `base_lr` for the update after so many."""
+"""Learning-rate schedules. Each maps the count of updates so far to a factor for `base_lr`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def state_of_schedule(schedule: Any) -> Any:
 
 class _Schedule(CheckedSettings):
     def state_dict(self) -> dict[str, Any]:
-        """What it has learned. Most schedules depend on the count of updates alone."""
+        """The state to save. It is empty for a schedule that depends only on the update count."""
         return {}
 
     def load_state_dict(self, values: Mapping[str, Any]) -> None:
@@ -28,7 +28,7 @@ class _Schedule(CheckedSettings):
 
 
 class WarmUp(_Schedule):
-    """Rises evenly to 1 over so many updates. The schedule `then` starts after those."""
+    """A factor that rises linearly to 1 over `steps` updates. The schedule `then` follows."""
 
     def __init__(self, steps: int, then: Schedule | None = None):
         self.steps, self.then = whole_number(steps, "steps", 0), then
@@ -46,7 +46,7 @@ class WarmUp(_Schedule):
 
 
 class Cosine(_Schedule):
-    """Falls from 1 to `floor` along half a cosine, over so many updates, and stays there."""
+    """A factor that falls from 1 to `floor` along half a cosine over `steps` updates, and stays."""
 
     def __init__(self, steps: int, floor: float = 0.0):
         self.steps, self.floor = whole_number(steps, "steps", 1), number(floor, "floor", 0)
@@ -57,7 +57,7 @@ class Cosine(_Schedule):
 
 
 class Steps(_Schedule):
-    """Is multiplied by `factor` after every so many updates, or after each count in a list."""
+    """Step decay: multiplies the rate by `factor` every `at` updates, or at each listed count."""
 
     def __init__(self, at: int | Sequence[int], factor: float = 0.1):
         self.at = (
@@ -74,7 +74,7 @@ class Steps(_Schedule):
 
 
 class Plateau(_Schedule):
-    """Is multiplied by `factor` once more than `patience` observations have brought no new best.
+    """Multiplies the rate by `factor` after more than `patience` observations with no new best.
 
     A new best is lower, or with `mode="max"` higher, by a share `threshold`.
     """

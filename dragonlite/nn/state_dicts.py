@@ -20,7 +20,7 @@ _MOST_LISTED = 8
 
 
 def _entries(model: Model, prefix: str = "", within: tuple[int, ...] = ()) -> dict[str, Entry]:
-    """As in PyTorch, what is shared comes once for each path to it."""
+    """The entries of `model` and its children, by key. As in PyTorch, a shared one has several."""
     found = {prefix + key: entry for key, entry in model._entries().items()}
     for name, child in model._children().items():
         if id(child) not in (inside := (*within, id(model))):
@@ -48,7 +48,7 @@ def _listed(title: str, items: Sequence[str]) -> list[str]:
 
 
 def load_state_dict(model: Model, values: Mapping[str, Any], strict: bool, source: str) -> Mismatch:
-    """`source` is what errors call the values."""
+    """Give `model` these values, all or none. `source` is what errors call them."""
     if not isinstance(values, Mapping):
         raise DTypeError(
             f"a state is a dict, not {type(values).__name__}", fix="for a file, use load_weights"

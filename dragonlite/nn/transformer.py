@@ -27,7 +27,7 @@ from dragonlite.ops.settings import number, whole_number
 
 
 class KeyValueCache:
-    """What attention layers have seen of `batch` sequences, each of up to `capacity` tokens.
+    """The keys and values seen so far of `batch` sequences, each of up to `capacity` tokens.
 
     Each call of a function that uses it adds its tokens, so the next attends to those too. Give
     the same cache to every layer of a model.
@@ -47,17 +47,17 @@ class KeyValueCache:
         return int(self._length.get_value())
 
     def reset(self) -> None:
-        """Forget them, to begin other sequences."""
+        """Empty the cache, to begin other sequences."""
         for x in (self._length, *itertools.chain(*self._stores.values())):
             x._held().zero()
 
     def positions(self, tokens: Tensor) -> Tensor:
-        """The place in its sequence of each new one of (batch, length, ...) `tokens`."""
+        """The position in its sequence of each of the new (batch, length, ...) `tokens`."""
         places: Tensor = _positions(tokens, self._length, self._capacity)
         return places
 
     def _extended(self, layer: Model, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The layer's stored keys and values, then these (batch, heads, length, width) ones."""
+        """The layer's cached keys and values, with these (batch, heads, length, width) added."""
         batch, heads, count, width = keys.shape
         message = f"a batch of {{}} does not fit a cache for {self._batch}"
         require_equal(batch, self._batch, message, batch, fix="give the cache that batch")
@@ -127,7 +127,10 @@ class MultiheadAttention(StandardLayer):
         return y
 
     def _projected(self, x: Tensor, first: int, count: int) -> list[Tensor]:
-        """So many of the queries, keys and values of `x`, as (batch, heads, length, width)."""
+        """Project `x` to `count` of (queries, keys, values), starting from the one at `first`.
+
+        Each has the shape (batch, heads, length, width).
+        """
         require_equal(x.ndim, 3, "attention needs (batch, length, width), got shape {}", x.shape)
         rows = slice(first * self.width, (first + count) * self.width)
         bias = None if self.in_proj_bias is None else self.in_proj_bias[rows]

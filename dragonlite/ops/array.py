@@ -190,7 +190,7 @@ def tile(x: Tensor, repeats: int | Sequence[int]) -> Tensor:
 
 @graph_function
 def channel_shuffle(x: Tensor, group: int, axis: int = 1) -> Tensor:
-    """The channels dealt out anew: first the first of each of `group` groups, then the second."""
+    """ShuffleNet's shuffle: the channels of `group` groups, interleaved."""
     axis, groups = normalize_axis(axis, x.ndim), whole_number(group, "group", 1)
     each = x.shape[axis] // groups
     message = f"{{}} channels cannot be split into {groups} groups"
@@ -265,7 +265,7 @@ def flip(x: Tensor, axis: int | Sequence[int] | None = None) -> Tensor:
 
 @graph_function
 def roll(x: Tensor, shift: int | Sequence[int], axis: int | Sequence[int] | None = None) -> Tensor:
-    """Elements moved on by `shift`, and round from the end. With no `axis`, as if flattened."""
+    """`x` shifted by `shift` along `axis`, wrapping round. With no `axis`, as if flattened."""
     if axis is None:
         return roll(x.reshape((x.size,)), shift, 0).reshape(x.shape)
     shifts, axes = as_dims(shift, "shift"), constant_shape(as_dims(axis, "axis"))

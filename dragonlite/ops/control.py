@@ -42,7 +42,7 @@ def _inner_nodes(outputs: Sequence[Tensor], given: Iterable[Tensor]) -> list[Ten
 
 
 def fitted(new: Tensor, old: Tensor) -> Tensor:
-    """A state's next value, which must have the shape and the kind of its last."""
+    """`new`, a loop state's next value, checked against `old` and given its shape and dtype."""
     message, fix = "a state of shape {} is followed by one of shape {}", "keep each state's shape"
     require_same_shape(old.shape, new.shape, message, old.shape, new.shape, fix=fix)
     if is_float(new.dtype) and not is_float(old.dtype):
@@ -60,10 +60,11 @@ def scanned(
     count: Dim,
     reverse: bool = False,
 ) -> list[Tensor]:
-    """The last states, and then each output's stack. `step(states, items)` gives both, flat.
+    """Build a loop of `count` steps. Returns the final states, and then each output's stack.
 
-    `others` are all else that it reads. Unlike the bare operator, this lets a step draw random
-    numbers, update variables and check indices.
+    `step(states, items)` gives the next states and the outputs in one flat list. `others` are all
+    else that it reads. Unlike the bare operator, this lets a step draw random numbers, update
+    variables and check indices.
     """
     tick = Tensor.leaf((), INT64)
     outside = set(others)
@@ -77,7 +78,8 @@ def scanned(
         fix = "use a cell, or a Python loop, for one of the two"
         raise GraphError(f"a loop's body has {what}", origin=inner.origin, fix=fix)
 
-    # A variable that the step updates is one more state, but a stream only moves with the step.
+    # A variable that the step updates becomes one more state. A random stream does not: its
+    # counter is offset by the step number.
     updates = carried_updates(
         results, {x for node in nodes for x in node.inputs if x in outside and x.op}
     )
@@ -91,7 +93,7 @@ def scanned(
         list(itertools.islice(built, n))
         for n in (len(states), len(results) - len(states), len(carried), len(checks))
     )
-    # The operator needs a state, so the last tick is one.
+    # `Scan` needs at least one state, so the step number is carried as one too.
     starts = (
         states
         | {leaf: x for x, leaf in carried.items()}
@@ -162,6 +164,7 @@ def _item_like(stack: Tensor) -> Tensor:
 
 
 def as_condition(x: Tensor) -> Tensor:
+    """`x`, which must have one element, as a boolean scalar."""
     require_equal(
         x.size, 1, "a condition has shape {}", x.shape, fix="give one value, or use ops.where"
     )

@@ -43,7 +43,7 @@ def _window(x: Tensor, w: Tensor, stride: Ints, pad: Ints, dilation: Ints, group
 
 
 def padding_to_keep(size: Shape, window: Window) -> list[Dim]:
-    """For each axis, the total with which the result has this size over the stride."""
+    """The total "same" padding for each axis, which makes the output size ceil(size / stride)."""
     return [
         larger((ceil_div(dim, step) - 1) * step + window.span(axis) - dim, 0)
         for axis, (dim, step) in enumerate(zip(size, window.stride, strict=True))
@@ -51,7 +51,7 @@ def padding_to_keep(size: Shape, window: Window) -> list[Dim]:
 
 
 def padded_to_keep_size(x: Tensor, window: Window) -> tuple[Tensor, tuple[int, ...]]:
-    """`x` with the padding that a window cannot add by itself, and what is left to the window."""
+    """Split "same" padding: `x` with the uneven part applied, and the rest for the window."""
     totals = padding_to_keep(x.shape[2:], window)
     even = tuple(total // 2 if isinstance(total, int) else 0 for total in totals)
     rests = [total - 2 * each for total, each in zip(totals, even, strict=True)]
@@ -61,6 +61,7 @@ def padded_to_keep_size(x: Tensor, window: Window) -> tuple[Tensor, tuple[int, .
 
 
 def _applied(op: Conv | ConvDataGrad, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    """`op(x, w)` plus the bias, in the common float dtype and the current precision."""
     dtype = common_dtype([x, w], floating=True)
     x, w = x.astype(dtype), w.astype(dtype)
     op = replace(op, precision=current_mode().precision)
@@ -93,6 +94,7 @@ def _transposed_for(x: Tensor, group: int, num_output: int | None, kernel: Ints 
 
 
 def _require_stated(w: Tensor, outputs: Dim, num_output: int | None, kernel: Ints | None) -> None:
+    """Require the filters to agree with `num_output` and `kernel`, where those are given."""
     require_outputs(outputs, num_output)
     if kernel is not None and _kernel_for(w, kernel) != w.shape[2:]:
         message = f"the kernel is {kernel}, but the filters have shape {w.shape}"

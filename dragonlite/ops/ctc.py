@@ -44,6 +44,7 @@ class CheckedLabels(CheckedIndices, saved_as="checked_labels"):
 
 
 def checked_lengths(given: Tensor, batch: Dim, most: Dim, name: str) -> Tensor:
+    """One length for each sequence of the batch, as int64, checked to be from 0 to `most`."""
     message = f"the {name}s have shape {{}}, but the batch has {{}} sequences"
     require_same_shape(given.shape, (batch,), message, given.shape, batch)
     fix = "give lengths that do not exceed the padded length"

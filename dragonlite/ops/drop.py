@@ -30,6 +30,7 @@ def drop_path(x: Tensor, ratio: float = 0.2) -> Tensor:
 
 @graph_function
 def drop_blocks(x: Tensor, ratio: float | Tensor, side: int, stream: Tensor) -> Tensor:
+    """`drop_block` on a given random stream, in any phase."""
     x, size = floating(x), x.shape[2:]
     require_at_least(x.ndim, 3, "drop_block needs (N, C, ...) images, got shape {}", x.shape)
     corners = tuple(dim - side + 1 for dim in size)

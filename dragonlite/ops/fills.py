@@ -131,7 +131,7 @@ def multinomial(logits: Tensor, samples: int = 1) -> Tensor:
 
 @graph_function
 def _whole_numbers(stream: Tensor, shape: ShapeLike, count: int) -> Tensor:
-    """Two draws make one, since a float32 has too few bits for a wide range."""
+    """Random int64 below `count`. Each takes two draws, since a float32 has too few bits."""
     dims, unit = _shape(shape), 2**RANDOM_BITS
     coarse, fine = ((uniform(stream, dims, draw) * unit).astype(INT64) for draw in range(2))
     wide: Tensor = coarse * unit + fine

@@ -64,7 +64,7 @@ def segment_sum(values: Tensor, segments: Tensor, count: Dim) -> Tensor:
 
 @graph_function
 def put_along_axis(x: Tensor, indices: Tensor, values: TensorLike, axis: int = -1) -> Tensor:
-    """`x` with `values` where `take_along_axis` would read. Of several for one place, the last."""
+    """`x` with `values` written where `take_along_axis` would read. The last of repeats wins."""
     axis = normalize_axis(axis, x.ndim)
     require_equal(
         indices.ndim, x.ndim, "indices of shape {} do not fit shape {}", indices.shape, x.shape

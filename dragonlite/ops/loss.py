@@ -86,7 +86,10 @@ def read_labels(scores: Tensor, labels: Tensor, axis: int, ignore_label: int | N
 
 
 def warn_if_transposed(labels: Shape, predictions: Shape) -> None:
-    """Labels may have any shape of the right size, as in Caffe. But this one is a mistake."""
+    """Warn if the labels' shape looks like a transpose of the predictions'.
+
+    Labels may have any shape of the right size, as in Caffe, so this cannot be an error.
+    """
     given, wanted = ([dim for dim in shape if dim != 1] for shape in (labels, predictions))
     swapped = Counter(given) == Counter(wanted) or any(
         isinstance(a, int) and isinstance(b, int) and a != b
@@ -204,6 +207,7 @@ def sigmoid_cross_entropy(logits: Tensor, targets: Tensor, reduction: str = "mea
 
 
 def _focused(losses: Tensor, miss: Tensor, gamma: float) -> Tensor:
+    """`losses` times the focal weight `miss ** gamma`, where `miss` is 1 - p."""
     return losses * maximum(miss, _LEAST_MISS) ** number(gamma, "gamma", 0)
 
 

@@ -72,11 +72,12 @@ def max_pool_with_index(x: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
 
 
 def averaged(x: Tensor, geometry: Geometry) -> Tensor:
+    """Average pooling of `x`. One window over the whole image becomes a mean, which is faster."""
     window, size, out = geometry
     covers = all(
         smaller(kernel, dim) == dim for kernel, dim in zip(window.kernel, size, strict=True)
     )
-    if covers and set(out) == {1} and not any(window.pad):  # a reduction shares out one window
+    if covers and set(out) == {1} and not any(window.pad):  # threads can share a reduction
         return x.mean(range(2, x.ndim), keepdims=True)
     return AvgPool(window, size, out)(x)
 

@@ -30,7 +30,7 @@ Anchors = tuple[tuple[float, float], ...]
 def anchor_sizes(
     base: int, ratios: Sequence[float], scales: Sequence[float], halves_up: bool = False
 ) -> Anchors:
-    """A square of side `base` at each ratio of height to width, in whole pixels, at each scale.
+    """The anchors' sizes: a square of side `base` at each aspect ratio, rounded, at each scale.
 
     Faster R-CNN rounds a half to the even number, and its ports to C++ round it up.
     """
@@ -170,7 +170,7 @@ def by_level(
 
 @dataclass(frozen=True)
 class Propose(HostOp, saved_as="propose"):
-    """Its inputs are any feature maps, then the scores, the offsets and the images' sizes."""
+    """`Proposals` as an operator. It takes any feature maps, scores, offsets and image sizes."""
 
     proposals: Proposals
 

@@ -17,6 +17,7 @@ from dragonlite.ops.arithmetic import where
 from dragonlite.ops.array import arange, element
 from dragonlite.ops.settings import number
 
+# What `substream` adds to the key and the counter, for each number.
 _STREAM_GAP = 2**27
 
 
@@ -37,7 +38,7 @@ def substream(stream: Tensor, number: int) -> Tensor:
 
 
 def uniform(stream: Tensor, shape: Shape, draw: int = 0) -> Tensor:
-    """Numbers in [0, 1) from the state of `stream`. Each `draw` gives others from that state."""
+    """Numbers in [0, 1) from the state of `stream`. Each value of `draw` gives independent ones."""
     count = product(shape)
     positions = arange(count).reshape(shape)
     positions = (positions + draw * count if draw else positions).astype(UINT32)

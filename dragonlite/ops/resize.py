@@ -59,7 +59,11 @@ def _new_size(x: Tensor, size: TargetSize, scale: Scale) -> Shape:
 
 
 def _cheapest_first(shape: Shape, size: Shape) -> list[tuple[int, Dim]]:
-    """Each axis that changes, with its size. The last is slowest, so it meets the least data."""
+    """Each axis that changes, with its new size, in the order in which to resize them.
+
+    Axes that shrink go first. Resizing the last axis is slowest, so it is done when the tensor is
+    smallest.
+    """
     changes = [(axis, new) for axis, new in enumerate(size, 2) if new != shape[axis]]
     shrinking = [(axis, new) for axis, new in changes if example(new) < example(shape[axis])]
     return shrinking + [change for change in reversed(changes) if change not in shrinking]

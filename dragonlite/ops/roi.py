@@ -48,7 +48,7 @@ def _rounded(x: Tensor) -> Tensor:
 
 
 def _extents(first: Tensor, stop: Tensor, size: Dim) -> Tensor:
-    """Two (regions, bins) of whole floats as one (regions, bins, 2) of places in the image."""
+    """Each bin's first and stop pixels, as int64 (regions, bins, 2) clipped to the image."""
     return clip(where(arange(2) < 1, first[..., None], stop[..., None]).astype(INT64), 0, size)
 
 

@@ -24,7 +24,7 @@ Taps: TypeAlias = list[tuple[Tensor, Tensor]]
 
 # Far places and NaN must not reach the conversion to integers.
 _FAR = 2.0**24
-# That of OpenCV and PyTorch.
+# The cubic filter's coefficient in OpenCV and PyTorch.
 CUBIC_SLOPE = -0.75
 
 
@@ -36,6 +36,7 @@ def cubic_share(distance: Tensor, slope: float = CUBIC_SLOPE) -> Tensor:
 
 
 def _taps(places: Tensor, mode: str) -> Taps:
+    """The pixels that `mode` interpolates between for each place, each with its weight."""
     places = where(abs(places) < _FAR, places, -_FAR)
     if mode == "nearest":
         return [(round(places).astype(INT64), full(1, places.shape, places.dtype))]
@@ -47,12 +48,15 @@ def _taps(places: Tensor, mode: str) -> Taps:
 
 
 def _within(taps: Taps, size: Dim) -> Taps:
-    """A pixel outside the image has no share."""
+    """`taps` clamped to the image, with a weight of 0 for each pixel that was outside."""
     return [(clip(i, 0, size - 1), where((i >= 0) & (i < size), share, 0)) for i, share in taps]
 
 
 def _blended(x: Tensor, axes: Sequence[Taps], images: Tensor) -> Tensor:
-    """Samples of (N, C, ...) images, as (count, C, ...). `images` numbers that of each count."""
+    """Interpolated samples of (N, C, ...) images, as (count, C, ...).
+
+    `axes` has the taps along each spatial axis, and `images` the image that each sample reads.
+    """
     pixels = x.transpose((0, *range(2, x.ndim), 1)).reshape(
         (x.shape[0] * product(x.shape[2:]), x.shape[1])
     )
@@ -81,7 +85,7 @@ def bilinear_at(x: Tensor, columns: Tensor, rows: Tensor, images: Tensor | None 
 
 
 def _padded_place(places: Tensor, size: Dim, padding: str, align_corners: bool) -> Tensor:
-    """The place within the image that each stands for."""
+    """`places` moved inside the image, as "border" or "reflection" padding does."""
     last = full(size - 1, (), places.dtype)
     if padding == "reflection":
         margin = 0 if align_corners else 0.5

@@ -24,7 +24,10 @@ ShapeRule: TypeAlias = Callable[..., Shape]
 
 
 def sizes(**rules: ShapeRule) -> Callable[[Callable[_P, Tensor]], Callable[_P, Tensor]]:
-    """Let an operator size its weights, in this order. Its first argument is the input."""
+    """Decorate an operator so that it gives shapes to weights that were declared without one.
+
+    `rules` has a rule for each such parameter, applied in order. The first argument is the input.
+    """
 
     def decorate(operator: Callable[_P, Tensor]) -> Callable[_P, Tensor]:
         @functools.wraps(operator)
@@ -58,6 +61,7 @@ def _may_wait(w: object) -> bool:
 def _filled_for(
     rules: Mapping[str, ShapeRule], first: str, arguments: Mapping[str, Any], x: Tensor
 ) -> Tensor:
+    """Size and fill the waiting weights for the input `x`, which is returned."""
     known = {**arguments, first: x}
     for name, rule in rules.items():
         if known[name] is None:

@@ -85,7 +85,7 @@ def _has_minus_sign(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Gelu(_Function, saved_as="gelu"):
-    """Its gradient reads only its input, so a training step keeps no other tensor for it."""
+    """GELU. Its gradient reads only the input, so training keeps no other tensor for it."""
 
     approximate: bool
 
@@ -119,7 +119,7 @@ def erf(x: Tensor) -> Tensor:
 
 @graph_function
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    """`x` times the normal distribution's share below it; or, with "tanh", GPT-2's form of that."""
+    """`x` times the standard normal CDF of `x`; or, with "tanh", GPT-2's approximation of that."""
     return Gelu(one_of(approximate, "approximation", ("none", "tanh")) == "tanh")(floating(x))
 
 

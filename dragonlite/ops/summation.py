@@ -24,6 +24,8 @@ _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 
 class _Factor(NamedTuple):
+    """An operand of einsum, with a label for each axis."""
+
     x: Tensor
     labels: list[Label]
 
@@ -34,7 +36,7 @@ class _Factor(NamedTuple):
         return self.x.transpose([self.labels.index(label) for label in labels])
 
     def keeping(self, wanted: Container[Label]) -> _Factor:
-        """The sum over its other axes."""
+        """This operand summed over every axis whose label is not `wanted`."""
         summed = [axis for axis, label in enumerate(self.labels) if label not in wanted]
         return _Factor(
             self.x.sum(summed) if summed else self.x, [x for x in self.labels if x in wanted]
@@ -42,7 +44,10 @@ class _Factor(NamedTuple):
 
 
 def _labels(term: str, ndim: int | None, spare: int = 0) -> list[Label]:
-    """`ndim` is an operand's. The result has none, and its ellipsis takes `spare` axes."""
+    """The label of each axis in one term of an equation.
+
+    `ndim` is the operand's rank. For the result it is None, and `...` then covers `spare` axes.
+    """
     if not (match := _TERM.fullmatch(term)):
         raise ArgumentError(
             f"{term!r} is not a term of an equation", fix='write it like "bij,bjk->bik"'
@@ -56,7 +61,7 @@ def _labels(term: str, ndim: int | None, spare: int = 0) -> list[Label]:
 
 
 def _on_diagonals(x: Tensor, labels: list[Label]) -> _Factor:
-    """An operand in which no label comes twice."""
+    """`x` reduced to its diagonal wherever a label is repeated."""
     while twice := [label for label in labels if labels.count(label) > 1]:
         first, second, *_ = (axis for axis, label in enumerate(labels) if label == twice[0])
         size = require_equal(
@@ -68,6 +73,7 @@ def _on_diagonals(x: Tensor, labels: list[Label]) -> _Factor:
 
 
 def _multiplied(a: _Factor, b: _Factor, wanted: set[Label]) -> _Factor:
+    """The product of two operands, summed over the labels that are not `wanted`."""
     for label in [x for x in a.labels if x in b.labels]:  # an axis of size 1 broadcasts
         (m,), (n,) = a.sizes([label]), b.sizes([label])
         if 1 not in (m, n):

@@ -110,6 +110,6 @@ def _greedy(clashes: Array) -> list[int]:
 
 
 def moved(centre: Array, size: Array, moves: Array) -> Array:
-    """Boxes shifted by shares of their sizes, and scaled by exponentials."""
+    """Decode box regression offsets: shift each centre by a share of the size, and scale by exp."""
     centre, half = moves[:2] * size + centre, np.exp(moves[2:]) * size / 2
     return np.concatenate([centre - half, centre + half])

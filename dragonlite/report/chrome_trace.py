@@ -16,7 +16,7 @@ class Span(NamedTuple):
 
 
 def write_trace(tracks: Mapping[str, Sequence[Span]], path: StrPath) -> None:
-    """Each track's spans are laid end to end."""
+    """Write a trace file, in which each track's spans are laid end to end."""
     events: list[dict[str, object]] = []
     for number, (track, spans) in enumerate(tracks.items(), 1):
         place, start = {"pid": 1, "tid": number}, 0

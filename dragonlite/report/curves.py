@@ -29,10 +29,12 @@ def _title(name: str) -> str:
 
 
 def _rank(title: str) -> int:
+    """The sort key of a panel: loss, then accuracies, then the learning rate, then the rest."""
     return 0 if title == "loss" else 1 if re.search("acc|top", title) else 2 + (title != _RATE)
 
 
 def _look(split: str, splits: list[str]) -> dict[str, Any]:
+    """Matplotlib's line style for a split. `splits` lists those other than "train"."""
     if split == "train":
         return {"linewidth": 1.1, "alpha": 0.55 if splits else 1}
     dashes = ("-", "--", ":", "-.")[splits.index(split) % 4]
@@ -40,6 +42,7 @@ def _look(split: str, splits: list[str]) -> dict[str, Any]:
 
 
 def _fill(axes: Any, title: str, runs: Mapping[str, Run], splits: list[str]) -> None:
+    """Draw the panel with this title: its curves from every run."""
     values: list[float] = []
     for number, run in enumerate(runs.values()):
         for (name, split), curve in run.curves.items():
@@ -66,7 +69,7 @@ def _fill(axes: Any, title: str, runs: Mapping[str, Run], splits: list[str]) -> 
 
 
 def plot_runs(runs: Mapping[str, Run], path: str) -> None:
-    """`runs` are keyed by what the legend calls them."""
+    """Plot `runs` to an image file. Their keys are their names in the legend."""
     extension = os.path.splitext(path)[1][1:].lower()
     if extension not in _FORMATS:
         fix = "end the file's name with .png, .svg or .pdf"

@@ -25,7 +25,7 @@ COLOURS = {
 
 @dataclass(eq=False)
 class Box:
-    #: The first is the title.
+    #: The lines of text in the box, of which the first is its title.
     lines: list[str]
     role: str = "other"
 
@@ -47,11 +47,11 @@ class Diagram:
 
 
 def shape_label(shape: Sequence[object]) -> str:
-    """A size that is not a number is one that varies."""
+    """A shape as a diagram shows it, with "?" for a size that varies."""
     return shape_text(shape, TIMES)
 
 
 def shown(line: str) -> str:
-    """A long name loses its middle, since names in one net tend to differ at the end."""
+    """`line`, made printable and cut to length. It loses its middle: names differ at the end."""
     line, half = printable(line), _LONGEST_LINE // 2 - 2
     return line if len(line) <= _LONGEST_LINE else line[:half] + "..." + line[-half:]

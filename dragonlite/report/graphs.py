@@ -33,7 +33,10 @@ def _role(node: Tensor) -> str | None:
 
 
 def _runs(nodes: Sequence[Tensor]) -> list[list[Tensor]]:
-    """Neighbours in the order of creation, so the boxes can form no cycle."""
+    """Split `nodes` into the groups that each become a box.
+
+    A group's nodes are consecutive in order of creation, so the boxes can form no cycle.
+    """
     runs: list[list[Tensor]] = []
     for node in nodes:
         run = runs[-1] if runs else []
@@ -87,7 +90,7 @@ def _label(x: Tensor, sizes: Sizes | None) -> str:
 def graph_diagram(
     inputs: Sequence[Tensor], outputs: Sequence[tuple[str, Tensor]], sizes: Sizes | None
 ) -> Diagram:
-    """Variables are listed in the boxes that read them, and constants are left out."""
+    """The diagram of a graph. Variables are listed in their readers' boxes; constants are not."""
     diagram, given = Diagram(), set(inputs)
     owners = {x: Box([x.stated_name or "input"], "data") for x in inputs}
     diagram.boxes += owners.values()

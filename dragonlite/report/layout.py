@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-# More of either changes no picture of a published net visibly.
+# Passes that order the rows, and that place the cells. More change no published net's picture.
 _SWEEPS, _RELAXATIONS = 6, 60
 
 
 @dataclass(eq=False)
 class Cell:
-    """Its links go only to the rows next to its own."""
+    """A node of the layered graph. Its links go only to the rows next to its own."""
 
     row: int
-    #: Across the row, and along the flow.
+    #: The cell's size across the row, and along the flow.
     breadth: float = 0
     depth: float = 0
     above: list[Cell] = field(default_factory=list)
@@ -33,7 +33,7 @@ class Cell:
 
 
 def arrange(cells: Sequence[Cell], gap: float) -> list[list[Cell]]:
-    """The rows in order, with every `centre` set. The leftmost edge is at 0."""
+    """Lay out `cells`: their rows in order, with every `centre` set and the left edge at 0."""
     # Sweeps seldom move a whole branch to the other side, so they get two starts.
     starts = (_first_order(cells, downwards) for downwards in (True, False))
     rows = min(map(_untangled, starts), key=_crossings)
@@ -47,7 +47,7 @@ def arrange(cells: Sequence[Cell], gap: float) -> list[list[Cell]]:
 
 
 def _first_order(cells: Sequence[Cell], downwards: bool) -> list[list[Cell]]:
-    """Depth first, which draws a tree with no crossing."""
+    """The rows in depth-first order, which draws a tree with no crossing."""
     rows: list[list[Cell]] = [[] for _ in range(max(cell.row for cell in cells) + 1)]
     stack = [cell for cell in reversed(cells) if not (cell.above if downwards else cell.below)]
     seen = set()
@@ -77,7 +77,7 @@ def _crossings(rows: Sequence[Sequence[Cell]]) -> int:
 
 
 def _sort(row: list[Cell], downwards: bool) -> None:
-    """By the mean place of the neighbours on one side. A cell that has none stays put."""
+    """Sort `row` by the barycentre of each cell's neighbours on one side. One with none stays."""
     links = {cell: cell.above if downwards else cell.below for cell in row}
     movable = [cell for cell in row if links[cell]]
     ordered = iter(sorted(movable, key=lambda cell: fmean(x.place for x in links[cell])))
@@ -86,6 +86,7 @@ def _sort(row: list[Cell], downwards: bool) -> None:
 
 
 def _untangled(rows: list[list[Cell]]) -> list[list[Cell]]:
+    """The order of `rows` with the fewest crossings that barycentre sweeps find."""
     for row in rows:
         _number(row)
     best, fewest = [list(row) for row in rows], _crossings(rows)
@@ -117,7 +118,10 @@ def _columns(rows: Sequence[Sequence[Cell]]) -> dict[Cell, Cell]:
 
 
 def _spread(rows: Sequence[Sequence[Cell]], top: dict[Cell, Cell], gap: float) -> None:
-    """Each column moves towards those it is linked to, and overlaps are pushed out both ways."""
+    """Set each cell's `centre`.
+
+    Each column moves towards those it is linked to, and overlaps are pushed out both ways.
+    """
     lefts: dict[Cell, dict[Cell, float]] = {column: {} for column in top.values()}
     pulls: dict[Cell, list[Cell]] = {column: [] for column in lefts}
     for row in rows:

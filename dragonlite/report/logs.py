@@ -79,7 +79,7 @@ def _from_log(text: str) -> Run:
 
 
 def _measure_of(column: str, split: str) -> Measure:
-    """Columns such as train_loss and val_loss are one measure on two splits."""
+    """The measure that a CSV column holds: train_loss and val_loss are "loss" on two splits."""
     word = _SPLIT_WORD.search(column)
     name = _SPLIT_WORD.sub("_", column, count=1).strip("_")
     return Measure(name, word[1].lower()) if word and name else Measure(column, split)

@@ -16,7 +16,7 @@ from dragonlite.report.table import shape_text
 
 @dataclass
 class Share:
-    """A kernel's whole time goes to the layer that has its main part."""
+    """One layer's part of a profile. A kernel's time all goes to the layer of its main operator."""
 
     milliseconds: float = 0
     flops: int = 0
@@ -28,7 +28,7 @@ class Share:
 
 
 class Profile:
-    """One pass: the mean of the `passes` that were timed."""
+    """The time and arithmetic of each layer in one pass, as the mean of the `passes` timed."""
 
     def __init__(self, programs: Sequence[Timings], passes: int):
         self.shares: dict[Origin | None, Share] = defaultdict(Share)

@@ -50,7 +50,7 @@ def _measure(text: str, size: float) -> float:
 
 
 def as_image(diagram: Diagram, direction: str, kind: str) -> bytes:
-    """`kind` is Pillow's name of a format."""
+    """The diagram as the bytes of an image file. `kind` is Pillow's name of the format."""
     scene = scene_of(diagram, direction, _measure)
     width, height = scene.width, scene.height
     limit = min((_MOST_PIXELS / (width * height)) ** 0.5, _LONGEST_SIDE / max(width, height))

@@ -48,7 +48,10 @@ class Scene:
 
 
 def _rows_of(diagram: Diagram) -> dict[Box, int]:
-    """Even numbers, with labels in between. A box is as early as it can be, but an input late."""
+    """The row of each box. They are even, which leaves the odd rows for labels.
+
+    A box is in the earliest row that it can be in, but an input is just before its first reader.
+    """
     readers: dict[Box, list[Box]] = {box: [] for box in diagram.boxes}
     for flow in diagram.flows:
         readers[flow.source] += flow.readers
@@ -63,7 +66,7 @@ def _rows_of(diagram: Diagram) -> dict[Box, int]:
 
 
 class _Stage:
-    """It works across and along the flow, and turns those into x and y last."""
+    """Lays out a diagram, in coordinates across and along the flow that become x and y last."""
 
     def __init__(self, diagram: Diagram, direction: str, measure: Measure):
         self._sideways, self._backwards = direction in ("LR", "RL"), direction in ("BT", "RL")
@@ -124,7 +127,7 @@ class _Stage:
         return middle - cell.depth / 2, middle + cell.depth / 2
 
     def _port(self, cell: Cell, other: Cell, others: Sequence[Cell]) -> float:
-        """Wires meet a box side by side, and anything else at its middle."""
+        """Where the wire to `other` meets `cell`: side by side on a box, and else at the middle."""
         if cell not in self._boxes:
             return cell.centre
         place = sum(x.place < other.place for x in others) - (len(others) - 1) / 2

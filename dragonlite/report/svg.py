@@ -17,7 +17,7 @@ def _ems(character: str) -> float:
 
 
 def _measure(text: str, size: float) -> float:
-    """The viewer chooses the font, so this is a little more than Helvetica needs."""
+    """The width of `text`. The viewer chooses the font, so it is a little over Helvetica's."""
     return size * sum(map(_ems, text))
 
 
@@ -26,7 +26,7 @@ def _points(points: Sequence[Point]) -> str:
 
 
 def as_svg(diagram: Diagram, direction: str = "TB") -> str:
-    """It has no style sheet and no ids, which would leak into a page that holds it."""
+    """The diagram as SVG, with no style sheet or ids, which would leak into a page around it."""
     scene = scene_of(diagram, direction, _measure)
     width, height = round(scene.width), round(scene.height)
     wires = " ".join(f"M{_points(wire[:1])} C{_points(wire[1:])}" for wire in scene.wires)

@@ -22,14 +22,14 @@ from dragonlite.ops.settings import whole_number
 class BatchSource(Protocol):
     @property
     def batches(self) -> int:
-        """How many make an epoch."""
+        """The number of batches in an epoch."""
 
     def next(self) -> tuple[Any, Any]:
-        """(x, y). For a model with several inputs, x is a tuple."""
+        """The next batch, as (x, y). For a model with several inputs, x is a tuple."""
 
 
 class Batcher:
-    """Batches of the rows of some arrays, round and round. An epoch's last batch may be short.
+    """Batches of the rows of some arrays, epoch after epoch. An epoch's last batch may be short.
 
     For a model with several inputs, `x` is a tuple of arrays, and so is the x of each batch.
     """
@@ -99,13 +99,16 @@ def float_type_of(model: Model) -> DType:
 
 
 def fitted(value: object, floats: DType, what: str) -> Array:
-    """NumPy makes float64 by default, which would otherwise spread through a float32 model."""
+    """`value` as an array, with any floats in the model's dtype `floats`.
+
+    NumPy makes float64 by default, which would otherwise spread through a float32 model.
+    """
     array = as_array(value, None, what)
     return array.astype(floats, copy=False) if is_float(array.dtype) else array
 
 
 def next_batch(batcher: BatchSource, floats: DType) -> list[Array]:
-    """The inputs, and then the labels."""
+    """The arrays of the batcher's next batch: the inputs, and then the labels."""
     require_batcher(batcher)
     return _arrays_of(batcher.next(), floats)
 

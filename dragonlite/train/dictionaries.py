@@ -15,7 +15,7 @@ _V = TypeVar("_V")
 
 
 def invert_dict(x: Mapping[_K, _V]) -> dict[_V, _K]:
-    """Where values are equal, the last key wins."""
+    """`x` with keys and values swapped. Where values are equal, the last key wins."""
     return {value: key for key, value in x.items()}
 
 

@@ -109,7 +109,7 @@ def _gradients(
 
 
 def _repeatable(outputs: list[Tensor]) -> Callable[[], list[Array]]:
-    """Each call puts back the random counters and the running statistics."""
+    """A function that computes `outputs`, then restores random counters and running statistics."""
     run = function([], outputs)
     kept = {x.storage: x.get_value() for x in carried_updates(outputs, ()) if x.storage}
 

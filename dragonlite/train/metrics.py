@@ -31,7 +31,7 @@ def norm(x: ArrayLike, n: float = 2) -> float:
 
 
 class CMA:
-    """`cma` is the mean of the `t` values so far."""
+    """A cumulative moving average: `cma` is the mean of the `t` values so far."""
 
     def __init__(self) -> None:
         self.cma = 0.0
@@ -43,7 +43,7 @@ class CMA:
 
 
 def _inert(cell: object) -> str:
-    """A spreadsheet would run text that starts like a formula. Numbers stay as they are."""
+    """`cell` as text, quoted if a spreadsheet would run it as a formula. Numbers are unchanged."""
     text = str(cell)
     if text.startswith(("=", "+", "-", "@", "\t", "\r")):
         try:

@@ -31,9 +31,10 @@ _KEPT_PASSES, _KEPT_FUNCTIONS = 8, 64
 
 
 class BatchFunction:
-    """The first axis is a symbol, and so is any other once it has been seen to vary.
+    """A model's compiled pass, for batches of any shape.
 
-    A model that needs a size as a number, as an unrolled loop does, is built for each shape.
+    The first axis is a symbol, and so is any other once it has been seen to vary. A model that
+    needs a size as a number, as an unrolled loop does, is built for each shape.
     """
 
     def __init__(self, model: Model, phase: str, build: Builder):
@@ -50,7 +51,7 @@ class BatchFunction:
         self._patterns[kinds] = general = tuple(map(_common, seen, shapes))
         if (kinds, general) not in self._general:
             self._general[kinds, general] = None
-            # Whatever is wrong for real shows again below, with real numbers.
+            # An error that is not due to the symbols is raised again below, with actual sizes.
             with contextlib.suppress(Error, TypeError):
                 self._general[kinds, general] = self._built(general, batch)
         if (function := self._general[kinds, general]) is None:
@@ -76,15 +77,16 @@ class Records:
 
     def __init__(self, model: Model):
         self.model = model
-        #: Each with the objects whose ids are in its key, so that no others can take those.
+        #: The compiled passes. Each keeps alive the objects whose ids are in its key, so that
+        #: those ids cannot be reused.
         self.passes: Recent[Hashable, tuple[BatchFunction, list[object]]] = Recent(_KEPT_PASSES)
-        #: The one that `run_data` last trained it with.
+        #: The updater that `run_data` last trained the model with.
         self.updater: Updater | None = None
         #: How many updates `grad_clip` has scaled down. The update's own program counts them.
         self.clipped = Storage((), INT64)
 
     def __deepcopy__(self, memo: object) -> None:
-        """A copy of the model starts with none."""
+        """Copy as None, so that a copy of the model starts with no records."""
 
 
 def require_model(model: object) -> None:
@@ -96,7 +98,11 @@ def require_model(model: object) -> None:
 
 
 def records_of(model: Model) -> Records:
-    """They are an attribute, since the plans refer to the model and must go when it does."""
+    """The model's `Records`, made on first use.
+
+    They are kept in an attribute of the model, since their plans refer to it and must go when it
+    does.
+    """
     require_model(model)
     records: Records | None = vars(model).get("_train_records")
     if records is None or records.model is not model:  # a copy brings the original's
@@ -105,7 +111,10 @@ def records_of(model: Model) -> Records:
 
 
 def pass_for(model: Model, phase: str, purpose: Hashable, build: Builder) -> BatchFunction:
-    """`purpose` holds all that `build` depends on, but for the model."""
+    """The model's cached pass for this purpose, which `build` makes when it is first called.
+
+    `purpose` must hold all that `build` depends on, other than the model.
+    """
     passes = records_of(model).passes
     parts = [*callables_of(model), *state_of(model).values()]  # users swap layers
     scopes = model._device(), chosen_precision(), chooses_to_recompute()

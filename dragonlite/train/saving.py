@@ -34,9 +34,10 @@ _DAMAGE = (
 
 
 class SaveManager:
-    """`root` is the start of five files' names: `weights`, `tl.npy`, `ta.npy`, `vl.npy`, `va.npy`.
+    """Keeps a run's best weights and its curves of loss and accuracy.
 
-    The lists `tl`, `ta`, `vl` and `va` hold each epoch's training and validation loss and accuracy.
+    `root` is the start of five files' names: `weights`, `tl.npy`, `ta.npy`, `vl.npy`, `va.npy`. The
+    lists `tl`, `ta`, `vl` and `va` hold each epoch's training and validation loss and accuracy.
     `state_dict` is a copy of the state when `vl` was lowest, by path, such as "conv1/weight".
     """
 
@@ -107,7 +108,7 @@ class SaveManager:
 
 
 def _figure(value: Any, name: str) -> float:
-    """A model that has no accuracy gives None for it, which is kept as NaN."""
+    """An epoch's loss or accuracy as a float. An accuracy of None, for no accuracy, is NaN."""
     try:
         return (
             math.nan if value is None and name in ("ta", "va") else float(np.asarray(value).item())
@@ -137,7 +138,7 @@ def _set_aside(root: str, loss: float) -> None:
 
 
 def _best_loss(root: str) -> float:
-    """Files that cannot be read count as the best, so that they are kept."""
+    """The lowest validation loss saved under `root`; -inf if unreadable, so the files are kept."""
     try:
         return min(_read_curves(root)[2], default=-math.inf)
     except Error:
@@ -145,7 +146,7 @@ def _best_loss(root: str) -> float:
 
 
 def _apply(state: Mapping[str, Array], net: Any) -> None:
-    """All of it or none."""
+    """Give `net` the saved `state`. If any path or shape differs, it raises and changes nothing."""
     require_model(net)
     variables = paths_of(net)
     saved = {path: value.shape for path, value in state.items()}
@@ -169,7 +170,7 @@ def _apply(state: Mapping[str, Array], net: Any) -> None:
 
 
 def _write_weights(path: str, state: Mapping[str, Array], curves: Sequence[list[float]]) -> None:
-    """With the curves up to their epoch, so that one rename gives both the weights and the loss."""
+    """Write the weights with the curves so far, so that one rename commits both together."""
     named: dict[str, Any] = dict(zip(_CURVES, curves, strict=True))
     with atomic_write(path) as file:
         np.savez(file, *state.values(), version=_VERSION, paths=np.array(list(state), str), **named)
@@ -195,7 +196,11 @@ def _loaded(path: str, kind: str) -> Iterator[Any]:
 
 
 def _read_curves(root: str) -> list[list[float]]:
-    """A run can be killed between any two of its files. The weights' own curves then mend that."""
+    """The four curves saved under `root`.
+
+    A run can be killed between any two of its files. The copies in the weights file then take their
+    place.
+    """
     own: list[list[float]] = []
     with contextlib.suppress(Error), _loaded(f"{root}weights", "weights file") as archive:
         own = [_floats(archive[name]) for name in _CURVES]

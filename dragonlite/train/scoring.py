@@ -39,7 +39,11 @@ class Score:
 def score(
     prediction: Prediction, labels: Tensor, criterion: Criterion | None, start: int = 0
 ) -> Score:
-    """Of the time steps from `start` on. A model's own loss serves only for all of them."""
+    """The loss and the accuracy's counts for the time steps from `start` on.
+
+    A model's own loss covers all steps, so it is used only if `start` is 0 and there is no
+    `criterion`.
+    """
     scores, ignored = _classes_last(prediction.scores, prediction), prediction.ignore_label
     *places, classes = scores.shape
     given = _numbers(labels.shape)
@@ -92,12 +96,12 @@ def _ignored_by(loss: Tensor, scores: Tensor) -> int | None:
 
 
 def _numbers(shape: Shape) -> tuple[int, ...]:
-    """The sizes in the batch that the graph is built for."""
+    """`shape` with each symbol's value in the batch that the graph is built for."""
     return tuple(map(example, shape))
 
 
 def _alike(a: Shape, b: Shape) -> bool:
-    """Whether they can be equal, but for axes of size 1. Binding checks the symbols."""
+    """Whether two shapes can be equal, ignoring axes of size 1. Symbols are checked at binding."""
     squeezed = [[dim for dim in shape if dim != 1] for shape in (a, b)]
     return any(
         len(x) == len(y)

@@ -33,6 +33,7 @@ def updater_of(opt: Optimizer | None) -> Updater:
 
 
 def check_fit(opt: Optimizer | None, model: Model) -> None:
+    """Raise unless `run_data` can train `model` with `opt`."""
     held = {weight.resolved() for weight in updater_of(opt).appended}
     if held and held.isdisjoint(training_of(model)):
         raise ArgumentError(
@@ -64,7 +65,7 @@ class Descent:
 
     @property
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
-        """The updater's own gradients belong to another graph, with other inputs."""
+        """Each weight with its gradient of `loss`. The updater's own belong to another graph."""
         weights = [weight.resolved() for weight, _ in self._updater.pairs]
         if weights != [weight for weight, _ in self._pairs]:
             self._pairs = list(zip(weights, gradients_or_zeros(self._loss, weights), strict=True))

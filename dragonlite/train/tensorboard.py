@@ -79,7 +79,7 @@ def _tagged(prefix: str, outputs: Sequence[Output]) -> Mapping[str, float]:
 
 
 class _Following(Progress):
-    """Passes everything on, and logs the numbers while the board is open."""
+    """Wraps a solver's `Progress`, and also logs its numbers while the board is open."""
 
     def __init__(self, shown: Progress, board: TensorBoard):
         self._shown, self._board = shown, board

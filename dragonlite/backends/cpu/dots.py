@@ -17,6 +17,8 @@ from dragonlite.kernels.values import Value, fma
 
 @dataclass(frozen=True)
 class Dot:
+    """A multiply-accumulate instruction, with the dtypes of its factors and its sums."""
+
     #: The dtypes of the terms: of the activations, which are broadcast, and of the weights.
     left: DType
     right: DType
@@ -54,7 +56,7 @@ def _vnni(bits: int) -> Dot:
 
 
 def _pairs(name: str) -> Dot:
-    """The instruction that takes bytes would saturate, so the levels are stored in 16 bits."""
+    """An int8 dot on pmaddwd, with 16-bit levels: the instruction for bytes would saturate."""
     return Dot(INT16, INT16, INT32, Intrinsic(name, "i16"), adds_apart=True)
 
 
@@ -84,6 +86,6 @@ _DOTS = {
 
 
 def best_dot(precision: str, lanes: int, has: Callable[[str], bool]) -> Dot | None:
-    """None if the processor has no instruction that makes this precision faster than float32."""
+    """The best instruction for this precision, or None if none is faster here than float32."""
     fitting = (dot for width, feature, dot in _DOTS[precision] if width == lanes and has(feature))
     return next(fitting, None)

@@ -29,7 +29,7 @@ class Machine:
 
     @property
     def dots(self) -> dict[str, Dot]:
-        """By the precisions that are faster here than float32."""
+        """The instruction for each narrow precision that is faster here than float32."""
         listed = {"bfloat16": self.bfloat16, INTEGER_PRECISION: self.int8}
         return {precision: dot for precision, dot in listed.items() if dot}
 
@@ -40,5 +40,5 @@ class Machine:
 
     @property
     def tasks(self) -> int:
-        """Enough heavy tasks that the threads finish together."""
+        """How many tasks to cut a heavy kernel into, so that the threads finish together."""
         return 1 if self.threads == 1 else 2 * self.threads

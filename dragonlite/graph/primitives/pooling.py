@@ -112,7 +112,7 @@ class MaxPool(PoolPass, saved_as="max_pool"):
 
 
 class IndexedMaxPool(PoolPass, Composite, saved_as="indexed_max_pool"):
-    """`MaxPool` with its index as an input, so the forward pass finds that for the gradient."""
+    """`MaxPool`, with the argmax index as a second input, which only its gradient reads."""
 
     def infer(self, x: Tensor, index: Tensor) -> Spec:
         self._require_geometry(x, self.size)
@@ -211,7 +211,7 @@ class SampledPoolIndex(PoolPass, saved_as="sampled_pool_index"):
 
 
 class AvgPool(PoolPass, saved_as="avg_pool"):
-    """The mean of each window, padding included. That of levels is float32."""
+    """The mean of each window, padding included. The mean of uint8 levels is float32."""
 
     takes_levels = True
 

@@ -30,7 +30,7 @@ class OnGrid(Op):
 
 
 class Quantize(OnGrid, Elementwise, saved_as="quantize"):
-    """The nearest level, or the even one of two. It saturates, and NaN becomes level 0."""
+    """The nearest uint8 level, with ties to even. It saturates, and NaN becomes level 0."""
 
     def result_dtype(self, dtype: DType) -> DType:
         self._require_valid(dtype, FLOAT32)

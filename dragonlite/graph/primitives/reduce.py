@@ -79,7 +79,7 @@ class Prod(Reduce, saved_as="prod"):
         return np.asarray(np.prod(x, self.axes, x.dtype, keepdims=True))
 
     def grad(self, dy: Tensor, y: Tensor, x: Tensor) -> Gradients:
-        """The product of the others, which a zero must not be divided out of."""
+        """Each element's gradient is the product of the others. No zero is divided out."""
         zero = Compare("equal")(x, 0)
         safe, others = Where()(zero, 1, x), zero.sum(self.axes, keepdims=True) - zero
         return [Where()(others > 0, 0, dy * self(safe) / safe)]

@@ -116,7 +116,7 @@ def programs_of(plans: Sequence[Plan], machine: Machine) -> list[CpuProgram]:
 
 
 def table_of(plan: Plan, launches: Mapping[Group, Launch], places: Mapping[Kernel, int]) -> Table:
-    """`places` says where each kernel is, relative to the code."""
+    """The plan's table of launches. `places` has each kernel's offset within the code."""
     formulas: dict[Dim, int] = {}
 
     def number(formula: Dim) -> int:

@@ -22,7 +22,7 @@ from dragonlite.base.lazy import cached_property
 from dragonlite.base.progress import tracked
 from dragonlite.base.turns import Turn, around_fork
 
-# With more, they would only wait for the thread that traces.
+# More compiler threads would only wait for the one that traces.
 _MOST_THREADS = 8
 
 # LLVM works without Python's lock, and has locks of its own, which a child must not inherit taken.
@@ -33,6 +33,7 @@ _stopped: list[Any] = []
 
 
 def _outside_forks() -> AbstractContextManager[object]:
+    """This thread's lock, to hold while inside LLVM so that a fork waits."""
     if not hasattr(_own, "turn"):
         with _gate.lock:
             _turns.add(turn := Turn())
@@ -70,7 +71,7 @@ class CodeTarget(NamedTuple):
 
 @functools.cache
 def host() -> CodeTarget:
-    """This machine. Its objects are ELF on every system, since we link them ourselves."""
+    """The target for this machine. Its objects are ELF on every system, since we link them."""
     with _outside_forks():
         llvm.initialize_native_target()
         try:
@@ -132,7 +133,8 @@ class Compiler:
     def __init__(self, target: CodeTarget, threads: int = 1):
         self._target, self._most_helpers = target, min(threads, _MOST_THREADS) - 1
         self._numbers: dict[str, int] = {}
-        #: By their numbers. A helper leaves its exception in place of an object.
+        #: Object files, by their modules' numbers.
+        #: A helper leaves its exception in place of an object.
         self._objects: dict[int, bytes | Exception] = {}
         self._new: dict[int, str] = {}
         self._waiting: queue.SimpleQueue[tuple[int, Any] | None] = queue.SimpleQueue()

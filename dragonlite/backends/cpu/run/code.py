@@ -23,7 +23,7 @@ _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU ", "Features")
 
 @functools.cache
 def processor_identity() -> str:
-    """What differs between two machines, or two installations, whose machine code may differ."""
+    """A cache key's part for the processor and the LLVM build, which decide the machine code."""
     spec = importlib.util.find_spec("llvmlite")
     assert spec and spec.origin
     compiler = os.stat(spec.origin)
@@ -48,7 +48,7 @@ def system_function(name: str) -> int:
 
 
 class Code:
-    """Instructions and their constants, which run at the start of any page.
+    """Position-independent machine code with its constants. It is loaded at the start of a page.
 
     `imports` gives, for each function of the C library that they call, where its address goes.
     """

@@ -73,7 +73,10 @@ def _native() -> tuple[Code, dict[str, int]]:
 
 
 class Pool:
-    """Runs one program at a time, whose caller holds `turn`. So all share one arena."""
+    """Worker threads, and one arena for the temporaries of all programs.
+
+    They can share it since a caller holds `turn`, so only one program runs at a time.
+    """
 
     def __init__(self, threads: int):
         pointer, number = ctypes.c_void_p, ctypes.c_int64

@@ -66,13 +66,13 @@ class CpuProgram(NamedTuple):
 
 
 def _unrolled(words: Array, values: Array, repeats: int) -> Array:
-    """Two rows: each word's number, and what it is relative to."""
+    """`words` evaluated for each repeat, as two rows: each word's value, and its base's number."""
     numbers = values[words[0]] + np.arange(repeats)[:, None] * values[words[1]]
     return np.stack([numbers.ravel(), np.tile(words[2], repeats)])
 
 
 class BoundProgram:
-    """A table of the heads of all launches, with loops unrolled, and then their arguments.
+    """A program for fixed sizes: a table of all launches' heads, unrolled, then their arguments.
 
     The caller's buffers and the arena can move between runs. So each word is kept as an offset and
     the number of its base, and the table is filled again whenever a base has moved.

@@ -19,7 +19,7 @@ def choose_thread_count(count: int | None) -> None:
 
 
 def thread_count() -> int:
-    """The one chosen, or DRAGONLITE_NUM_THREADS, or else the cores that this process may use."""
+    """The threads to use: the count chosen, or DRAGONLITE_NUM_THREADS, or the usable cores."""
     if _chosen:
         return _chosen
     if not (text := os.environ.get("DRAGONLITE_NUM_THREADS")):
@@ -31,7 +31,10 @@ def thread_count() -> int:
 
 
 def usable_cores(root: Path) -> int:
-    """A quota is rounded down: spinning threads would use it up, and then all would be stopped."""
+    """The cores that this process's affinity and control groups allow.
+
+    A quota is rounded down: spinning threads would use it up, and then all would be stopped.
+    """
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     return max(math.floor(min([cores, *core_quotas(root)])), 1)

@@ -19,7 +19,7 @@ from dragonlite.graph.tensor import Tensor
 
 @dataclass
 class Timings:
-    """For one program at one size."""
+    """The kernels' times for one program at one size."""
 
     #: The nodes of the user's graph that it computes.
     nodes: list[Tensor]
@@ -65,7 +65,7 @@ class _TimedProgram:
 
 
 class _TimedRun(BoundProgram):
-    """It launches one kernel at a time, which adds a few microseconds to each."""
+    """A bound program that launches and times one kernel at a time, at a few microseconds each."""
 
     def __init__(self, program: CpuProgram, sizes: Sizes, seconds: dict[Group, float]):
         super().__init__(program, sizes)

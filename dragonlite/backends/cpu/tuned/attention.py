@@ -55,7 +55,10 @@ class _Inputs(NamedTuple):
 
 @dataclass(frozen=True)
 class _TiledPass(RowKernel):
-    """Its result is a vector that holds several tensors, each as (batch, length, heads, width)."""
+    """The base of the attention kernels.
+
+    The result is a vector that packs several tensors, each as (batch, length, heads, width).
+    """
 
     op: Attention
     tile: Tile
@@ -92,7 +95,7 @@ class _Block:
         self._tile.store(self._k, table + number * self._tile.width, [list(line)])
 
     def table_of(self, x: Operand, gain: Value | None = None) -> Pointer:
-        """A table of the block's rows of `x`. Spare lanes repeat the last."""
+        """A table of the block's rows of `x`, transposed. Spare lanes repeat the last row."""
         k, tile, table = self._k, self._tile, self.table(x.shape[3])
         for left in k.loop(0, tile.width, tile.lanes):
             rows = [self.first + least(left + j, self.count - 1) for j in range(tile.lanes)]
@@ -128,6 +131,7 @@ class _Block:
     def _unless_masked(
         self, first: Index, count: Index, maxima: Pointer
     ) -> AbstractContextManager[None]:
+        """A branch that skips a run of keys if the mask gives all of them a weight of 0."""
         k, fill = self._k, self._op.fill
         if not self._kernel.masked or not fill < -_NEGLIGIBLE:
             return nullcontext()
@@ -183,7 +187,10 @@ class _Block:
         return line
 
     def dropout_gains(self, key: Index) -> list[Value] | None:
-        """They are those that `ops.random.drop` would draw for the whole matrix of weights."""
+        """Dropout's factors for one key's line of weights, or None with no dropout.
+
+        They equal those that `ops.random.drop` would draw for the whole matrix of weights.
+        """
         if not (ratio := self._op.dropout):
             return None
         k, x, (batch, head) = self._k, self._x, self._head
@@ -199,9 +206,10 @@ def _times(line: Sequence[Value], gains: Sequence[Value] | None) -> list[Value]:
 
 
 class TiledAttention(_TiledPass):
-    """Gives the result, and for each block its highest scores and the reciprocals of its sums.
+    """The forward kernel, with an online softmax as in FlashAttention.
 
-    It keeps the highest score so far, and scales down what it has summed whenever that rises.
+    It gives the result, and for each block the highest scores and the reciprocals of the sums. It
+    keeps the highest score so far, and scales down what it has summed whenever that rises.
     """
 
     def shapes(self, q: Shape, v: Shape) -> list[Shape]:
@@ -264,12 +272,12 @@ class TiledAttention(_TiledPass):
 
 @dataclass(frozen=True)
 class TiledAttentionGrad(_TiledPass):
-    """Gives the gradients of the queries, and for each of `parts` those of the keys and values.
+    """The backward kernel: dq, and then dk and dv in `parts` that are to be summed.
 
     A task takes every `parts`th block of one head, and sums its keys' gradients in scratch memory.
     """
 
-    #: For those gradients, whose rows are keys and whose columns are the width.
+    #: The tile for dk and dv, whose rows are keys and whose columns are the width.
     key_tile: Tile
     parts: int
 
@@ -407,7 +415,10 @@ class _KeyGradient:
 def _kernel(
     machine: Machine, op: AttentionPass, x: Operands
 ) -> tuple[TiledAttention, list[Tensor]] | None:
-    """The forward kernel and its inputs. For a few queries, plain products waste fewer lanes."""
+    """The forward kernel and its inputs, or None to expand attention into plain products.
+
+    With only a few queries, those waste fewer lanes.
+    """
     if x.q.dtype != FLOAT32 or 2 * example(x.q.shape[2]) < machine.lanes:
         return None
     tile = Tile.choose(machine, x.q.shape[2], round_up(example(x.v.shape[3]), 24))
@@ -444,7 +455,7 @@ def lower(machine: Machine, op: Attention, *inputs: Tensor) -> Tensor | None:
 
 
 def lower_grad(machine: Machine, op: AttentionGrad, *inputs: Tensor) -> Tensor | None:
-    """All three gradients come from one kernel, since equal nodes are merged."""
+    """Lower one of attention's three gradients. Equal nodes merge, so one kernel gives them all."""
     x = Operands(*inputs[:-1])
     if op.operand > 2 or not (found := _kernel(machine, op, x)):
         return None

@@ -54,7 +54,7 @@ class LayerChain(Chain):
 
 
 def _main(group: Group) -> Tensor | None:
-    """The one operator with a window, if the group can compute any band of its rows."""
+    """The group's one convolution or pooling, if it can compute any band of rows; else None."""
     if group.loop or group.folds or len(group.sources) != 1 or len(group.shape) != 4:
         return None
     (node,) = group.sources
@@ -71,11 +71,13 @@ def _window(group: Group) -> Window:
 
 
 def _overlaps(group: Group) -> bool:
+    """Whether the group's windows overlap vertically, so that bands need rows in common."""
     window = _window(group)
     return example(window.span(0)) > example(window.stride[0])
 
 
 def _can_follow(plan: Plan, readers: Counter[Tensor], run: list[Group], group: Group) -> bool:
+    """Whether `group` can join the chain `run`, and gains from it."""
     before, node = _main(run[-1]), _main(group)
     if before is None or node is None or len(run[-1].stored) != 1:
         return False
@@ -126,7 +128,7 @@ def _row_bytes(group: Group) -> Dim:
 
 
 def _heights(links: list[Group], last: Dim) -> list[Dim]:
-    """The most rows of each link's result that a band with so many of the last's takes."""
+    """The most rows of each link's result that are needed for `last` rows of the last link's."""
     heights = [last]
     for window in map(_window, links[:0:-1]):
         heights.insert(0, (heights[0] - 1) * window.stride[0] + window.span(0))

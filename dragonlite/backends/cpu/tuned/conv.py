@@ -97,9 +97,10 @@ def ceil_div_index(dividend: Index, divisor: Dim) -> Index:
 
 @dataclass(frozen=True)
 class DirectForward(DirectPass):
-    """Rows are pixels and columns filters. Takes padded images and (group, panel, r, s, c).
+    """The forward kernel. A tile's rows are output pixels, and its columns are filters.
 
-    With planar images, the filters are (group, panel, c, r, s).
+    It takes padded images, and filters packed as (group, panel, r, s, c). With planar images, the
+    filters are (group, panel, c, r, s).
     """
 
     out: Shape
@@ -125,7 +126,7 @@ class DirectForward(DirectPass):
         self._emit_band(body, x, w, (first, least(pixels.count - first, each)), group, sheet)
 
     def emit_rows(self, body: Body, start: Index, stop: Index, x: Operand, w: Operand) -> None:
-        """These rows of the result, counted through all its images, in all groups and sheets."""
+        """Emit rows `start` to `stop` of the result, counted through all images, for a chain."""
         k, each, width = body.k, MOST_TILES * self.tile.rows, self.out[1]
         for first in k.loop(start * width, stop * width, each):
             for group in k.loop(self.filters[0]):
@@ -142,7 +143,7 @@ class DirectForward(DirectPass):
         group: Index,
         sheet: Index,
     ) -> None:
-        """`band` is the first pixel and the count."""
+        """Emit one sheet of filters for a `band` of pixels, given as its first pixel and count."""
         k, tile, sweep, (first, count) = body.k, self.tile, self.sweep, band
         pixels, (_, outputs, channels) = body.span((0, 2, 3)), self.filters
         table = k.scratch(MOST_TILES * tile.rows, INT64)
@@ -189,7 +190,7 @@ class DirectForward(DirectPass):
             yield rest
 
     def _next_sheet(self, panel: Pointer, top: Index) -> Ahead:
-        """Each tile of a band fetches a share. In a burst, they would wait for memory."""
+        """Prefetches of the next sheet. Each tile of a band takes a share: a burst would stall."""
         tile, depth = self.tile, self.filters[2] * product(self.window.kernel)
         pitch = ceil_div(tile.width, self.sweep.tiles)
         share = panel + (self.sweep.panels * tile.width + top // tile.rows * pitch) * depth
@@ -222,6 +223,7 @@ class DirectForward(DirectPass):
     def _steps(
         self, k: Kernel, x: Operand, taps: list[tuple[Index, Index]]
     ) -> Iterator[tuple[Index, Index]]:
+        """A loop over the terms of the sum: each one's offset in `x`, and its line of the panel."""
         (height, width), (gap_y, gap_x) = self.window.kernel, self.window.dilation
         groups, _, run = self.filters
         if self.planar:
@@ -245,7 +247,7 @@ class DirectForward(DirectPass):
 
 @dataclass(frozen=True)
 class DirectDataGrad(DirectPass):
-    """Each output pixel's gradient times one row of the filters, added onto a band of the input.
+    """The input's gradient: each pixel of dy times a row of the filters, added onto a band.
 
     Nothing is multiplied by padding or by the gaps of a stride. Rows are output pixels, columns
     are (s, c), and filters are (group, r, s if dilated, panel, k).
@@ -338,9 +340,10 @@ class DirectDataGrad(DirectPass):
 
 
 class DirectFilterGrad(DirectPass):
-    """Rows are taps (r, s, c) and columns filters. Gives (parts, group, tap, k), to be summed.
+    """The filters' gradient, as (parts, group, tap, k) to be summed over the parts.
 
-    The input is padded. Each part covers a share of the pixels, so the order of sums is fixed.
+    A tile's rows are taps (r, s, c), and its columns are filters. The input is padded. Each part
+    covers a share of the pixels, so the order of sums is fixed.
     """
 
     def order(self, ndim: int) -> Order:
@@ -411,7 +414,7 @@ class DirectFilterGrad(DirectPass):
 
 
 def tiled_filters(op: ConvPass, x: Tensor, w_shape: Shape) -> tuple[int, int, int] | None:
-    """The `filters` field, or None if this convolution is not for tiles."""
+    """(groups, outputs in each, channels in each), or None if the direct kernels do not apply."""
     total, channels = w_shape[:2]
     if x.dtype != FLOAT32 or op.window.rank != 2:
         return None

@@ -72,6 +72,7 @@ class DepthwisePass(Tiled):
         return range((run - 1) * stride + (width - 1) * gap + 1 - 2 * pad)
 
     def _along(self, axis: int) -> tuple[int, ...]:
+        """The window's kernel size, stride, padding and dilation along `axis`."""
         window = self.window
         fields = window.kernel, window.stride, window.pad, window.dilation
         return constant_shape(tuple(field[axis] for field in fields))
@@ -106,9 +107,10 @@ class _Pixels:
         c: Value,
         ahead: int,
     ) -> Iterator[tuple[_Tap, Value]]:
-        """In the order of the columns, so that each load is used up before the next.
+        """Load one row's pixels for `taps`, and yield each tap with its vector of channels.
 
-        Unless it is 0, it prefetches so many pixels `ahead`.
+        They come in column order, so that each load is used up before the next. Unless it is 0, it
+        prefetches so many pixels `ahead`.
         """
         k, x = self._k, self._x
         start: Pointer = x.pointer + x.offset([image, 0, row, left])
@@ -126,7 +128,7 @@ class _Pixels:
 
 @dataclass(frozen=True)
 class DepthwiseForward(DepthwisePass):
-    """The filters are (r, s, channel). If `transposed`, this is the gradient of the input."""
+    """The forward kernel, or if `transposed` the input's gradient. Filters are (r, s, channel)."""
 
     out: Shape
     transposed: bool
@@ -139,7 +141,7 @@ class DepthwiseForward(DepthwisePass):
 
     @property
     def _least_run(self) -> int:
-        """Transposed runs start at multiples of the stride, so the last may overhang."""
+        """The shortest run. Transposed runs start at multiples of the stride, and may overhang."""
         return self._along(1)[1] if self.transposed else 1
 
     def _taps(self, run: int) -> list[_Tap]:
@@ -180,7 +182,7 @@ class DepthwiseForward(DepthwisePass):
         self.emit_rows(body, band * each, least((band + 1) * each, batch * height), x, w)
 
     def emit_rows(self, body: Body, start: Index, stop: Index, x: Operand, w: Operand) -> None:
-        """These rows of the result, which are counted through all its images."""
+        """Emit rows `start` to `stop` of the result, counted through all its images."""
         k, (batch, channels, height, width) = body.k, body.shape
         source, stride = _Pixels(k, x), self._along(1)[1]
         for row in k.loop(start, stop):
@@ -208,7 +210,7 @@ class DepthwiseForward(DepthwisePass):
 
 
 class DepthwiseFilterGrad(DepthwisePass):
-    """Gives (parts, r, s, channel), to be summed. Each part covers a share of the rows."""
+    """The filters' gradient, as (parts, r, s, channel). Each part sums a share of the rows."""
 
     def infer(self, x: Tensor, dy: Tensor) -> Spec:
         rows = dy.shape[0] * dy.shape[2]
@@ -257,7 +259,7 @@ def applies(op: ConvPass, x: Tensor, filters: Shape) -> bool:
 
 
 def _run_for(width: Dim, multiple: int = 1) -> int:
-    """The run that leaves least at the end of a row. Longer ones would run out of registers."""
+    """The run length that is cheapest for rows of this width. Over 7 would run out of registers."""
     runs = [run for run in range(4, 8) if run % multiple == 0] or [multiple]
     return min(runs, key=lambda run: example(width) // run * (run + 1) + example(width) % run * 2)
 

@@ -31,6 +31,7 @@ def dot_for(machine: Machine, op: Contraction) -> Dot:
 
 
 def _takes_levels(op: Contraction, x: Tensor, w: Tensor) -> bool:
+    """Whether both factors are dequantised levels, whose sum of products fits 32 bits."""
     if not (isinstance(op, Conv | MatMul) and isinstance(x.op, Dequantize) and x.op.scale == 1):
         return False
     terms = w.size // (w.shape[0 if isinstance(op, Conv) else 1] or 1)
@@ -41,7 +42,7 @@ def _takes_levels(op: Contraction, x: Tensor, w: Tensor) -> bool:
 def in_float32_if_no_faster(
     machine: Machine, op: Contraction, a: Tensor, b: Tensor
 ) -> Tensor | None:
-    """After this rule, a contraction has a narrow precision only if the machine has its dot."""
+    """A rule that drops a narrow precision, unless the machine has an instruction that fits it."""
     if op.precision not in NARROW_PRECISIONS:
         return None
     fits = _takes_levels(op, a, b) if op.precision == INTEGER_PRECISION else a.dtype == FLOAT32
@@ -49,7 +50,7 @@ def in_float32_if_no_faster(
 
 
 def on_rounded_factors(machine: Machine, op: Contraction, a: Tensor, b: Tensor) -> Tensor | None:
-    """The rule for what no tuned kernel takes."""
+    """The last rule: a bfloat16 contraction with no tuned kernel, as float32 on rounded factors."""
     if op.precision != "bfloat16":
         return None
     return replace(op, precision=None)(rounded(op, a), rounded(op, b))

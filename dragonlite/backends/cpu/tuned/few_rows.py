@@ -35,7 +35,7 @@ _STREAMS, _COLUMNS = 8, 2048
 
 @dataclass(frozen=True)
 class _InParts(Tiled):
-    """With several `parts`, each takes a share of the depth, and the result has them first."""
+    """A product that may split its depth into `parts`, whose sums are stacked on a first axis."""
 
     parts: Dim
 

@@ -24,13 +24,13 @@ from dragonlite.kernels.values import Index, Value, least
 
 # Fewer rows than this do not repay packing a panel again.
 _LEAST_ROWS = 32
-# This many repay packing all the panels first.
+# This many rows repay packing all the panels first.
 _MANY_ROWS = 192
 
 
 @dataclass(frozen=True)
 class TiledMatMul(Tiled):
-    """The right factor is a matrix, or is packed already as (panel, depth, column).
+    """a @ b on register tiles. `b` is a matrix, or is packed already as (panel, depth, column).
 
     Both factors may also be stacks of matrices.
     """
@@ -94,7 +94,7 @@ class TiledMatMul(Tiled):
         first: Index,
         columns: Index,
     ) -> None:
-        """Columns past the end hold whatever was there; their sums are never used."""
+        """Copy one panel of `b` to `packed`. Columns past the end hold junk that is never used."""
         lanes, width = self.tile.lanes, self.tile.width
         if b.strides[-2] != 1 or b.strides[-1] == 1:
             for i in k.loop(depth):

@@ -33,13 +33,14 @@ _ROWS, _COLUMNS, _WORDS = 132, 256, 128
 
 
 def _even_share(total: int, most: int, multiple: int) -> int:
+    """The size that cuts `total` into even blocks of up to `most`, rounded up to a `multiple`."""
     units = math.ceil(total / multiple)
     return math.ceil(units / math.ceil(units / max(most // multiple, 1))) * multiple
 
 
 @dataclass(frozen=True)
 class OuterProducts(Tiled):
-    """Gives (parts, rows, columns), to be summed. Each part covers a share of the terms."""
+    """a.T @ b, as (parts, rows, columns) to be summed. Each part covers a share of the terms."""
 
     tile: Tile
     tasks: int

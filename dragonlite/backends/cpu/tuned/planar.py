@@ -74,7 +74,7 @@ class _Axis(NamedTuple):
         return self.stride if self.transposed else 1
 
     def positions(self, size: Dim) -> Dim:
-        """In each phase of an output of this size."""
+        """How many positions each phase has, in an output of this size."""
         return ceil_div(size + self.pad % self.stride, self.stride) if self.transposed else size
 
     def first_input(self, start: Index, phase: Index) -> tuple[Index, int]:
@@ -104,7 +104,7 @@ class _Patch:
         self.start = k.scratch(channels * self._phases * self.plane)
 
     def offset(self, channel: Index, down: Index, across: Index) -> Index:
-        """That of a channel's plane, for these phases."""
+        """The offset of a channel's plane for these vertical and horizontal phases."""
         return (channel * self._phases + down * self._axes[1].input_phases + across) * self.plane
 
     def fill(
@@ -152,7 +152,11 @@ class PlanarPass(Tiled):
 
 @dataclass(frozen=True)
 class PlanarForward(PlanarPass):
-    """A tile's rows are outputs, and its columns pixels. Filters: (group, tile, c, r, s, row)."""
+    """The forward kernel, or with transposed axes the input's gradient.
+
+    A tile's rows are output channels, and its columns pixels. Filters are (group, tile, c, r, s,
+    row).
+    """
 
     tile: Tile
     out: Shape
@@ -205,7 +209,7 @@ class PlanarForward(PlanarPass):
     def _add_onto(
         self, k: Kernel, block: Pointer, plane: Dim, found: list[list[Value]], first: Index
     ) -> None:
-        """The `first` channels' sums are stored, and later ones are added to them."""
+        """Store a tile's sums if `first`, their first channel, is 0, and otherwise add them on."""
         for i, line in enumerate(found):
             target = block + i * plane
             if isinstance(first, Value):
@@ -222,7 +226,7 @@ class PlanarForward(PlanarPass):
         sums: Pointer,
         phase_step: Dim,
     ) -> None:
-        """Hand on one output's patch, row by row, with its phases woven together."""
+        """Run the epilogue on one output channel's patch, with its phases interleaved."""
         k, lanes = body.k, body.k.processor.lanes
         tall, wide = (axis.output_phases for axis in self.axes)
         top, left = (
@@ -244,7 +248,7 @@ class PlanarForward(PlanarPass):
 
 @dataclass(frozen=True)
 class PlanarFilterGrad(PlanarPass):
-    """Gives (parts, group, output, tap), to be summed. A tap is (c, r, s)."""
+    """The filters' gradient, as (parts, group, output, tap) to be summed. A tap is (c, r, s)."""
 
     #: The outputs and the taps whose sums are in registers.
     tall: int
@@ -337,7 +341,7 @@ def _tile(machine: Machine, outputs: int) -> Tile:
 def _filters(
     machine: Machine, op: ConvPass, x: Tensor, w: Shape, pixels: Shape
 ) -> tuple[int, int, int] | None:
-    """The `filters` field, or None if vectors along the channels are faster for these windows."""
+    """(groups, outputs in each, channels in each), or None if another kernel would be faster."""
     if x.dtype != FLOAT32 or op.window.rank != 2 or dot_for(machine, op) != FMA:
         return None
     lanes, groups, (down, across) = machine.lanes, op.groups, _axes(op)
@@ -365,7 +369,7 @@ def _filters(
 def _convolve(
     machine: Machine, op: ConvPass, filters: tuple[int, int, int], x: Tensor, w: Tensor, out: Shape
 ) -> Tensor:
-    """`w` is (group, output, c, r, s)."""
+    """Pack the filters `w`, which are (group, output, c, r, s), and apply `PlanarForward`."""
     tile = _tile(machine, filters[1])
     packed = Tile(1, tile.rows, 1, FMA).packed(w, 1, (0, 1, 3, 4, 5, 2))
     return PlanarForward(_axes(op), filters, machine.tasks, tile, out)(arranged(x), packed)

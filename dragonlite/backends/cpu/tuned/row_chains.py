@@ -29,7 +29,7 @@ _MOST_LINKS = 12
 
 @dataclass(eq=False)
 class RowChain(Chain):
-    """What is not `stored` is read only here, and lives in scratch memory."""
+    """Groups that share their rows, as one kernel. What is not `stored` is in scratch memory."""
 
     axes: tuple[int, ...] = ()
 

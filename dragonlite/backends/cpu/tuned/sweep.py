@@ -36,7 +36,7 @@ class Sweep:
     def choose(
         cls, machine: Machine, tile: Tile, pixels: Dim, filters: tuple[int, int, int], heavy: bool
     ) -> Sweep:
-        """`filters` is (groups, outputs in each, products for each output)."""
+        """The sweep for `filters` of (groups, outputs in each, products for each output)."""
         groups, outputs, depth = filters
         panels, panel = example(tile.panels(outputs)), max(depth, 1) * tile.width
         widest = min(_SHEET // panel, panels // machine.tasks if heavy else panels)

@@ -72,7 +72,10 @@ class Tile:
         return min(tiles, key=lambda tile: tile.cycles(*sizes, trims))
 
     def cycles(self, rows: int, columns: int, trims: bool = False) -> float:
-        """For one step of the sum. Loads overlap with arithmetic, but not perfectly."""
+        """The estimated cycles for one step of the sum, over a result of this size.
+
+        Loads overlap with arithmetic, but not perfectly.
+        """
         if trims and (rest := columns % self.width):
             last = self.narrower(rest)
             return self.cycles(rows, columns - rest, trims) + last.cycles(rows, last.width, trims)
@@ -82,7 +85,7 @@ class Tile:
         return math.ceil(rows / self.rows) * math.ceil(columns / self.width) * each
 
     def narrower(self, columns: int) -> Tile:
-        """With only the vectors that so many columns need."""
+        """This tile with only the vectors that `columns` columns need."""
         return replace(self, vectors=math.ceil(columns / self.lanes))
 
     @property
@@ -194,6 +197,7 @@ class Tile:
 
 
 def _rows_of_squares(k: Kernel, squares: Sums) -> Sums:
+    """Sums from the 2 by 2 squares that a matrix instruction gives, rearranged into rows."""
     return [
         [k.shuffle(a, b, lanes) for a, b in zip(left, right, strict=True)]
         for left, right in zip(squares[::2], squares[1::2], strict=True)
@@ -202,17 +206,17 @@ def _rows_of_squares(k: Kernel, squares: Sums) -> Sums:
 
 
 def fetching(start: Pointer, pitch: Dim | None = None) -> Ahead:
-    """One vector after another, or one every `pitch` elements."""
+    """Prefetches from `start` on: a vector further at each step, or `pitch` elements."""
     return lambda _, number: start + number * (pitch or start.kernel.processor.lanes)
 
 
 def fetching_rows(start: Pointer) -> Ahead:
-    """What a row that began at `start` would read."""
+    """Prefetches of what a tile's row would read if it began at `start`."""
     return lambda offset, _: start + offset
 
 
 def sparingly(fetch: Ahead, steps: int) -> Ahead:
-    """At only one of so many unrolled steps, where the others would ask for the same line."""
+    """`fetch` once in `steps` unrolled steps, where the others would ask for the same line."""
     turns = itertools.cycle(range(steps))
     return lambda offset, number: None if next(turns) else fetch(offset, number)
 

@@ -56,7 +56,10 @@ def _weighted_sum(terms: list[tuple[float, Value]]) -> Value:
 
 
 def _times(matrix: Array, column: Sequence[Value]) -> list[Value]:
-    """Even and odd terms are summed apart and up to sign, so the tracer finds the repeats."""
+    """`matrix @ column`, as traced code.
+
+    Even and odd terms are summed apart and up to sign, so that the tracer finds the repeats.
+    """
     results = []
     for row in matrix.tolist():
         halves = []

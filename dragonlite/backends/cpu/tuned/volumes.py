@@ -27,7 +27,7 @@ _DEEPEST = 32
 
 
 def _runs(op: ConvPass, x: Tensor) -> list[range] | None:
-    """The taps along the depth that make up each flatter convolution; None if this is not one."""
+    """The taps along the depth for each convolution of lower rank; None if this does not apply."""
     (depth,) = constant_shape(op.window.kernel[:1])
     if op.window.rank < 3 or x.dtype != FLOAT32 or depth > _DEEPEST:
         return None
@@ -48,7 +48,7 @@ def _as_volumes(x: Tensor, batch: Dim, depth: Dim) -> Tensor:
 
 
 def _slices(x: Tensor, places: Tensor, exists: Tensor | None = None) -> Tensor:
-    """Those of `x` at `places` along the depth. One that is outside or does not exist is 0."""
+    """The slices of `x` at `places` along the depth; zeros where outside, or `exists` is false."""
     inside = (places >= 0) & (places < x.shape[2])
     inside = inside if exists is None else inside & exists
     return where(along(inside, 2, x.ndim), Gather(2)(x, along(places, 2, x.ndim)), 0)

@@ -87,7 +87,7 @@ class WinogradPass(Tiled):
         toom_cook.transform(k, matrix, load, store, middle, self.machine.registers)
 
     def transform_filter(self, k: Kernel, taps: Pointer, flipped: bool, store: _Store) -> None:
-        """One vector of filters, whose taps are a panel's width apart."""
+        """Transform one vector of filters, whose taps are a panel's width apart."""
 
         def load(i: Index, j: int) -> Value:
             return (taps + i * (self.kernel * self.tile.width))[k.across(j * self.tile.width)]
@@ -98,7 +98,7 @@ class WinogradPass(Tiled):
     def transform_back(
         self, k: Kernel, matrix: Array, sums: Pointer, stride: Dim, columns: Index, block: Pointer
     ) -> None:
-        """From one place in each plane of sums to a square in `block`, a panel wide."""
+        """Transform one place in each plane of `sums` to a square in `block`, a panel wide."""
         width = self.tile.width
         for column in k.loop(0, columns, self.tile.lanes):
 
@@ -147,7 +147,7 @@ class WinogradPass(Tiled):
 
 @dataclass(frozen=True)
 class WinogradFilters(WinogradPass):
-    """From filters as (panel, channel, tap, column) to (panel, point, channel, column)."""
+    """Transforms filters, from (panel, channel, tap, column) to (panel, point, channel, column)."""
 
     flipped: bool
 
@@ -170,16 +170,16 @@ class WinogradFilters(WinogradPass):
 
 @dataclass(frozen=True)
 class WinogradForward(WinogradPass):
-    """Takes the result of `WinogradFilters`.
+    """The convolution itself, on images and the result of `WinogradFilters`.
 
-    Large filters would grow out of every cache that way, so it also takes that kernel's input, and
-    then transforms a block at a time.
+    Large filters would outgrow every cache once transformed. So it also takes plain filters, and
+    then transforms them a block at a time.
     """
 
     pad: tuple[int, ...]
     outputs: int
     out: Shape
-    #: None if the filters are transformed already.
+    #: Whether to flip the filters while transforming them; None if they come transformed.
     flipped: bool | None
 
     def order(self, ndim: int) -> Order:
@@ -290,7 +290,7 @@ class WinogradForward(WinogradPass):
 
 @dataclass(frozen=True)
 class WinogradFilterGrad(WinogradPass):
-    """Gives (parts, channel, r, s, output), to be summed."""
+    """The filters' gradient, as (parts, channel, r, s, output) to be summed over the parts."""
 
     pad: tuple[int, ...]
     #: A task's sums cover so many input channels and panels, and it takes so many tiles at a time.

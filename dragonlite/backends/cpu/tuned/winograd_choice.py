@@ -69,7 +69,10 @@ def _by_group(op: ConvPass, inputs: Sequence[tuple[Tensor, int]], axis: int) -> 
 def _choose(
     machine: Machine, op: ConvPass, x: Tensor, channels: Dim, result: Shape, w: Tensor | None
 ) -> _Choice | None:
-    """None if the direct kernel is faster at the first sizes. The filter gradient has no `w`."""
+    """The cheapest Winograd variant, or None if the direct kernel is faster at the typical sizes.
+
+    `w` is None for the filters' gradient.
+    """
     window, dot = op.window, dot_for(machine, op)
     if (
         op.precision == "exact"
@@ -107,7 +110,7 @@ def _choose(
 def _convolve(
     machine: Machine, op: ConvPass, choice: _Choice, x: Tensor, w: Tensor, out: Shape
 ) -> Tensor:
-    """The gradient of the input is a convolution too, with the filters flipped."""
+    """The Winograd kernels for a forward pass, or with flipped filters for the input's gradient."""
     outputs, channels, kernel, _ = constant_shape(w.shape)
     flipped, pad = isinstance(op, ConvDataGrad), constant_shape(op.window.pad)
     if flipped:
