@@ -18,4 +18,5 @@ def import_extra(module: str, purpose: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         message = f"{purpose} needs {module.partition('.')[0]}: {error}"
-        raise MissingPackageError(message, fix=f"pip install 'dragonlite[{extra}]'") from None
+        fix = f'run pip install ".[{extra}]" in the DragonLite checkout'
+        raise MissingPackageError(message, fix=fix) from None

@@ -12,5 +12,5 @@ def onnx_package() -> Any:
     try:
         return importlib.import_module("onnx")
     except ImportError:
-        fix = 'pip install "dragonlite[onnx]"'
+        fix = 'run pip install ".[onnx]" in the DragonLite checkout'
         raise ExportError("ONNX files need the onnx package", fix=fix) from None

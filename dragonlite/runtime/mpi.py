@@ -19,7 +19,10 @@ from dragonlite.core.memory import Array
 from dragonlite.errors import DeviceError, fall_back
 from dragonlite.runtime.ranks import ALONE, Ranks
 
-INSTALL = 'pip install "dragonlite[mpi]", and pip install mpich if this machine has no MPI'
+INSTALL = (
+    'run pip install ".[mpi]" in the DragonLite checkout, '
+    "and pip install mpich if this machine has no MPI"
+)
 # How launchers tell a process the size of its job: MPICH and its kin, Open MPI, MVAPICH.
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 # An abort drops the output that the launcher has not passed on yet.
@@ -102,8 +105,9 @@ class MpiRanks(Ranks):
             fall_back(
                 "some ranks share a GPU" if all(names) else "not every rank has a GPU and NCCL",
                 "gradients go through host memory and MPI",
-                "give each rank a GPU of its own, and install NCCL with "
-                'pip install "dragonlite[cuda13]" (or [cuda12], for an older driver)',
+                "give each rank a GPU of its own; for NCCL, "
+                'run pip install ".[cuda13]" in the DragonLite checkout '
+                '(or ".[cuda12]", for an older driver)',
             )
         return None
 

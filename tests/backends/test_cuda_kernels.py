@@ -140,7 +140,7 @@ def test_indices_beyond_32_bits(gpu, rng, width):
 
     height = 300_000
     column, row = leaf(height, 1), leaf(1, width)
-    plan = plan_of([column, row], [column * row], gpu.target)
+    plan = plan_of([column, row], [column * row], gpu)
     (kernel,) = trace_kernels(plan, *plan.groups)
     skipped_tasks = (kernel.tasks - 1) // BLOCK_THREADS * BLOCK_THREADS
     skipped = skipped_tasks * (height * width // kernel.tasks)

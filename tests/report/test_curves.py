@@ -64,7 +64,7 @@ def test_runs_share_panels_and_their_names_stay_text(tmp_path):
 
 def test_a_missing_package_gives_the_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match=r"pip install 'dragonlite\[plot\]'"):
+    with pytest.raises(ImportError, match=r'pip install "\.\[plot\]"'):
         plot_runs({"a": run_of(LOG, tmp_path)}, str(tmp_path / "out.png"))
 
 

@@ -24,21 +24,21 @@ from dragonlite.core.memory import Array, Memory
 from dragonlite.core.storage import Storage
 
 
-class CudaBackend(Accelerator):
+class CudaBackend(GpuTarget, Accelerator):
     name = "cuda"
     repeats = True
 
     def __init__(self, index: int):
         self.gpu = Gpu(index)
         self.libraries = Libraries(self.gpu)
-        self.target = GpuTarget(self.gpu.multiprocessors, self.gpu.halves)
+        super().__init__(self.gpu.multiprocessors, self.gpu.halves)
         self._repeater = Repeater(self.gpu)
 
     def honours(self, precision: str) -> bool:
         return precision in self.gpu.halves
 
     def compile(self, task: Task) -> list[CudaProgram]:
-        plans = make_plans(task, self.target)
+        plans = make_plans(task, self)
         kernels = {group: trace_kernels(plan, group) for plan in plans for group in plan.groups}
         functions = iter(self.gpu.load([print_kernel(k) for run in kernels.values() for k in run]))
         ours = {

@@ -21,7 +21,7 @@ def _plyvel(path: str) -> Any:
     except ImportError as error:
         raise FileError(
             f"the LevelDB {path!r} needs plyvel, which cannot be imported ({error})",
-            fix='pip install "dragonlite[leveldb]"',
+            fix='run pip install ".[leveldb]" in the DragonLite checkout',
         ) from None
     return plyvel
 

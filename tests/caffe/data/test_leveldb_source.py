@@ -49,5 +49,5 @@ def test_a_lost_table(tmp_path, database):
 
 def test_without_plyvel_the_error_names_the_extra(tmp_path, database, monkeypatch):
     monkeypatch.setitem(sys.modules, "plyvel", None)
-    with pytest.raises(FileError, match=r"dragonlite\[leveldb\]"):
+    with pytest.raises(FileError, match=r'pip install "\.\[leveldb\]"'):
         data_net(tmp_path)
