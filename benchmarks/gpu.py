@@ -1,8 +1,12 @@
-"""Run the GPU tests in strict mode, then race PyTorch on the GPU. Nothing need be installed."""
+"""Run the GPU tests in strict mode, then race PyTorch on the GPU. Nothing need be installed.
+
+With no GPU, count each race's launches, bytes and time in Python.
+"""
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -15,14 +19,18 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(1, str(HERE.parent))  # a bare checkout is not installed
 
 import numpy as np  # noqa: E402
-from gpu_race import EAGER, RACES, SUBJECT, TUNED, Result  # noqa: E402
+from gpu_race import BEST_TUNED, EAGER, RACES, SUBJECT, TUNED, Result  # noqa: E402
 
+from dragonlite.backends.cuda.driver import gpu_count  # noqa: E402
 from dragonlite.errors import DeviceError  # noqa: E402
 from dragonlite.graph.scopes import Device  # noqa: E402
 from dragonlite.runtime.devices import backend_for  # noqa: E402
 
-# As a share of the fall in the loss. TF32 rounds each factor to 10 bits.
-TOLERANCES = {"float32": 0.02, "tf32": 0.1}
+# As a share of the fall in the loss. TF32 rounds each factor to 10 bits, and bfloat16 to 7. With
+# "default", each side has its own defaults, and PyTorch's convolutions use TF32.
+TOLERANCES = {"default": 0.1, "float32": 0.02, "tf32": 0.1, "bfloat16": 0.25}
+JUDGED_PRECISIONS = ["default", "tf32", "bfloat16"]
+SECONDS_A_PRECISION = 570
 # The share of the time limit that the tests may take.
 TEST_SHARE = 0.4
 MOST_TEST_PROCESSES = 12
@@ -32,7 +40,14 @@ NO_TESTS_COLLECTED = 5
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("races", nargs="*", help=f"default: {' '.join(RACES)}")
-    parser.add_argument("--precision", choices=TOLERANCES, default="tf32", help="default: tf32")
+    parser.add_argument(
+        "--precision",
+        nargs="+",
+        choices=TOLERANCES,
+        default=JUDGED_PRECISIONS,
+        help=f"default: {' '.join(JUDGED_PRECISIONS)}",
+    )
+    parser.add_argument("--counts", action="store_true", help="only count, even with a GPU")
     parser.add_argument(
         "--tuned", nargs="*", choices=TUNED, default=list(TUNED), help="besides eager; default: all"
     )
@@ -40,8 +55,13 @@ def parse_arguments() -> argparse.Namespace:
         "--tests", nargs="*", default=["tests"], metavar="PATH", help="with no path, skip them"
     )
     parser.add_argument("--batch", type=int, default=0, help="in place of each net's first axis")
-    parser.add_argument("--seconds", type=float, default=570, help="time limit; default: 570")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        help=f"time limit; default: {SECONDS_A_PRECISION} for each precision",
+    )
     arguments = parser.parse_args()
+    arguments.seconds = arguments.seconds or SECONDS_A_PRECISION * len(arguments.precision)
     if unknown := [name for name in arguments.races if name not in RACES]:
         parser.error(f"there is no race {unknown[0]!r}: choose from {', '.join(RACES)}")
     if arguments.batch < 0:
@@ -49,10 +69,14 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def run_python(arguments: list[str], deadline: float, **variables: str) -> tuple[int | None, str]:
+def run_python(arguments: list[str], deadline: float) -> tuple[int | None, str]:
     """The status, which is None if time ran out, and the output."""
     paths = filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")])
-    variables |= {"PYTHONPATH": os.pathsep.join(paths), "DRAGONLITE_STRICT": "1"}
+    variables = {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "DRAGONLITE_STRICT": "1",
+        "DRAGONLITE_GPU_PRECISION": "float32",
+    }
     if (seconds := deadline - time.monotonic()) <= 0:
         return None, ""
     try:
@@ -81,7 +105,7 @@ def run_tests(paths: list[str], deadline: float) -> bool:
 
     def run(shard: int) -> tuple[int | None, str]:
         share = f"--shard={shard}/{shards}"
-        return run_python([*command, share], deadline, DRAGONLITE_GPU_PRECISION="float32")
+        return run_python([*command, share], deadline)
 
     with ThreadPoolExecutor(shards) as pool:
         results = list(pool.map(run, range(shards)))
@@ -101,7 +125,7 @@ def report(race: str, results: dict[str, Result | str], precision: str, judged: 
     """
     timed = {name: result for name, result in results.items() if isinstance(result, Result)}
     subject, sound = timed.get(SUBJECT), len(timed) == len(results)
-    print(f"\n{race:24}{'ms a step':>10}{'ratio':>8}{'difference':>12}")
+    print(f"\n{race + ', ' + precision:24}{'ms a step':>10}{'ratio':>8}{'difference':>12}")
     for name, result in results.items():
         if isinstance(result, str):
             print(f"  {name:22}{result}")
@@ -115,24 +139,36 @@ def report(race: str, results: dict[str, Result | str], precision: str, judged: 
             line += f"{result.seconds / subject.seconds:8.2f}{difference:12.0e}"
             line += "" if agrees else "  THE LOSSES DISAGREE"
         print(line)
-    if judged and subject and (eager := [timed[name].seconds for name in EAGER if name in timed]):
-        ratio, target = min(eager) / subject.seconds, RACES[race][1]
-        verdict = "met" if ratio >= target else "MISSED"
-        print(
-            f"  {ratio:.2f} times as fast as eager PyTorch; an H100's target, {target}: {verdict}"
-        )
+    rivals = ("eager", EAGER, RACES[race][1]), ("compiled and graphed", [BEST_TUNED], 1.0)
+    for kind, names, target in rivals:
+        if judged and subject and (times := [timed[x].seconds for x in names if x in timed]):
+            ratio = min(times) / subject.seconds
+            verdict = "met" if ratio >= target else "MISSED"
+            print(
+                f"  {ratio:.2f} times as fast as {kind} PyTorch; "
+                f"an H100's target, {target}: {verdict}"
+            )
     return sound
 
 
-def run_races(arguments: argparse.Namespace, deadline: float) -> dict[str, dict[str, Result | str]]:
+def run_races(
+    arguments: argparse.Namespace, precision: str, deadline: float
+) -> dict[str, dict[str, Result | str]]:
     """One process at a time. What the targets need goes first, and slow compilers go last."""
     results: dict[str, dict[str, Result | str]] = {race: {} for race in arguments.races or RACES}
 
     def run(race: str, contender: str) -> None:
         eager = {n: r.seconds for n in EAGER if isinstance(r := results[race].get(n), Result)}
         layout = contender if contender in EAGER else min(eager, key=eager.get, default=EAGER[0])
-        command = [str(HERE / "gpu_race.py"), race, contender, layout, str(arguments.batch)]
-        status, output = run_python(command, deadline, DRAGONLITE_GPU_PRECISION=arguments.precision)
+        command = [
+            str(HERE / "gpu_race.py"),
+            race,
+            precision,
+            contender,
+            layout,
+            str(arguments.batch),
+        ]
+        status, output = run_python(command, deadline)
         if status == 0:
             results[race][contender] = Result(*json.loads(output.splitlines()[-1]))
         else:
@@ -146,18 +182,34 @@ def run_races(arguments: argparse.Namespace, deadline: float) -> dict[str, dict[
     return results
 
 
-def describe_gpu(precision: str) -> str:
+def print_counts(arguments: argparse.Namespace, deadline: float) -> bool:
+    print("Counts for one step on an H100. They are not speeds: no kernel runs.")
+    print(f"\n{'':20}{'launches':>9}{'MB moved':>10}   µs of Python: in step(2000), in step(1)")
+    for race, precision in itertools.product(arguments.races or RACES, arguments.precision):
+        status, output = run_python([str(HERE / "gpu_counts.py"), race, precision], deadline)
+        if status != 0:
+            print("OUT OF TIME" if status is None else f"FAILED\n{last_lines(output, 15)}")
+            return False
+        launches, nbytes, *seconds = json.loads(output.splitlines()[-1])
+        times = "".join(f"{1e6 * x:{width}.1f}" for x, width in zip(seconds, (30, 12), strict=True))
+        print(f"{race:10}{precision:10}{launches:9}{nbytes / 1e6:10.0f}{times}", flush=True)
+    return True
+
+
+def describe_gpu() -> str:
     cupy = backend_for(Device("gpu")).gpu.cupy
     name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     import torch
 
-    return f"{name}, {precision}; CuPy {cupy.__version__}, PyTorch {torch.__version__}"
+    return f"{name}; CuPy {cupy.__version__}, PyTorch {torch.__version__}"
 
 
 def main() -> int:
     arguments, start = parse_arguments(), time.monotonic()
+    if arguments.counts or not gpu_count():
+        return 0 if print_counts(arguments, start + arguments.seconds) else 1
     try:
-        print(describe_gpu(arguments.precision), flush=True)
+        print(describe_gpu(), flush=True)
     except (DeviceError, ImportError) as error:
         sys.exit(str(error))
     if simulated := "CUDA_ON_HOST" in os.environ:
@@ -166,8 +218,9 @@ def main() -> int:
     if arguments.tests:
         checks.append(run_tests(arguments.tests, start + TEST_SHARE * arguments.seconds))
     judged = not simulated and not arguments.batch
-    for race, results in run_races(arguments, start + arguments.seconds).items():
-        checks.append(report(race, results, arguments.precision, judged))
+    for precision in arguments.precision:
+        for race, results in run_races(arguments, precision, start + arguments.seconds).items():
+            checks.append(report(race, results, precision, judged))
     verdict = "All finished, and the results agree" if all(checks) else "SOMETHING FAILED"
     print(f"\n{verdict}, after {time.monotonic() - start:.0f} s.")
     return 0 if all(checks) else 1

@@ -21,6 +21,9 @@ EAGER = ("torch-nchw", "torch-nhwc")
 TUNED = {"torch-graphs": {"graphed": True}, "torch-compile": {"compiled": True}}
 TUNED["torch-compile-graphs"] = {"compiled": True, "graphed": True}
 
+#: An H100 should be at least level with this one.
+BEST_TUNED = "torch-compile-graphs"
+
 #: Each workload, and how many times as fast as eager PyTorch an H100 should be.
 RACES = {
     "lenet": (WORKLOADS["lenet-train"], 3.0),
@@ -55,15 +58,15 @@ def measure(
     return Result(losses, median(seconds_a_step(steps) for _ in range(ROUNDS)))
 
 
-def main(race: str, contender: str, layout: str, batch: str) -> None:
+def main(race: str, precision: str, contender: str, layout: str, batch: str) -> None:
     workload = RACES[race][0]
     if int(batch):
         workload = replace(workload, shape=(int(batch), *workload.shape[1:]))
     if contender == SUBJECT:
-        train = importlib.import_module("contenders.pycaffe_gpu").build(workload)
+        train = importlib.import_module("contenders.pycaffe_gpu").build(workload, precision)
     else:
         build = importlib.import_module("contenders.pytorch_gpu").build
-        train = build(workload, layout == "torch-nhwc", **TUNED.get(contender, {}))
+        train = build(workload, precision, layout == "torch-nhwc", **TUNED.get(contender, {}))
     print(json.dumps(measure(train)))
 
 

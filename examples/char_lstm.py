@@ -1,4 +1,4 @@
-"""Teach an LSTM to predict Newton's Opticks, character by character. Needs dragonlite[plot]."""
+"""Teach an LSTM to predict Newton's Opticks, character by character. Needs the plot extra."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Fine-tune an ONNX model for five new classes, and export it again. Needs dragonlite[onnx]."""
+"""Fine-tune an ONNX model for five new classes, and export it again. Needs the onnx extra."""
 
 import argparse
 

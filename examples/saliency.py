@@ -1,4 +1,4 @@
-"""Draw which pixels a prototxt net's answers depend on. Needs dragonlite[plot]."""
+"""Draw which pixels a prototxt net's answers depend on. Needs the plot extra."""
 
 import argparse
 

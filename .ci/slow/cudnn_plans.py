@@ -16,12 +16,13 @@ from workloads import WORKLOADS, Workload
 import dragonlite.caffe as caffe
 from dragonlite.backends.cuda.backend import CudaBackend
 from dragonlite.backends.cuda.libraries.problems import Convolution
+from dragonlite.backends.cuda.library_ops import wants_channels_last
 from dragonlite.backends.cuda.settings import Settings
 from dragonlite.core.dtypes import FLOAT32
-from dragonlite.core.narrow import BFLOAT16
+from dragonlite.core.narrow import HALVES
 
 PASSES = ("forward", "data_grad", "filter_grad")
-PRECISIONS = ("exact", "float32", "tf32", "bfloat16")
+PRECISIONS = ("exact", "float32", "tf32", "bfloat16", "float16")
 
 
 def convolutions(workload):
@@ -37,7 +38,10 @@ def convolutions(workload):
 
 
 def main():
-    workloads = [*WORKLOADS.values(), Workload(nets.resnet50, (128, 3, 224, 224), trains=True)]
+    workloads = [
+        *(x for x in WORKLOADS.values() if isinstance(x, Workload)),
+        Workload(nets.resnet50, (128, 3, 224, 224), trains=True),
+    ]
     problems = dict.fromkeys(itertools.chain(*map(convolutions, workloads)))
     cudnn = CudaBackend(0).libraries.cudnn(Settings())
 
@@ -47,9 +51,10 @@ def main():
     print(f"cuDNN {cudnn.version}: {len(problems)} different passes in {len(workloads)} workloads")
     missing = 0
     for precision, deterministic in itertools.product(PRECISIONS, (False, True)):
-        narrow = precision == "bfloat16"
-        settings = Settings("tf32" if narrow else precision, deterministic)
-        problems = [replace(x, dtype=BFLOAT16 if narrow else FLOAT32) for x in problems]
+        settings = Settings(deterministic=deterministic).for_operator(precision)
+        dtype = HALVES.get(precision, FLOAT32)
+        layout = wants_channels_last(dtype, settings)
+        problems = [replace(x, dtype=dtype, channels_last=layout) for x in problems]
         plans = {problem: first_plan(problem, settings) for problem in problems}
         for problem in (problem for problem, plan in plans.items() if plan is None):
             print(f"  no plan for {problem}")
@@ -62,6 +67,19 @@ def main():
             f"workspace; {fused} of {len(forward)} also with bias and ReLU",
             flush=True,
         )
+    passes = [x for x in dict.fromkeys(convolutions(workloads[-1])) if x.kind != "filter_grad"]
+    hungry = {}
+    for last in (True, False):
+        plans = {x: first_plan(replace(x, channels_last=last), Settings()) for x in passes}
+        hungry[last] = sum(
+            plan.workspace_bytes >= 4 * min(x.counts[::2]) for x, plan in plans.items()
+        )
+    print(
+        f"Of ResNet-50's {len(passes)} forward and data-gradient plans in float32, these want as "
+        f"much workspace as an image tensor: {hungry[False]}, and {hungry[True]} with channels last"
+    )
+    if hungry[False] >= hungry[True]:
+        sys.exit("row-major tensors no longer suit float32")
     sys.exit(f"{missing} plans are missing" if missing or not problems else None)
 
 

@@ -41,15 +41,21 @@ def _graphed(step: Callable[[], Tensor], sgd: torch.optim.Optimizer) -> Callable
 
 
 def build(
-    workload: Workload, channels_last: bool, compiled: bool = False, graphed: bool = False
+    workload: Workload,
+    precision: str,
+    channels_last: bool,
+    compiled: bool = False,
+    graphed: bool = False,
 ) -> Callable[[int], float]:
-    """It follows DRAGONLITE_GPU_PRECISION. Beside the simulated GPU, it runs on the CPU."""
-    tf32 = os.environ["DRAGONLITE_GPU_PRECISION"] == "tf32"
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    """A function that takes so many steps. Beside the simulated GPU, they run on the CPU."""
+    if precision != "default":  # which is tf32 for convolutions alone
+        tf32 = precision != "float32"
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+    device = "cpu" if "CUDA_ON_HOST" in os.environ else "cuda"
     torch.backends.cudnn.benchmark = True
     # Building runs the net on the CPU, so a small batch saves time.
     net = Net(replace(workload, shape=(2, *workload.shape[1:])), channels_last)
-    inputs = net.move("cpu" if "CUDA_ON_HOST" in os.environ else "cuda", workload.batches(1)[0])
+    inputs = net.move(device, workload.batches(1)[0])
     forward = torch.compile(net.forward) if compiled else net.forward
     sgd = torch.optim.SGD(
         net.parameters, LEARNING_RATE, MOMENTUM, weight_decay=WEIGHT_DECAY, fused=True
@@ -57,7 +63,9 @@ def build(
 
     def step() -> Tensor:
         sgd.zero_grad()
-        loss = forward(inputs)["loss"]
+        # A graph cannot be captured with autocast's cache of weights.
+        with torch.autocast(device, torch.bfloat16, precision == "bfloat16", cache_enabled=False):
+            loss = forward(inputs)["loss"]
         torch.autograd.backward(loss)
         sgd.step()
         return loss.detach()

@@ -9,7 +9,7 @@ import typer
 
 from dragonlite.base.files import atomic_write
 from dragonlite.cli import flags, messages
-from dragonlite.cli.deploy import Deploy, Ends, Size, Starts, Trained, load_part, resize_input
+from dragonlite.cli.deploy import Ends, Size, Starts, Trained, load_part, resize_input
 from dragonlite.errors import ArgumentError
 from dragonlite.onnx import checking
 from dragonlite.onnx.exporting import net_as_onnx
@@ -17,7 +17,7 @@ from dragonlite.onnx.package import onnx_package
 
 
 def export(
-    model: Deploy,
+    model: Annotated[str, typer.Argument(metavar="PROTOTXT", help="The deploy net.")],
     weights: Trained,
     output: Annotated[str, typer.Argument(metavar="OUT.onnx", help="The file to write.")],
     outputs: Annotated[

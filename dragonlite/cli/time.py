@@ -161,6 +161,10 @@ def _time_onnx(
         for line in node_table(profile):
             messages.result(line)
         _save_trace({"Fused": profile.spans}, trace)
+    elif trace:
+        raise ArgumentError(
+            "an ONNX model's kernels are traced only on the CPU", fix="drop --trace"
+        )
 
 
 def _time_pass(name: str, run: Callable[[], object], iterations: int) -> None:

@@ -30,7 +30,7 @@ class Task:
         return [self, self.then] if self.then else [self]
 
     def precisions(self) -> set[str]:
-        """Those that its operators were built for."""
+        """The precisions that its operators were built for."""
         return {name for some in self.nodes() for x in some if x.op for name in x.op.precisions}
 
     def nodes(self) -> list[list[Tensor]]:

@@ -59,7 +59,8 @@ class Net(Description):
     def replica(self) -> Self:
         """The same net for another thread: inputs of its own, and this net's weights and code."""
         twin = copy.copy(self)
-        twin._changed = set()
+        twin._changed, twin.wiring = set(), copy.copy(self.wiring)
+        twin.wiring.declared = dict(self.wiring.declared)
         twin._layers = [layer.twin(twin._changed) for layer in self._layers]
         twin._start_unbuilt()
         return twin

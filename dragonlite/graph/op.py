@@ -43,7 +43,7 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
 
 #: The precision of a contraction of whole numbers, whose sums are exact. The compiler gives it.
 INTEGER_PRECISION = "int8"
-#: Those that need instructions of their own.
+#: The precisions that need instructions of their own.
 NARROW_PRECISIONS = ("float16", "bfloat16", INTEGER_PRECISION)
 
 #: The operators that a saved function may hold, by their saved names.
@@ -132,7 +132,7 @@ class Op:
 
     @property
     def precisions(self) -> set[str]:
-        """Those that it, or an operator inside it, was built for."""
+        """The precisions that it, or an operator inside it, was built for."""
         return set()
 
     def with_precision(self, precision: str) -> Self:

@@ -185,7 +185,7 @@ class Updater(CheckedSettings):
 
     @property
     def rate(self) -> float:
-        """That of the next update: `base_lr`, times the schedule's factor."""
+        """The rate of the next update: `base_lr`, times the schedule's factor."""
         if self.schedule is None:
             return self.base_lr
         return self.base_lr * self.schedule(self.iteration // self.accumulate)

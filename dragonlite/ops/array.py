@@ -134,7 +134,7 @@ def split(
         message = "split needs either sections or sizes"
         raise ArgumentError(message, origin=current_origin(), fix="give one of the two")
     if isinstance(sizes := plain(sizes), Sequence):
-        *sections, total = itertools.accumulate(sizes)
+        *sections, total = itertools.accumulate([whole_number(x, "sizes", 0) for x in sizes] or [0])
         x = _of_length(x, axis, total)
     elif sizes is not None:
         length = len(swapaxes(x, 0, axis))

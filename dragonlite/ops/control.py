@@ -73,7 +73,8 @@ def scanned(
     results = step(list(states), list(items))
     results[: len(states)] = map(with_requirements(fitted), results, states)
     nodes = _inner_nodes(results, outside)
-    if inner := next((x for x in nodes if isinstance(x.op, Scan | HostOp)), None):
+    inner = next((x for x in nodes if isinstance(x.op, Scan | HostOp)), None)
+    if inner is not None:
         what = "another loop" if isinstance(inner.op, Scan) else "an operator that runs on the host"
         fix = "use a cell, or a Python loop, for one of the two"
         raise GraphError(f"a loop's body has {what}", origin=inner.origin, fix=fix)

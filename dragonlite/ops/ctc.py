@@ -132,7 +132,9 @@ def ctc_decode(logits: Tensor, input_lengths: Tensor | None = None, blank: int =
     (steps, batch, _), live = logits.shape, None
     if input_lengths is not None:
         live = arange(steps)[:, None] < checked_lengths(input_lengths, batch, steps, "input length")
-    return greedy_labels(logits, whole_number(blank, "blank", 0), live=live)
+    blank, classes = whole_number(blank, "blank", 0), logits.shape[2]
+    require_at_least(classes, blank + 1, f"the blank is class {blank}, but there are {{}}", classes)
+    return greedy_labels(logits, blank, live=live)
 
 
 def compacted(rows: Tensor, kept: Tensor) -> Tensor:

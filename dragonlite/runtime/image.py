@@ -63,10 +63,10 @@ class Interface(NamedTuple):
 
 @functools.cache
 def warn_of_float32(precision: str, processor: str) -> None:
-    """Once in a process."""
+    """Warn, once in a process, that a narrow precision is not used."""
     warn(
         f"no kernels for {processor} are faster in {precision}, so it computes in float32",
-        "the manual's page on precision lists the processors that gain",
+        "the manual's page on precision says which devices have it",
     )
 
 

@@ -15,6 +15,7 @@ from dragonlite.backends.cuda.kernels import trace_kernels
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, KERNEL_NAME, print_kernel
 from dragonlite.core.sizes import symbol
 from dragonlite.graph.scopes import Device
+from dragonlite.ops.norm import standardize
 from dragonlite.runtime.devices import backend_for
 from tests.support.graphs import Graph, leaf, normal, plan_of
 from tests.support.random_graphs import RandomGraph
@@ -98,6 +99,19 @@ def test_random_graphs_in_vectors(gpu, seed):
 def test_long_sums_in_shares(gpu, rng, shape, axis):
     x = leaf(*shape)
     Graph([x], [x.sum(axis), x.max(axis)]).check(gpu, normal(rng, *shape))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("channels", [5, 40])
+def test_the_last_block_of_a_long_sum_finishes_a_batch_norm(gpu, rng, channels, channels_last):
+    shape = (None, 14, 14, channels) if channels_last else (None, channels, 14, 14)
+    given = leaf(*shape)
+    x = ops.transpose(given, (0, 3, 1, 2)) if channels_last else given
+    y, mean, variance = standardize(x, (0, 2, 3), 1e-5)
+    graph = Graph([given], [mean, variance, dg.grad(ops.relu(y) * ops.sin(x), given)])
+    for batch in (18, 18, 1, 0):  # the second finds the counters as the first has left them
+        with np.errstate(all="ignore"):
+            graph.check(gpu, normal(rng, batch, *shape[1:]), tolerance=1e-4)
 
 
 def test_a_row_may_not_read_another_rows_result(gpu, rng):

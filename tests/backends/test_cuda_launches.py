@@ -4,12 +4,14 @@ import pytest
 
 import dragonlite as dg
 from dragonlite import ops
+from dragonlite.backends.cuda import settings
 from dragonlite.backends.cuda.kernels import trace_kernels
 from dragonlite.backends.cuda.lowering import GpuTarget
 from dragonlite.backends.cuda.printer import BLOCK_THREADS, print_kernel
 from dragonlite.compiler.plan import make_plans
 from dragonlite.compiler.task import Task
-from tests.support.graphs import leaf
+from dragonlite.ops.norm import standardize
+from tests.support.graphs import leaf, plan_of
 
 MULTIPROCESSORS = 132
 
@@ -53,10 +55,30 @@ def test_a_normalisation_is_one_launch(function, shape):
     assert "__shfl_xor_sync" in print_kernel(kernel) or len(shape) == 4
 
 
+def test_batch_norm_and_relu_are_two_launches_each_way():
+    x, dy, gamma = leaf(128, 64, 56, 56), leaf(128, 64, 56, 56), leaf(64)
+    y = ops.relu(standardize(x, (0, 2, 3), 1e-5).y * gamma.reshape((1, 64, 1, 1)))
+    assert len(kernels([x, gamma], [y])) == 2
+    assert len(kernels([x, dy, gamma], [y, *dg.grad(y * dy, [x, gamma])])) <= 4
+
+
+@pytest.mark.parametrize(
+    ("precision", "last"), [("float32", False), ("tf32", True), ("float16", True)]
+)
+def test_only_tensor_cores_get_their_channels_last(precision, last, monkeypatch):
+    monkeypatch.setattr(settings, "_chosen", settings.Settings())
+    x, w = leaf(2, 8, 9, 9), leaf(8, 8, 3, 3)
+    with dg.precision_scope(precision):
+        plan = plan_of([x, w], [ops.max_pool(ops.conv(x, w), 2)], GpuTarget(MULTIPROCESSORS))
+    (anchor,) = [group.anchor for group in plan.groups if group.anchor is not None]
+    assert anchor.op.channels_last == last
+    assert last or len(plan.groups) == 2  # nothing is transposed
+
+
 def test_a_loss_and_its_gradient_are_few_launches():
     x, labels = leaf(None, 1000), leaf(None, dtype="int64")
     loss = ops.softmax_cross_entropy(x, labels)
-    assert len(kernels([x, labels], [loss, dg.grad(loss, x)])) <= 7
+    assert len(kernels([x, labels], [loss, dg.grad(loss, x)])) <= 4
 
 
 @pytest.mark.parametrize(("count", "launches"), [(60, 1), (200, 2)])

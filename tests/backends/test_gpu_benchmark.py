@@ -1,6 +1,7 @@
 """benchmarks/gpu.py: its timing, its verdicts, and its tests on a machine with few packages."""
 
 import importlib
+import json
 import os
 import time
 from pathlib import Path
@@ -74,3 +75,28 @@ def test_only_a_missing_optional_package_is_forgiven(
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     assert benchmark.run_tests([str(tmp_path)], time.monotonic() + 120) == (other == "pass")
     assert ("2 passed" if other == "pass" else "1 failed, 1 passed") in capsys.readouterr().out
+
+
+def test_compiled_and_graphed_pytorch_is_a_target_too(benchmark, capsys):
+    times = {"dragonlite": 1, "torch-nchw": 9, "torch-compile-graphs": 0.8}
+    results = {name: benchmark.Result(LOSSES, time) for name, time in times.items()}
+    benchmark.report("lenet", results, "bfloat16", judged=True)
+    assert "0.80 times as fast as compiled and graphed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("race", "precision", "most"),
+    [
+        ("lstm", "default", 200),
+        pytest.param("lstm", "float16", 200, marks=pytest.mark.slow),
+        *(
+            pytest.param("resnet50", precision, 420, marks=pytest.mark.slow)
+            for precision in ("default", "tf32", "bfloat16", "float16")
+        ),
+    ],
+)
+def test_a_whole_step_takes_few_launches(benchmark, race, precision, most):
+    command = [str(ROOT / "benchmarks/gpu_counts.py"), race, precision, "--untimed"]
+    status, output = benchmark.run_python(command, time.monotonic() + 600)
+    assert status == 0, output
+    assert 100 < json.loads(output.splitlines()[-1])[0] < most

@@ -49,6 +49,19 @@ variance(const float* __restrict__ x, float* total, int width) {
   if (threadIdx.x == 0) atomicAdd(total, squares / width);
 }
 
+extern "C" __global__ void gather(float* shares, unsigned* counter, float* total) {
+  __shared__ unsigned arrived[1];
+  if (threadIdx.x == 1) shares[blockIdx.x] = blockIdx.x;
+  __syncthreads(); /* stored */
+  if (threadIdx.x == 0) {
+    __threadfence(); /* release */
+    arrived[0] = atomicInc(counter, 2);
+    __threadfence(); /* acquire */
+  }
+  __syncthreads();
+  if (arrived[0] == 2 && threadIdx.x == 2) *total = shares[0] + shares[1] + shares[2];
+}
+
 extern "C" __global__ void matmul(const float* a, const float* b, float* c, int m, int n, int k) {
   __shared__ float a_tile[8][8], b_tile[8][8];
   int x = threadIdx.x, y = threadIdx.y, row = blockIdx.y * 8 + y, column = blockIdx.x * 8 + x;
@@ -105,7 +118,15 @@ def check_matmul(source):
     np.testing.assert_allclose(c.get(), a @ b, atol=1e-5)
 
 
-@pytest.mark.parametrize("check", [check_scale, check_twice4, check_variance, check_matmul])
+def check_gather(source):
+    counter, total = cupy.zeros(1, np.uint32), cupy.zeros(1, np.float32)
+    kernel("gather", source)((3,), (32,), (cupy.empty(3, np.float32), counter, total))
+    assert (counter.get(), total.get()) == (0, 3)
+
+
+@pytest.mark.parametrize(
+    "check", [check_scale, check_twice4, check_variance, check_matmul, check_gather]
+)
 def test_correct_kernel_is_clean(check):
     check(SOURCE)
 
@@ -133,6 +154,9 @@ PLANTED_BUGS = {
     "no barrier after a sum": (check_variance, "__syncthreads(); /* publish */", "", "uninit"),
     "no barrier after loads": (check_matmul, "__syncthreads(); /* loaded */", "", "uninit"),
     "no barrier before loads": (check_matmul, "__syncthreads(); /* consumed */", "", "race"),
+    "no barrier before a release": (check_gather, "__syncthreads(); /* stored */", "", "race"),
+    "no release": (check_gather, "__threadfence(); /* release */", "", "race"),
+    "no acquire": (check_gather, "__threadfence(); /* acquire */", "", "race"),
     "plain add for an atomic": (
         check_variance,
         "atomicAdd(total, squares / width)",

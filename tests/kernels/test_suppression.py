@@ -1,6 +1,7 @@
 """The compiled non-maximum suppression, against its reference and the host's own."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,11 +11,17 @@ from dragonlite.ops.suppression import suppress_adaptively
 from tests.support.graphs import MACHINES, Graph, cpu_backend, leaf
 
 
-def test_on_each_device(compiled, rng):
-    corners = rng.random((2, 40, 2), np.float32)
-    inputs = leaf(2, 40, 4), leaf(2, 40)
-    arrays = np.concatenate([corners, corners + 0.4], 2), np.ones((2, 40), np.float32)
-    Graph(inputs, [Survivors(0.3, 9)(*inputs)]).check(compiled, *arrays)
+@pytest.mark.parametrize("count", [0, 40, 600])
+@pytest.mark.parametrize(
+    "op", [Survivors(0.3, 9), Survivors(0.9, 999, 0.97)], ids=["few", "adaptive"]
+)
+def test_on_each_device(compiled, rng, op, count):
+    corners = rng.random((2, count, 2), np.float32)
+    inputs = leaf(2, count, 4), leaf(2, count)
+    scores = np.where(rng.random((2, count)) < 0.2, -np.inf, 1).astype(np.float32)
+    Graph(inputs, [op(*inputs)]).check(
+        compiled, np.concatenate([corners, corners + 0.4], 2), scores
+    )
 
 
 @settings(max_examples=20)

@@ -68,6 +68,14 @@ def bias_before_relu(group: Group, layout: Layout) -> Tensor | None:
     return others[0] if view.in_memory and by_channel and dense and is_float32 else None
 
 
+def wants_channels_last(dtype: DType, settings: Settings) -> bool:
+    """Whether convolutions are faster so. Tensor cores and im2col are.
+
+    cuDNN's other engines are row-major, and would transpose every tensor into their workspace.
+    """
+    return dtype != FLOAT32 or settings.precision == "tf32" or not settings.cudnn
+
+
 @dataclass(frozen=True)
 class LibraryRules:
     """Lowers products and convolutions for one GPU, with the settings as they are."""
@@ -111,10 +119,8 @@ class LibraryRules:
             return None
 
         def call(*rounded: Tensor) -> Tensor:
-            precision = self.settings.for_operator(op.precision).precision
-            # Without tensor cores, cuDNN's engines are row-major, and would transpose every tensor.
-            is_plain = rounded[0].dtype == FLOAT32 and precision != "tf32"
-            anchor = LibraryConvolution(op, channels_last=not (is_plain and self.settings.cudnn))
+            settings = self.settings.for_operator(op.precision)
+            anchor = LibraryConvolution(op, wants_channels_last(rounded[0].dtype, settings))
             return anchor(*(arranged(x, anchor.order(x.ndim)) for x in rounded))
 
         return self._in_precision(op, factors, call)

@@ -38,8 +38,8 @@ def _times(x: Tensor, factor: Tensor) -> Tensor:
 
 
 def scale_up(gradient: Tensor) -> Tensor:
-    return _times(gradient, CurrentLossScale()())
+    return _times(gradient, Tensor.apply(CurrentLossScale()))
 
 
 def scale_down(product: Tensor) -> Tensor:
-    return _times(product, 1 / CurrentLossScale()())
+    return _times(product, 1 / Tensor.apply(CurrentLossScale()))

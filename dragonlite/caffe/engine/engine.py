@@ -33,7 +33,7 @@ REPLICA_FIX = "give each thread its own net.replica(), or one may get another's 
 
 
 class Engine:
-    """`owner` is the net as a model, whose hooks wrap each pass."""
+    """Runs a net's layers. `owner` is the net as a model, whose hooks wrap each pass."""
 
     def __init__(self, net: Assembly, owner: Model):
         self._net, self._owner = net, weakref.proxy(owner)
@@ -147,7 +147,7 @@ class Engine:
         habits.after_pass()
 
     def _diffs_to_clear(self, schedule: Schedule) -> list[Storage]:
-        """Those of the parameters, but for the ones that a segment is about to replace."""
+        """The parameters' diffs, but for those that a segment is about to replace."""
         if self._cleared[0] is not schedule:
             replaced = {x for segment in schedule.sole_writers for x in segment.parameter_gradients}
             diffs = (parameter.blob.diff_storage for parameter in self.parameters)
@@ -170,7 +170,7 @@ class Engine:
         )
 
     def trains_without_python(self, gradients: Set[Storage | None]) -> bool:
-        """Whether that one program is all that gives these gradients, with no data layer."""
+        """Whether one program is all that gives these gradients, with no data layer."""
         schedule = self._schedule(self.whole)
         return (
             all(isinstance(stage, InputLayer) for stage in schedule.stages[:-1])

@@ -38,7 +38,7 @@ def loss_error(
 
 
 def _rerun(net: Engine, layer: NetLayer) -> tuple[str, str] | None:
-    """What is wrong with its tops, and the remedy. A host layer is not run twice."""
+    """What is wrong with a layer's tops, and the remedy. A host layer is not run again."""
     if isinstance(layer, GraphLayer):
         sound = all(_is_finite(blob.data_storage) for blob in layer.blobs)
         with np.errstate(all="ignore"):
@@ -70,7 +70,7 @@ def gradient_error(net: Engine, gradients: Container[Tensor], iteration: int) ->
 
 
 def require_finite_weights(net: Engine, iteration: int) -> None:
-    """A step can overflow the weights, one iteration before the loss shows it."""
+    """Raise if a step has overflowed the weights, which the loss shows only an iteration later."""
     for layer in net.layers:
         for index, x in enumerate(layer.parameters):
             if x in net.reached and not _is_finite(x.blob.data_storage):

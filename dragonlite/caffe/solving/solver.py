@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
 import operator
 import os
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -31,7 +31,7 @@ from dragonlite.caffe.solving.rules import follow_settings, updater_for
 from dragonlite.caffe.solving.settings import SolverSettings
 from dragonlite.core.memory import Array
 from dragonlite.core.storage import Storage
-from dragonlite.errors import ArgumentError, Error, FileError, NetError, warn
+from dragonlite.errors import ArgumentError, Error, FileError, NetError, caution, warn
 from dragonlite.graph.seeds import set_random_seed
 from dragonlite.proto import Message, caffe_pb2
 from dragonlite.runtime.mpi import world
@@ -160,7 +160,7 @@ class Solver:
     @property
     def lr(self) -> float:
         """The learning rate at this iteration."""
-        return self._rates.rate(self.iter)
+        return copy.copy(self._rates).rate(self.iter)  # asking must not count as a drop
 
     def keep(
         self, last: int | None = None, best: str | None = None, patience: int | None = None
@@ -357,7 +357,7 @@ class Solver:
             if not tolerant:
                 raise
             self._unsaved = self._unsaved if best else self.iter
-            warnings.warn(f"training goes on without a snapshot: {error}", stacklevel=2)
+            caution(f"training goes on without a snapshot: {error}")
 
     def _join(self, ranks: Ranks) -> None:
         self._updater.ranks = self._continuity.ranks = self._display.ranks = ranks
@@ -394,7 +394,7 @@ class Solver:
         return agreed
 
     def _history(self) -> list[Storage]:
-        """In the file's order: every parameter's first array, then every second."""
+        """The history in a file's order: every parameter's first array, then every second."""
         arrays = [self._updater.history(x.tensor) for x in engine_of(self.net).parameters]
         return [storage for slot in zip(*arrays, strict=True) for storage in slot]
 
@@ -478,7 +478,7 @@ _SOLVERS = {solver._rule: solver for solver in _CLASSES}
 def parts_of(solver: Solver) -> SolverParts:
     """A solver's parts.
 
-    They are no attribute, since scripts give solvers attributes of their own.
+    They are no attribute, since scripts add attributes of their own.
     """
     return solver._parts
 

@@ -36,12 +36,12 @@ ELEMENTS = {
     "VOID_PTR": "void*",
     "CONVOLUTION_MODE": "cudnnConvolutionMode_t",
     "HEUR_MODE": "cudnnBackendHeurMode_t",
+    "KNOB_TYPE": "cudnnBackendKnobType_t",
     "NAN_PROPOGATION": "cudnnNanPropagation_t",
     "NUMERICAL_NOTE": "cudnnBackendNumericalNote_t",
     "POINTWISE_MODE": "cudnnPointwiseMode_t",
     "BACKEND_DESCRIPTOR": "cudnnBackendDescriptor_t",
     "BEHAVIOR_NOTE": "cudnnBackendBehaviorNote_t",
-    "CHAR": "char",
 }
 
 

@@ -1,16 +1,20 @@
 """Products and convolutions by each route, and what happens when a library is wrong."""
 
 from functools import partial
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
 
 import dragonlite as dg
+import dragonlite.caffe as caffe
 from dragonlite import ops
 from dragonlite.backends.cuda.backend import CudaBackend
+from dragonlite.backends.cuda.graphs import Queue
 from dragonlite.backends.cuda.libraries import choice, cublas, im2col
 from dragonlite.backends.cuda.libraries.loading import LibraryError
 from dragonlite.errors import DeviceError, FallbackWarning
+from tests.support.nets import conv, inputs, layer, make_net
 
 pytestmark = pytest.mark.gpu
 
@@ -167,3 +171,44 @@ def test_work_that_cannot_be_captured_is_launched_kernel_by_kernel(cuda, monkeyp
     with pytest.warns(FallbackWarning, match="cannot be captured"):
         assert [cube(n * np.eye(2))[0, 0] for n in range(4)] == [0, 1, 8, 27]
     assert fresh.gpu.queue.graph_launches == 0
+
+
+@pytest.mark.parametrize("route", ["cuDNN", "im2col"])
+def test_new_sizes_are_neither_searched_for_nor_tried_again(route, chosen, monkeypatch, rng):
+    use(route)
+    monkeypatch.setattr(choice, "Trial", Mock(wraps=choice.Trial))
+    x, w = (
+        dg.Tensor(shape=(None, 8, None, None)),
+        dg.shared(rng.normal(size=(8, 8, 3, 3)).astype("f")),
+    )
+    convolve = dg.function(x, ops.conv(x, w))
+    for side in range(14, 18):
+        found = convolve(np.ones((2, 8, side, side)))
+        np.testing.assert_allclose(found[1, :, -1, -1], w.get_value().sum((1, 2, 3)), atol=1e-4)
+    assert (chosen, choice.Trial.call_count) == ({route: 4}, 1)
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_row_major_tensors_fall_back_through_copies(name, cuda, chosen, monkeypatch):
+    dg.gpu.configure(cudnn=True)
+    monkeypatch.setattr(cuda.libraries, "cudnn", lambda settings: None)
+    assert_matches_reference(*CONVOLUTIONS[name])
+    assert chosen == {"im2col": 3}
+
+
+def test_a_deployed_net_folds_its_batch_norm_and_prepares_its_filters_once(cuda, rng, tmp_path):
+    layers = conv("data", "conv", 8, 3) + layer("BatchNorm", "conv", "conv")
+    layers += layer("Scale", "conv", "conv", "scale_param { bias_term: true }", name="scale")
+    layers += layer("ReLU", "conv", "out")
+    net = make_net(tmp_path, inputs(data=(2, 4, 6, 6)) + layers, phase=caffe.TEST)
+    for blob in (blob for blobs in net.params.values() for blob in blobs):
+        blob.data[...] = rng.uniform(0.5, 1, blob.data.shape)
+    data = rng.normal(size=(2, 4, 6, 6))
+    found = net.forward(data=data)["out"].copy()
+    with patch.object(Queue, "submit", autospec=True, side_effect=Queue.submit) as submit:
+        net.forward(data=data)
+    (work,) = [call.args[1] for call in submit.call_args_list]
+    # Without cuDNN, the input is transposed, and the bias and the ReLU ride on the way back.
+    assert len(work.launches) == (1 if dg.gpu.configure().cudnn else 3)
+    caffe.set_mode_cpu()
+    np.testing.assert_allclose(found, net.forward(data=data)["out"], atol=1e-4)

@@ -66,11 +66,13 @@ def test_rings_and_trials_give_their_memory_back(cuda, monkeypatch):
         cuda.gpu.ring(3 << 12)
         assert cuda.gpu.ring(1 << 13) is not first
     x, pool = dg.Tensor("x"), cuda.gpu.cupy.get_default_memory_pool()
+    monkeypatch.setattr(cuda, "libraries", choice.Libraries(cuda.gpu))
+    before = pool.total_bytes()
     released = Mock(wraps=cuda.gpu.release_unused)
     monkeypatch.setattr(cuda.gpu, "release_unused", released)
     dg.function(x, (x @ x.T).sum())(np.ones((1031, 3), np.float32))
     assert released.called
-    assert pool.free_bytes() < 4 * 1031**2
+    assert pool.total_bytes() - before < 1.5 * 4 * 1031**2  # the arena, but not the trial's result
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
 """Whole training steps as CUDA graphs, and their errors, which the host learns of late."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
@@ -7,8 +9,9 @@ import dragonlite as dg
 import dragonlite.caffe as caffe
 from dragonlite.caffe.solving.progress import Progress
 from dragonlite.errors import BadIndexError, NonFiniteError
+from dragonlite.runtime import step as step_module
 from dragonlite.runtime.step import STEPS_AHEAD
-from tests.support.nets import conv, dense, layer, make_solver, pool
+from tests.support.nets import conv, dense, inputs, layer, make_solver, pool
 
 pytestmark = pytest.mark.gpu
 
@@ -221,3 +224,50 @@ def test_batches_in_flight_keep_their_own_values(size, cuda):
         batch[:] = value
         add(batch)
     assert total.get_value().tolist() == [sum(v << (7 - v) for v in range(1, 8))] * 3
+
+
+def fed_solver(folder, settings=SETTINGS):
+    """The convnet, on one batch that stays in its inputs."""
+    net = inputs(data=(BATCH, 2, 6, 6), label=(BATCH,)) + CONVNET[CONVNET.index("layer", 1) :]
+    solver = make_solver(folder, net, f"{settings} average_loss: 5")
+    solver.net.blobs["data"].data[...] = np.random.default_rng(0).normal(size=(BATCH, 2, 6, 6))
+    solver.net.blobs["label"].data[...] = [0, 1, 2, 1]
+    return solver
+
+
+@pytest.fixture
+def repeats(cuda, monkeypatch):
+    """Makes any step short enough to be repeated, and gives the calls that did so."""
+    monkeypatch.setattr(step_module, "LONGEST_REPEATED_ON_GPU", 1e3)
+    monkeypatch.setattr(step_module, "_SECONDS_A_CALL", 1e3)
+    monkeypatch.setattr(cuda, "repeat", Mock(wraps=cuda.repeat))
+    return cuda.repeat
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_repeated_steps_give_the_bits_of_single_ones(graphs, repeats, tmp_path):
+    dg.gpu.configure(graphs=graphs)
+    single = fed_solver(tmp_path)
+    for _ in range(STEPS):
+        single.step(1)
+    solver = fed_solver(tmp_path)
+    held = solver.net.params["score"][1].data
+    solver.step(2)
+    solver.step(STEPS - 2)
+    assert [call.args[1] for call in repeats.call_args_list] == [STEPS - 4]
+    np.testing.assert_array_equal(state_of(solver), state_of(single))
+    np.testing.assert_array_equal(held, single.net.params["score"][1].data)
+    assert solver._display.losses[-1] == single._display.losses[-1]
+
+
+def test_a_run_that_diverges_among_repeated_steps_stops_where_it_would(repeats, tmp_path):
+    def diverged(steps):
+        solver = fed_solver(tmp_path, 'base_lr: 0.05 lr_policy: "exp" gamma: 30')
+        with pytest.raises(NonFiniteError):
+            list(map(solver.step, [steps] * (STEPS // steps)))
+        return solver
+
+    single, repeated = diverged(1), diverged(STEPS)
+    assert repeats.called
+    assert repeated.iter == single.iter > 3
+    np.testing.assert_array_equal(state_of(repeated), state_of(single))

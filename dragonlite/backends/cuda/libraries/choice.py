@@ -20,6 +20,7 @@ from dragonlite.backends.cuda.libraries.plain import Plain
 from dragonlite.backends.cuda.libraries.problems import (
     Convolution,
     CudnnProblem,
+    Engine,
     Problem,
     Product,
     Routine,
@@ -53,8 +54,10 @@ class Libraries:
         self.fused = functools.lru_cache(_KEPT_CHOICES)(self._choose_fused)
         #: How many problems went to each kind of routine.
         self.chosen: Counter[str] = Counter()
-        #: The routines that have passed a trial for a family of problems. New sizes need none.
+        #: What has passed a trial for each family of problems, and needs none at a new size: the
+        #: routines of cuBLAS, and the engines of cuDNN.
         self._proven: set[Hashable] = set()
+        self._engines: dict[Hashable, Engine | None] = {}
         self._tried_bytes = 0
 
     def _trial(self, problem: Problem) -> Trial:
@@ -129,16 +132,17 @@ class Libraries:
         cudnn = self.cudnn(settings) if problem.dtype in DATA_TYPES else None
         if cudnn is None:
             return None
+        # The best engine is sought again when the work has grown or shrunk about eightfold.
+        kind = problem.family, settings, problem.multiplications.bit_length() // 3
+        if engine := self._engines.get(kind):
+            with suppress(LibraryError):
+                return cudnn.routine_with(problem, engine)
         # Timings vary, and so would the choice.
         timed = problem.multiplications >= TIMED_FROM and not settings.deterministic
-        # The fastest engine is sought again when the work has grown or shrunk about eightfold.
-        known = problem.family, settings, timed and problem.multiplications.bit_length() // 3
-        offers = []
-        with suppress(LibraryError):
-            for offer in islice(cudnn.routines(problem, settings), _TIMED_PLANS if timed else 1):
-                if (offer.engine, known) in self._proven:
-                    return offer
-                offers.append(offer)
+        try:
+            offers = list(islice(cudnn.routines(problem, settings), _TIMED_PLANS if timed else 1))
+        except LibraryError:
+            return None
         if not offers:
             return None
         trial, good = self._trial(problem), []
@@ -152,7 +156,7 @@ class Libraries:
         if not good:
             return None
         best = min(good, key=trial.milliseconds) if len(good) > 1 else good[0]
-        self._proven.add((best.engine, known))
+        self._engines[kind] = best.engine
         return best
 
     def _zeros(self, problem: Problem) -> Routine:

@@ -6,6 +6,7 @@ import ctypes
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.cudnn_api import VALUES, Api, Descriptor
@@ -13,6 +14,7 @@ from dragonlite.backends.cuda.libraries.loading import LibraryError
 from dragonlite.backends.cuda.libraries.problems import (
     Convolution,
     CudnnProblem,
+    Engine,
     Ints,
     PlainAttention,
     Routine,
@@ -33,7 +35,7 @@ _OPERATIONS = {
 }
 # More than any heuristic offers. In float32, most of the first ones are refused.
 _MOST_CONFIGURATIONS = 128
-_MOST_NOTES = 32
+_MOST_NOTES = _MOST_KNOBS = 32
 # The notes of engines that mix the pixels of several windows.
 _TRANSFORMS = ["FFT", "WINOGRAD", "WINOGRAD_TILE_4x4", "WINOGRAD_TILE_6x6", "WINOGRAD_TILE_13x13"]
 # The FFT engines ask for gigabytes, and rarely win.
@@ -47,14 +49,17 @@ def _strides(shape: Ints, channels_last: bool) -> Sequence[int]:
     return [math.prod(shape[1:]), 1, *pixel]
 
 
-class Planner:
-    """Asks cuDNN for plans. `device` is a handle, or a descriptor of a GPU's properties."""
+class _Plan(NamedTuple):
+    descriptor: Descriptor
+    workspace_bytes: int
+    engine: Engine
 
-    def __init__(self, api: Api, device: ctypes.c_void_p | Descriptor):
-        self._new = partial(Descriptor, api)
-        described = isinstance(device, Descriptor)
-        self._properties = {"DEVICEPROP": device} if described else {}
-        self._handle = {} if described else {"HANDLE": device}
+
+class Planner:
+    """Describes problems to cuDNN, and asks it for plans."""
+
+    def __init__(self, api: Api, handle: ctypes.c_void_p):
+        self._new, self._handle = partial(Descriptor, api), handle
 
     def graph(self, problem: CudnnProblem) -> Descriptor:
         operations = (
@@ -62,18 +67,14 @@ class Planner:
             if isinstance(problem, Convolution)
             else self._attention(problem)
         )
-        return self._new("OPERATIONGRAPH", OPS=operations, **self._handle)
+        return self._new("OPERATIONGRAPH", OPS=operations, HANDLE=self._handle)
 
-    def plans(
-        self, problem: CudnnProblem, settings: Settings
-    ) -> Iterator[tuple[Descriptor, int, int]]:
-        """Each plan that the settings allow, its workspace in bytes, and its engine's number."""
+    def plans(self, problem: CudnnProblem, settings: Settings) -> Iterator[_Plan]:
+        """Each plan that the settings allow."""
         graph = self.graph(problem)
         for mode in ("HEUR_MODE_A", "HEUR_MODE_FALLBACK"):
             try:
-                advice = self._new(
-                    "ENGINEHEUR", OPERATION_GRAPH=graph, MODE=mode, **self._properties
-                )
+                advice = self._new("ENGINEHEUR", OPERATION_GRAPH=graph, MODE=mode)
                 configurations = advice.descriptors("RESULTS", "ENGINECFG", _MOST_CONFIGURATIONS)
             except LibraryError:
                 continue
@@ -82,13 +83,24 @@ class Planner:
                     (engine,) = configuration.descriptors("ENGINE", "ENGINE", 1)
                     if not _is_allowed(engine, problem, settings):
                         continue
-                    device = self._handle | self._properties
-                    plan = self._new("EXECUTION_PLAN", **device, ENGINE_CONFIG=configuration)
+                    plan = self._plan(configuration, _recipe(engine, configuration))
                 except LibraryError:  # heuristics also name engines that cannot do the job
                     continue
-                (workspace,) = plan.numbers("WORKSPACE_SIZE", 1)
-                if workspace <= _MOST_WORKSPACE_BYTES:
-                    yield plan, workspace, engine.numbers("GLOBAL_INDEX", 1)[0]
+                yield plan
+
+    def plan_with(self, problem: CudnnProblem, engine: Engine) -> _Plan:
+        """The plan of a known engine, with no search. It raises if the engine does not fit."""
+        own = self._new("ENGINE", OPERATION_GRAPH=self.graph(problem), GLOBAL_INDEX=engine.number)
+        knobs = [self._new("KNOB_CHOICE", KNOB_TYPE=k, KNOB_VALUE=x) for k, x in engine.knobs]
+        choices = {"KNOB_CHOICES": knobs} if knobs else {}
+        return self._plan(self._new("ENGINECFG", ENGINE=own, **choices), engine)
+
+    def _plan(self, configuration: Descriptor, engine: Engine) -> _Plan:
+        plan = self._new("EXECUTION_PLAN", HANDLE=self._handle, ENGINE_CONFIG=configuration)
+        (workspace_bytes,) = plan.numbers("WORKSPACE_SIZE", 1)
+        if workspace_bytes > _MOST_WORKSPACE_BYTES:
+            raise LibraryError(f"the plan wants {workspace_bytes} bytes of workspace")
+        return _Plan(plan, workspace_bytes, engine)
 
     def _tensor(self, problem: CudnnProblem, role: str, virtual: str | None = None) -> Descriptor:
         """An operand; or, with a `virtual` name, one like it that passes between operations."""
@@ -151,6 +163,12 @@ class Planner:
         ]
 
 
+def _recipe(engine: Descriptor, configuration: Descriptor) -> Engine:
+    choices = configuration.descriptors("KNOB_CHOICES", "KNOB_CHOICE", _MOST_KNOBS)
+    knobs = [(x.numbers("KNOB_TYPE", 1)[0], x.numbers("KNOB_VALUE", 1)[0]) for x in choices]
+    return Engine(engine.numbers("GLOBAL_INDEX", 1)[0], knobs)
+
+
 def _is_allowed(engine: Descriptor, problem: CudnnProblem, settings: Settings) -> bool:
     refused = ["DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"]
     refused += ["TENSOR_CORE"] * (problem.dtype == FLOAT32 and settings.precision != "tf32")
@@ -175,24 +193,25 @@ class Cudnn:
         self._planner = Planner(self._api, self._handle)
 
     def routines(self, problem: CudnnProblem, settings: Settings) -> Iterator[Routine]:
-        for plan, workspace_bytes, engine in self._planner.plans(problem, settings):
-            yield Routine("cuDNN", partial(self._run, plan, problem), workspace_bytes, engine)
+        return (self._routine(problem, plan) for plan in self._planner.plans(problem, settings))
 
-    def _run(
-        self,
-        plan: Descriptor,
-        problem: CudnnProblem,
-        pointers: Sequence[Pointer],
-        workspace: Pointer,
-    ) -> None:
-        addresses = {role: x.ptr for role, x in zip(problem.roles, pointers, strict=True)}
-        if isinstance(problem, PlainAttention):
-            addresses[_SCALE] = ctypes.addressof(_ONE)
-        pack = Descriptor(
-            self._api,
-            "VARIANT_PACK",
-            UNIQUE_IDS=list(map(ord, addresses)),
-            DATA_POINTERS=list(addresses.values()),
-            WORKSPACE=workspace.ptr,
-        )
-        self._api.call("cudnnBackendExecute", self._handle, plan.pointer, pack.pointer)
+    def routine_with(self, problem: CudnnProblem, engine: Engine) -> Routine:
+        return self._routine(problem, self._planner.plan_with(problem, engine))
+
+    def _routine(self, problem: CudnnProblem, plan: _Plan) -> Routine:
+        def run(pointers: Sequence[Pointer], workspace: Pointer) -> None:
+            addresses = {role: x.ptr for role, x in zip(problem.roles, pointers, strict=True)}
+            if isinstance(problem, PlainAttention):
+                addresses[_SCALE] = ctypes.addressof(_ONE)
+            pack = Descriptor(
+                self._api,
+                "VARIANT_PACK",
+                UNIQUE_IDS=list(map(ord, addresses)),
+                DATA_POINTERS=list(addresses.values()),
+                WORKSPACE=workspace.ptr,
+            )
+            self._api.call(
+                "cudnnBackendExecute", self._handle, plan.descriptor.pointer, pack.pointer
+            )
+
+        return Routine("cuDNN", run, plan.workspace_bytes, plan.engine)

@@ -34,12 +34,12 @@ TYPES: dict[str, tuple[int, Any]] = {
     "VOID_PTR": (6, c_void_p),
     "CONVOLUTION_MODE": (7, c_int),
     "HEUR_MODE": (8, c_int),
+    "KNOB_TYPE": (9, c_int),
     "NAN_PROPOGATION": (10, c_int),  # as NVIDIA spells it
     "NUMERICAL_NOTE": (11, c_int),
     "POINTWISE_MODE": (14, c_int),
     "BACKEND_DESCRIPTOR": (15, c_void_p),
     "BEHAVIOR_NOTE": (19, c_int),
-    "CHAR": (24, ctypes.c_char),
 }
 VALUES = {
     "DATA_FLOAT": 0,
@@ -77,18 +77,17 @@ DESCRIPTORS: dict[str, tuple[int, dict[str, tuple[int, str]]]] = {
         "SPATIAL_DIMS": (106, "INT64"),
     }),
     "ENGINE": (2, {
-        "GLOBAL_INDEX": (1301, "INT64"),
+        "OPERATION_GRAPH": (1300, _D), "GLOBAL_INDEX": (1301, "INT64"),
         "NUMERICAL_NOTE": (1303, "NUMERICAL_NOTE"), "BEHAVIOR_NOTE": (1305, "BEHAVIOR_NOTE"),
     }),
-    "ENGINECFG": (3, {"ENGINE": (300, _D)}),
+    "ENGINECFG": (3, {"ENGINE": (300, _D), "KNOB_CHOICES": (302, _D)}),
     "ENGINEHEUR": (4, {
         "MODE": (200, "HEUR_MODE"), "OPERATION_GRAPH": (201, _D), "RESULTS": (202, _D),
-        "DEVICEPROP": (204, _D),
     }),
     "EXECUTION_PLAN": (5, {
         "HANDLE": (400, "HANDLE"), "ENGINE_CONFIG": (401, _D), "WORKSPACE_SIZE": (402, "INT64"),
-        "DEVICEPROP": (407, _D),
     }),
+    "KNOB_CHOICE": (7, {"KNOB_TYPE": (600, "KNOB_TYPE"), "KNOB_VALUE": (601, "INT64")}),
     "OPERATION_CONVOLUTION_FORWARD": (10, {
         "ALPHA": (700, "FLOAT"), "BETA": (701, "FLOAT"), "CONV_DESC": (702, _D),
         "W": (703, _D), "X": (704, _D), "Y": (705, _D),
@@ -114,7 +113,6 @@ DESCRIPTORS: dict[str, tuple[int, dict[str, tuple[int, str]]]] = {
         "DIMENSIONS": (902, "INT64"), "STRIDES": (903, "INT64"), "UNIQUE_ID": (906, "INT64"),
         "IS_VIRTUAL": (907, "BOOLEAN"), "IS_BY_VALUE": (908, "BOOLEAN"),
     }),
-    "DEVICEPROP": (38, {"JSON_REPRESENTATION": (2702, "CHAR")}),
     "OPERATION_SDPA_FWD": (41, {
         "QDESC": (2800, _D), "KDESC": (2801, _D), "VDESC": (2802, _D), "ODESC": (2803, _D),
         "SCALEDESC": (2805, _D),
@@ -149,7 +147,7 @@ class Descriptor:
         #: The descriptors that cuDNN may still point to.
         self.kept: list[object] = [attributes]
         for name, value in attributes.items():
-            values = value if isinstance(value, list | tuple | bytes) else [value]
+            values = value if isinstance(value, list | tuple) else [value]
             attribute, kind_number, array = self._array(name, len(values), values)
             api.call(
                 "cudnnBackendSetAttribute", self.pointer, attribute, kind_number, len(array), array

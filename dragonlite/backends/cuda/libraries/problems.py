@@ -160,6 +160,14 @@ def has_bias(problem: Problem) -> bool:
     return isinstance(problem, Convolution) and problem.bias_relu
 
 
+class Engine(NamedTuple):
+    """How one of cuDNN's plans was made, which can make it again for other sizes."""
+
+    number: int
+    #: The kind and the value of each setting, such as the size of its tiles.
+    knobs: list[tuple[int, int]]
+
+
 class Routine(NamedTuple):
     """One way to solve a problem."""
 
@@ -168,5 +176,4 @@ class Routine(NamedTuple):
     #: Queues the work, given the operands followed by the result, and the workspace.
     run: Callable[[Sequence[Pointer], Pointer], None]
     workspace_bytes: int = 0
-    #: The number of cuDNN's engine.
-    engine: int = 0
+    engine: Engine | None = None

@@ -89,8 +89,11 @@ class Cudnn:
             require(values == [HANDLE], f"cuDNN's {name} is no handle")
             planned = name == "EXECUTION_PLAN_HANDLE"
             return self._set_device(descriptor, "EXECUTION_PLAN_DEVICEPROP") if planned else 0
-        if name == "ENGINEHEUR_OPERATION_GRAPH":
-            self._set_device(descriptor, "ENGINEHEUR_DEVICEPROP")
+        if name in ("ENGINEHEUR_OPERATION_GRAPH", "ENGINE_OPERATION_GRAPH"):
+            self._set_device(descriptor, name.replace("OPERATION_GRAPH", "DEVICEPROP"))
+        if name == "ENGINECFG_ENGINE":  # as if heuristics had given it
+            graph = values[0]["ENGINE_OPERATION_GRAPH"]
+            self.described[descriptor]["ENGINEHEUR_OPERATION_GRAPH"] = graph
         return self.real.cudnnBackendSetAttribute(
             c_void_p(descriptor), attribute, kind, c_int64(count), c_void_p(address)
         )
