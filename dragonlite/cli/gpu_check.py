@@ -22,7 +22,7 @@ from dragonlite.runtime.devices import backend_for
 Case = Callable[[], Sequence[Array]]
 
 # As shares of the largest value. Winograd and FFT engines lose digits even in float32.
-_TOLERANCES = {"float32": 1e-3, "tf32": 2e-2}
+_TOLERANCES = {"float32": 1e-3, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 5e-2}
 # Enough for both graphs of a training step to be captured and replayed.
 _STEPS = 10
 
@@ -39,7 +39,7 @@ def _bias_and_relu() -> list[Array]:
 
 
 def _training() -> list[Array]:
-    """One batch has a bad label, which must leave no trace."""
+    """Ten steps of a small net. One batch has a bad label, which must leave no trace."""
     x, labels = Tensor(shape=(8, 4, 6, 6)), Tensor(shape=(8,), dtype="int64")
     weights = [Tensor(shape=shape).Normal(0, 0.1) for shape in ((8, 4, 3, 3), (128, 5))]
     hidden = ops.dropout(ops.tanh(ops.conv(x, weights[0])))
@@ -55,9 +55,19 @@ def _training() -> list[Array]:
     return [np.array(losses), *(w.get_value() for w in weights)]
 
 
+def _lstm(x: Tensor) -> Tensor:
+    outputs: Tensor = dg.nn.LSTM(8, 8)(x)[0]
+    return outputs
+
+
 _KERNELS: dict[str, Case] = {
     "softmax": partial(_with_gradients, ops.softmax, (37, 101)),
     "long sums": partial(_with_gradients, lambda x: x.mean(0), (5000, 3)),
+    "normalisation": partial(_with_gradients, lambda x: ops.mvn(x, 0) * x, (5000, 8)),
+    "causal attention": partial(
+        _with_gradients, partial(ops.attention, causal=True), *[(1, 2, 70, 8)] * 3
+    ),
+    "LSTM": partial(_with_gradients, _lstm, (5, 3, 8)),
     "training": _training,
 }
 _LIBRARIES: dict[str, Case] = {
@@ -70,6 +80,7 @@ _LIBRARIES: dict[str, Case] = {
     ),
     "3-d convolution": partial(_with_gradients, ops.conv, (2, 4, 4, 5, 6), (4, 4, 2, 3, 3)),
     "bias and ReLU": _bias_and_relu,
+    "attention": partial(_with_gradients, ops.attention, *[(1, 2, 32, 16)] * 3),
 }
 
 
@@ -97,7 +108,8 @@ def check_gpu(index: int, show: Callable[[str, object], None]) -> None:
     started, backend = time.perf_counter(), backend_for(Device("gpu", index))
     assert isinstance(backend, CudaBackend)
     cases = [(name, case, "float32") for name, case in _KERNELS.items()]
-    cases += [(f"{name}, {p}", case, p) for name, case in _LIBRARIES.items() for p in _TOLERANCES]
+    precisions = ["float32", "tf32", *backend.gpu.halves]
+    cases += [(f"{name}, {p}", case, p) for name, case in _LIBRARIES.items() for p in precisions]
     failures = 0
     for name, case, precision in cases:
         problem = _problem(case, index, precision)

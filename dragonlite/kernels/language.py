@@ -56,6 +56,8 @@ class Kernel(Tracer):
         #: How many tasks there are; the kernel's author sets it.
         self.tasks: Dim = 1
         self.scratch_bytes: Dim = 0
+        #: On a GPU, whether one block may take all the registers of a multiprocessor.
+        self.needs_all_registers = False
         #: How many leading lanes loads and stores touch.
         self.active: Value | int = processor.lanes
 

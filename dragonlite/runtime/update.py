@@ -209,8 +209,11 @@ class UpdatePlan:
         updates = {w: w - amount for w, amount in zip(old, amounts, strict=True)} | history
         updates |= dict(zip(gradients, amounts, strict=True)) if leave_steps else {}
         word, count = (Tensor.leaf((), x.dtype, x) for x in (failed, runs))
-        finite = all_finite(gradients) if gradients else full(True, (), BOOL)
-        fails, scale_state = scale.adjusted(finite, word) if scale.is_used else (~finite, {})
+        if scale.is_used and gradients:
+            finite, fails, scale_state = scale.adjusted(gradients, word)
+        else:
+            finite = all_finite(gradients) if gradients else full(True, (), BOOL)
+            fails, scale_state = ~finite, {}
         stop = word | ~finite
         updates = {x: where(stop, x, new) for x, new in updates.items()} | scale_state
         updates |= {word: word | fails, count: count + 1}

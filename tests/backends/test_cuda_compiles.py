@@ -13,16 +13,22 @@ import pytest
 
 import dragonlite as dg
 import dragonlite.caffe as caffe
+from dragonlite import ops
 from dragonlite.backends.cuda import exchange, skeletons
 from dragonlite.backends.cuda.gpu import COMPILE_OPTIONS, Gpu
+from dragonlite.backends.cuda.kernels import trace_kernels
 from dragonlite.backends.cuda.libraries import plain
-from dragonlite.backends.cuda.printer import KERNEL_NAME
+from dragonlite.backends.cuda.lowering import GpuTarget
+from dragonlite.backends.cuda.printer import KERNEL_NAME, print_kernel
 from dragonlite.backends.cuda.program import CudaProgram
+from dragonlite.core.dtypes import FLOAT32, FLOAT64
+from dragonlite.core.narrow import HALVES
+from dragonlite.core.sizes import symbol
 from dragonlite.graph.checks import NO_FAULT
 from dragonlite.graph.scopes import Device
 from dragonlite.runtime.devices import backend_for
 from tests.ops import test_operator_table as table
-from tests.support.graphs import REFERENCE
+from tests.support.graphs import REFERENCE, leaf, plan_of
 
 pytestmark = pytest.mark.gpu
 
@@ -97,9 +103,10 @@ def sources(monkeypatch):
 def workloads(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     from gpu_race import RACES
-    from workloads import WORKLOADS
+    from workloads import WORKLOADS, Workload
 
-    return WORKLOADS | {name: workload for name, (workload, _) in RACES.items()}
+    nets = {name: x for name, x in WORKLOADS.items() if isinstance(x, Workload)}
+    return nets | {name: workload for name, (workload, _) in RACES.items()}
 
 
 def test_a_product_is_rounded_before_it_is_subtracted():
@@ -114,6 +121,17 @@ def test_a_product_is_rounded_before_it_is_subtracted():
 
     assert b"mul.rn" not in assembly()  # only with its rounding stated is it left unfused
     assert b"mul.rn" in assembly(*COMPILE_OPTIONS)
+
+
+@pytest.mark.skipif(not EVERYTHING, reason="not in the sample")
+@pytest.mark.parametrize("options", [{}, {"causal": True, "dropout": 0.1}], ids=["plain", "masked"])
+def test_attention(options):
+    q = leaf(None, 8, symbol("length", 512), 64)
+    mask = leaf(1, 1, q.shape[2], q.shape[2]) if options else None
+    attended = ops.attention(q, q * 2, q * 3, mask, **options)
+    given = [q] if mask is None else [q, mask]
+    plan = plan_of(given, [attended, dg.grad(attended * attended, q)], GpuTarget(132))
+    assert_no_spills([print_kernel(x) for group in plan.groups for x in trace_kernels(plan, group)])
 
 
 def test_a_planted_spill_is_caught():
@@ -133,10 +151,14 @@ def test_the_operator_table(name, vectors, sources, monkeypatch, rng):
         assert_no_spills(sources)
 
 
-def test_the_benchmark_nets(sources, workloads):
-    for name in workloads if EVERYTHING else ["lenet"]:
+@pytest.mark.parametrize(
+    "precision", ["float32", "tf32", "bfloat16", "float16"] if EVERYTHING else ["float16"]
+)
+def test_the_benchmark_nets(precision, sources, workloads):
+    races = ["lenet", "cifar", "lstm", "resnet50"]
+    for name in (workloads if precision == "float32" else races) if EVERYTHING else ["lenet"]:
         workload = workloads[name]
-        with dg.device_scope("gpu"):
+        with dg.device_scope("gpu"), dg.precision_scope(precision):
             if workload.trains:
                 caffe.get_solver(workload.solver).step(1)
             else:
@@ -146,10 +168,9 @@ def test_the_benchmark_nets(sources, workloads):
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="not in the sample")
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64, *HALVES.values()], ids=str)
 def test_the_kernels_that_are_written_in_c(dtype):
-    real = np.dtype(dtype)
-    for source in (plain.source(real), exchange.gather_source(4, real, real)):
+    for source in (plain.source(dtype), exchange.gather_source(4, dtype, dtype)):
         for architecture in ARCHITECTURES:
             assert not spilling(source, architecture)
 

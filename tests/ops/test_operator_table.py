@@ -16,7 +16,9 @@ import dragonlite as dg
 from dragonlite import ops
 from dragonlite.core.sizes import Size, symbol
 from dragonlite.graph.host import HostOp
+from dragonlite.graph.scopes import Device
 from dragonlite.graph.walk import ancestors
+from dragonlite.runtime.devices import backend_for
 from tests.ops.cases import arithmetic, array, loss, others, random, special, vision
 from tests.ops.cases.case import H, N, W
 from tests.support.graphs import MACHINES, REFERENCE, Graph, assert_close, cpu_backend, leaf
@@ -148,6 +150,18 @@ def check_kernels(backend, entry, floats, order, rng, tolerance):
 @every_case
 def test_kernels_match_the_reference(name, compiled, rng):
     check_kernels(compiled, CASES[name], "float32", 1, rng, 5e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("precision", "tolerance"),
+    [("exact", 5e-5), ("tf32", 5e-3), ("float16", 5e-3), ("bfloat16", 4e-2)],
+)
+@every_case
+def test_the_gpu_matches_the_reference_in_every_precision(name, precision, tolerance, rng):
+    with dg.precision_scope(precision):
+        check_kernels(backend_for(Device("gpu")), CASES[name], "float32", 1, rng, tolerance)
 
 
 @settings(max_examples=int(os.environ.get("DRAGONLITE_TEST_EXAMPLES", 120)))

@@ -54,6 +54,19 @@ class _Inputs(NamedTuple):
     stream: Operand
 
 
+class _Pair(NamedTuple):
+    """One element of a tile of scores."""
+
+    #: Its place in the thread's part.
+    row: int
+    column: int
+    #: Beyond the end, these are the last query and the last key.
+    query: Value
+    key: Value
+    #: Whether it lies before the end of the side that the block walks along.
+    exists: Value
+
+
 class _Walk:
     """One block's way through the tiles of its rows, and the steps that every pass takes there."""
 
@@ -77,16 +90,13 @@ class _Walk:
         stop = least(self._first + SIDE, count) if causal and self._by_query else count
         return self._k.loop(start, stop, SIDE)
 
-    def pairs(self, other: Index) -> Iterator[tuple[int, int, Value, Value, Value]]:
-        """For each of the thread's elements of a tile: its row and column there, its query and key,
-        and whether it lies within the other side. A query or a key beyond the end is the last."""
+    def pairs(self, other: Index) -> Iterator[_Pair]:
+        """The thread's elements of the tile that starts at row `other` of the other side."""
         for (i, row), (j, column) in product(enumerate(self.rows), enumerate(self.tiles.columns)):
-            own, theirs = (
-                least(row, self._own_count - 1),
-                least(column + other, self._other_count - 1),
-            )
+            own = least(row, self._own_count - 1)
+            theirs = least(column + other, self._other_count - 1)
             query, key = (own, theirs) if self._by_query else (theirs, own)
-            yield i, j, query, key, column + other < self._other_count
+            yield _Pair(i, j, query, key, column + other < self._other_count)
 
     def products(self, of_queries: Operand, of_keys: Operand, other: Index) -> Part:
         """The thread's part of the tile of products between rows of these two."""
@@ -221,6 +231,8 @@ class TiledAttentionGrad(Tiled):
     def emit(self, body: Body, *operands: Operand) -> None:
         x, (dy, statistics, means), number = _Inputs(*operands[:-3]), operands[-3:], self.op.operand
         walk = _Walk(body, self.op, x, number == 0, body.shape[3])
+        # Two tiles, the sums and the addresses of a mask would spill.
+        body.k.needs_all_registers = any(step != 0 for step in x.bias.strides + x.keep.strides)
         sums, of_values = walk.tiles.zeros(), number == 2
         for other in walk.others():
             tile = walk.products(x.q, x.k, other)

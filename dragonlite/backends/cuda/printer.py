@@ -28,7 +28,7 @@ from dragonlite.kernels.language import Kernel
 
 KERNEL_NAME = "KERNEL"
 WARP_THREADS = 32
-# On a multiprocessor. Unless it is told, the assembler spills to make room for more.
+# Blocks on a multiprocessor. Unless it is told, the assembler spills to make room for more.
 _LEAST_BLOCKS = 2
 
 _C_TYPES = {
@@ -91,10 +91,11 @@ def print_kernel(kernel: Kernel) -> str:
     Its first parameter is the number of tasks, and `kernel.arguments` follow.
     """
     functions, lines = _bundle(kernel) if isinstance(kernel, Bundle) else ([], _lines(kernel))
+    blocks = 1 if kernel.needs_all_registers else _LEAST_BLOCKS
     text = "\n".join(
         [
             *functions,
-            f'extern "C" __global__ void __launch_bounds__({BLOCK_THREADS}, {_LEAST_BLOCKS})',
+            f'extern "C" __global__ void __launch_bounds__({BLOCK_THREADS}, {blocks})',
             f"{KERNEL_NAME}(long long tasks{_parameters(kernel)}) {{",
             "for (long long task = blockIdx.x * (long long)blockDim.x + threadIdx.x; task < tasks;",
             "     task += gridDim.x * (long long)blockDim.x) {",

@@ -74,11 +74,13 @@ class Training:
 def test_gradients_too_small_for_float16_still_train(cuda):
     expected = Training("float32", 2.0**-22)(6)
     assert expected[-1] < 0.7 * expected[0]
-    np.testing.assert_allclose(Training("float16", 2.0**-22)(6), expected, rtol=0.03)
+    train = Training("float16", 2.0**-22)
+    np.testing.assert_allclose(train(6), expected, rtol=0.03)
+    assert train.scale == loss_scaling.LARGEST
 
 
 def test_a_step_that_overflows_is_skipped_and_halves_the_scale(cuda):
-    expected, train = Training("float32", 64)(4), Training("float16", 64)
+    expected, train = Training("float32", 4096)(4), Training("float16", 4096)
     losses = train(14)
     skipped = losses.count(losses[0]) - 1
     assert (skipped > 2, train.scale) == (True, loss_scaling.INITIAL / 2**skipped)
@@ -87,7 +89,7 @@ def test_a_step_that_overflows_is_skipped_and_halves_the_scale(cuda):
 
 def test_the_scale_grows_after_a_run_of_good_steps(cuda, monkeypatch):
     monkeypatch.setattr(loss_scaling, "GROWTH_INTERVAL", 2)
-    train = Training("float16", 2.0**-22)
+    train = Training("float16", 4)
     train(5)
     assert train.scale == 4 * loss_scaling.INITIAL
 
@@ -97,7 +99,7 @@ def test_a_gradient_that_no_scale_mends_raises(cuda):
         x, w = dg.Tensor(shape=(2, 2)), dg.shared(np.zeros((2, 2), np.float32), name="w")
         loss = ops.sqrt(x @ w).sum()
         step = dg.function(x, loss, updater=dg.updaters.SGD(0.1).minimize(loss, w))
-    for _ in range(16):
+    for _ in range(10):
         step(np.ones((2, 2)))
     with pytest.raises(NonFiniteError, match=r"gradient of .*w"):
         step(np.ones((2, 2)))
