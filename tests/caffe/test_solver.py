@@ -140,3 +140,10 @@ def test_a_bad_solver_gives_file_line_and_remedy(setting, cause, remedy, tmp_pat
     assert str(caught.value).startswith(f"{tmp_path / 'solver.prototxt'}:3: ")
     assert cause in caught.value.message
     assert remedy in caught.value.fix
+
+
+def test_reading_the_rate_does_not_count_as_a_drop(tmp_path):
+    settings = 'base_lr: 1 lr_policy: "multistep" gamma: 0.5 stepvalue: [2, 4, 6]'
+    solver = make_solver(tmp_path, settings=settings)
+    solver.iter = 5
+    assert [solver.lr, solver.lr] == [0.5, 0.5]

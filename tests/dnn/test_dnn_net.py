@@ -208,3 +208,11 @@ def test_an_image_in_place_of_a_blob_is_refused(tmp_path):
     _, *files = saved(tmp_path, CLASSIFIER)
     with pytest.raises(Error, match="give blobFromImage"):
         dnn.readNetFromCaffe(*files).setInput(np.zeros((8, 8, 3), np.uint8))
+
+
+def test_a_replica_has_input_shapes_of_its_own(tmp_path):
+    _, *files = saved(tmp_path, FEATURES)
+    net = dnn.readNetFromCaffe(*files)
+    declared = dict(net.wiring.declared)
+    net.replica().setInputShape("data", (5, 3, 20, 20))
+    assert net.wiring.declared == declared

@@ -111,3 +111,11 @@ def test_loops_and_custom_gradients_are_saved(tmp_path, reference):
 def test_mistakes_are_told(build, told):
     with pytest.raises(dg.Error, match=told):
         build(dg.Tensor("x", (3,)))
+
+
+def test_a_loop_inside_a_loop_is_refused():
+    def outer(total, row):
+        return dg.scan(lambda inner, x: (inner + x, x), total, row)
+
+    with pytest.raises(dg.Error, match="a loop's body has another loop"):
+        dg.scan(outer, dg.Tensor(shape=()), dg.Tensor(shape=(3, 4)))

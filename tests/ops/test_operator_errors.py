@@ -106,3 +106,11 @@ def test_numpy_integers_and_arrays_serve_as_settings():
     y = ops.conv2d(IMAGES, leaf(6, 2, 3, 3), stride=np.array([2, 1]), pad=two, group=two)
     assert y.shape == (2, 6, 4, 7)
     assert y.sum(np.array([0, 2])).reshape(np.int64(42)).shape == (42,)
+
+
+def test_a_blank_beyond_the_classes_and_fractional_parts_are_refused():
+    x = dg.Tensor(shape=(4, 2, 3))
+    with pytest.raises(dg.Error, match="the blank is class 3, but there are 3"):
+        dg.ops.ctc_decode(x, blank=3)
+    with pytest.raises(dg.Error, match="sizes"):
+        dg.ops.split(x, sizes=[1.5, 2.5])

@@ -9,9 +9,9 @@ from dragonlite.backends.base import Backend, Call, Transfer
 from dragonlite.backends.cpu.run.code import processor_identity
 from dragonlite.backends.cpu.run.threads import thread_count
 from dragonlite.base.lazy import cached_property
-from dragonlite.graph.tensor import Tensor
 
 if TYPE_CHECKING:
+    from dragonlite.graph.tensor import Tensor
     from dragonlite.backends.cpu.machine import Machine
     from dragonlite.backends.cpu.run.program import CpuProgram
     from dragonlite.compiler.plan import Plan
