@@ -232,7 +232,10 @@ def own_example(dim: Dim) -> int:
 
 
 def magnitude(dim: Dim) -> int:
-    """The value when every symbol is huge. It orders strides, which examples of 1 would tie."""
+    """The value of `dim` when every symbol is 2**24. It orders strides, which examples could tie.
+
+    It is no upper bound: that of `n - m` is 0.
+    """
     return dim if isinstance(dim, int) else dim.magnitude
 
 

@@ -100,6 +100,16 @@ class Kernel(Tracer):
         """The vector first, first + 1, ..., or just `first` where there is one lane."""
         return ramp(self, first, 1) if self.processor.lanes > 1 else self.value(first)
 
+    def bit_length(self, size: Dim) -> Index:
+        """`int.bit_length` of a size. For a symbolic one it is computed once, outside all loops."""
+        if isinstance(size, int):
+            return size.bit_length()
+        rest, bits = self.value(size), self.value(0)
+        for shift in (32, 16, 8, 4, 2, 1):
+            is_longer = rest >> shift > 0
+            rest, bits = select(is_longer, rest >> shift, rest), bits + select(is_longer, shift, 0)
+        return bits + rest
+
     def first_lane(self, index: Value) -> Value:
         spacing = index.as_ramp()
         return spacing[0] if spacing else self.lane(index, 0)

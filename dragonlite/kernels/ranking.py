@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dragonlite.core.dtypes import BOOL, FLOAT32, INT32, INT64
-from dragonlite.core.sizes import magnitude
 from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.ranking import TopIndices
 from dragonlite.graph.tensor import Tensor
@@ -111,7 +110,7 @@ class _Heap:
         """Put `entry` in `slot`, or further down among the first `size` if worse ones lie there."""
         k, count = self._body.k, self._op.count
         hole, child = k.variable(slot), k.variable(2 * slot + 1)
-        for _ in k.loop(magnitude(count).bit_length() - 1):
+        for _ in k.loop(k.bit_length(count) - 1):
             with k.when((left := child.get()) < size):
                 right = least(left + 1, size - 1)
                 worse = left + self._ranks_above(self[left], self[right]).astype(INT64) * (

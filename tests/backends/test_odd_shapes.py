@@ -139,3 +139,15 @@ def test_top_k_of_long_rows_with_ties(machine, k, dtype, last_wins, rising):
     order = np.argsort(-(array[:, ::-1] if last_wins else array), 1, kind="stable")[:, :k]
     assert_array_equal(indices, 1002 - order if last_wins else order)
     assert_array_equal(values, -np.sort(-array)[:, :k])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_sorting_a_length_that_is_a_difference_or_a_remainder(dtype, rng):
+    x, y = leaf(None, dtype=dtype), leaf(None)
+    graph = Graph([x, y], [ops.argsort(x[y.shape[0] :]), ops.argsort(x[: x.shape[0] % 255])])
+    backend = cpu_backend(MACHINES[0])
+    for length in (3, 4, 5, 12, 130, 131, 254):
+        array = rng.permutation(length).astype(dtype)
+        tail, whole = graph(backend, array, np.zeros(3, np.float32))
+        assert_array_equal(tail, np.argsort(array[3:]))
+        assert_array_equal(whole, np.argsort(array))
