@@ -21,8 +21,9 @@ from timing import describe_machine
 
 import dragonlite as dg
 from dragonlite.compiler.lowered import channels_last
+from dragonlite.core.constants import Constants
 from dragonlite.core.sizes import example, symbol
-from dragonlite.core.storage import Constants, Storage
+from dragonlite.core.storage import Storage
 from dragonlite.graph.gradient import backpropagate
 from dragonlite.graph.op import Contraction
 from dragonlite.graph.scopes import Device

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Container, Sequence
 
 from dragonlite.compiler.fusion import takes_registers
 from dragonlite.compiler.layout import Layout
 from dragonlite.graph.primitives.elementwise import Add, Bitwise, Compare, Multiply, Subtract, Where
 from dragonlite.graph.tensor import Tensor
-from dragonlite.graph.walk import on_inputs
+from dragonlite.graph.walk import ancestors, on_inputs, users_among
 
 # Enough for a normalisation with its gain and shift.
 _LONGEST_CHAIN = 4
@@ -32,10 +31,8 @@ def recompute_cheap_values(
     So the input of a BatchNorm is all that its backward pass needs in memory. The nodes are the
     compiler's own, and are rewired in place. Those in `kept` stay as they are.
     """
-    users: dict[Tensor, list[Tensor]] = defaultdict(list)
-    for node in nodes:
-        for x in dict.fromkeys(node.inputs):
-            users[x].append(node)
+    users = users_among(ancestors(nodes))
+    #: For each node to repeat, the length of the chain of repeated nodes that ends with it.
     chain: dict[Tensor, int] = {}
     #: What is made of small tensors alone, as the mask of some labels is.
     patterns: set[Tensor] = set()

@@ -81,23 +81,26 @@ def saturate_for_relu(op: Quantize, x: Tensor) -> Tensor | None:
     return op(x.inputs[0]) if x.op == Relu(0) and not op.zero else None
 
 
+def _levels_and_scales(w: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The two factors of `w`, if it is quantised weights as `FakeQuantizeWeights` expands them."""
+    if not (isinstance(w.op, Multiply) and w.inputs[0].op == Dequantize(1, WEIGHT_ZERO)):
+        return None
+    levels, scales = w.inputs
+    return levels, scales.inputs[0] if isinstance(scales.op, Broadcast) else scales
+
+
 @rule(Transpose)
 def transpose_weight_levels(op: Transpose, w: Tensor) -> Tensor | None:
     """Imported weights are levels times scales before they are transposed."""
-    if not (isinstance(w.op, Multiply) and w.inputs[0].op == Dequantize(1, WEIGHT_ZERO)):
-        return None
-    levels, spread = w.inputs
-    return op(levels) * op(spread.inputs[0] if isinstance(spread.op, Broadcast) else spread)
+    factors = _levels_and_scales(w)
+    return None if factors is None else op(factors[0]) * op(factors[1])
 
 
 def _contract_levels(op: Contraction, x: Tensor, w: Tensor) -> Tensor | None:
-    """`w` must be as `FakeQuantizeWeights` expands: levels, times a scale for each output."""
-    if not (isinstance(x.op, Dequantize) and isinstance(w.op, Multiply)):
+    """Multiply the levels of `x` and `w` as integers, and apply both scales to the sums."""
+    if not isinstance(x.op, Dequantize) or (factors := _levels_and_scales(w)) is None:
         return None
-    levels, spread = w.inputs
-    if levels.op != Dequantize(1, WEIGHT_ZERO):
-        return None
-    scales = spread.inputs[0] if isinstance(spread.op, Broadcast) else spread
+    levels, scales = factors
     ones, axis = (1,) * w.ndim, 0 if isinstance(op, Conv) else 1
     if isinstance(scales.op, Full):
         scales = full(scales.op.value, ones, scales.dtype)

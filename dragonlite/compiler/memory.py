@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from dragonlite.compiler.fusion import Group, whole_loops
 from dragonlite.compiler.layout import Layout
-from dragonlite.core.memory import aligned
+from dragonlite.core.memory import room_for
 from dragonlite.core.packing import Packing
 from dragonlite.core.sizes import Dim, Sizes, example
 from dragonlite.graph.tensor import Tensor
@@ -84,7 +84,7 @@ def plan_arena(groups: Sequence[Group], layout: Layout, external: Container[Tens
     for number, bases in enumerate(written):
         for base in bases:
             if base not in external and base not in blocks:
-                blocks[base] = heap.take(aligned(max(example(nbytes(base)), 1)))
+                blocks[base] = heap.take(room_for(example(nbytes(base))))
         for base in touched[number]:
             if base in blocks and last_use[base] == number:
                 heap.release(blocks[base])

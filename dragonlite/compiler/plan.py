@@ -9,20 +9,18 @@ from typing import Protocol
 from dragonlite.compiler.attention import fuse_attention, may_have_attention
 from dragonlite.compiler.cheap_values import recompute_cheap_values
 from dragonlite.compiler.constants import independent_sets, own_leaves, recipe, worth_preparing
-from dragonlite.compiler.fusion import Barrier, Group, fuse, is_computed, takes_registers
-from dragonlite.compiler.layout import Layout, View
+from dragonlite.compiler.fusion import Barrier, Group, fuse
+from dragonlite.compiler.layout import Layout
 from dragonlite.compiler.loops import gather_loops, opening_scans
-from dragonlite.compiler.lowered import Copy
 from dragonlite.compiler.memory import Arena, nbytes, plan_arena
 from dragonlite.compiler.narrowing import narrow_activations
+from dragonlite.compiler.outputs import delay_unsafe_overwrites, give_outputs_memory, has_memory
 from dragonlite.compiler.recomputation import with_recomputation
 from dragonlite.compiler.rewrite import Rule, rewrite
 from dragonlite.compiler.simplify import EXPANSIONS, SIMPLIFICATIONS
 from dragonlite.compiler.task import Task
 from dragonlite.core.ports import Ports
 from dragonlite.graph.op import Composite
-from dragonlite.graph.primitives.concat import Concat
-from dragonlite.graph.scopes import origin_scope
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 from dragonlite.ops.attention import Attention
@@ -111,7 +109,7 @@ def make_plans(
     values = list(target.restructured(rewrite(values, rules, given)))
     layout = Layout()
     values = layout.apply(narrow_activations(rewrite(values, target.lowerings, {})))
-    nodes, outputs = _give_outputs_memory(values, len(task.outputs), layout)
+    nodes, outputs = give_outputs_memory(values, len(task.outputs), layout)
     remaining = iter(outputs)
     parts = [
         _Part(
@@ -126,7 +124,7 @@ def make_plans(
     prepared = dict.fromkeys(worth_preparing(nodes, outputs, layout) if constants else ())
     nodes = recompute_cheap_values([x for x in nodes if x not in prepared], set(outputs), layout)
     handed_on = (layout[x].base for node in nodes for x in node.inputs if x in prepared)
-    plans = _preparations(list(prepared), filter(_has_memory, handed_on), constants, layout)
+    plans = _preparations(list(prepared), filter(has_memory, handed_on), constants, layout)
     offered = constants + [x for plan in plans for x in plan.given[: len(plan.ports.keeps)]]
 
     first, *later = _fuse_parts(nodes, parts, layout, task.recomputes)
@@ -137,10 +135,6 @@ def make_plans(
     offered = [*parts[0].inputs, *parts[0].outputs, *saved]
     plans += [parts[1].plan(groups, layout, offered, ()) for groups in later]
     return list(map(target.gathered, plans))
-
-
-def _has_memory(base: Tensor) -> bool:
-    return is_computed(base) or isinstance(base.op, Concat)
 
 
 def _touched(groups: Iterable[Group], layout: Layout) -> set[Tensor]:
@@ -180,66 +174,6 @@ def _fuse_parts(
     if recomputes:
         halves = with_recomputation(halves, layout, outputs)
     for part, own in zip(parts, halves, strict=True):
-        victims = {output: part.inputs[x] for output, x in part.overwrites.items()}
-        _delay_unsafe_overwrites(own, part.outputs, victims, layout)
+        old_inputs = {output: part.inputs[x] for output, x in part.overwrites.items()}
+        delay_unsafe_overwrites(own, part.outputs, old_inputs, layout)
     return halves
-
-
-def _row_major_copy(x: Tensor, layout: Layout) -> Tensor:
-    with origin_scope(x.origin):
-        copy = Copy()(x)
-    layout[copy] = View.dense(copy)
-    return copy
-
-
-def _give_outputs_memory(
-    outputs: Sequence[Tensor], first_part: int, layout: Layout
-) -> tuple[list[Tensor], list[Tensor]]:
-    """All nodes in order, and for each output the node that is stored in its memory.
-
-    The outputs from `first_part` on belong to the second part, whose kernels must write them.
-    """
-    early = set(ancestors(outputs[:first_part]) if first_part < len(outputs) else ())
-    bases: dict[Tensor, None] = {}
-    copies: dict[Tensor, list[Tensor]] = {}
-    for number, output in enumerate(outputs):
-        view = layout[output]
-        base = view.base
-        made_here = _has_memory(base) and (number < first_part or base not in early)
-        if not (made_here and view.whole and view.is_dense(range(output.ndim))) or base in bases:
-            base = _row_major_copy(output, layout)
-            copies.setdefault(output, []).append(base)
-        bases[base] = None
-    return [x for node in ancestors(outputs) for x in (node, *copies.get(node, ()))], list(bases)
-
-
-def _delay_unsafe_overwrites(
-    groups: list[Group], bases: list[Tensor], victims: Mapping[int, Tensor], layout: Layout
-) -> None:
-    """Send an output through a temporary if its memory's old contents are still wanted."""
-    first_writer = {layout[x].base: group for group in reversed(groups) for x in group.stored}
-    last_reader = {layout[x].base: group for group in groups for x in group.reads}
-    for output, victim in victims.items():
-        base = bases[output]
-        writer, reader = first_writer[base], last_reader.get(victim)
-        if reader is None or reader.position < writer.position:
-            continue
-        if reader is not writer or not _reads_where_it_writes(writer, victim, base, layout):
-            bases[output] = copy = _row_major_copy(base, layout)
-            # The same bytes in the same order, whatever shape and layout `base` has.
-            layout[copy] = View(copy, base.shape, layout[base].strides)
-            groups.append(Group(groups[-1].position + 1, None, [copy], [copy]))
-
-
-def _reads_where_it_writes(group: Group, victim: Tensor, base: Tensor, layout: Layout) -> bool:
-    if group.folds or not any(layout[x] == layout[base] for x in group.stored):
-        return False
-    written = layout[base]
-    return all(
-        takes_registers(node)
-        and layout[x].whole
-        and all(layout[x].strides[axis] == written.strides[axis] for axis in written.long_axes)
-        for node in group.nodes
-        for x in node.inputs
-        if x not in group.nodes and layout[x].base is victim
-    )

@@ -49,6 +49,11 @@ def aligned(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
+def room_for(nbytes: int) -> int:
+    """The bytes that a buffer of this size takes: whole cache lines, and at least one."""
+    return aligned(max(nbytes, 1))
+
+
 def aligned_zeros(nbytes: int) -> Array:
     require_memory(nbytes, "an array", "use a smaller batch or smaller images")
     with blaming(None):
@@ -80,7 +85,7 @@ class Memory:
     )
 
     def __init__(self, nbytes: int, host: Array | None = None):
-        """`host` is aligned bytes to take over, in whole cache lines and at least one."""
+        """`host`, if given, is an aligned block of `room_for(nbytes)` bytes to take over."""
         self.nbytes = nbytes
         self._host = host
         self._address = 0 if host is None else host.ctypes.data
@@ -129,7 +134,7 @@ class Memory:
 
     def host(self, write: bool) -> Array:
         if self._host is None:
-            block = aligned_zeros(aligned(max(self.nbytes, 1)))
+            block = aligned_zeros(room_for(self.nbytes))
             self._host, self._address = block, block.ctypes.data
         if not self._host_fresh:
             assert self._buffer is not None
@@ -193,6 +198,16 @@ class Memory:
         """Bring what a device has written to the arrays that user code holds."""
         if self.lent:
             self.host(write=True)
+
+
+def side_by_side(sizes: Sequence[int], block: Array | None = None) -> list[Memory]:
+    """A memory of each of these sizes, one after the other in `block` or in a new block of zeros.
+
+    NumPy asks for huge pages for one large block, and those are faster to fill and to read.
+    """
+    ends = list(itertools.accumulate(map(room_for, sizes), initial=0))
+    block = aligned_zeros(ends[-1]) if block is None else block
+    return [Memory(size, block[ends[n] : ends[n + 1]]) for n, size in enumerate(sizes)]
 
 
 class Unchanging:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dragonlite.base.limits import LARGE_BYTES
-from dragonlite.core.memory import Array, Memory, aligned, aligned_zeros, expiry
+from dragonlite.core.memory import Array, Memory, side_by_side
 
 
 def _is_one_zero(array: Array) -> bool:
@@ -210,16 +209,11 @@ class Storage:
 
 
 def load_all(values: Sequence[tuple[Storage, Array]]) -> None:
-    """Write values from a file, which other processes may well read too.
-
-    New memory is one block: the system hands that out in huge pages, and so much faster.
-    """
-    fresh = {x: aligned(max(x.nbytes, 1)) for x, _ in values if x.memory.untouched}
-    block = aligned_zeros(sum(fresh.values()))
-    for storage, room in fresh.items():
+    """Write a file's values to their storages, and record that as each one's `loaded_version`."""
+    fresh = list({x: None for x, _ in values if x.memory.untouched})
+    for storage, memory in zip(fresh, side_by_side([x.nbytes for x in fresh]), strict=True):
         storage.memory.note_change()
-        storage.memory, block = Memory(storage.nbytes, block[:room]), block[room:]
-        storage._snapshot = None
+        storage.memory, storage._snapshot = memory, None
     for storage, array in values:
         storage.write(array)
         storage.memory.loaded_version = None if storage.memory.lent else storage.memory.version
@@ -238,47 +232,3 @@ class Checkpoint:
     def restore(self) -> None:
         for storage, snapshot in self.snapshots.items():
             storage.restore(snapshot)
-
-
-_KNOWN_VERSION = operator.attrgetter("memory.known_version")
-
-
-class _Snapshots(list[Storage]):
-    """A list to which there can be a weak reference."""
-
-
-class Constants:
-    """The inputs that seldom change between calls, such as a deployed net's weights.
-
-    One object stands for one version of each. So whatever is derived from them may be kept for as
-    long as `current` gives the same object, and a pass asks each weight only once.
-    """
-
-    def __init__(self, storages: Sequence[Storage] = (), versions: Sequence[int | None] = ()):
-        self._storages, self.versions = storages, list(versions)
-        self.memories = [storage.for_reading() for storage in storages]
-        self.shapes = tuple([storage.shape for storage in storages])
-        self._snapshots: weakref.ref[_Snapshots] | None = None
-        #: The storages that last had these versions as known ones, and the `expiry` at that time.
-        self._confirmed: tuple[object, int] = None, -1
-
-    def current(self, storages: Sequence[Storage]) -> Constants:
-        """This object if it still stands for the values of `storages`; otherwise a new one.
-
-        Given the same sequence again, which must not have changed, it seldom looks at any.
-        """
-        latest = expiry.latest
-        if storages is self._confirmed[0] and latest == self._confirmed[1]:
-            return self
-        if list(map(_KNOWN_VERSION, storages)) == self.versions:
-            self._confirmed = storages, latest
-            return self
-        versions = [storage.for_reading().version for storage in storages]
-        return self if versions == self.versions else Constants(storages, versions)
-
-    def snapshots(self) -> Sequence[Storage]:
-        """Call it only while this is current. It is quick while the last result is still held."""
-        if (snapshots := self._snapshots() if self._snapshots else None) is None:
-            snapshots = _Snapshots(storage.snapshot() for storage in self._storages)
-            self._snapshots = weakref.ref(snapshots)
-        return snapshots

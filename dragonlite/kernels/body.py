@@ -10,7 +10,6 @@ from dragonlite.compiler.lowered import Fold
 from dragonlite.compiler.plan import Plan
 from dragonlite.core.sizes import Dim, product
 from dragonlite.errors import DeviceError
-from dragonlite.graph.primitives.elementwise import Elementwise
 from dragonlite.graph.tensor import Tensor
 from dragonlite.kernels.elementwise import FORMULAS
 from dragonlite.kernels.language import Kernel
@@ -126,7 +125,7 @@ class Body:
         for node in self.group.nodes:
             op = node.op
             assert op is not None
-            if isinstance(op, Elementwise | Fold):
+            if takes_registers(node):
                 for x in node.inputs:
                     if x not in values:
                         values[x] = self.operand(x)[index]

@@ -22,8 +22,6 @@ _RELATIONS: dict[str, Callable[[Value, Value], Value]] = {
     "equal": Value.equal,
     "not_equal": Value.not_equal,
 }
-#: Adding this leaves the nearest whole number in the lowest bits of a float32.
-ROUNDER = 1.5 * 2**23
 _BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 
 
@@ -53,7 +51,7 @@ def _quantize(k: Kernel, op: quantization.Quantize, x: Value) -> Value:
     steps = x if op.scale == 1 else x * (1 / op.scale)
     steps = select(steps > low, steps, low)
     steps = select(steps < high, steps, high)
-    return (steps + ROUNDER).view(INT32).astype(UINT8) + op.zero
+    return (steps + functions.ROUNDER).view(INT32).astype(UINT8) + op.zero
 
 
 def _dequantize(k: Kernel, op: quantization.Dequantize, q: Value) -> Value:

@@ -12,6 +12,8 @@ from dragonlite.kernels.language import Kernel
 from dragonlite.kernels.values import Value, fma, select
 
 _FRACTION_BITS, _EXPONENT_BIAS = 23, 127
+#: Adding this to a float32 rounds it to a whole number, and leaves that number in the lowest bits.
+ROUNDER = 1.5 * 2.0**_FRACTION_BITS
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -51,8 +53,7 @@ def exp(k: Kernel, x: Value) -> Value:
     if _is_native(k, x):
         return x.call("exp")
     x = select(x < -104.0, -104.0, select(x > 89.0, 89.0, x))  # beyond these: 0 and infinity
-    # Adding 1.5 * 2**23 rounds to a whole number, and leaves that number in the low bits.
-    rounder = k.value(1.5 * 2**_FRACTION_BITS, FLOAT32)
+    rounder = k.value(ROUNDER, FLOAT32)
     shifted = fma(x, 1 / math.log(2), rounder)
     n, exponent = shifted - rounder, shifted.view(INT32) - rounder.view(INT32)
     rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
@@ -64,7 +65,7 @@ def exp(k: Kernel, x: Value) -> Value:
 def exp_below_zero(x: Value) -> Value:
     """exp for a float32 that is at most 0, as in a softmax, in two thirds of the instructions."""
     x = select(x < -88.0, -88.0, x)  # where the exponent's bits are all 0
-    rounder = 1.5 * 2**_FRACTION_BITS + _EXPONENT_BIAS
+    rounder = ROUNDER + _EXPONENT_BIAS
     shifted = fma(x, 1 / math.log(2), rounder)
     rest = fma(shifted - rounder, -math.log(2), x)
     series = _polynomial(rest, [1 / math.factorial(power) for power in range(7)])
@@ -129,7 +130,7 @@ def sine(k: Kernel, x: Value, name: str) -> Value:
     """The function "sin" or "cos"."""
     if _is_native(k, x):
         return x.call(name)
-    rounder = k.value(1.5 * 2**_FRACTION_BITS, FLOAT32)
+    rounder = k.value(ROUNDER, FLOAT32)
     shifted = fma(x, 2 / math.pi, rounder)
     turns = (shifted - rounder).astype(FLOAT64)
     exact = fma(turns, -_QUARTER_TURN_LOW, fma(turns, -_QUARTER_TURN_HIGH, x.astype(FLOAT64)))

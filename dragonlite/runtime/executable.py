@@ -15,10 +15,11 @@ from dragonlite.base import cache
 from dragonlite.base.collector import collector_paused
 from dragonlite.base.lazy import cached_property
 from dragonlite.base.recent import Recent
+from dragonlite.core.constants import Constants
 from dragonlite.core.dtypes import NO_FAULT, DType
 from dragonlite.core.memory import Unchanging
 from dragonlite.core.sizes import Sizes
-from dragonlite.core.storage import Constants, Storage
+from dragonlite.core.storage import Storage
 from dragonlite.errors import BadIndexError, LimitError
 from dragonlite.runtime.image import Image, warn_of_float32
 from dragonlite.runtime.prepared import PreparedWeights
@@ -76,15 +77,15 @@ class _Choice(NamedTuple):
 
     call: tuple[Backend, Shapes, Shapes]
     #: Whether it will serve all later such calls too.
-    settled: bool
-    loaded: _Loaded
+    is_final: bool
+    loaded: _LoadedImage
     binding: Binding
 
 
 class Saved(NamedTuple):
     """What a run of the first part leaves for the second."""
 
-    loaded: _Loaded
+    loaded: _LoadedImage
     binding: Binding
     #: Snapshots of the inputs and outputs that the second part reads, and `intermediates`.
     taken: list[Storage]
@@ -105,7 +106,7 @@ class Executable:
     def __init__(self, make_job: Callable[[], Job], key: str | None = None, examples: Shapes = ()):
         self._make_job, self._key, self._examples = make_job, key, examples
         self._classes: SizeClasses | None = None
-        self._loaded: dict[tuple[Backend, Shapes], _Loaded] = {}
+        self._loaded: dict[tuple[Backend, Shapes], _LoadedImage] = {}
         self._last: _Choice | None = None
 
     @cached_property
@@ -119,14 +120,14 @@ class Executable:
             classes = SizeClasses(shapes if is_far(shapes, self._examples) else self._examples)
         loaded = self._load(backend, classes.nearest(shapes), shapes, constants)
         binding, self._classes = loaded.bind(shapes + constants), classes
-        settled = backend.name == "reference" or classes.is_settled(shapes)
-        if not settled:
+        is_final = backend.name == "reference" or classes.has_class(shapes)
+        if not is_final:
             classes.note_call(shapes)
-        return _Choice((backend, shapes, constants), settled, loaded, binding)
+        return _Choice((backend, shapes, constants), is_final, loaded, binding)
 
     def _load(
         self, backend: Backend, typical: Shapes, shapes: Shapes, constants: Shapes
-    ) -> _Loaded:
+    ) -> _LoadedImage:
         special = None if typical is self._examples else typical
 
         def compiled() -> Image:
@@ -142,7 +143,7 @@ class Executable:
                 image = cache.recalled(key, compiled)
             for precision in image.unhonoured:
                 warn_of_float32(precision, "this CPU" if backend.name == "cpu" else "the GPU")
-            self._loaded[backend, typical] = _Loaded(
+            self._loaded[backend, typical] = _LoadedImage(
                 backend, image, special and special + constants
             )
         return self._loaded[backend, typical]
@@ -180,39 +181,39 @@ class Executable:
         What is saved for a second part goes into `recycled`, an earlier run's intermediates.
         """
         shapes, last = tuple(map(_SHAPE, sources)), self._last
-        if not (last and last.settled and last.call == (backend, shapes, constants.shapes)):
+        if not (last and last.is_final and last.call == (backend, shapes, constants.shapes)):
             last = self._last = self._choose(backend, shapes, constants.shapes)
         _, _, loaded, binding = last
-        stage, prepared = loaded.stages[0], loaded.weights(constants)
-        if len(loaded.stages) == 1:
-            stage.run(binding, sources, results, (), prepared)
-            if stage.alarms:
-                stage.report(binding.sizes, alarms)
+        runner, prepared = loaded.runners[0], loaded.weights(constants)
+        if len(loaded.runners) == 1:
+            runner.run(binding, sources, results, (), prepared)
+            if runner.alarms:
+                runner.report(binding.sizes, alarms)
             return None
 
-        keeps, takes = stage.program.ports.keeps, loaded.stages[1].program.ports.takes
+        keeps, takes = runner.program.ports.keeps, loaded.runners[1].program.ports.takes
         kept = list(recycled[: len(keeps)])
         kept += [Storage((0,), np.uint8) for _ in keeps[len(kept) :]]
         taken = [sources[number].snapshot() for number in takes if number < len(sources)]
-        targets = stage.run(binding, sources, results, kept, prepared)
-        stage.report(binding.sizes, alarms)
+        targets = runner.run(binding, sources, results, kept, prepared)
+        runner.report(binding.sizes, alarms)
         for number in takes[len(taken) :]:
-            own = number - len(sources) >= len(stage.part.outputs)
+            own = number - len(sources) >= len(runner.part.outputs)
             target = targets[number - len(sources)]
             taken.append(target if own else target.snapshot())
         return Saved(loaded, binding, taken, kept)
 
     def resume(self, saved: Saved, sources: Sequence[Storage], results: Sequence[Storage]) -> None:
         """Run the second part, any number of times. It gives `sources` the shapes that it needs."""
-        binding, stage = saved.binding, saved.loaded.stages[1]
-        for source, shape in zip(sources, stage.part.inputs, strict=True):
+        binding, runner = saved.binding, saved.loaded.runners[1]
+        for source, shape in zip(sources, runner.part.inputs, strict=True):
             source.resize(binding.sizes.shape(shape))
         taken = Unchanging([storage.memory for storage in saved.taken])
-        stage.run(binding, sources, results, (), taken)
-        stage.report(binding.sizes, None)
+        runner.run(binding, sources, results, (), taken)
+        runner.report(binding.sizes, None)
 
 
-class _Loaded:
+class _LoadedImage:
     """An image, with what one executable needs of its own to run it."""
 
     def __init__(self, backend: Backend, image: Image, typical: Shapes | None):
@@ -220,8 +221,8 @@ class _Loaded:
         self.typical = typical
         self._interface = image.interface
         count = len(image.interface.parts)
-        self.stages = [_Stage(backend, image, number) for number in range(count)]
-        takes = self.stages[0].program.ports.takes
+        self.runners = [_PartRunner(backend, image, number) for number in range(count)]
+        takes = self.runners[0].program.ports.takes
         self.weights = PreparedWeights(backend, image.programs[:-count], takes)
         self._bindings: Recent[Shapes, Binding] = Recent(_KEPT_BINDINGS)
 
@@ -231,7 +232,7 @@ class _Loaded:
         return self._bindings.find(shapes, lambda: Binding(binder.bind(shapes, names), {}))
 
 
-class _Stage:
+class _PartRunner:
     """Runs one part of an image."""
 
     def __init__(self, backend: Backend, image: Image, number: int):

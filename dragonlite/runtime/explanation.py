@@ -9,16 +9,16 @@ from dragonlite.report.graphs import place_of
 from dragonlite.report.plans import plan_lines
 from dragonlite.runtime.cutting import HostNode
 from dragonlite.runtime.executable import Executable
-from dragonlite.runtime.outline import Way
 from dragonlite.runtime.schedule import Stage, operations_in
 from dragonlite.runtime.segment import NOTHING, Segment
+from dragonlite.runtime.segment_metadata import Way
 
 
 def forward_executable(stage: Stage) -> Executable:
     """That of a function's segment, whose graph is the same for all shapes."""
     assert isinstance(stage, Segment)
-    outline = stage.outline(tuple(storage.shape for storage in stage.inputs))
-    return outline.variant(Way.FORWARD, NOTHING, accumulates=True).executable
+    metadata = stage.metadata(tuple(storage.shape for storage in stage.inputs))
+    return metadata.variant(Way.FORWARD, NOTHING, accumulates=True).executable
 
 
 def kernel_lines(executable: Executable, backend: Backend) -> list[str]:

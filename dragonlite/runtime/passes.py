@@ -9,9 +9,9 @@ from dragonlite.backends.base import Backend
 from dragonlite.core.storage import Storage
 from dragonlite.runtime.executable import Alarm
 from dragonlite.runtime.operations import GraphOperation, HostCall, Operation
-from dragonlite.runtime.outline import Way
 from dragonlite.runtime.schedule import Scheduler, Stage
 from dragonlite.runtime.segment import NOTHING, Pass, Segment
+from dragonlite.runtime.segment_metadata import Way
 
 
 class Passes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -11,9 +11,9 @@ import xxhash
 from dragonlite.backends.base import Accelerator, Backend, Program, Run
 from dragonlite.base import cache, cache_files
 from dragonlite.base.turns import Turn
-from dragonlite.core.memory import Array, Memory, Unchanging, aligned, aligned_zeros
+from dragonlite.core.constants import Constants
+from dragonlite.core.memory import Array, Memory, Unchanging, aligned_zeros, side_by_side
 from dragonlite.core.sizes import Sizes
-from dragonlite.core.storage import Constants
 
 _NO_SIZES = Sizes({})
 
@@ -73,7 +73,7 @@ class PreparedWeights:
             _place(stale, _writable(content))
         else:
             if not isinstance(self._backend, Accelerator):
-                _allocate_together([x for x in stale if all(y.untouched for y in x.memories)])
+                _place([x for x in stale if all(y.untouched for y in x.memories)])
             for entry, (number, _) in stale.items():
                 self._run(number, entry, constants)
             self._backend.synchronize()  # work that only waits in a queue is lost on Ctrl-C
@@ -109,20 +109,8 @@ def _writable(content: memoryview) -> Array:
     return block
 
 
-def _room(memory: Memory) -> int:
-    return aligned(max(memory.nbytes, 1))
-
-
-def _allocate_together(entries: Sequence[_Prepared]) -> None:
-    """NumPy asks for huge pages for a large block, and weights stream faster from those."""
-    _place(entries, aligned_zeros(sum(_room(x) for entry in entries for x in entry.memories)))
-
-
-def _place(entries: Iterable[_Prepared], block: Array) -> None:
-    """Give the entries' memories their bytes, which lie in `block` one after the other."""
+def _place(entries: Collection[_Prepared], block: Array | None = None) -> None:
+    """Give the entries new memories, which lie one after the other in `block` or in a new one."""
+    placed = iter(side_by_side([x.nbytes for entry in entries for x in entry.memories], block))
     for entry in entries:
-        for number, old in enumerate(entry.memories):
-            entry.memories[number], block = (
-                Memory(old.nbytes, block[: _room(old)]),
-                block[_room(old) :],
-            )
+        entry.memories = [next(placed) for _ in entry.memories]

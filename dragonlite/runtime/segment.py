@@ -10,8 +10,8 @@ from dragonlite.backends.base import Backend
 from dragonlite.core.storage import Checkpoint, Storage
 from dragonlite.runtime.executable import Alarm, Saved, Shapes
 from dragonlite.runtime.operations import GraphOperation, Holder, inputs_of
-from dragonlite.runtime.outline import Effects, Outline, Sketch, Variant, Way
 from dragonlite.runtime.replay import Promise
+from dragonlite.runtime.segment_metadata import Effects, SegmentMetadata, SegmentSpec, Variant, Way
 from dragonlite.runtime.signature import Pattern, Signatures, typical_shape
 
 NOTHING: frozenset[Storage] = frozenset()
@@ -20,7 +20,7 @@ _SHAPE, _SNAPSHOT = operator.attrgetter("shape"), Storage.snapshot
 
 
 class _Choice(NamedTuple):
-    outline: Outline
+    metadata: SegmentMetadata
     variant: Variant
     #: The storages that must have these shapes before the run, though it may not write them.
     sized: list[Storage]
@@ -48,46 +48,46 @@ class Segment:
         #: What it reads before it has written it, with their names.
         self.inputs = inputs_of(operations)
         self._signatures = Signatures()
-        self._outlines: dict[tuple[Pattern, ...], Outline] = {}
-        self._last: tuple[Shapes, Outline] | None = None
+        self._by_patterns: dict[tuple[Pattern, ...], SegmentMetadata] = {}
+        self._last: tuple[Shapes, SegmentMetadata] | None = None
         #: What the last run was asked for, and what served that.
         self._choice: tuple[object, Any] = None, None
 
-    def outline(self, shapes: Shapes) -> Outline:
+    def metadata(self, shapes: Shapes) -> SegmentMetadata:
         """That of the graph for inputs of these shapes, which serves all batch and image sizes."""
         if self._last is None or self._last[0] != shapes:
             operations = self.operations
             declared = {storage for operation in operations for storage in operation.declared}
             free = {x: s for x, s in zip(self.inputs, shapes, strict=True) if x not in declared}
             patterns = self._signatures.patterns(list(free.values()))
-            if patterns not in self._outlines:
+            if patterns not in self._by_patterns:
                 usual = {x: s for each in operations[::-1] for x, s in each.usual_shapes.items()}
                 examples = [typical_shape(shape, usual.get(x)) for x, shape in free.items()]
                 settings = [operation.settings for operation in operations]
-                sketch = Sketch(
+                spec = SegmentSpec(
                     operations, settings, patterns, examples, self._needed, self._recomputes
                 )
-                self._outlines[patterns] = Outline(sketch, self.inputs)
-            self._last = shapes, self._outlines[patterns]
+                self._by_patterns[patterns] = SegmentMetadata(spec, self.inputs)
+            self._last = shapes, self._by_patterns[patterns]
         return self._last[1]
 
     def reshape(self) -> None:
         """Shape the outputs for the inputs as they are now."""
         shapes = _shapes_of(self.inputs)
-        outline = self.outline(shapes)
+        metadata = self.metadata(shapes)
         _resize(
-            pair for pair in outline.shapes(shapes, False) if pair[0] in outline.forward.outputs
+            pair for pair in metadata.shapes(shapes, False) if pair[0] in metadata.forward.outputs
         )
 
     def _choose(self, shapes: Shapes, way: Way, keep: Set[Storage], accumulate: bool) -> _Choice:
-        outline = self.outline(shapes)
-        variant = outline.variant(way, keep, accumulate or way is Way.FORWARD)
+        metadata = self.metadata(shapes)
+        variant = metadata.variant(way, keep, accumulate or way is Way.FORWARD)
         sized = []
-        if (variant.first.dropped and self._replays) or outline.forward.carried:
-            sized += outline.shapes(shapes, False)
+        if (variant.first.dropped and self._replays) or metadata.forward.carried:
+            sized += metadata.shapes(shapes, False)
         if way is Way.FUSED:
-            sized += outline.shapes(shapes, True)
-        return _Choice(outline, variant, [x for x, _ in sized], [shape for _, shape in sized])
+            sized += metadata.shapes(shapes, True)
+        return _Choice(metadata, variant, [x for x, _ in sized], [shape for _, shape in sized])
 
     def run(
         self,
@@ -108,14 +108,14 @@ class Segment:
         shapes = tuple(map(_SHAPE, self.inputs))
         if (asked := (shapes, way, keep, accumulate)) != self._choice[0]:
             self._choice = asked, self._choose(*asked)
-        outline, variant, sized, sizes = self._choice[1]
+        metadata, variant, sized, sizes = self._choice[1]
         if list(map(_SHAPE, sized)) != sizes:
             _resize(zip(sized, sizes, strict=True))
         reads, results, dropped = variant.first
         promises = bool(dropped) and self._replays
-        sources = outline.sources()
-        constants = outline.constants(way)
-        varying = sources[: outline.forward.first_constant] if way is Way.FORWARD else sources
+        sources = metadata.sources()
+        constants = metadata.constants(way)
+        varying = sources[: metadata.forward.first_constant] if way is Way.FORWARD else sources
 
         # What a lone operation saves is all that it can need, so its inputs may be overwritten.
         goes_back = self.needs_backward and not (self._needed is None and way is Way.SPLIT)
@@ -126,14 +126,14 @@ class Segment:
             _withdraw_promises(variant.first)
             snapshots = [list(map(_SNAPSHOT, varying)), unchanged]
         if promises and way is Way.FUSED:
-            seeds = [storage.snapshot() for storage in outline.backward.seeds]
-            promise = Promise(outline.fused_replay, backend, [*snapshots, seeds])
+            seeds = [storage.snapshot() for storage in metadata.backward.seeds]
+            promise = Promise(metadata.fused_replay, backend, [*snapshots, seeds])
         elif promises:
-            promise = Promise(outline.replay, backend, snapshots)
+            promise = Promise(metadata.replay, backend, snapshots)
         for storage in dropped if promise else ():
             storage.pending = promise
 
-        updated = outline.forward.updated
+        updated = metadata.forward.updated
         before = Checkpoint([x.storage for x in updated if x.storage]) if updated else None
         try:
             given = varying + _storages(reads) if reads else varying
@@ -146,9 +146,9 @@ class Segment:
             return None
         written = None
         if goes_back and way is not Way.FUSED:
-            written = {x: x.snapshot() for x in outline.forward.visible if not x.pending}
+            written = {x: x.snapshot() for x in metadata.forward.visible if not x.pending}
         return Pass(
-            self, outline, backend, shapes, variant, saved, sources, snapshots, written, promise
+            self, metadata, backend, shapes, variant, saved, sources, snapshots, written, promise
         )
 
     def rerun(
@@ -163,20 +163,20 @@ class Segment:
         It reads `values` in place of their keys where it has them, and adds its outputs to them.
         """
         shapes = _shapes_of(values.get(storage, storage) for storage in self.inputs)
-        outline = self.outline(shapes)
-        variant, sources = outline.variant(Way.SPLIT, keep, accumulate), outline.sources()
-        outline.release_prepared_weights()
-        changed = {*outline.forward.outputs, *(x.storage for x in outline.forward.updated)}
+        metadata = self.metadata(shapes)
+        variant, sources = metadata.variant(Way.SPLIT, keep, accumulate), metadata.sources()
+        metadata.release_prepared_weights()
+        changed = {*metadata.forward.outputs, *(x.storage for x in metadata.forward.updated)}
         values |= {x: Storage.of(values.get(x, x).read()) for x in sources if x in changed}
         values |= {x: Storage((), x.dtype) for x in variant.first.results}
         _resize(
             (values[x], shape)
-            for x, shape in outline.shapes(shapes, False)
-            if x in outline.forward.carried
+            for x, shape in metadata.shapes(shapes, False)
+            if x in metadata.forward.carried
         )
         given, results = ([values.get(x, x) for x in xs] for xs in (sources, variant.first.results))
         saved = variant.executable(backend, given, results, alarms=[])
-        return Pass(self, outline, backend, shapes, variant, saved, sources, [], None, None)
+        return Pass(self, metadata, backend, shapes, variant, saved, sources, [], None, None)
 
 
 class Pass:
@@ -185,7 +185,7 @@ class Pass:
     def __init__(
         self,
         segment: Segment,
-        outline: Outline,
+        metadata: SegmentMetadata,
         backend: Backend,
         shapes: Shapes,
         variant: Variant,
@@ -195,7 +195,7 @@ class Pass:
         written: dict[Storage, Storage] | None,
         promise: Promise | None,
     ):
-        self.segment, self.outline, self.backend, self.shapes = segment, outline, backend, shapes
+        self.segment, self.metadata, self.backend, self.shapes = segment, metadata, backend, shapes
         self.variant, self.saved, self.sources, self.promise = variant, saved, sources, promise
         #: Joined together, the sources as they were read.
         self.snapshots = snapshots
@@ -218,11 +218,11 @@ class Pass:
         """
         if self.written is None or not self.fits:
             return None
-        known, rereads = self._as_read() | self.written, self.outline.rereads
+        known, rereads = self._as_read() | self.written, self.metadata.rereads
         read = {storage for storages in rereads.values() for storage in storages}
         if any(x not in known and x.pending is not self.promise for x in read):
             return None
-        weights = (x.storage for x in self.outline.forward.weights)
+        weights = (x.storage for x in self.metadata.forward.weights)
         if not all(x in known and x.holds(known[x]) for x in weights if x):
             return set(rereads)
         edited = {x for x in read if x in known and not x.holds(known[x])}
@@ -235,16 +235,16 @@ class Pass:
 
     def backward(self, keep: Set[Storage] = NOTHING, accumulate: bool = True) -> None:
         """Go back from the seeds. If the forward pass saved too little, it runs again first."""
-        outline = self.outline
+        metadata = self.metadata
         if self.saved is None or self.variant.accumulates != accumulate:
             again = self.segment.rerun(self.backend, self._as_read(), keep, accumulate)
             self.variant, self.saved = again.variant, again.saved
         effects = self.variant.second
         assert self.saved and effects
-        _resize(outline.shapes(self.shapes, True))
+        _resize(metadata.shapes(self.shapes, True))
         if effects.dropped:
-            seeds = [storage.snapshot() for storage in outline.backward.seeds]
-            promise = Promise(outline.gradient_replay, self.backend, [*self.snapshots, seeds])
+            seeds = [storage.snapshot() for storage in metadata.backward.seeds]
+            promise = Promise(metadata.gradient_replay, self.backend, [*self.snapshots, seeds])
             for storage in effects.dropped:
                 storage.pending = promise
         self.variant.executable.resume(self.saved, _storages(effects.reads), effects.results)

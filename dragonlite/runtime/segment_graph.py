@@ -16,7 +16,14 @@ from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors, leaves, substitute
 from dragonlite.runtime.job import Job, Options, Part
 from dragonlite.runtime.operations import GraphOperation, Holder, Trace, inputs_of
-from dragonlite.runtime.outline import BackwardFacts, Effects, ForwardFacts, ShapeTable, Sketch, Way
+from dragonlite.runtime.segment_metadata import (
+    BackwardFacts,
+    Effects,
+    ForwardFacts,
+    SegmentSpec,
+    ShapeTable,
+    Way,
+)
 from dragonlite.runtime.signature import symbolic_shape
 
 
@@ -47,10 +54,10 @@ class _Backward:
         return self.seeds.setdefault(storage, Tensor.leaf(shape, FLOAT32))
 
 
-def _input_leaves(sketch: Sketch) -> dict[Storage, Tensor]:
-    declared = {s: x for operation in sketch.operations for s, x in operation.declared.items()}
-    free, found = zip(sketch.patterns, sketch.examples, strict=True), {}
-    for storage, name in inputs_of(sketch.operations).items():
+def _input_leaves(spec: SegmentSpec) -> dict[Storage, Tensor]:
+    declared = {s: x for operation in spec.operations for s, x in operation.declared.items()}
+    free, found = zip(spec.patterns, spec.examples, strict=True), {}
+    for storage, name in inputs_of(spec.operations).items():
         if storage in declared:
             found[storage] = declared[storage]
         else:
@@ -60,20 +67,20 @@ def _input_leaves(sketch: Sketch) -> dict[Storage, Tensor]:
 
 
 class SegmentGraph:
-    """Runs a sketch's operations on symbols, and answers an `Outline`'s questions.
+    """Runs a spec's operations on symbols, and answers an `SegmentMetadata`'s questions.
 
     The cache may hold some answers from one process and others from another. So the order of all
-    that is listed here follows from the sketch alone.
+    that is listed here follows from the spec alone.
     """
 
-    def __init__(self, sketch: Sketch):
-        self._inputs = inputs = _input_leaves(sketch)
-        self._lone, self._recomputes = sketch.needed is None, sketch.recomputes
+    def __init__(self, spec: SegmentSpec):
+        self._inputs = inputs = _input_leaves(spec)
+        self._lone, self._recomputes = spec.needed is None, spec.recomputes
         #: What the operations would leave in each storage.
         self._values: dict[Storage, Tensor] = {}
         self._updates: dict[Tensor, Tensor] = {}
         self._traces: dict[GraphOperation, Trace] = {}
-        for operation, settings in zip(sketch.operations, sketch.settings, strict=True):
+        for operation, settings in zip(spec.operations, spec.settings, strict=True):
             trace = operation.trace(ChainMap(self._values, inputs), self._updates, settings)
             self._traces[operation] = trace
             self._values |= trace.outputs

@@ -39,7 +39,7 @@ class SizeClasses:
     def nearest(self, shapes: Shapes) -> Shapes:
         return min(self._typical, key=lambda typical: distance(shapes, typical))
 
-    def is_settled(self, shapes: Shapes) -> bool:
+    def has_class(self, shapes: Shapes) -> bool:
         """Whether further calls with these shapes change nothing."""
         return len(self._typical) == _MOST_CLASSES or not is_far(shapes, self.nearest(shapes))
 

@@ -8,8 +8,9 @@ from dragonlite.backends.cpu.machine import Machine
 from dragonlite.backends.reference import ReferenceBackend
 from dragonlite.compiler.plan import make_plans
 from dragonlite.compiler.task import Task
+from dragonlite.core.constants import Constants
 from dragonlite.core.sizes import symbol
-from dragonlite.core.storage import Constants, Storage
+from dragonlite.core.storage import Storage
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import leaves
 from dragonlite.runtime.job import Job, Part

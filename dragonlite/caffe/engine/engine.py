@@ -21,10 +21,10 @@ from dragonlite.graph.scopes import chooses_to_recompute
 from dragonlite.nn.model import Model
 from dragonlite.runtime.executable import Alarm
 from dragonlite.runtime.operations import HostCall, Operation
-from dragonlite.runtime.outline import Way
 from dragonlite.runtime.passes import Passes
 from dragonlite.runtime.schedule import Schedule, Scheduler, Stage, operations_in
 from dragonlite.runtime.segment import Segment
+from dragonlite.runtime.segment_metadata import Way
 
 # Schedules kept for different ranges of layers. A script may well stop at each layer in turn.
 _KEPT_SCHEDULES = 512

@@ -24,7 +24,7 @@ from dragonlite.core.sizes import Dim, Shape, constant_shape, example, product
 from dragonlite.graph.op import INTEGER_PRECISION
 from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad, ConvPass
 from dragonlite.graph.tensor import Tensor
-from dragonlite.kernels.elementwise import ROUNDER
+from dragonlite.kernels.functions import ROUNDER
 from dragonlite.kernels.lowering import images
 from dragonlite.ops.array import concat, split
 

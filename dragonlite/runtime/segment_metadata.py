@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-import io
 import operator
-import pickle
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -15,10 +13,12 @@ from dragonlite.base import cache
 from dragonlite.base.collector import collector_paused
 from dragonlite.base.lazy import cached_property
 from dragonlite.base.recent import Recent
+from dragonlite.core.constants import Constants
 from dragonlite.core.revisions import revisions
 from dragonlite.core.sizes import Shape
-from dragonlite.core.storage import Constants, Storage
+from dragonlite.core.storage import Storage
 from dragonlite.graph.requirements import Binder
+from dragonlite.runtime import pickling
 from dragonlite.runtime.executable import NO_CONSTANTS, Executable, Shapes
 from dragonlite.runtime.operations import GraphOperation, Holder
 from dragonlite.runtime.replay import Replay
@@ -45,11 +45,11 @@ class Way(enum.Enum):
     __hash__ = object.__hash__  # an enum's own runs Python code, in every pass
 
 
-class Sketch(NamedTuple):
+class SegmentSpec(NamedTuple):
     """All that a segment's graph is built from."""
 
     operations: Sequence[GraphOperation]
-    #: Those of each operation, as they were when the sketch was made.
+    #: Those of each operation, as they were when the spec was made.
     settings: Sequence[Any]
     #: For each input that no operation declares, the sizes that are fixed, and likely ones.
     patterns: Sequence[Pattern]
@@ -111,30 +111,30 @@ class Variant(NamedTuple):
     second: Effects | None
 
 
-def _graph_of(sketch: Sketch) -> SegmentGraph:
+def _graph_of(spec: SegmentSpec) -> SegmentGraph:
     from dragonlite.runtime.segment_graph import SegmentGraph
 
     with collector_paused():
-        return SegmentGraph(sketch)
+        return SegmentGraph(spec)
 
 
-class Outline:
+class SegmentMetadata:
     """The facts and the variants of one graph.
 
     If every operation has a `key`, they are kept in the cache. There, each storage, variable and
     operation goes by its place in the list of the operations' `members`, so they serve any net.
     """
 
-    def __init__(self, sketch: Sketch, inputs: Iterable[Storage]):
-        self._sketch, self._inputs = sketch, list(inputs)
-        self._graph = functools.cache(functools.partial(_graph_of, sketch))
-        self._key, self._members, self._examples = None, [], tuple(sketch.examples)
-        if all(x.key for x in sketch.operations):
-            self._members = list(dict.fromkeys(x for y in sketch.operations for x in y.members))
-            needed = sketch.needed is None or [x in sketch.needed for x in self._members]
-            keys = [operation.key for operation in sketch.operations]
+    def __init__(self, spec: SegmentSpec, inputs: Iterable[Storage]):
+        self._spec, self._inputs = spec, list(inputs)
+        self._graph = functools.cache(functools.partial(_graph_of, spec))
+        self._key, self._members, self._examples = None, [], tuple(spec.examples)
+        if all(x.key for x in spec.operations):
+            self._members = list(dict.fromkeys(x for y in spec.operations for x in y.members))
+            needed = spec.needed is None or [x in spec.needed for x in self._members]
+            keys = [operation.key for operation in spec.operations]
             self._key = cache.key_of(
-                keys, sketch.settings, sketch.patterns, sketch.examples, needed, sketch.recomputes
+                keys, spec.settings, spec.patterns, spec.examples, needed, spec.recomputes
             )
         self.forward = self._recall("forward", lambda graph: graph.forward_facts())
         self._optional = self._droppable(self.forward.outputs, set(self._inputs))
@@ -151,9 +151,11 @@ class Outline:
     def _recall(self, name: object, ask: Callable[[SegmentGraph], _T]) -> _T:
         if self._key is None:
             return ask(self._graph())
-        members = [*self._members, *self._sketch.operations]
-        content = cache.recalled(self._named(name), lambda: _dumped(ask(self._graph()), members))
-        found: _T = _Unpickler(content, members).load()
+        members = [*self._members, *self._spec.operations]
+        content = cache.recalled(
+            self._named(name), lambda: pickling.dumps(ask(self._graph()), members)
+        )
+        found: _T = pickling.loads(content, members)
         return found
 
     @cached_property
@@ -194,7 +196,7 @@ class Outline:
         return self._shapes.find((inputs, gradients), table.evaluate, inputs)
 
     def _droppable(self, values: Iterable[Storage], read: Container[Storage]) -> frozenset[Storage]:
-        if (needed := self._sketch.needed) is None:
+        if (needed := self._spec.needed) is None:
             return frozenset()
         return frozenset(x for x in values if x not in read and x not in needed)
 
@@ -241,13 +243,11 @@ class Outline:
             return Replay(self._graph().replay(dropped, gradients).executable(), dropped)
 
         # A replay may hold no operation and no storage. Whoever can look at these keeps them.
-        operations, storages = (
-            list(map(weakref.ref, x)) for x in (self._sketch.operations, dropped)
-        )
-        sketch = self._sketch._replace(operations=(), needed=None)
+        operations, storages = (list(map(weakref.ref, x)) for x in (self._spec.operations, dropped))
+        spec = self._spec._replace(operations=(), needed=None)
 
         def job() -> Job:
-            graph = _graph_of(sketch._replace(operations=_alive(operations)))
+            graph = _graph_of(spec._replace(operations=_alive(operations)))
             return graph.replay(_alive(storages), gradients)
 
         return Replay(
@@ -257,23 +257,3 @@ class Outline:
 
 def _alive(references: Iterable[weakref.ref[Any]]) -> list[Any]:
     return [reference() for reference in references]
-
-
-def _dumped(value: object, members: Sequence[object]) -> bytes:
-    numbers = {id(member): number for number, member in enumerate(members)}
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, thing: object) -> int | None:
-            return numbers.get(id(thing))
-
-    Pickler(file := io.BytesIO(), protocol=5).dump(value)
-    return file.getvalue()
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, content: bytes, members: Sequence[object]):
-        super().__init__(io.BytesIO(content))
-        self._members = members
-
-    def persistent_load(self, number: int) -> object:
-        return self._members[number]
