@@ -59,6 +59,7 @@ def _unrepeated(x: Tensor) -> Tensor:
 
 
 def _scores(x: Tensor, steps: int = _LONGEST_CHAIN) -> _Scores | None:
+    """`x` as a scaled and shifted product, if it is one within so many `steps`."""
     if isinstance((product := _unreshaped(x)).op, MatrixProduct):
         return _Scores(product, None, None)
     if not (steps and isinstance(x.op, Add | Subtract | Multiply | Divide)):
@@ -78,7 +79,7 @@ def _scores(x: Tensor, steps: int = _LONGEST_CHAIN) -> _Scores | None:
 
 
 def _unmasked(x: Tensor) -> tuple[Tensor, Tensor | None, float]:
-    """The scores, where they are kept, and what the others become."""
+    """`x` as unmasked scores, the mask of those to keep, and the number that replaces the rest."""
     if isinstance(x.op, Where):
         condition, *choices = x.inputs
         for flipped, (scores, filler) in enumerate((choices, choices[::-1])):
@@ -99,6 +100,7 @@ def _unguarded(weights: Tensor) -> tuple[Tensor, bool]:
 
 
 def _match(y: Tensor) -> _Match | None:
+    """The attention whose result is `y`, if `y` is a softmax of scores times values."""
     if not isinstance(y.op, MatrixProduct):
         return None
     weights, guarded = _unguarded(_unreshaped(y.inputs[0]))
@@ -131,7 +133,7 @@ def _seeds(y: Tensor, users: Mapping[Tensor, Sequence[Tensor]]) -> Iterator[Tens
 def _twins(
     derived: Sequence[Tensor | None], existing: Mapping[Hashable, Tensor], known: Container[Tensor]
 ) -> list[Tensor | None]:
-    """For each of `derived`, the graph's node that is the same operators on the same inputs."""
+    """For each of `derived`, the graph's node with the same operators and inputs, if any."""
     twins: dict[Tensor, Tensor | None] = {}
     for x in ancestors((x for x in derived if x is not None), known):
         twins[x] = x if x in known else existing.get((x.op, tuple(twins[y] for y in x.inputs)))

@@ -24,13 +24,13 @@ _DEPTH = 3
 
 
 def constant_operand(x: Tensor) -> Tensor | None:
-    """The constant tensor that `x` repeats."""
+    """The constant tensor that `x` broadcasts, if `x` is such a broadcast of floats."""
     small = x.inputs[0] if isinstance(x.op, Broadcast) and is_float(x.dtype) else None
     return small if small is not None and is_constant(small) else None
 
 
 def _inner(x: Tensor, kind: type, outer: Tensor) -> Tensor | None:
-    """c, if `x` combines a tensor with a constant c that has the shape of `outer`."""
+    """The constant c, if `x` is `kind` of a tensor and c, and c has the shape of `outer`."""
     small = constant_operand(x.inputs[1]) if isinstance(x.op, kind) else None
     return small if small is not None and small.shape == outer.shape else None
 

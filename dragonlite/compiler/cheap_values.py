@@ -16,7 +16,7 @@ _CHEAP = Bitwise, Compare, Multiply, Where
 
 
 def _only_full_input(node: Tensor, layout: Layout) -> Tensor | None:
-    """The one operand that is not broadcast, if the node is a scaling or a shift of that."""
+    """The only input of `node` that is not broadcast, if `node` scales or shifts that input."""
     if not isinstance(node.op, Add | Subtract | Multiply):
         return None
     full = [x for x in dict.fromkeys(node.inputs) if not layout[x].repeats]
@@ -34,7 +34,7 @@ def recompute_cheap_values(
     users = users_among(ancestors(nodes))
     #: For each node to repeat, the length of the chain of repeated nodes that ends with it.
     chain: dict[Tensor, int] = {}
-    #: What is made of small tensors alone, as the mask of some labels is.
+    #: The repeated nodes that read only broadcast tensors, such as a one-hot mask of labels.
     patterns: set[Tensor] = set()
     for node in nodes:
         small = all(layout[x].repeats or x in patterns for x in node.inputs)

@@ -23,7 +23,7 @@ from dragonlite.graph.primitives.elementwise import Elementwise
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import ancestors
 
-# Folding a BatchNorm takes about 30 nodes. The limit keeps a rewrite's question cheap.
+# Folding a BatchNorm takes about 30 nodes. The limit keeps `is_constant` cheap.
 _LARGEST_EXPRESSION = 100
 
 
@@ -66,6 +66,7 @@ def _keeps_constant(node: Tensor) -> bool:
 
 
 def _varies(value: object) -> bool:
+    """Whether a shape, an operator or one of its fields holds a symbolic size or a loop."""
     kind: Any = type(value)
     if kind is Size or kind is Loop:
         return True
@@ -82,7 +83,11 @@ def _field_names(kind: Any) -> list[str]:
 def worth_preparing(
     nodes: Sequence[Tensor], outputs: Sequence[Tensor], layout: Layout
 ) -> list[Tensor]:
-    """The constant nodes, but for those that fill others' memory or only repeat a small tensor."""
+    """The constant nodes to compute ahead of time.
+
+    Left out are those that would only store a broadcast, and those whose result lies in the memory
+    of a node that is not prepared.
+    """
     constant: set[Tensor] = set()
     for node in nodes:
         if constant.issuperset(node.inputs) and _keeps_constant(node):
@@ -104,9 +109,9 @@ def worth_preparing(
 
 
 def recipe(results: Sequence[Tensor], layout: Layout) -> tuple[str, list[Tensor]]:
-    """How `results` are made and laid out, and the leaves that they are made from.
+    """A digest of how `results` are made and laid out, and the leaves that they are made from.
 
-    Equal recipes give the same bytes from the same leaves, whichever plan they come from.
+    Equal digests give the same bytes from the same leaves, whichever plan they come from.
     """
     numbers: dict[Tensor, int] = {}
     stack = list(reversed(results))

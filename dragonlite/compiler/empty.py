@@ -22,7 +22,7 @@ def skip_empty_operands(op: Op, *inputs: Tensor) -> Tensor | None:
     """An operator with an empty input gives an empty result, or sums over no terms."""
     # Padding gives even empty images a result, whose gradient is then empty.
     empty = any(0 in x.shape for x in inputs) or (isinstance(op, ConvDataGrad) and 0 in op.size)
-    # A copy has a place that its users refer to, and a view costs nothing.
+    # A `Copy` must stay, since its users rely on where it stores. A view costs nothing.
     if not empty or isinstance(op, Copy | ViewOp):
         return None
     y = op(*inputs)

@@ -36,11 +36,12 @@ def in_running_order(groups: Sequence[Group], sizes: Sizes) -> list[Group]:
 
 
 def is_computed(node: Tensor) -> bool:
+    """Whether a kernel computes `node`. Leaves, views, fills, ranges and `Concat` need none."""
     return node.op is not None and not isinstance(node.op, ViewOp | Full | Arange | Concat)
 
 
 def takes_registers(node: Tensor) -> bool:
-    """Whether it reads its inputs only at its own index, so that they need not be in memory."""
+    """Whether `node` reads its inputs only at its own index, so they need not be in memory."""
     return isinstance(node.op, Elementwise | Fold)
 
 
@@ -88,12 +89,13 @@ class Group:
         return layout[self.nodes[-1]].order
 
     def crosses(self, source: Tensor, layout: Layout) -> bool:
-        """Whether it touches memory in another order than `source`, which only a map does well."""
+        """Whether the group touches memory in another order than `source`. That suits only maps."""
         axis = layout[source].inner_axis
         touched = (x for x in self.reads + self.stored if x.shape == source.shape)
         return axis is not None and any(layout[x].lies_across(axis) for x in touched)
 
     def accepts(self, node: Tensor, stored: bool, layout: Layout) -> bool:
+        """Whether `node`, which the group reads, can be computed in it, and `stored` if it must."""
         if len(self.nodes) >= MAX_GROUP_SIZE or isinstance(node.op, Fold):
             return False
         if not takes_registers(node) and self.crosses(node, layout):
@@ -130,7 +132,11 @@ def fuse(
     loop_of: Mapping[Tensor, Loop],
     barrier: Barrier | None = None,
 ) -> list[Group]:
-    """Going backwards, each node joins the first group that uses it, if it can wait until then."""
+    """The groups that compute `nodes`, in running order.
+
+    Going backwards, each node joins the first group that uses it, unless it is needed in memory
+    sooner.
+    """
     groups: list[Group] = []
     takers: dict[Tensor, set[Group]] = defaultdict(set)
     # For each node that must be in memory, the position by which it must be there.
@@ -153,7 +159,7 @@ def fuse(
             first.nodes.insert(0, node)
             first.stored[:0] = [node] * stored
         deadline = min(deadline, first.position if first else never)
-        # Levels are stored, or else the four times larger values that they come from would be.
+        # Keep int8 levels in memory: otherwise their float source, four times as large, would be.
         fuses_inputs = takes_registers(node) and not isinstance(node.op, Dequantize)
         for x in node.inputs:
             if first and is_computed(node) and fuses_inputs:
@@ -207,7 +213,7 @@ def _merge_upwards(groups: list[Group], layout: Layout, barrier: Barrier | None)
 
 
 def _shared_reads(group: Group, layout: Layout) -> list[Hashable]:
-    """Groups with a key in common walk the same memory with the same loops."""
+    """Keys for what `group` reads. Groups that share one walk the same memory in the same loops."""
     if group.anchor is not None:
         return []
     loops = group.shape, group.loop_order(layout)

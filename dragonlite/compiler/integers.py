@@ -24,7 +24,7 @@ from dragonlite.graph.primitives.views import Broadcast, Full, Reshape, Slice, T
 from dragonlite.graph.tensor import Tensor
 from dragonlite.ops.array import full
 
-#: What only moves or picks elements, and so gives the same on levels as on their values.
+#: Operators that only move or pick elements, and so work on levels as they do on values.
 _SELECTIONS = (Reshape, Transpose, Slice, MaxPool)
 
 
@@ -34,7 +34,7 @@ def _select_levels(op: Op, x: Tensor) -> Tensor | None:
 
 @rule(AvgPool)
 def average_levels(op: AvgPool, x: Tensor) -> Tensor | None:
-    """Padding is level 0, so that must stand for 0."""
+    """Average the levels, and scale afterwards. Padding is level 0, so that must stand for 0."""
     if not isinstance(x.op, Dequantize) or x.op.zero:
         return None
     return op(x.inputs[0]) * x.op.scale
@@ -47,7 +47,7 @@ def skip_requantizing(op: Quantize, x: Tensor) -> Tensor | None:
 
 @rule(Quantize)
 def quantize_before_selecting(op: Quantize, x: Tensor) -> Tensor | None:
-    """The kernel that computes a value then stores its level, which is a quarter of the bytes."""
+    """Quantise before moving or picking elements, so that a quarter of the bytes are stored."""
     return x.op(*map(op, x.inputs)) if isinstance(x.op, (*_SELECTIONS, Concat)) else None
 
 
@@ -91,7 +91,7 @@ def _levels_and_scales(w: Tensor) -> tuple[Tensor, Tensor] | None:
 
 @rule(Transpose)
 def transpose_weight_levels(op: Transpose, w: Tensor) -> Tensor | None:
-    """Imported weights are levels times scales before they are transposed."""
+    """Transpose the levels and the scales of imported weights, so their product stays in sight."""
     factors = _levels_and_scales(w)
     return None if factors is None else op(factors[0]) * op(factors[1])
 

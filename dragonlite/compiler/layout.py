@@ -43,7 +43,7 @@ from dragonlite.graph.tensor import Tensor
 
 @dataclass(frozen=True)
 class View:
-    """Element `index` is at `offset + index . strides` in the memory of `base`."""
+    """Where a tensor lies: element `index` is at `offset + index . strides` in `base`'s memory."""
 
     base: Tensor
     shape: Shape
@@ -70,13 +70,13 @@ class View:
 
     @property
     def order(self) -> Order:
-        """Axes of size 1 could go anywhere; they go first."""
+        """The axes by falling stride. Those of size 1 could go anywhere, and go first."""
         ranked = sorted(self.long_axes, key=lambda axis: -magnitude(self.strides[axis]))
         return (*(axis for axis in range(len(self.shape)) if axis not in ranked), *ranked)
 
     @property
     def repeats(self) -> bool:
-        """Whether it is broadcast along some axis."""
+        """Whether the view is broadcast along some axis."""
         return any(self.strides[axis] == 0 for axis in self.long_axes)
 
     @property
@@ -109,7 +109,7 @@ class View:
         return View(self.base, self.shape[1:], self.strides[1:], offset, whole=False)
 
     def in_words(self, axis: int, depth: int) -> View | None:
-        """With `depth` neighbours along `axis` as one element; None unless all words are whole."""
+        """This view with `depth` neighbours along `axis` as one element, if they divide evenly."""
         others = (self.strides[other] for other in self.long_axes if other != axis)
         if any(dim % depth != 0 for dim in (self.shape[axis], self.offset, *others)):
             return None
@@ -118,7 +118,7 @@ class View:
         return replace(self, shape=shape, strides=strides, offset=self.offset // depth)
 
     def reshaped(self, shape: Shape) -> View | None:
-        """None if no strides give the new shape."""
+        """This view with another shape, or None if no strides give that without a copy."""
         if self.is_dense(range(len(self.shape))):
             return replace(self, shape=shape, strides=row_major_strides(shape))
         old = self.long_axes
@@ -240,7 +240,11 @@ class Layout(dict[Tensor, View]):
 
 
 def preferred_order(views: Sequence[View]) -> Order:
-    """The order of an unbroadcast operand. One that is not row-major was chosen for a reason."""
+    """The axis order for a result of these operands.
+
+    It is that of the first one that is neither broadcast nor row-major, since a kernel asked for
+    that layout. Otherwise it is row-major.
+    """
     for view in views:
         ranked = [axis for axis in view.order if view.shape[axis] != 1]
         if ranked != sorted(ranked) and all(view.strides[axis] != 0 for axis in ranked):

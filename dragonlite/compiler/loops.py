@@ -30,7 +30,7 @@ from dragonlite.ops.array import full
 
 
 def _used_results(outputs: Sequence[Tensor], given: Container[Tensor]) -> dict[Scan, set[int]]:
-    """States are always kept. A sequence counts as used only if a kept result reads it."""
+    """For each scan, the numbers of the results to compute: all states, and used sequences."""
     used: dict[Scan, set[int]] = {}
     live = set(outputs)
     for node in reversed(ancestors(outputs, given)):
@@ -48,6 +48,7 @@ def _used_results(outputs: Sequence[Tensor], given: Container[Tensor]) -> dict[S
 
 
 def _opened(scan: Scan, inputs: Sequence[Tensor], used: Sequence[int]) -> dict[int, Tensor]:
+    """The `used` results of `scan`, by number, as tapes that the nodes of its body fill."""
     count = inputs[0].shape[0]
     loop = Loop(symbol("step", 0), count)
     step = count - 1 - loop.index if scan.reverse else loop.index
@@ -83,6 +84,7 @@ def _opened(scan: Scan, inputs: Sequence[Tensor], used: Sequence[int]) -> dict[i
 
 
 def opening_scans(outputs: Sequence[Tensor], given: Container[Tensor]) -> Rule:
+    """The rule that replaces each result of a scan behind `outputs` by its opened loop."""
     used = _used_results(outputs, given)
     opened: dict[Tensor, dict[int, Tensor]] = {}
 

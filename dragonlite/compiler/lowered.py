@@ -1,4 +1,4 @@
-"""Operators that exist only inside the compiler: they say how and where, not what."""
+"""Operators that exist only inside the compiler: layouts, copies, split reductions and loops."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Reused(Elementwise):
 class Rescale(Elementwise):
     """A gradient times the loss scale, or times its inverse.
 
-    It is no `Multiply`, since values on its unscaled side must never be narrowed to float16.
+    It is not a `Multiply`, so that narrowing never stores its unscaled side in float16.
     """
 
 
@@ -132,7 +132,7 @@ class Anchor(Op):
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """`index` is a symbol that runs from 0 to `count`. It may appear only in offsets."""
+    """An opened scan. Its `index` is a symbol below `count`, and occurs only in offsets."""
 
     index: Dim
     count: Dim
@@ -155,6 +155,8 @@ class Tape(ViewOp):
 
 @dataclass(frozen=True, kw_only=True)
 class Write(Copy):
+    """A store to one slot of a tape: in each step of `loop`, or once before it if that is None."""
+
     tape: Tape
     slot: Dim
     loop: Loop | None = None
@@ -170,7 +172,7 @@ class ConcatOnTape(Concat):
 
 @dataclass(frozen=True)
 class Read(ViewOp):
-    """One slot of a tape. Its input is the write of the first."""
+    """One slot of a tape. Its input is the `Write` of the tape's initial value."""
 
     loop: Loop
     tape: Tape

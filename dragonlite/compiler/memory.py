@@ -36,6 +36,7 @@ class _Block:
     #: Its live neighbours.
     below: _Block | None = None
     above: _Block | None = None
+    #: The blocks that it must lie above at every size.
     supports: list[_Block] = field(default_factory=list)
 
 

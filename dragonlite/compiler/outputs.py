@@ -14,6 +14,7 @@ from dragonlite.graph.walk import ancestors
 
 
 def has_memory(base: Tensor) -> bool:
+    """Whether `base` gets a buffer that the plan's kernels write."""
     return is_computed(base) or isinstance(base.op, Concat)
 
 
@@ -48,7 +49,10 @@ def give_outputs_memory(
 def delay_unsafe_overwrites(
     groups: list[Group], bases: list[Tensor], old_inputs: Mapping[int, Tensor], layout: Layout
 ) -> None:
-    """Send an output through a temporary if its memory's old contents are still wanted."""
+    """Send an output through a temporary if it would overwrite an input that is still to be read.
+
+    `old_inputs` has the input that each such output overwrites. `groups` and `bases` are changed.
+    """
     first_writer = {layout[x].base: group for group in reversed(groups) for x in group.stored}
     last_reader = {layout[x].base: group for group in groups for x in group.reads}
     for output, old_input in old_inputs.items():
@@ -64,6 +68,7 @@ def delay_unsafe_overwrites(
 
 
 def _reads_where_it_writes(group: Group, old_input: Tensor, base: Tensor, layout: Layout) -> bool:
+    """Whether `group` reads `old_input` only at the element of `base` that it then stores."""
     if group.folds or not any(layout[x] == layout[base] for x in group.stored):
         return False
     written = layout[base]

@@ -27,6 +27,8 @@ from dragonlite.ops.attention import Attention
 
 
 class Target(Protocol):
+    """What the compiler asks of a back end."""
+
     @property
     def lowerings(self) -> Sequence[Rule]:
         """Rewrites that choose the processor's kernels and the layouts they need.
@@ -88,6 +90,7 @@ class _Part:
     def plan(
         self, groups: list[Group], layout: Layout, offered: Sequence[Tensor], kept: Sequence[Tensor]
     ) -> Plan:
+        """The part's plan. It takes what it reads of `offered`, and stores `kept` for later."""
         touched = _touched(groups, layout)
         takes = [number for number, x in enumerate(offered) if x in touched]
         given = [*self.inputs, *self.outputs, *kept, *(offered[number] for number in takes)]

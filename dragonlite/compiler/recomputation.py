@@ -18,9 +18,9 @@ from dragonlite.core.sizes import example
 from dragonlite.graph.tensor import Tensor
 from dragonlite.graph.walk import on_inputs
 
-# The shares of all the activations that a stretch may hold, from the quickest to the leanest.
+# The fractions of all activations that a stretch may hold. Later ones save more but are slower.
 _SHARES = 0.3, 0.2, 0.15, 0.1, 0.07
-# The first of those that leaves at most this share of the memory is taken.
+# The search stops at the first fraction that cuts peak memory to this share.
 _WANTED = 0.25
 # A tensor under this share of the largest one, such as a statistic, is not worth dropping.
 _SMALL = 1 / 256
@@ -51,7 +51,10 @@ class _Lives:
 
 
 def _droppable(groups: Sequence[Group], lives: _Lives, turn: int, share: float) -> set[Tensor]:
-    """The tensors to compute again, if a stretch holds this share of what is live at the `turn`."""
+    """The tensors to compute again, if each stretch holds this `share` of the saved activations.
+
+    `turn` is the number of the backward pass's first group.
+    """
     least = max(lives.sizes.values()) * _SMALL
     early = [x for x, at in lives.writers.items() if at[-1] < turn and lives.sizes[x] >= least]
     saved, crossing = [0] * turn, [0] * (turn + 1)
@@ -83,7 +86,7 @@ def _droppable(groups: Sequence[Group], lives: _Lives, turn: int, share: float) 
 
 
 class _Repeats:
-    """Copies of the groups from the `turn` on, each preceded by those that make what it lacks."""
+    """Rewrites the backward pass, so that each dropped tensor is recomputed before it is read."""
 
     def __init__(
         self, groups: Sequence[Group], layout: Layout, lives: _Lives, dropped: Collection[Tensor]
@@ -93,6 +96,7 @@ class _Repeats:
         self._repeated: set[int] = set()
 
     def of(self, later: Sequence[Group]) -> Iterator[Group]:
+        """The `later` groups, each preceded by copies of the earlier ones that it needs again."""
         for run in whole_loops(later):
             for number in self._needed(run):
                 yield self._copy(self._groups[number], again=True)
@@ -110,7 +114,7 @@ class _Repeats:
         return sorted(found)
 
     def _moved(self, x: Tensor, inputs: Sequence[Tensor], to_twin: bool) -> Tensor:
-        """A node like `x`, in the same memory or else in the twin of that."""
+        """A copy of `x` on `inputs`: in the same memory, or in that of the recomputed tensor."""
         copy, view = on_inputs(x, inputs), self._layout[x]
         if to_twin:
             view = view.of(self._twins.setdefault(view.base, on_inputs(view.base, ())))

@@ -39,7 +39,7 @@ def rewrite(
 
 
 class _Rewriter:
-    """The state of one `rewrite`. Closures that called each other would keep the graphs alive."""
+    """The state of one `rewrite`. Recursive closures in its place would keep the graphs alive."""
 
     def __init__(
         self,

@@ -85,7 +85,7 @@ def merge_transposes(op: Transpose, x: Tensor) -> Tensor | None:
 
 @rule(Transpose)
 def transpose_factors(op: Transpose, x: Tensor) -> Tensor | None:
-    """A product reads its factors through any strides, so this saves a copy of the result."""
+    """(a @ b).T is b.T @ a.T, which needs no copy: a product reads through any strides."""
     if not isinstance(x.op, MatMul):
         return None
     gradient = x.op.gradient_factor

@@ -20,7 +20,7 @@ class Task:
     #: Further inputs, which seldom change. A task that has a second part has none.
     constants: Sequence[Tensor] = ()
     #: A second part, such as a backward pass, to be run later on inputs of its own. It may use any
-    #: value of this one. The two are compiled together, so that it gets them as kernels left them.
+    #: value of this one. The two are compiled together, so those values keep the kernels' layout.
     then: Task | None = None
     #: Whether to compute values again where holding them would take much memory.
     recomputes: bool = False

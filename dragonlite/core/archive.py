@@ -26,12 +26,15 @@ _HEADER = struct.Struct("<16sIIQ")
 
 @dataclass(frozen=True)
 class Format:
+    """One kind of archive: its signature, its version and the type of its message."""
+
     #: What errors call such a file.
     kind: str
     signature: bytes
     #: Rises whenever an older reader would misread a newer file.
     version: int
     message: Message
+    #: The function that opens such a file, for errors.
     reader: str
 
 
@@ -53,7 +56,7 @@ class Archive:
 def write_archive(
     path: StrPath, form: Format, message: Message, tensors: Iterable[tuple[str, Array]]
 ) -> None:
-    """`tensors` are listed in `message`, in their order."""
+    """Write `message` and the named `tensors` to a file. It adds their entries to `message`."""
     values = []
     for name, array in tensors:
         message.tensors.add(name=name, dtype=array.dtype.name, shape=array.shape)
@@ -76,7 +79,7 @@ def is_saved_function(path: StrPath) -> bool:
 
 
 def read_archive(path: StrPath, form: Format, content: memoryview | None = None) -> Archive:
-    """With `content`, `path` only names it in errors."""
+    """Read and check an archive. If its `content` is given, `path` only names it in errors."""
     name = _name_of(path)
     content = memoryview(read_bytes(name, form.kind)) if content is None else content
     if (signature := content[: len(form.signature)]) != form.signature:
@@ -112,7 +115,7 @@ def read_archive(path: StrPath, form: Format, content: memoryview | None = None)
 
 @contextmanager
 def reading(path: StrPath, form: Format) -> Iterator[None]:
-    """Any `Error` in the block is the file's fault."""
+    """Report any `Error` that is raised in the block as damage to the file at `path`."""
     try:
         yield
     except Error as error:
@@ -123,7 +126,7 @@ def reading(path: StrPath, form: Format) -> Iterator[None]:
 
 
 def stored_dtype(name: str) -> DType:
-    """NumPy never sees a name that is not one of ours."""
+    """The dtype that a file names. It is looked up, since NumPy would parse any string."""
     if (dtype := dtypes_by_name().get(name)) is None:
         raise FormatError(f"{name!r} is not a dtype")
     return dtype

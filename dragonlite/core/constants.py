@@ -28,7 +28,7 @@ class Constants:
         self.memories = [storage.for_reading() for storage in storages]
         self.shapes = tuple([storage.shape for storage in storages])
         self._snapshots: weakref.ref[_Snapshots] | None = None
-        #: The storages that last had these versions as known ones, and the `expiry` at that time.
+        #: The sequence that was last found unchanged, and `expiry.latest` at that time.
         self._confirmed: tuple[object, int] = None, -1
 
     def current(self, storages: Sequence[Storage]) -> Constants:
@@ -46,7 +46,10 @@ class Constants:
         return self if versions == self.versions else Constants(storages, versions)
 
     def snapshots(self) -> Sequence[Storage]:
-        """Call it only while this is current. It is quick while the last result is still held."""
+        """A snapshot of each constant. Call it only while this object is `current`.
+
+        It is quick while the last result is still held.
+        """
         if (snapshots := self._snapshots() if self._snapshots else None) is None:
             snapshots = _Snapshots(storage.snapshot() for storage in self._storages)
             self._snapshots = weakref.ref(snapshots)

@@ -43,7 +43,7 @@ class Traits(NamedTuple):
     internal: bool = False
 
 
-#: Every dtype that a tensor may have. Each printer also needs a name for the types in a row.
+#: Every dtype that a tensor may have. The LLVM and CUDA printers must know each type here.
 TRAITS: dict[DType, Traits] = {
     FLOAT32: Traits("float", FLOAT32, FLOAT32, FLOAT32),
     FLOAT64: Traits("float", FLOAT64, FLOAT64, FLOAT64),

@@ -1,4 +1,4 @@
-"""A block of bytes on the host, with a twin on a GPU that is brought up to date on demand."""
+"""A block of bytes on the host, with a copy on a GPU. Each is brought up to date on demand."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _versions = itertools.count()
 
 
 class _Expiry:
-    #: Changes whenever any `known_version` expires. While it stays, no one of them need be read.
+    #: Changes whenever any memory's `known_version` expires, so one comparison checks them all.
     latest = -1
 
 
@@ -98,7 +98,7 @@ class Memory:
         self.known_version: int | None = None
         #: The version that was read from a file, and so may well be another process's too.
         self.loaded_version: int | None = None
-        #: While it is lent: the hash of the bytes when they were last read, and their version.
+        #: While user code holds a view: the bytes' hash when last read, and their version.
         self._digest: tuple[int, int] | None = None
 
     def note_change(self) -> None:
@@ -153,7 +153,7 @@ class Memory:
         return self._address
 
     def lend(self) -> Array:
-        """The bytes, for user code to keep and to write to at any time."""
+        """A view of the bytes, which user code may keep and write to at any time."""
         host = self.host(write=True)
         loan = self._loan() if self._loan else None
         if loan is None:
@@ -171,10 +171,11 @@ class Memory:
             self.host(write=True).fill(0)
 
     def device(self, allocator: Allocator, write: bool = False, overwrite: bool = False) -> Buffer:
-        """The twin on a device, up to date. After writing to it, call `device_written`.
+        """The device's copy of the bytes, up to date. After writing it, call `device_written`.
 
-        With `write` the twin counts as the newer copy at once, so that an interrupt between the
-        write and that call loses nothing. If the write is to `overwrite` it all, nothing is sent.
+        With `write` that copy counts as the newer one at once, so that an interrupt between the
+        write and that call loses nothing. If the write is to `overwrite` it all, nothing is
+        uploaded.
         """
         if self._buffer is None or self._allocator is not allocator:
             if not (fresh := self.untouched):

@@ -9,7 +9,7 @@ from dragonlite.core.sizes import Dim, Sizes
 
 
 class Packing(NamedTuple):
-    """An order from the bottom up, which keeps live tensors apart at every size."""
+    """The order in which tensors are stacked in an arena. At no size do live ones overlap."""
 
     #: The bytes of each tensor.
     needs: list[Dim]

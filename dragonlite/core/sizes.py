@@ -220,7 +220,7 @@ def symbol(name: str, example: int = 64) -> Dim:
 
 
 def example(dim: Dim) -> int:
-    """The value to choose kernels for: the symbols' own, unless there are `typical_sizes`."""
+    """The value of `dim` to choose kernels for: at `typical_sizes` if set, else its own example."""
     if isinstance(dim, int):
         return dim
     sizes = typical_sizes.get()
@@ -228,6 +228,7 @@ def example(dim: Dim) -> int:
 
 
 def own_example(dim: Dim) -> int:
+    """The value of `dim` at its symbols' examples, whatever `typical_sizes` holds."""
     return dim if isinstance(dim, int) else dim.example
 
 
@@ -251,7 +252,7 @@ def larger(a: Dim, b: Dim) -> Dim:
 
 
 def shortened(dim: Dim, count: int) -> Dim:
-    """The larger of `dim - count` and 0. Shortening the result again gives no longer a formula."""
+    """The larger of `dim - count` and 0, in a form that stays short when shortened again."""
     if not count:
         return dim
     if isinstance(dim, Size) and (shifted := (-dim).as_shifted_atom()):  # type: ignore[union-attr]
@@ -275,7 +276,7 @@ def round_up(dim: Dim, multiple: int) -> Dim:
 
 
 def clamp(dim: Dim, low: Dim, high: Dim) -> Dim:
-    """`low` wins if the limits cross."""
+    """`dim`, kept between `low` and `high`. If those limits cross, the result is `low`."""
     return low if smaller(low, high) == high else larger(smaller(dim, high), low)
 
 
@@ -381,7 +382,7 @@ class Sizes:
 
 
 class TypicalSizes(Sizes):
-    """`sizes`, with its example for a symbol that those leave open, such as a loop's index."""
+    """Sizes to choose kernels for. An unbound symbol, such as a loop's index, has its example."""
 
     def __init__(self, sizes: Sizes):
         super().__init__(sizes._atoms)

@@ -16,7 +16,7 @@ from dragonlite.core.memory import Array, Memory, side_by_side
 
 
 def _is_one_zero(array: Array) -> bool:
-    """Whether it is a zero repeated, as most weights are before they are loaded."""
+    """Whether `array` is one zero broadcast, as most weights are before they are loaded."""
     return not any(array.strides) and not any(array.flat[:1].tobytes())
 
 
@@ -27,7 +27,7 @@ class Storage:
     the value when it is first needed. `snapshot` keeps today's value for such a promise, and
     costs a copy only if the value might be changed in place.
 
-    Memory that it gives up is told of a change too, so that whoever knows that version looks again.
+    When it moves to other memory, the old memory's version expires, so that caches look again.
     """
 
     __slots__ = (
@@ -53,7 +53,7 @@ class Storage:
         self.pending: Callable[[], None] | None = None
         self._snapshot: weakref.ref[Storage] | None = None
         self._spare: tuple[Memory, weakref.ref[Storage]] | None = None
-        #: A second buffer that holds one version of the value, but for some rows.
+        #: For `write_rows`: the second buffer, the version that it mirrors, and its stale rows.
         self._lag: tuple[Memory | None, int, Array | None] = None, -1, None
 
     @classmethod
@@ -85,7 +85,7 @@ class Storage:
         self.memory, self.shape, self._snapshot, self._spare = Memory(nbytes), shape, None, spare
 
     def read(self) -> Array:
-        """The value, on loan until the next write. Do not change it."""
+        """The value, without a copy. It is valid until the next write; do not change it."""
         return self._shaped(self.for_reading().host(write=False))
 
     def write(self, array: Array) -> None:
@@ -120,7 +120,7 @@ class Storage:
         self.for_overwriting().zero()
 
     def clear(self) -> None:
-        """`zero`, giving back the memory unless user code holds a view of it."""
+        """Set the value to zeros, and free the memory unless user code holds a view of it."""
         if self.memory.lent:
             self.zero()
         elif self.pending or not self.memory.untouched:
@@ -132,11 +132,13 @@ class Storage:
         return np.ndarray(self.shape, self.dtype, self.for_updating().lend())
 
     def for_reading(self) -> Memory:
+        """The memory, with a pending value filled in."""
         if self.pending is not None:
             self.pending()
         return self.memory
 
     def for_updating(self) -> Memory:
+        """The memory, to be changed in place. A live snapshot first gets a copy of its own."""
         if self.pending is not None:
             self.pending()
         if self._snapshot is not None and (snapshot := self._release_snapshot()):
@@ -144,6 +146,7 @@ class Storage:
         return self.memory
 
     def for_overwriting(self) -> Memory:
+        """Memory for a whole new value. A live snapshot keeps the old memory, with no copy."""
         self.pending = None
         if self._snapshot is not None and (snapshot := self._release_snapshot()):
             self.memory.note_change()
@@ -220,7 +223,7 @@ def load_all(values: Sequence[tuple[Storage, Array]]) -> None:
 
 
 class Checkpoint:
-    """The values of some storages, to go back to. It copies only those that a user holds."""
+    """Snapshots of some storages, to go back to. Only those with a view in user code are copied."""
 
     def __init__(self, storages: Iterable[Storage] = ()):
         self.snapshots = {storage: storage.snapshot() for storage in storages}

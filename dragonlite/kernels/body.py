@@ -69,7 +69,7 @@ class Body:
 
     @property
     def streams(self) -> bool:
-        """Whether it pays to `prefetch`."""
+        """Whether the group's tensors are large enough for `prefetch` to pay."""
         touched = self.group.reads if self.group.folds else self.group.stored
         return any(self.operand(x).streams for x in touched)
 

@@ -30,7 +30,10 @@ def _or_nan(condition: Value, a: Value) -> Value:
 
 
 def maximum(a: Value, b: Value) -> Value:
-    """NaN if either is. In this form, a running maximum in `a` waits for only two instructions."""
+    """The larger of `a` and `b`, or NaN if either is NaN.
+
+    In this form, a running maximum in `a` waits for only two instructions.
+    """
     larger = select(b > a, b, a)
     return select(b.not_equal(b), b, larger) if is_float(b.dtype) else larger
 

@@ -119,7 +119,7 @@ def erf(k: Kernel, x: Value) -> Value:
 def _unless(
     k: Kernel, hard: Value, usual: Value, library: Callable[..., Value], *arguments: Value
 ) -> Value:
-    """`usual`, but the library's result where it is `hard`. Only then is that called."""
+    """`usual`, but `library(*arguments)` in the `hard` lanes. The call is made only if any is."""
     result, cells = k.variable(usual), list(map(k.variable, arguments))
     with k.when(k.any(hard)):  # through variables, or the call would be hoisted out of the branch
         result.set(select(hard, library(*(cell.get() for cell in cells)), usual))
@@ -127,7 +127,7 @@ def _unless(
 
 
 def sine(k: Kernel, x: Value, name: str) -> Value:
-    """The function "sin" or "cos"."""
+    """The sine of `x` if `name` is "sin", or its cosine if that is "cos"."""
     if _is_native(k, x):
         return x.call(name)
     rounder = k.value(ROUNDER, FLOAT32)
@@ -175,7 +175,7 @@ def floor_divmod(k: Kernel, a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def _fmod(k: Kernel, a: Value, b: Value) -> Value:
-    """float64 holds the product of a float32 and a quotient of 24 bits, and the rest, exactly."""
+    """C's `fmod`. float32 goes through float64, which is exact for a quotient of up to 24 bits."""
     if _is_native(k, a):
         return a.fmod(b)
     dividend, divisor = (absolute(x).astype(FLOAT64) for x in k.aligned(a, b))

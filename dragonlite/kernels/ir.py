@@ -32,7 +32,7 @@ class Instruction:
 
 
 class Intrinsic(NamedTuple):
-    """One of LLVM's, whose last two arguments are registers full of `element`s."""
+    """An LLVM intrinsic whose last two arguments are registers full of `element`s."""
 
     name: str
     element: str

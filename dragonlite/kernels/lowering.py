@@ -41,7 +41,7 @@ def images(x: Tensor) -> Tensor:
 
 @rule(Reduce)
 def reduce_in_accumulator(op: Reduce, x: Tensor) -> Tensor | None:
-    """A narrow dtype is reduced in a wider one, partial results included. Both casts fuse."""
+    """Reduce a narrow dtype in its wider accumulator, partial results included. Both casts fuse."""
     accumulator = TRAITS[x.dtype].accumulator
     return None if accumulator == x.dtype else op(x.astype(accumulator)).astype(x.dtype)
 
@@ -68,7 +68,7 @@ def fold(op: Reduce, x: Tensor, processor: Processor) -> Tensor:
 
 @rule(Gather)
 def gather_at_once(op: Gather, x: Tensor, index: Tensor) -> Tensor:
-    """A gather of a gather along another axis, as in padding or resizing an image, is one."""
+    """Merge gathers along different axes, as in padding or resizing an image, into one kernel."""
     if isinstance(inner := x.op, Gathers) and op.axis not in inner.axes:
         source, *indices = x.inputs
         if all(other.shape[op.axis] == 1 for other in indices):

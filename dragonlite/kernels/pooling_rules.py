@@ -25,7 +25,7 @@ from dragonlite.ops.array import arange
 
 _Pass = TypeVar("_Pass", bound=PoolPass)
 
-# With more taps for an element than this, a second kernel and its stores are repaid.
+# With more taps for an element than this, pooling in two passes is faster than in one.
 _MOST_TAPS = 27
 # Picking an index for each window takes as long as so many taps.
 _PICK_TAPS = 40
@@ -73,7 +73,7 @@ def _in_two(op: _Pass) -> tuple[_Pass, _Pass] | None:
 
 
 def _global_maximum(op: MaxPool, x: Tensor) -> Tensor | None:
-    """A reduction reads any layout, and shares a large image out among the threads."""
+    """Global max pooling as a reduction, which reads any layout and splits among threads."""
     if not _is_global(op):
         return None
     numbers = where(equal(x, x), x, -math.inf) if is_float(x.dtype) else x
@@ -81,6 +81,7 @@ def _global_maximum(op: MaxPool, x: Tensor) -> Tensor | None:
 
 
 def _global_index(op: MaxPoolIndex, x: Tensor) -> Tensor | None:
+    """The index of a global max pooling as a reduction: the first pixel with the maximum."""
     if not _is_global(op):
         return None
     best = MaxPool(op.window, op.size, op.out)(x)
@@ -95,7 +96,7 @@ def _axis_by_axis(op: MaxPool | AvgPool, x: Tensor) -> Tensor | None:
 
 
 def _index_axis_by_axis(op: MaxPoolIndex, x: Tensor) -> Tensor | None:
-    """The first maximum is in the first row that has it."""
+    """A large window's index in two passes: its first maximum is in the first row that has it."""
     if _taps(op) <= _MOST_TAPS + _PICK_TAPS or not (passes := _in_two(op)):
         return None
     first, second = passes
@@ -110,9 +111,9 @@ def _spread_axis_by_axis(op: AvgPoolGrad, dy: Tensor) -> Tensor | None:
 
 
 def _scatter_to_maxima(lanes: int, op: MaxPoolGrad, dy: Tensor, index: Tensor) -> Tensor | None:
-    """Each pixel looks through its windows, in vectors, unless going window by window is faster.
+    """Max pooling's gradient as a scatter, where that beats each pixel searching its windows.
 
-    The costs are in cycles, as measured. A GPU has a thread for each pixel.
+    The costs are in cycles, as measured. A GPU has a thread for each pixel, and never scatters.
     """
     channels, pixels, windows = (example(product(x)) for x in (dy.shape[1:2], op.size, op.out))
     by_pixel = (1.5 * _covering(op) + 2) * pixels * math.ceil(channels / lanes)

@@ -25,9 +25,9 @@ def outranks(a: Value, b: Value) -> Value:
 
 @dataclass(frozen=True)
 class HeapTop(RowKernel):
-    """Keeps the best elements so far as a heap, and then sorts it.
+    """Top-k that keeps the best elements so far as a heap, and then sorts it.
 
-    The worst of them is at its root, and most elements are compared only with that.
+    The worst of them is at the root, and most elements are compared only with that.
     """
 
     op: TopIndices
@@ -125,7 +125,7 @@ class _Heap:
 
 
 class _KeyedHeap(_Heap):
-    """For float32. An entry has the value above the index, so one comparison ranks two."""
+    """A heap of float32. An entry packs the value above the index, so one comparison ranks two."""
 
     def entry(self, i: Value) -> Value:
         value = self.value(i)

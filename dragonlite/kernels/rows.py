@@ -35,9 +35,10 @@ def result_of(body: Body) -> Operand:
 def rows_of_task(
     body: Body, axes: Sequence[int], cost: Dim, *pieces: Dim
 ) -> Iterator[tuple[list[Index], Place]]:
-    """A loop over this task's share of the indices on `axes`, each with the task's piece.
+    """Split the indices on `axes` among tasks, and loop over this task's share of them.
 
-    Every index is visited once for each index into `pieces`, and all those take about `cost` steps.
+    Each index is a row, which takes about `cost` steps. `pieces` are counts that split every row
+    among further tasks. It yields this task's index into `pieces`, and the row's place.
     """
     k = body.k
     span = Span(list(axes), [body.shape[axis] for axis in axes])

@@ -39,7 +39,7 @@ class AddAlongRows(RowKernel):
 
 
 def running_sum(op: RunningSum, x: Tensor, processor: Processor) -> Tensor:
-    """On a GPU a long row is cut into blocks, and each is then raised by the earlier ones' sum."""
+    """Lower a `RunningSum`. A GPU sums a long row in blocks, and adds earlier blocks' totals."""
     axis, size = op.axis, x.shape[op.axis]
     if not processor.is_gpu or example(size) <= 2 * _BLOCK:
         return AddAlongRows(op).stored(x)

@@ -77,11 +77,11 @@ def _merged(loops: Sequence[_Loop], shape: Shape, operands: Sequence[Operand]) -
 
 @dataclass(frozen=True)
 class BandedScatter(RowKernel):
-    """Adds up to a few terms onto a tensor, at indices along one axis or several.
+    """A scatter-add of a few terms onto a tensor, at indices along one axis or several.
 
-    Each term is values, weights, and an index for each of `axes`. The last input is the tensor.
-    A task copies its own part of that, and then adds the values that fall there. The parts are
-    places on the other axes and, where those are too few, *bands* of the outermost indexed axis.
+    Each term is values, weights, and an index for each of `axes`. The last input is the tensor. A
+    task copies its own part of that, and then adds the values that fall there. The parts are places
+    on the other axes and, where those are too few, *bands* of the outermost indexed axis.
     """
 
     axes: tuple[int, ...]
@@ -164,7 +164,7 @@ class BandedScatter(RowKernel):
 
 
 def _onto_zeros(x: Tensor) -> tuple[BandedScatter, Sequence[Tensor]] | None:
-    """The kernel and its terms, if `x` is the result of one that adds to zeros."""
+    """The operator and the terms of `x`, if `x` is a scatter-add onto zeros."""
     node = x.inputs[0] if isinstance(x.op, Reshape) and x.inputs[0].shape == x.shape else x
     if not isinstance(node.op, BandedScatter) or node.op.overwrite:
         return None
@@ -183,7 +183,7 @@ def _weighted(values: Tensor) -> tuple[Tensor, Tensor]:
 
 @rule(ScatterAdd)
 def scatter(op: ScatterAdd, values: Tensor, index: Tensor) -> Tensor:
-    """A scatter of a scatter along another axis, as in the gradient of a padding, is one."""
+    """Lower a `ScatterAdd`. Two along different axes, as in a padding's gradient, become one."""
     zeros = full(0, op(values, index).shape, values.dtype)
     if not op.overwrite and (inner := _onto_zeros(values)):
         kernel, terms = inner
@@ -195,7 +195,7 @@ def scatter(op: ScatterAdd, values: Tensor, index: Tensor) -> Tensor:
 
 @rule(Add)
 def scatter_onto(op: Add, a: Tensor, b: Tensor) -> Tensor | None:
-    """A scatter starts from what it is added to, or takes in the terms of another."""
+    """Fold an addition into a scatter: as the tensor that it starts from, or as further terms."""
     first, second = _onto_zeros(a), _onto_zeros(b)
     if first and second and first[0] == second[0] and first[1][0].shape == second[1][0].shape:
         kernel, terms = first[0], [*first[1], *second[1]]

@@ -24,7 +24,7 @@ class Launch(NamedTuple):
 def launches_of(
     plans: Sequence[Plan], trace: Callable[[Plan, Group], Kernel]
 ) -> dict[Group, Launch]:
-    """`trace` is called once for each form of group, so a net's repeated blocks cost little."""
+    """Each group's kernel and arguments. Groups of one form, as in a ResNet, share a trace."""
     traced: dict[Hashable, tuple[Kernel, list[int]]] = {}
     launches = {}
     groups = [(plan, group) for plan in plans for group in plan.groups]
@@ -42,7 +42,7 @@ def launches_of(
 
 
 def _form(plan: Plan, group: Group) -> tuple[Hashable, list[int]]:
-    """All that tracing can see of the group, with its buffers renumbered; and those buffers."""
+    """A key for all that tracing sees of `group` but its buffers' numbers; and those numbers."""
     numbers = {x: number for number, x in enumerate([*group.reads, *group.nodes])}
     buffers: dict[int, int] = {}
 

@@ -86,14 +86,14 @@ def _spread(
 
 
 def _source_cost(node: Tensor) -> int:
-    """The steps for one element. A window's are counted by its arithmetic, or else its input."""
+    """The steps that one element of a source takes, from its flops or its input's size."""
     assert node.op
     steps = max(example(node.op.flops(node)), example(node.inputs[0].size))
     return max(steps // max(example(node.size), 1) // 2, _SOURCE_COST)
 
 
 def _short_and_long(body: Body) -> tuple[int, int] | None:
-    """The innermost axis, if it is too short for vectors, and one along which an input has them."""
+    """The innermost axis and a long axis to vectorise along, if the innermost is too short."""
     runs, lanes = body.merged_axes(body.order), body.k.processor.lanes
     if body.group.sources or not runs or len(runs[-1]) > 1:
         return None
@@ -144,10 +144,10 @@ class _Folding:
             self.along_rows = 4 * example(kept.count) <= lanes <= terms
         else:
             self.along_rows = lanes > 1 and not 2 * example(reduced.count) <= lanes <= results
-        # Totals that take turns hide the latency of adding, without an unrolled loop.
+        # Several accumulators in rotation hide the latency of adding, without unrolling.
         lone = self.along_rows and terms >= 16 * lanes and len(body.group.folds) == 1
         self._totals = 3 if lone else 1
-        # With few terms, each is a stream that the processor follows by itself.
+        # With few terms, the hardware prefetcher follows each of them without our help.
         many = example(reduced.count) > _BLOCK_TERMS
         self._fetches = body.streams and not self.along_rows and results >= 4 * lanes and many
 
@@ -199,8 +199,8 @@ class _Folding:
 def emit_fold(body: Body) -> None:
     """Emit the kernel of a group of reductions.
 
-    A long one down columns goes through memory in blocks of rows, and adds each block to the stored
-    result.
+    A long reduction down columns goes through memory in blocks of rows, and adds each block to the
+    stored result.
     """
     k, fold = body.k, _Folding(body)
     kept, parts, each = fold.kept, fold.parts, fold.each
@@ -227,7 +227,7 @@ def emit_fold(body: Body) -> None:
 
 
 def emit_rows(body: Body, axes: Sequence[int], start: Index, stop: Index) -> None:
-    """Emit a map or a fold for iterations `start` to `stop` of these axes, which it keeps."""
+    """Emit a map or a fold for iterations `start` to `stop` of `axes`, which are not reduced."""
     k, rows = body.k, body.span(axes)
     fold = _Folding(body) if body.group.folds else None
     reduced = fold_of(body.group.folds[0]).reduce.axes if fold else ()

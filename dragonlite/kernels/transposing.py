@@ -91,6 +91,7 @@ class _Block:
         return self.memory + least(number, self.columns - 1) * self.column_stride
 
     def _short(self, count: Index) -> range:
+        """The lanes of one square that are in use, where `count` rows or columns remain."""
         lanes = self.k.processor.lanes
         return range(min(count, lanes) if isinstance(count, int) else lanes)
 
@@ -124,6 +125,7 @@ class _Block:
 
 
 def _piece(number: Index, each: Dim, total: Dim) -> tuple[Index, Index]:
+    """The start and the length of piece `number`, where `total` is cut into pieces of `each`."""
     if isinstance(total, int) and isinstance(each, int) and (total <= each or not total % each):
         return number * each, min(each, total)
     return number * each, least(total - number * each, each)

@@ -1,1 +1,1 @@
-"""Running graphs: devices, compiled and bound plans, and `function`."""
+"""Running graphs: devices, segments and their scheduler, training steps, and `function`."""

@@ -21,7 +21,7 @@ from dragonlite.runtime.operations import GraphOperation, HostCall, Operation, T
 
 @dataclass
 class Results(Trace):
-    """What a graph that is built already gives."""
+    """The trace of a graph that is built already: its outputs, updates and requirements."""
 
     outputs: Mapping[Storage, Tensor]
     updates: Mapping[Tensor, Tensor] = field(default_factory=dict)
@@ -30,6 +30,8 @@ class Results(Trace):
 
 
 class Subgraph(GraphOperation):
+    """A part of a function's graph that has no host operator, as one compiled operation."""
+
     def __init__(self, inputs: Mapping[Storage, Tensor], results: Results):
         self.declared, self._results = inputs, results
         self.inputs = {storage: x.stated_name for storage, x in inputs.items()}
@@ -47,7 +49,7 @@ class HostNode(HostCall):
     def __init__(self, node: Tensor, results: Sequence[Tensor], places: Mapping[Tensor, Storage]):
         self.node = node
         self._results = {y: places[y] for y in results}
-        # A variable has no place, since nets can swap their weights' storages.
+        # A variable's storage is looked up in each call, since nets can swap their weights'.
         self._operands = [(x, places.get(x)) for x in node.inputs]
         self.inputs = {storage: x.stated_name for x, storage in self._operands if storage}
         self.outputs = list(self._results.values())
@@ -67,9 +69,10 @@ def has_host_operators(inputs: Sequence[Tensor], results: Sequence[Tensor]) -> b
 
 
 def operations_of(inputs: Mapping[Storage, Tensor], whole: Results) -> list[Operation]:
-    """Subgraphs and host operators by turns. Work waits for the last subgraph that is in time.
+    """Cut a graph into subgraphs and host operators, which alternate.
 
-    So the updates are all in the last, and an exception in Python code leaves the variables alone.
+    Each node is computed in the latest subgraph that can have it. So the updates are all in the
+    last, and an exception in Python code leaves the variables alone.
     """
     places = {x: storage for storage, x in inputs.items()}
     results = [*whole.outputs.values(), *whole.updates.values()]

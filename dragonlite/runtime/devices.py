@@ -33,7 +33,7 @@ def backend_for(device: Device) -> Backend:
 
 @functools.cache
 def _backend(device: Device, threads: int) -> Backend:
-    """Plans are tiled for a number of threads, so each number has a back end of its own."""
+    """The back end of a device. Plans are tiled for a thread count, so each count has its own."""
     create = from_backend(_BACKENDS[device.kind])
     backend: Backend = create(device.index) if device.kind == "gpu" else create()
     return backend
@@ -74,7 +74,7 @@ def host_device() -> Device:
 
 
 def gpu_or_host(index: int) -> Device:
-    """For callers who ask for a GPU out of habit: with none at all, warn and use the CPU."""
+    """The GPU with this index. If the machine has no usable GPU at all, warn and use the CPU."""
     try:
         require_gpu(0)
     except DeviceError as error:

@@ -46,7 +46,7 @@ class Alarm(NamedTuple):
 
 
 class Ran(NamedTuple):
-    """One run of a program, as a `journal` has it."""
+    """One run of a program, as the `journal` records it."""
 
     call: Call
     #: For each update that went to a second buffer, the copy that would make it the input again.
@@ -54,7 +54,7 @@ class Ran(NamedTuple):
     alarms: list[Storage]
 
 
-#: While it holds a list, every run is added to that.
+#: While this is set to a list, each run of a program is appended, so that a step can be repeated.
 journal: ContextVar[list[Ran] | None] = ContextVar("journal", default=None)
 
 
@@ -62,21 +62,23 @@ class _Bound(NamedTuple):
     """One part's program, for one size."""
 
     run: Run
-    #: Of its outputs, its updates, its alarms and then the bytes that it saves.
+    #: The shapes of its outputs, its updates, its alarms and then the bytes that it saves.
     shapes: list[tuple[int, ...]]
 
 
 class Binding(NamedTuple):
+    """The sizes for one set of input shapes, and the programs that are bound to them."""
+
     sizes: Sizes
-    #: By the number of the part.
+    #: Each part's program, by the part's number. It is bound when it first runs.
     programs: dict[int, _Bound]
 
 
 class _Choice(NamedTuple):
-    """What serves a call with this back end, and these shapes of the inputs and the constants."""
+    """The image and the binding that serve a `call`: a back end, input shapes, constant shapes."""
 
     call: tuple[Backend, Shapes, Shapes]
-    #: Whether it will serve all later such calls too.
+    #: Whether later such calls can reuse it. If not, they count towards a new size class.
     is_final: bool
     loaded: _LoadedImage
     binding: Binding
@@ -89,7 +91,7 @@ class Saved(NamedTuple):
     binding: Binding
     #: Snapshots of the inputs and outputs that the second part reads, and `intermediates`.
     taken: list[Storage]
-    #: Bytes, in whatever layout the kernels chose.
+    #: The activations that were saved, as bytes in whatever layout the kernels chose.
     intermediates: list[Storage]
 
 
@@ -114,7 +116,7 @@ class Executable:
         return self._make_job()
 
     def _choose(self, backend: Backend, shapes: Shapes, constants: Shapes) -> _Choice:
-        """Shapes that do not fit raise, and count for nothing."""
+        """Pick the image for these shapes, and bind it. Shapes that do not fit raise, uncounted."""
         if (classes := self._classes) is None:
             self._examples = self._examples if self._key else self.job.examples
             classes = SizeClasses(shapes if is_far(shapes, self._examples) else self._examples)
@@ -258,7 +260,7 @@ class _PartRunner:
         kept: Sequence[Storage],
         taken: Unchanging,
     ) -> list[Storage]:
-        """Returns all the storages that were written, in the program's order."""
+        """Run the part, and return all the storages that it wrote, in the program's order."""
         bound = binding.programs.get(self._number) or self._bind(binding)
         reads = list(map(Storage.for_reading, sources))
         targets = self._with_rows(results) if self.part.sparse else list(results)
@@ -303,7 +305,7 @@ class _PartRunner:
         return targets
 
     def _with_rows(self, results: Sequence[Storage]) -> list[Storage]:
-        """What the program writes in place of `results`, some of which it gives as rows."""
+        """The storages to write for `results`, where a sparse one has its rows and indices."""
         targets = list(results)
         for number, shape in self.part.sparse:
             dtype = results[number].dtype
@@ -317,6 +319,7 @@ class _PartRunner:
         return targets
 
     def report(self, sizes: Sizes, alarms: list[Alarm] | None) -> None:
+        """Raise for a bad index of the last run, or add the checks to `alarms` to read later."""
         for check, storage in zip(self.part.checks, self.alarms, strict=True):
             if alarms is not None:
                 alarms.append(Alarm(storage, partial(check.error, sizes=sizes)))

@@ -15,7 +15,7 @@ from dragonlite.runtime.segment_metadata import Way
 
 
 def forward_executable(stage: Stage) -> Executable:
-    """That of a function's segment, whose graph is the same for all shapes."""
+    """The forward executable of a function's segment, whose graph is the same for all shapes."""
     assert isinstance(stage, Segment)
     metadata = stage.metadata(tuple(storage.shape for storage in stage.inputs))
     return metadata.variant(Way.FORWARD, NOTHING, accumulates=True).executable

@@ -55,7 +55,7 @@ Pairs: TypeAlias = Mapping[Tensor, Tensor] | Iterable[tuple[Tensor, Tensor]] | N
 
 
 class Function:
-    """Compiles on its first call. Later calls may have other batch and image sizes."""
+    """A graph as a callable. It compiles on its first call; later ones may have other sizes."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class Function:
         with self._turn.lock, blaming(current_origin()):
             save_form(path, self._present_form(), self._definition, self._returns, self._updater)
 
-    # What follows imports on use, since most scripts never look at their functions.
+    # These methods import `report` on use, since most scripts never look at their functions.
     def explain(self) -> None:
         """Print the compiled plan: each kernel, what it computes, and the lines it comes from."""
         from dragonlite.runtime.explanation import explanation, kernel_lines
@@ -168,7 +168,7 @@ class Function:
     def _in_order(
         self, arguments: Sequence[ArrayLike], named: Mapping[str, ArrayLike]
     ) -> list[ArrayLike]:
-        """A keyword is an input's key, or else the name that it was declared with."""
+        """The arguments in the inputs' order. A keyword is an input's key or its declared name."""
         stated = [x.stated_name.rpartition("/")[2] for x in self._graph().inputs]
         names = list(self._definition.input_names) or [
             name if name in named else _without_number(name, named) for name in stated
@@ -220,7 +220,10 @@ class Function:
 
 
 def _without_number(name: str, known: Container[str]) -> str:
-    """A tensor that is declared again, as in a notebook, gets a number after its name."""
+    """`name` without its final `_<number>`, if the rest is `known`.
+
+    A tensor that is declared again, as in a notebook, gets such a number.
+    """
     base, _, number = name.rpartition("_")
     return base if number.isdecimal() and base in known else name
 
@@ -283,7 +286,7 @@ class Internals(NamedTuple):
 
     definition: Definition
     graph: FunctionGraph
-    #: Of the last call's arguments.
+    #: The shapes of the last call's arguments.
     last_shapes: Shapes | None
 
 

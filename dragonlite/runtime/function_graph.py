@@ -39,14 +39,14 @@ _KEPT_SHAPES = 128
 
 @dataclass(frozen=True)
 class Definition:
-    """What `function` was told."""
+    """The arguments of a call to `function`."""
 
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     givens: Mapping[Tensor, Tensor]
     updates: Mapping[Tensor, Tensor]
     mode: Mode
-    #: Costs of the updater's gradients that their graph does not tell, as after loading.
+    #: The costs behind the updater's gradients, where their graph lacks that, as after loading.
     costs: Sequence[Tensor] = ()
     #: The keys of inputs, and of outputs, that were given as a dict.
     input_names: Sequence[str] = ()
@@ -55,7 +55,7 @@ class Definition:
 
 @dataclass
 class Form:
-    """The graph in primitives, and the stages that run it."""
+    """A function's graph in primitives for inputs of given ranks, and the stages that run it."""
 
     inputs: list[Tensor]
     #: The function's outputs, its other costs, and then the gradients that every call stores.
@@ -75,7 +75,7 @@ class Form:
     binder: Binder
 
     def sizes(self) -> Sizes:
-        """Those of the present arguments."""
+        """The values of the symbols for the arguments as they are now."""
         return self.binder.bind(
             [x.shape for x in self.sized], [x.label for x in self.sized.values()]
         )
@@ -89,7 +89,10 @@ class Form:
 
 
 class FunctionGraph:
-    """References resolve now, and not sooner: their tensors may be declared late."""
+    """A function's graph with its named references resolved, and the `Form`s made from it.
+
+    It is built at the first call and not sooner, since a referenced tensor may be declared late.
+    """
 
     def __init__(
         self,
@@ -146,7 +149,7 @@ class FunctionGraph:
         return Resolution(roots, set(self.inputs), givens, self._definition.mode)
 
     def _warn_of_a_replaced_model(self) -> None:
-        """That is, if the outputs read some variables in place of some that the updater trains."""
+        """Warn if the outputs read other variables in place of some that the updater trains."""
         if not self.weights or set(self.costs).issubset(self._definition.outputs):
             return
         behind_outputs, behind_costs = (
@@ -218,7 +221,10 @@ class FunctionGraph:
         return form
 
     def specialize(self, patterns: Sequence[Pattern], shapes: Shapes) -> Form:
-        """`patterns` are for the inputs that were declared with no shape; `shapes` are for all."""
+        """Build the form for arguments of these `shapes`.
+
+        `patterns` are only for the inputs that were declared with no shape.
+        """
         if len(self._forms) > _KEPT_FORMS:
             del self._forms[next(iter(self._forms))]
         remaining = iter(patterns)

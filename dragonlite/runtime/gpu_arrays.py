@@ -17,7 +17,7 @@ def is_on_gpu(value: Any) -> bool:
 
 
 class GpuArray:
-    """One for which `is_on_gpu` holds. It is checked that `dtype` can take its elements."""
+    """Another library's array on a GPU, checked to have elements that `dtype` can take."""
 
     def __init__(self, value: Any, dtype: DType | None, what: str):
         self.gpu = gpu_numbered(value.__dlpack_device__()[1])
@@ -29,7 +29,7 @@ class GpuArray:
 
 
 def write_blob(value: Any, storage: Storage, what: str) -> None:
-    """A blob keeps its shape."""
+    """Copy a GPU array into a blob's storage. The shapes must match, since a blob keeps its own."""
     array = GpuArray(value, storage.dtype, what)
     if array.shape != storage.shape:
         raise ShapeError(

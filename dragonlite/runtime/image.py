@@ -43,8 +43,10 @@ class IndexCheck(NamedTuple):
 
 
 class PartInterface(NamedTuple):
+    """The shapes and the roles of one program's inputs and outputs."""
+
     inputs: list[Shape]
-    #: Of its outputs, its updates, and then the worst index for each of its `checks`.
+    #: The shapes of its outputs, its updates, and then the worst index of each of its `checks`.
     outputs: list[Shape]
     #: The position of each input that is updated, and whether that is in place.
     updated: list[tuple[int, bool]]
@@ -55,7 +57,9 @@ class PartInterface(NamedTuple):
 
 
 class Interface(NamedTuple):
-    #: For the first part's inputs and then the constants, whose `names` are for errors.
+    """What a caller must know to run an image's programs."""
+
+    #: Binds the shapes of the first part's inputs and then the constants. `names` are for errors.
     binder: Binder
     names: list[str]
     parts: list[PartInterface]

@@ -1,4 +1,4 @@
-"""One operator, run now."""
+"""`run_operator`: one operator on NumPy arrays, with no graph for the user to build."""
 
 from __future__ import annotations
 

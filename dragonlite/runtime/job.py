@@ -34,7 +34,7 @@ from dragonlite.runtime.size_classes import Shapes
 
 @dataclass(frozen=True)
 class Part:
-    """Computes `outputs`, and gives each input that is a key of `updates` its new value.
+    """One program's graph: its `outputs`, and a new value for each input in `updates`.
 
     An update that is `in_place` overwrites its input's memory. Any other goes to a second buffer,
     which leaves a snapshot of the old value intact at no cost.
@@ -89,7 +89,7 @@ class Job:
         return Executable(lambda: self)
 
     def fingerprint(self) -> str | None:
-        """Equal for jobs that compile alike. None if the graph has an operator of the user's."""
+        """A digest that is equal for jobs that compile alike; None with a user's own operator."""
         parts = self._parts
         return fingerprint(
             (
@@ -108,7 +108,7 @@ class Job:
         return tuple([tuple(map(own_example, x.shape)) for x in self._parts[0].inputs])
 
     def compile(self, backend: Backend, sizes: Sizes | None = None) -> Image:
-        """Kernels are chosen for these `sizes`, or else for its `examples`."""
+        """The job's image, with kernels chosen for these `sizes`, or else for its `examples`."""
         task, interface = self._posed
         narrow = sorted(task.precisions().intersection(NARROW_PRECISIONS))
         with setting(typical_sizes, TypicalSizes(sizes) if sizes else None):

@@ -35,7 +35,7 @@ def _worst(array: Any) -> bool | None:
 
 
 def _flaws(form: Form, root: Tensor) -> dict[Tensor, _Flaw]:
-    """Computes `root` again, by each operator's NumPy reference."""
+    """The flaw of each node up to `root` that has one, found by running the NumPy references."""
     values: dict[Tensor, Any] = {x: storage.read() for storage, x in form.sized.items()}
     nodes, sizes, flaws = ancestors([root], set(values)), form.sizes(), dict[Tensor, _Flaw]()
     if any(isinstance(x.op, HostOp) and x not in values for x in nodes):  # it must not run twice

@@ -17,7 +17,7 @@ _NONE: MappingProxyType[Storage, Tensor] = MappingProxyType({})
 
 
 class Holder(Protocol):
-    """A variable. It stands for whichever storage it has at the time."""
+    """A variable, which stands for whichever storage it has at the time."""
 
     @property
     def storage(self) -> Storage | None: ...
@@ -43,7 +43,7 @@ class Operation:
 
 
 def inputs_of(operations: Iterable[Operation]) -> dict[Storage, str]:
-    """What they read before they have written it, with its name."""
+    """The storages that `operations` read before they have written them, with their names."""
     inputs: dict[Storage, str] = {}
     written: set[Storage] = set()
     for operation in operations:
@@ -88,10 +88,10 @@ class Trace:
     #: Variables whose shapes follow the inputs', by their storages.
     carried: Mapping[Storage, Tensor] = _NONE
 
-    #: What stands for each of its variables outside the graph, unless the leaf itself does.
+    #: The holder of each of its variables. A variable that is left out is its own holder.
     holders: Mapping[Tensor, Holder] = MappingProxyType({})
 
-    #: The rest is only for an operation that does.
+    #: Whether it has a backward pass. The fields below are set only if it does.
     needs_backward = False
 
     #: The nodes of its forward pass.
@@ -112,7 +112,7 @@ class GraphOperation(Operation):
 
     #: The shapes that its inputs had as it was set up.
     usual_shapes: Mapping[Storage, tuple[int, ...]] = MappingProxyType({})
-    #: Names all that it does, in any process, but for its `settings`. None if nothing can.
+    #: Its cache key, which covers all but its `settings`; None if it cannot be cached.
     key: str | None = None
 
     @property
@@ -121,11 +121,14 @@ class GraphOperation(Operation):
 
     @property
     def members(self) -> Sequence[object]:
-        """If it has a key: the storages and the variables that its traces may refer to."""
+        """The storages and variables that its traces may refer to. Only cached ones need them."""
         return ()
 
     def trace(
         self, values: Mapping[Storage, Tensor], state: Mapping[Tensor, Tensor], settings: Any
     ) -> Trace:
-        """`values` has the inputs, and `state` what earlier operations have made of variables."""
+        """The operation's graph on the input tensors in `values`.
+
+        `state` has the new value of each variable that earlier operations have updated.
+        """
         raise NotImplementedError

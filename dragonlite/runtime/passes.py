@@ -1,4 +1,4 @@
-"""Goes back through operations, by way of the passes that last ran them forward."""
+"""Runs backward passes from what the last forward pass of each operation saved."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from dragonlite.runtime.segment_metadata import Way
 
 
 class Passes:
-    """A backward pass may cover other operations than any forward pass did, and must see edits.
+    """Runs stages forward, remembers each operation's last `Pass`, and goes back from those.
 
-    It stays fused where it covers a whole segment that nothing has disturbed. Otherwise it takes
-    the segment apart, and tells `wish_for_cuts` which cuts would have spared it that.
+    A backward pass may cover other operations than any forward pass did, and must see edits to
+    blobs. It stays fused where it covers a whole segment that nothing has edited. Otherwise it goes
+    back one operation at a time, and tells `wish_for_cuts` which cuts would have spared it that.
     """
 
     def __init__(self, scheduler: Scheduler, wish_for_cuts: Callable[[Iterable[Operation]], None]):
@@ -45,7 +46,7 @@ class Passes:
             self._last.update(dict.fromkeys(stage.operations, done))
 
     def _end_last_pass(self, segment: Segment) -> Sequence[Storage]:
-        """Free its snapshots, and give what it saved, so that the next pass allocates nothing."""
+        """Drop the segment's last pass, and return its buffers for the next one to reuse."""
         last = self._last.get(segment.operations[0])
         self._last.update(dict.fromkeys(segment.operations))
         return last.saved.intermediates if last and last.saved and last.segment is segment else ()
@@ -58,9 +59,10 @@ class Passes:
         keep: Set[Storage] = NOTHING,
         overwriting: Container[Segment] = (),
     ) -> Sequence[Operation]:
-        """Go back through `operation`, and say what else that covered: at most all `fusable`.
+        """Go back through `operation`, or through its whole segment if all of that is `fusable`.
 
-        The segments in `overwriting` replace their parameters' gradients, and do not add to them.
+        Returns the segment's operations in the second case, and nothing in the first. The segments
+        in `overwriting` replace their parameters' gradients, and do not add to them.
         """
         if isinstance(operation, HostCall):
             operation.backward()

@@ -26,7 +26,7 @@ class _Prepared:
         self.versions: list[int | None] | None = None
 
 
-#: By the back end, the recipe and the weights' memories. So all the plans of a net, and nets that
+#: Keyed by the back end, the recipe and the weights' memories. So all plans of a net, and nets that
 #: share weights, hold one copy between them, for as long as any of them uses it.
 _shared: WeakValueDictionary[Hashable, _Prepared] = WeakValueDictionary()
 _turn = Turn()
@@ -90,7 +90,7 @@ class PreparedWeights:
         self._runs[number]((), entry.memories, Unchanging(sources))
 
     def _key(self, programs: Sequence[Program], constants: Constants) -> str | None:
-        """Their results' key in the cache, if those come from a file's weights."""
+        """The cache key of the `programs`' results; None unless the weights are as in a file."""
         ports = [program.ports for program in programs]
         numbers = [number for each in ports for number in each.takes]
         sources = [constants.memories[number] for number in numbers]

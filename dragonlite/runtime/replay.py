@@ -47,7 +47,7 @@ class Promise:
     __slots__ = ("backend", "replay", "snapshots")
 
     def __init__(self, replay: Replay, backend: Backend, snapshots: Sequence[Sequence[Storage]]):
-        """Joined together, `snapshots` are the replay's inputs as the pass read them."""
+        """`snapshots`, joined together, are the replay's inputs as the pass read them."""
         self.replay, self.backend, self.snapshots = replay, backend, snapshots
 
     def __call__(self) -> None:

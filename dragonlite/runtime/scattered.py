@@ -39,7 +39,10 @@ def _scatters(y: Tensor, inputs: Container[Tensor]) -> list[Tensor] | None:
 
 
 def rows_of(y: Tensor, inputs: Container[Tensor]) -> ScatteredRows | None:
-    """None unless `y` is large, and is such rows. A table that is read twice has those of both."""
+    """The indices and values of `y`'s rows, if `y` is large and is zero but for a few rows.
+
+    The gradient of a table that is read twice has the rows of both reads.
+    """
     if not (isinstance(y.size, int) and y.size >= _LEAST_ELEMENTS):
         return None
     scatters = _scatters(y, inputs)

@@ -51,8 +51,8 @@ class Scheduler:
     """Schedules any stretch of `operations`, and shares segments between the schedules.
 
     A segment fills what is `wanted`, and what an operation outside it reads. It drops its other
-    outputs; if it `replays`, they are computed when someone looks at one. If it
-    `recomputes`, so are most activations when its backward pass needs them.
+    outputs. With `replays`, those are computed when someone looks at one. With `recomputes`, the
+    backward pass computes most activations again, and they are not saved.
     """
 
     def __init__(
@@ -109,7 +109,7 @@ class Scheduler:
 
 
 def _can_precede(call: HostCall, run: Sequence[Operation]) -> bool:
-    """Whether `call` can run first, and so cut nothing: as one that reads only the labels can."""
+    """Whether `call` is independent of `run`, and so can go before it without cutting it."""
     touched, written = {*call.inputs, *call.outputs}, set(call.outputs)
     return call.movable and all(
         touched.isdisjoint(x.outputs) and written.isdisjoint(x.inputs) for x in run

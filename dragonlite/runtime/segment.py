@@ -1,4 +1,4 @@
-"""A segment: a stretch of operations that are compiled together. And a pass, its last run."""
+"""`Segment`, a stretch of operations that are compiled together, and `Pass`, one run of it."""
 
 from __future__ import annotations
 
@@ -50,11 +50,11 @@ class Segment:
         self._signatures = Signatures()
         self._by_patterns: dict[tuple[Pattern, ...], SegmentMetadata] = {}
         self._last: tuple[Shapes, SegmentMetadata] | None = None
-        #: What the last run was asked for, and what served that.
+        #: The last run's shapes and options, and the `_Choice` that served them.
         self._choice: tuple[object, Any] = None, None
 
     def metadata(self, shapes: Shapes) -> SegmentMetadata:
-        """That of the graph for inputs of these shapes, which serves all batch and image sizes."""
+        """The metadata of the graph for inputs of these shapes. One serves all batch sizes."""
         if self._last is None or self._last[0] != shapes:
             operations = self.operations
             declared = {storage for operation in operations for storage in operation.declared}
@@ -197,7 +197,7 @@ class Pass:
     ):
         self.segment, self.metadata, self.backend, self.shapes = segment, metadata, backend, shapes
         self.variant, self.saved, self.sources, self.promise = variant, saved, sources, promise
-        #: Joined together, the sources as they were read.
+        #: Snapshots of the sources as they were read, in lists that follow each other.
         self.snapshots = snapshots
         #: Snapshots of the outputs that a backward pass would read; None if none were taken.
         self.written = written

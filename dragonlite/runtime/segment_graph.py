@@ -67,9 +67,9 @@ def _input_leaves(spec: SegmentSpec) -> dict[Storage, Tensor]:
 
 
 class SegmentGraph:
-    """Runs a spec's operations on symbols, and answers an `SegmentMetadata`'s questions.
+    """Traces a spec's operations into one graph, from which `SegmentMetadata` is worked out.
 
-    The cache may hold some answers from one process and others from another. So the order of all
+    The cache may hold some metadata from one process and some from another. So the order of all
     that is listed here follows from the spec alone.
     """
 
@@ -144,7 +144,7 @@ class SegmentGraph:
         return found
 
     def replay(self, storages: Sequence[Storage], gradients: bool) -> Job:
-        """Computes the values of `storages`. If some are `gradients`, it takes the seeds too."""
+        """The job that computes `storages`. If some are `gradients`, it takes the seeds too."""
         inputs, values = self._leaves, self._values
         if gradients:
             inputs = [*inputs, *self._backward.seeds.values()]
@@ -209,7 +209,7 @@ class SegmentGraph:
 
 
 def _saved_nodes(trace: Trace) -> set[Tensor]:
-    """Where the gradients stop looking back: at stored values. A view is simply taken again."""
+    """The nodes of `trace` that a backward pass reads from memory. Views are taken again."""
     stored = (x for x in trace.nodes if x.op and not isinstance(x.op, ViewOp | Full | Arange))
     return {*stored, *trace.visible}
 
@@ -217,7 +217,7 @@ def _saved_nodes(trace: Trace) -> set[Tensor]:
 def _written(
     inputs: Mapping[Storage, Tensor], values: Mapping[Storage, Tensor], dropped: Container[Storage]
 ) -> tuple[dict[Tensor, Tensor], list[Tensor], Effects]:
-    """A value whose storage is an input's too is an update. The others are outputs, or dropped."""
+    """Sort `values` into updates, whose storage is an input's too, outputs, and dropped ones."""
     updates = {inputs[storage]: x for storage, x in values.items() if storage in inputs}
     results = [storage for storage in values if storage not in inputs and storage not in dropped]
     effects = Effects((), results, [storage for storage in values if storage in dropped])

@@ -1,4 +1,4 @@
-"""What running a segment must know of its graph, which is built only if the cache cannot say."""
+"""What running a segment must know about its graph. On a cache hit, the graph is never built."""
 
 from __future__ import annotations
 
@@ -49,12 +49,12 @@ class SegmentSpec(NamedTuple):
     """All that a segment's graph is built from."""
 
     operations: Sequence[GraphOperation]
-    #: Those of each operation, as they were when the spec was made.
+    #: Each operation's settings, as they were when the spec was made.
     settings: Sequence[Any]
     #: For each input that no operation declares, the sizes that are fixed, and likely ones.
     patterns: Sequence[Pattern]
     examples: Sequence[tuple[int, ...]]
-    #: What every variant fills; None stands for everything.
+    #: The outputs that every variant fills; None stands for all of them.
     needed: Container[Storage] | None
     recomputes: bool
 
@@ -72,6 +72,8 @@ class ShapeTable(NamedTuple):
 
 
 class ForwardFacts(NamedTuple):
+    """What a segment's forward pass reads and writes."""
+
     outputs: dict[Storage, None]
     #: What it reads besides the inputs. Those from `first_constant` on seldom change.
     variables: list[Holder]
@@ -83,11 +85,13 @@ class ForwardFacts(NamedTuple):
     carried: list[Storage]
     #: The outputs that a backward pass would read from their storages.
     visible: list[Storage]
-    #: Of the outputs and of what is carried.
+    #: The shapes of the outputs and of the carried variables.
     shapes: ShapeTable
 
 
 class BackwardFacts(NamedTuple):
+    """What a segment's backward pass reads and writes."""
+
     #: The inputs' gradients that it gives, and the gradients that it starts from.
     outputs: list[Storage]
     seeds: list[Storage]
@@ -97,17 +101,19 @@ class BackwardFacts(NamedTuple):
 class Effects(NamedTuple):
     """What one run of a variant does to storages."""
 
-    #: Its sources after the graph's own: seeds, what a lone operation rereads, parameters' sums.
+    #: Further inputs: seeds, gradients to add to, and what a lone operation reads again.
     reads: Sequence[Storage | Holder]
     results: list[Storage]
     dropped: list[Storage]
 
 
 class Variant(NamedTuple):
+    """A segment's executable for one `Way` and one set of outputs to fill, with its effects."""
+
     executable: Executable
     accumulates: bool
     first: Effects
-    #: Of the backward pass, where that is split off.
+    #: The effects of the backward pass, where that is a program of its own.
     second: Effects | None
 
 
@@ -119,7 +125,7 @@ def _graph_of(spec: SegmentSpec) -> SegmentGraph:
 
 
 class SegmentMetadata:
-    """The facts and the variants of one graph.
+    """The storages, shapes, variants and replays of one segment's graph.
 
     If every operation has a `key`, they are kept in the cache. There, each storage, variable and
     operation goes by its place in the list of the operations' `members`, so they serve any net.
@@ -149,6 +155,7 @@ class SegmentMetadata:
         return self._key and cache.key_of(self._key, *name)
 
     def _recall(self, name: object, ask: Callable[[SegmentGraph], _T]) -> _T:
+        """The answer to `ask` from the cache, or else from the graph, which is built for that."""
         if self._key is None:
             return ask(self._graph())
         members = [*self._members, *self._spec.operations]
@@ -168,7 +175,10 @@ class SegmentMetadata:
         return self._recall("rereads", lambda graph: graph.rereads())
 
     def sources(self) -> list[Storage]:
-        """Looked up again after each revision, since nets can swap their weights' storages."""
+        """The storages that a pass reads: the inputs, and then the variables.
+
+        They are looked up again after each revision, since nets can swap their weights' storages.
+        """
         if self._revision != (revision := revisions.latest):
             self._sources = [*self._inputs, *map(_STORAGE, self.forward.variables)]
             self._constant_sources = self._sources[self.forward.first_constant :]
@@ -184,7 +194,7 @@ class SegmentMetadata:
         return self._constants
 
     def release_prepared_weights(self) -> None:
-        """Training begins, which will outdate them."""
+        """Free the prepared weights when training begins, since its updates would outdate them."""
         if self._constants is not NO_CONSTANTS:
             self._constants = NO_CONSTANTS
             for variant in self._variants.values():
@@ -205,7 +215,10 @@ class SegmentMetadata:
         return self._optional | self._droppable(self.backward.outputs, set(self.backward.seeds))
 
     def variant(self, way: Way, keep: Set[Storage], accumulates: bool) -> Variant:
-        """The one that also fills `keep`, and adds to the parameters' gradients or sets them."""
+        """The variant for `way` that also fills `keep`.
+
+        If it `accumulates`, it adds to the parameters' gradients; otherwise it replaces them.
+        """
         optional = self._optional if way is Way.FORWARD else self._optional_with_gradients
         key = way, optional.intersection(keep), accumulates
         return self._variants.find(key, self._new_variant, way, optional, keep, accumulates)
@@ -225,7 +238,7 @@ class SegmentMetadata:
 
     @cached_property
     def replay(self) -> Replay:
-        """For what a forward pass drops."""
+        """The replay that computes the outputs which a forward pass drops."""
         return self._replay(self.forward.outputs, gradients=False)
 
     @cached_property
@@ -242,7 +255,7 @@ class SegmentMetadata:
         if self._key is None:
             return Replay(self._graph().replay(dropped, gradients).executable(), dropped)
 
-        # A replay may hold no operation and no storage. Whoever can look at these keeps them.
+        # Storages hold the replay, so strong references back would make a cycle.
         operations, storages = (list(map(weakref.ref, x)) for x in (self._spec.operations, dropped))
         spec = self._spec._replace(operations=(), needed=None)
 

@@ -13,7 +13,10 @@ _CHANNEL_AXIS = 1
 
 
 class Signatures:
-    """Batch and spatial sizes are symbols. Channels are constants until they are seen to vary."""
+    """Chooses the pattern of each input's shape.
+
+    Batch and spatial sizes are symbols. Channels are constants until they are seen to vary.
+    """
 
     def __init__(self) -> None:
         self._channels: dict[tuple[int, int], int | None] = {}

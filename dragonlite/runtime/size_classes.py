@@ -14,13 +14,13 @@ Shapes = tuple[tuple[int, ...], ...]
 
 # Sizes are far apart from this many doublings on, counted over all the axes of one input.
 _FAR = 2
-# So many calls with the very same far sizes earn a compilation; or more, with sizes that vary.
+# Far sizes are compiled for after so many calls with the same shapes, or with similar ones.
 _SAME_CALLS, _SIMILAR_CALLS = 3, 200
 _MOST_CLASSES, _MOST_COUNTS = 8, 4096
 
 
 def distance(shapes: Shapes, others: Sequence[tuple[int, ...]]) -> float:
-    """In doublings. An empty input is near to anything, since it takes no time."""
+    """How many doublings apart two sets of shapes are. Empty inputs cost nothing, so count 0."""
     pairs = (zip(a, b, strict=False) for a, b in zip(shapes, others, strict=False) if all(a + b))
     return max((sum(abs(math.log2(m / n)) for m, n in pair) for pair in pairs), default=0)
 
@@ -30,7 +30,7 @@ def is_far(shapes: Shapes, others: Sequence[tuple[int, ...]]) -> bool:
 
 
 class SizeClasses:
-    """The *typical* sizes of each set of kernels that one graph has. The first are given."""
+    """The *typical* input shapes of each set of kernels that one graph has, from the `first` on."""
 
     def __init__(self, first: Shapes):
         self._typical = [first]
@@ -40,11 +40,11 @@ class SizeClasses:
         return min(self._typical, key=lambda typical: distance(shapes, typical))
 
     def has_class(self, shapes: Shapes) -> bool:
-        """Whether further calls with these shapes change nothing."""
+        """Whether these shapes will get no new class: one is near, or the limit is reached."""
         return len(self._typical) == _MOST_CLASSES or not is_far(shapes, self.nearest(shapes))
 
     def note_call(self, shapes: Shapes) -> None:
-        """Count a call whose shapes are not settled."""
+        """Count a call that is far from every class, and give its shapes one if they recur."""
         if len(self._calls) > _MOST_COUNTS:
             self._calls.clear()
         similar = tuple([math.prod(shape).bit_length() // _FAR for shape in shapes])

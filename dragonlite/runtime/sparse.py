@@ -19,7 +19,7 @@ Scatter = Callable[[Storage, Storage, Storage], None]
 
 
 class Rows(NamedTuple):
-    #: Distinct, and rising.
+    #: The rows' numbers, which are distinct and rising.
     indices: Array
     values: Array
 
@@ -53,7 +53,7 @@ class SparseRows:
             target.resize(shape)
 
     def leave(self) -> None:
-        """Make this the target's value. One that a user looks into is written at once."""
+        """Make this the target's pending value. If user code has a view, write it at once."""
         if target := self._target():
             target.memory.note_change()
             target.pending = self
@@ -65,7 +65,7 @@ class SparseRows:
         return are_few(self._indices.shape[0], self._shape[0])
 
     def summed(self) -> Rows:
-        """With each row once. As in the kernel, an index out of range is clamped."""
+        """The rows, with repeated ones added up. As in the kernel, a bad index is clamped."""
         indices, values = (
             self._indices.read().ravel().clip(0, self._shape[0] - 1),
             self._values.read(),

@@ -30,7 +30,7 @@ from dragonlite.ops.arithmetic import where
 from dragonlite.ops.control import as_condition, fitted, only_if, scanned
 from dragonlite.runtime.function import Function, function
 
-#: From the states, and the other tensors that it reads: the condition, or the next states.
+#: Builds a loop's condition or its next states, from the states and the other tensors it reads.
 Stage: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
 
 
@@ -39,10 +39,10 @@ _KEPT_SHAPES = 8
 
 @dataclass(frozen=True, eq=False)
 class Repeat(HostOp, MultipleResults):
-    """The last states, and then a vector with an element for each step that was taken.
+    """A `while_loop` with no `max_steps`, whose condition the host reads between steps.
 
-    Its inputs are the first states, and all else that the two stages read. The host only looks at
-    the condition between steps.
+    Its inputs are the first states, and all else that the condition and the body read. Its results
+    are the last states, and then a vector with an element for each step that was taken.
     """
 
     condition: Stage
@@ -88,7 +88,7 @@ class Repeat(HostOp, MultipleResults):
         return *(x.get_value() for x in leaves[: self.count]), np.ones(steps, bool)
 
     def grad(self, dy: ItemGradients, y: Tensor, *inputs: Tensor) -> Gradients:
-        """That of a scan with as many steps as were taken."""
+        """The gradient of a scan with as many steps as the loop took."""
         own = list(map(Identity(), inputs))  # one tensor may be several of the inputs
         ticks, others = Item(self.count)(y), own[self.count :]
         ends = scanned(
@@ -107,7 +107,7 @@ class Repeat(HostOp, MultipleResults):
 def looped(
     condition: Stage, body: Stage, states: list[Tensor], others: list[Tensor], max_steps: Dim | None
 ) -> list[Tensor]:
-    """The last states."""
+    """A loop's last states: by a scan of `max_steps` steps, or by a `Repeat` if that is None."""
     if max_steps is None:
         node = Repeat(condition, body, len(states), current_device())(*states, *others)
         return [Item(index)(node) for index in range(len(states))]

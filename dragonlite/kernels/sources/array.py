@@ -58,7 +58,7 @@ def gather(k: Kernel, op: Gathers, index: Sequence[Value], x: Operand, *tables: 
         return x[place]
 
     def lane_by_lane() -> Value:
-        """Scalar loads beat the gather instruction."""
+        """The vector from one scalar load for each lane, which beats the gather instruction."""
         assert isinstance(k.active, int)
         lanes = ([k.first_lane(i) + n if i.vector else i for i in index] for n in range(k.active))
         return k.pure("pack", tuple(x[found(at)] for at in lanes), x.dtype, True)

@@ -73,7 +73,7 @@ def _share(k: Kernel, op: pooling.PoolPass, out: Sequence[Value], dtype: DType) 
 def _tap(
     k: Kernel, op: pooling.PoolPass, x: Operand, index: Sequence[Value], pixel: Sequence[Value]
 ) -> Value:
-    """The input at `pixel`. A CPU fetches that of a later window, if there is much to read."""
+    """The input at `pixel`. For a large input, a CPU also prefetches that of a later window."""
     if index[1].vector and x.streams:
         later = ceil_div(_AHEAD, x.shape[1] * op.window.stride[-1]) * op.window.stride[-1]
         ahead = [index[0], k.first_lane(index[1]), *pixel[:-1], pixel[-1] + later]

@@ -48,7 +48,7 @@ def convolve(
 def _windows_over(
     k: Kernel, window: Window, pixel: Sequence[Value], count: Sequence[Dim], unroll: bool
 ) -> Iterator[tuple[list[Value], list[Index], Value | None]]:
-    """The windows that might see `pixel`, the tap with which, and whether they do.
+    """Loops over the windows that might cover `pixel`: each window, its tap, and whether it does.
 
     Without dilation only one tap in each stride can, so upsampling by 32 visits 4 taps, not 4096.
     """
