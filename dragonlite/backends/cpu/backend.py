@@ -11,12 +11,12 @@ from dragonlite.backends.cpu.run.threads import thread_count
 from dragonlite.base.lazy import cached_property
 
 if TYPE_CHECKING:
-    from dragonlite.graph.tensor import Tensor
     from dragonlite.backends.cpu.machine import Machine
     from dragonlite.backends.cpu.run.program import CpuProgram
     from dragonlite.compiler.plan import Plan
     from dragonlite.compiler.rewrite import Rule
     from dragonlite.compiler.task import Task
+    from dragonlite.graph.tensor import Tensor
 
 
 class CpuBackend(Backend):

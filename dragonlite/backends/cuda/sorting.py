@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from dragonlite.compiler.rewrite import rule
 from dragonlite.core.dtypes import BOOL, INT64
-from dragonlite.core.sizes import Dim, ceil_div, example, magnitude, product, smaller
+from dragonlite.core.sizes import Dim, ceil_div, example, product, smaller
 from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.gather import Gather, ScatterAdd, take_unchecked
 from dragonlite.graph.primitives.ranking import TopIndices
@@ -33,7 +33,7 @@ def _first_where(
 ) -> Value:
     """A binary search of at most `span` places, for a condition that stays true once it is."""
     start, stop = k.variable(k.value(low)), k.variable(k.value(high))
-    for _ in k.loop(magnitude(span).bit_length()):
+    for _ in k.loop(k.bit_length(span)):
         with k.when((first := start.get()) < (last := stop.get())):
             found = holds(middle := (first + last) >> 1)
             start.set(select(found, first, middle + 1))
