@@ -147,6 +147,13 @@ def test_an_update_waits_for_those_that_read_the_old_value(gpu, rng):
     graph.check(gpu, normal(rng, 700), normal(rng, 700), normal(rng, 3, 700))
 
 
+def test_a_sum_may_overwrite_what_its_terms_were_made_from(gpu, rng):
+    x, shift = leaf(96, 96), leaf(96, 1)
+    y = x - shift.T
+    graph = Graph([x, shift], [y], {shift: y.sum(1, keepdims=True)})
+    graph.check(gpu, normal(rng, 96, 96), normal(rng, 96, 1))
+
+
 @pytest.mark.parametrize("width", [70_001, 70_004])
 def test_indices_beyond_32_bits(gpu, rng, width):
     """Runs only the last block of a map that is too large to allocate."""

@@ -135,7 +135,12 @@ class Chains:
         if len(chain) > 1 or first.folds or not (fold.folds and self._walk_alike(first, fold)):
             return False
         loaded = self.memories([x for x in fold.reads if x not in first.nodes], fold)
-        return set(loaded).isdisjoint(self.memories(first.stored, first))
+        # Nothing orders the threads of the joined loop, so neither may store what the other loads.
+        stored = self.memories(first.stored, first)
+        overwritten = set(self.memories(fold.stored, fold))
+        return set(loaded).isdisjoint(stored) and overwritten.isdisjoint(
+            self.memories(first.reads + first.stored, first)
+        )
 
     def can_fold_together(self, chain: Sequence[Group], fold: Group) -> bool:
         """Whether `fold`, which does not depend on the chain, can share its first fold's loads."""

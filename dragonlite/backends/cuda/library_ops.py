@@ -24,9 +24,11 @@ from dragonlite.graph.tensor import Tensor
 
 @dataclass(frozen=True)
 class LibraryProduct(Anchor):
+    """A matrix product by cuBLAS, whose result has the dtype of its factors."""
+
     op: MatrixProduct
+    #: For each factor, whether it is stored column by column.
     transposed: tuple[bool, bool]
-    contracts = True
 
     def infer(self, a: Tensor, b: Tensor) -> Spec:
         return Spec((*a.shape[:-1], b.shape[-1]), a.dtype)
@@ -34,10 +36,11 @@ class LibraryProduct(Anchor):
 
 @dataclass(frozen=True)
 class LibraryConvolution(Anchor):
+    """One pass of a convolution by cuDNN or im2col, whose result has the dtype of its factors."""
+
     op: ConvPass
-    #: If not, its tensors are row-major.
+    #: Whether its tensors have their channels last. Otherwise they are row-major.
     channels_last: bool
-    contracts = True
 
     def infer(self, *inputs: Tensor) -> Spec:
         return self.op.infer(*inputs)

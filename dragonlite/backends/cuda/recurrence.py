@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Container, Mapping, Sequence
 
 from dragonlite.compiler.loops import gather_loops
-from dragonlite.compiler.lowered import ConcatOnTape, Copy, Write, arranged
+from dragonlite.compiler.lowered import ConcatOnTape, Copy, Read, Write, arranged
 from dragonlite.compiler.rewrite import rebuild
 from dragonlite.core.dtypes import FLOAT32
 from dragonlite.core.sizes import example
@@ -47,6 +47,9 @@ class _Body:
 
     def __init__(self, nodes: Sequence[Tensor], looped: Container[Tensor]):
         self._looped, self._users = looped, users_among(nodes)
+        self._state_tapes = {x.op.tape for x in nodes if isinstance(x.op, Read)}
+        #: The slices made so far, so that a node with several users is sliced only once.
+        self._slices: dict[tuple[Slice, Tensor], Tensor] = {}
         #: The nodes that are only ever read in slices, each of which is then computed by itself.
         self._split: set[Tensor] = set()
         for node in (x for x in reversed(nodes) if x in looped):
@@ -58,19 +61,27 @@ class _Body:
                 self._split.add(node)
 
     def _slice(self, cut: Slice, x: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor:
+        """`cut` of the old node `x`. Where `x` is split, only that part of it is computed."""
         if x not in self._split:
             return cut(new[x])
         if isinstance(x.op, Elementwise):
-            return x.op(*(self._slice(cut, part, new) for part in x.inputs))
+            if (cut, x) not in self._slices:
+                self._slices[cut, x] = x.op(*(self._slice(cut, part, new) for part in x.inputs))
+            return self._slices[cut, x]
         a, b = (new[factor] for factor in x.inputs)
         rows, columns = zip(cut.starts, cut.shape, strict=True)
         return _as_sum(a if rows[1] == a.shape[0] else narrow(a, 0, *rows), narrow(b, 1, *columns))
 
     def _write_of(self, node: Tensor) -> Write | None:
-        """The write that a concatenation can take over."""
-        if isinstance(node.op, Concat) and all(x in self._looped for x in node.inputs):
-            return next((y.op for y in self._users[node] if isinstance(y.op, Write)), None)
-        return None
+        """If `node` is a concatenation, the write to a tape that its parts can make directly.
+
+        It is never a state's: fusion assumes that what a step reads from a state's tape, an
+        earlier step wrote.
+        """
+        if not (isinstance(node.op, Concat) and all(x in self._looped for x in node.inputs)):
+            return None
+        writes = (y.op for y in self._users[node] if isinstance(y.op, Write))
+        return next((write for write in writes if write.tape not in self._state_tapes), None)
 
     def replace(self, node: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor | None:
         op, inputs = node.op, [new[x] for x in node.inputs]

@@ -10,7 +10,7 @@ from dragonlite import nn, ops
 from dragonlite.backends.cuda import skeletons
 from dragonlite.errors import NonFiniteError
 from dragonlite.runtime import loss_scaling
-from tests.support.graphs import normal
+from tests.support.graphs import Graph, leaf, normal
 
 pytestmark = pytest.mark.gpu
 
@@ -45,6 +45,20 @@ def test_a_nets_values_and_gradients(route, precision, error, cuda, rng, monkeyp
         assert actual.dtype == np.float32
         assert np.linalg.norm(actual - rounded) < error * np.linalg.norm(exact)
         assert np.linalg.norm(actual - exact) > error / 200 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("contract", "shape"),
+    [(lambda x, w: x @ w, (8, 8)), (lambda x, w: ops.conv(x, w, pad=1), (4, 4, 3, 3))],
+    ids=["product", "convolution"],
+)
+def test_a_float32_layer_may_feed_one_in_16_bits(contract, shape, precision, cuda, rng):
+    x, w = leaf(*shape), leaf(*shape)
+    hidden = ops.relu(contract(x, w))
+    with dg.precision_scope(precision):
+        y = contract(hidden, w)
+    Graph([x, w], [y]).check(cuda, normal(rng, *shape), normal(rng, *shape), tolerance=0.02)
 
 
 class Training:

@@ -13,8 +13,7 @@ from dragonlite.ops.array import full
 from dragonlite.ops.recurrent import lstm_step
 from dragonlite.ops.scan import scan
 from tests.support.graphs import Graph, leaf, normal, plan_of
-
-WIDTH = 8
+from tests.support.random_loops import WIDTH, random_loop
 
 
 def caffes_lstm(x):
@@ -66,6 +65,39 @@ def test_values_and_gradients(name, small, cuda, rng, monkeypatch):
     graph = Graph(*passes(name, None, None))
     for steps, batch in [(5, 3), (1, 4), (2, 1)]:
         graph.check(cuda, normal(rng, steps, batch, WIDTH))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(6))
+def test_random_loops(seed, cuda, rng, monkeypatch):
+    monkeypatch.setattr(recurrence, "SMALL_PRODUCT", 2**30 * (seed % 2))
+    graph, square = Graph(*random_loop(seed)), (WIDTH, WIDTH)
+    for steps in (3, 1):
+        arrays = normal(rng, steps, *square), normal(rng, *square), normal(rng, *square)
+        graph.check(cuda, *arrays, tolerance=3e-4)
+
+
+@pytest.mark.gpu
+def test_a_step_may_read_a_concatenated_state_before_and_after(cuda, rng):
+    def step(x, old, other):
+        gates = ops.tanh(x + other)
+        total = gates.sum(1, keepdims=True)
+        new = ops.concat([gates[:, 4:] * total, gates[:, :4] - total], 1)
+        return new, new * old * gates
+
+    x, start = leaf(5, 3, WIDTH), leaf(3, WIDTH)
+    graph = Graph([x, start], [scan(step, [x], [start, start * 2]).after_each_step(1)])
+    graph.check(cuda, normal(rng, 5, 3, WIDTH), normal(rng, 3, WIDTH))
+
+
+def test_a_value_with_several_users_is_sliced_once():
+    def step(x, state):
+        for _ in range(40):  # 2 ** 40 paths lead back to `x`
+            x = x + ops.tanh(x)
+        return [state * x[:, :WIDTH]]
+
+    x, start = leaf(5, 3, 2 * WIDTH), leaf(3, WIDTH)
+    assert plan_of([x, start], [scan(step, [x], [start]).after_each_step(0)], GpuTarget(132)).groups
 
 
 @pytest.mark.parametrize(("small", "launches"), [(True, 2), (False, 4)], ids=["sums", "cuBLAS"])
