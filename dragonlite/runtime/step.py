@@ -330,7 +330,8 @@ class Step:
         else:
             attempt.checkpoint.restore()
             attempt.work.undone()
-            self._guard.abandoned |= bool(attempt.reports)
+            # A check may have been launched, even if the interrupt came before its report.
+            self._guard.abandoned |= self._gpu is not None
 
     def settle(self, leave: int = 0) -> None:
         """Wait for all but the last `leave` steps on a GPU, and raise for the first that failed.

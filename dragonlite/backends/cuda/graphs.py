@@ -152,15 +152,16 @@ class Queue:
 
     def _capture(self, works: Sequence[Work]) -> Any:
         stream, failures = self._gpu.stream, (LibraryError, *self._gpu.failures)
-        stream.begin_capture()
         try:
             try:
+                stream.begin_capture()
                 self._issue(works)
+                return stream.end_capture()
             except BaseException:
+                # A stream that is left capturing would run nothing ever again.
                 with suppress(*failures):
                     stream.end_capture()
                 raise
-            return stream.end_capture()
         except failures as error:
             fall_back(
                 f"a CUDA graph cannot be captured: {error}",

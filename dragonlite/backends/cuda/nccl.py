@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from dragonlite.backends.cuda.driver import INSTALL
-from dragonlite.backends.cuda.gpu import Gpu
+from dragonlite.backends.cuda.gpu import Gpu, GpuBuffer
 from dragonlite.core.dtypes import TRAITS
 from dragonlite.core.storage import Storage
 from dragonlite.errors import DeviceError
@@ -96,33 +96,41 @@ class Communicator:
         self._reduce(buckets, "NCCL_AVG")
 
     def _reduce(self, buckets: Sequence[Sequence[Storage]], operation: str) -> None:
-        """Reduce in place, each bucket beside whatever waiting work comes after its last use."""
+        """All-reduce in place, on a second stream.
+
+        Each bucket starts after the last launch that touches it, and overlaps those that follow.
+        """
         if self._failure:
             raise self._failure
-        gpu, memories = (
-            self._gpu,
-            {x: x.for_updating() for some in buckets for x in some if x.nbytes},
-        )
-        with _calling() as library, gpu.ahead():
-            for bucket in buckets:
-                buffers = {x: gpu.buffer(memories[x], write=True) for x in bucket if x.nbytes}
-                gpu.queue.flush_through(set(buffers.values()))
-                self._stream.wait_event(gpu.stream.record(gpu.event()))
-                library.groupStart()  # NCCL merges a group's calls, which saves packing them
-                try:
-                    for storage, buffer in buffers.items():
-                        dtype = TRAITS[storage.dtype].storage
-                        self._communicator.allReduce(
-                            buffer.address,
-                            buffer.address,
-                            storage.nbytes // dtype.itemsize,
-                            getattr(library, f"NCCL_{dtype.name.upper()}"),
-                            getattr(library, operation),
-                            self._stream.ptr,
-                        )
-                finally:
-                    library.groupEnd()
-            gpu.queue.flush()
-            gpu.stream.wait_event(self._stream.record(gpu.event()))
+        gpu = self._gpu
+        memories = {x: x.for_updating() for bucket in buckets for x in bucket if x.nbytes}
+        with gpu.ahead():
+            try:
+                for bucket in buckets:
+                    buffers = {x: gpu.buffer(memories[x], write=True) for x in bucket if x.nbytes}
+                    gpu.queue.flush_through(set(buffers.values()))
+                    self._stream.wait_event(gpu.stream.record(gpu.event()))
+                    self._all_reduce(buffers, operation)
+                gpu.queue.flush()
+            finally:  # even after Ctrl-C, later work must not race with the buckets under way
+                gpu.stream.wait_event(self._stream.record(gpu.event()))
             for memory in memories.values():
                 memory.refresh_views()
+
+    def _all_reduce(self, buffers: Mapping[Storage, GpuBuffer], operation: str) -> None:
+        """Queue one bucket. NCCL merges the calls of a group, so the buffers need no packing."""
+        with _calling() as library:
+            library.groupStart()
+            try:
+                for storage, buffer in buffers.items():
+                    dtype = TRAITS[storage.dtype].storage
+                    self._communicator.allReduce(
+                        buffer.address,
+                        buffer.address,
+                        storage.nbytes // dtype.itemsize,
+                        getattr(library, f"NCCL_{dtype.name.upper()}"),
+                        getattr(library, operation),
+                        self._stream.ptr,
+                    )
+            finally:
+                library.groupEnd()

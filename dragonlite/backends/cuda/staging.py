@@ -39,7 +39,9 @@ class _Slot:
         self._gpu, self._pinned = gpu, pinned
         self._landing = gpu.reserve(pinned.size) if pinned.size >= OVERLAPPED_FROM else None
         self._arrived, self._delivered = gpu.event(), gpu.event()
-        self._delivered.record(gpu.stream)  # queued work may still use the landing's memory
+        # Both buffers come from pools, so queued work may still write to them for an earlier owner.
+        self._arrived.record(gpu.stream)
+        self._delivered.record(gpu.stream)
 
     def send(self, target: Pointer, host: Array) -> None:
         """A large copy lands beside the running step, which may be reading `target`."""

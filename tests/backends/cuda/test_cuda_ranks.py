@@ -8,6 +8,7 @@ import pytest
 
 import dragonlite as dg
 from dragonlite.backends.cuda import nccl
+from dragonlite.core.storage import Storage
 from dragonlite.errors import BadIndexError, FileError
 from dragonlite.runtime.ranks import DeviceRanks
 from tests.backends.cuda.test_cuda_training import (
@@ -104,6 +105,15 @@ def test_a_sum_finds_the_finished_gradient(peer, cuda, tmp_path, monkeypatch):
         return np.concatenate(peer.averaged)
 
     np.testing.assert_allclose(gradients(True), gradients(False), atol=1e-6)
+
+
+def test_after_ctrl_c_later_work_still_waits_for_the_sums(peer, cuda, monkeypatch):
+    monkeypatch.setattr(cuda.gpu, "watchers", [])
+    communicator, flag = cuda.join(b"", 0, 2), Storage((), bool)
+    peer.fails_from, nccl._library().groupEnd.side_effect = 0, KeyboardInterrupt
+    with pytest.raises(KeyboardInterrupt):
+        communicator.any(flag)
+    assert flag.read()
 
 
 def test_another_ranks_failure_stops_this_one_at_the_same_step(peer, cuda, tmp_path, monkeypatch):

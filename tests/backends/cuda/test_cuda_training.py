@@ -7,6 +7,7 @@ import pytest
 
 import dragonlite as dg
 import dragonlite.caffe as caffe
+from dragonlite.backends.cuda.staging import Ring
 from dragonlite.caffe.solving.progress import Progress
 from dragonlite.errors import BadIndexError, NonFiniteError
 from dragonlite.runtime import step as step_module
@@ -213,6 +214,41 @@ def test_a_function_undoes_a_bad_step(cuda):
             return np.concatenate([w.get_value().ravel() for w in weights])
 
     np.testing.assert_array_equal(train(interrupted=True), train(interrupted=False))
+
+
+def test_ctrl_c_as_a_capture_begins_leaves_the_stream_usable(cuda, monkeypatch):
+    (step, _), batches = lstm_step(), sequences(8)
+    begin = cuda.gpu.stream.begin_capture
+
+    def interrupted():
+        begin()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cuda.gpu.stream, "begin_capture", interrupted)
+        [step(*batch) for batch in batches]
+    assert np.isfinite(step(*batches[0]))
+
+
+def test_ctrl_c_during_a_bad_step_does_not_fail_the_next(cuda, monkeypatch):
+    (step, _), ((x, labels),) = lstm_step(), sequences(1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("dragonlite.runtime.guard.Report", Mock(side_effect=KeyboardInterrupt))
+        step(x * np.nan, labels)
+    assert np.isfinite(step(x, labels))
+
+
+def test_an_abandoned_download_does_not_spoil_a_later_upload(cuda):
+    gpu, sent = cuda.gpu, np.full(4096, 7, np.uint8)
+    with gpu.current():
+        gpu.release_unused(rings_too=True)
+        nbytes = Ring(gpu, sent.size).nbytes
+        zeros, target = gpu.allocate(nbytes), gpu.allocate(sent.size)
+        gpu.fetch(zeros.pointer, nbytes)  # its pinned memory goes straight back to the pool
+        Ring(gpu, sent.size).send(target.pointer, sent)
+    found = np.empty_like(sent)
+    target.download(found)
+    np.testing.assert_array_equal(found, sent)
 
 
 @pytest.mark.parametrize("size", [5, 1 << 20])
