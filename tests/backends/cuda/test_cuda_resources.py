@@ -67,6 +67,8 @@ def test_rings_and_trials_give_their_memory_back(cuda, monkeypatch):
         assert cuda.gpu.ring(1 << 13) is not first
     x, pool = dg.Tensor("x"), cuda.gpu.cupy.get_default_memory_pool()
     monkeypatch.setattr(cuda, "libraries", choice.Libraries(cuda.gpu))
+    with cuda.gpu.ahead():
+        cuda.libraries.cublas(dg.gpu.configure())  # its workspace stays, and is no trial's
     before = pool.total_bytes()
     released = Mock(wraps=cuda.gpu.release_unused)
     monkeypatch.setattr(cuda.gpu, "release_unused", released)
