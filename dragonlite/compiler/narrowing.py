@@ -63,8 +63,8 @@ def _needs_few_digits(user: Tensor) -> bool:
     return isinstance(user.op, MaxPoolIndex)
 
 
-def _is_setting(x: Tensor) -> bool:
-    """Whether the operand is a gain, a shift, a mask or an index, and so no data of its own."""
+def _is_auxiliary(x: Tensor) -> bool:
+    """Whether the operand is a gain, a shift, a mask or an index, and so no activation."""
     is_mask = isinstance(x.op, Cast) and x.inputs[0].dtype == BOOL
     return is_mask or isinstance(x.op, Broadcast | Full) or not is_float(x.dtype)
 
@@ -76,7 +76,7 @@ def _activations(nodes: Sequence[Tensor], half: DType) -> set[Tensor]:
         if node.dtype != FLOAT32:
             continue
         plain = isinstance(node.op, _PLAIN) and all(
-            x in found or _is_setting(x) for x in node.inputs
+            x in found or _is_auxiliary(x) for x in node.inputs
         )
         # A GPU's library calls do not claim `contracts`: they cannot round a float32 result.
         if plain or _widens(node, half) or (isinstance(node.op, Anchor) and node.op.contracts):
@@ -85,6 +85,7 @@ def _activations(nodes: Sequence[Tensor], half: DType) -> set[Tensor]:
 
 
 def _to_narrow(nodes: Sequence[Tensor], roots: Collection[Tensor], half: DType) -> set[Tensor]:
+    """The nodes whose dtype becomes `half`."""
     users = users_among(nodes)
     activations = _activations(nodes, half).difference(roots)
 
@@ -133,5 +134,5 @@ def _narrowed(roots: Sequence[Tensor], half: DType) -> Sequence[Tensor]:
 
 
 def narrow_activations(roots: Sequence[Tensor]) -> Sequence[Tensor]:
-    """`roots`, which are lowered, rebuilt with 16 bits as the dtype of each such node."""
+    """`roots`, which are lowered, rebuilt with the activations between contractions in 16 bits."""
     return functools.reduce(_narrowed, HALVES.values(), roots)

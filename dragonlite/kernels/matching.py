@@ -26,7 +26,7 @@ def _better(mine: Sequence[Value], theirs: Sequence[Value]) -> list[Value]:
 
 @dataclass(frozen=True)
 class PickInRounds(RowKernel):
-    """A block of tasks takes one group, shares out its rows, and settles one in each round."""
+    """A block takes one group and shares out its rows. Each round matches the best free pair."""
 
     op: GreedyPicks
 

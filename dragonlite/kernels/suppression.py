@@ -36,9 +36,8 @@ def _box_at(boxes: Operand, group: Index, place: Index) -> list[Value]:
 
 def _overlap(box: Sequence[Value], other: Sequence[Value]) -> Value:
     """The intersection of two boxes over their union."""
-    shared = _shared(box[0], box[2], other[0], other[2]) * _shared(
-        box[1], box[3], other[1], other[3]
-    )
+    width = _shared(box[0], box[2], other[0], other[2])
+    shared = width * _shared(box[1], box[3], other[1], other[3])
     return shared / (box[4] + other[4] - shared)
 
 
@@ -79,8 +78,9 @@ class GreedySuppression(RowKernel):
 
 @dataclass(frozen=True)
 class SuppressionInRounds(RowKernel):
-    """On a GPU, a block takes one group. In each round, all its threads meet the next survivor.
+    """On a GPU, a block takes one group of boxes.
 
+    Each round finds the next survivor, and the threads then compare all later boxes with it.
     The result is each box's largest overlap with an earlier survivor, or NaN if it is one itself.
     """
 
@@ -117,10 +117,8 @@ class SuppressionInRounds(RowKernel):
                     with k.when(place.equal(first)):
                         largest[[group, place]] = k.value(math.nan, FLOAT32)
                     with k.when(place > first):
-                        old, new = (
-                            largest[[group, place]],
-                            _overlap(_box_at(boxes, group, place), box),
-                        )
+                        old = largest[[group, place]]
+                        new = _overlap(_box_at(boxes, group, place), box)
                         offer(place, select(new > old, new, old))
 
 

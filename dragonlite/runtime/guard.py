@@ -55,6 +55,8 @@ class Report:
 
 
 class Guard:
+    """The error word of one `Step`, and the programs that check its passes on a GPU."""
+
     def __init__(self) -> None:
         #: The error word.
         self.failed = Storage((), BOOL)
@@ -104,7 +106,11 @@ class Guard:
 
 
 def _check(*groups: Sequence[Storage]) -> Executable:
-    """Its inputs are the word, the costs, the alarms, and pairs of a target and its alternative."""
+    """The program that checks a pass, for storages like these costs, alarms, state and evidence.
+
+    Its inputs are the error word, the costs, the alarms, each state followed by its old value, and
+    each piece of evidence followed by the batch that it copies.
+    """
     costs, alarms, state, evidence = (
         [Tensor.leaf(any_size_of(x).shape, x.dtype) for x in group] for group in groups
     )

@@ -22,6 +22,8 @@ _FAR_BELOW, _LEAP = 2.0**8, 16
 
 
 class Adjustment(NamedTuple):
+    """The part of an update's graph that judges the gradients and moves the loss scale."""
+
     #: Whether the gradients are finite.
     finite: Tensor
     #: Whether they are not, and no lower scale can mend that.
@@ -38,7 +40,7 @@ class DynamicLossScale(LossScale):
         self._good_steps, self._has_overflowed = Storage((), INT64), Storage((), BOOL)
 
     def adjusted(self, gradients: Sequence[Tensor], frozen: Tensor) -> Adjustment:
-        """What follows from a step's `gradients`. While `frozen` holds, the state stays."""
+        """The graph of the next scale, from a step's `gradients`. While `frozen`, it stays."""
         storages = self.factor, self._good_steps, self._has_overflowed
         scale, good, has_overflowed = (Tensor.leaf((), x.dtype, x) for x in storages)
         largest = functools.reduce(maximum, (abs(x).max().astype(FLOAT32) for x in gradients))

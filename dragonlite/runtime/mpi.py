@@ -64,12 +64,17 @@ def has_started() -> bool:
 
 
 def share_of_cores(mine: Sequence[int], neighbours: Sequence[Sequence[int]]) -> int:
-    """`neighbours` has the cores of each rank on this machine, which a launcher may have bound."""
+    """How many threads a rank should run on the cores in `mine`.
+
+    `neighbours` has the cores of each rank on this machine, which a launcher may have bound.
+    """
     rivals = sum(not set(mine).isdisjoint(cores) for cores in neighbours)
     return max(len(mine) // rivals, 1)
 
 
 class MpiRanks(Ranks):
+    """The processes of MPI's world. Their gradients go through NCCL where that can join them."""
+
     def __init__(self, mpi: Any):
         self._mpi, self._world = mpi, mpi.COMM_WORLD
         self.rank, self.size = self._world.rank, self._world.size

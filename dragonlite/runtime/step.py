@@ -38,9 +38,9 @@ from dragonlite.runtime.update import UpdatePlan, UpdateRule
 STEPS_AHEAD = 2
 #: Fewer steps than this do not pay for putting them into one call.
 LEAST_REPEATS = 8
-# Ctrl-C waits for such a call. A step takes far less than it did with Python, unless it is long.
+# The longest that one call of repeated steps should take, since Ctrl-C waits for its end.
 _SECONDS_A_CALL = 0.1
-#: In seconds. While a GPU takes a longer step, the host has time to launch the next.
+#: In seconds. A longer step is not repeated, since the host has time to launch the next meanwhile.
 LONGEST_REPEATED_ON_GPU = 2e-3
 # Timing a step makes the host wait for a GPU, so long ones are timed ever more rarely, up to this.
 _MOST_STEPS_UNTIMED = 256
@@ -91,7 +91,7 @@ class Work:
     def gradient_error(self, gradients: Sequence[Tensor]) -> errors.Error:
         """The error for these gradients, which are not finite.
 
-        None is known once later steps ran.
+        The list is empty if later steps have overwritten them.
         """
         raise NotImplementedError
 
@@ -107,6 +107,8 @@ class Work:
 
 @dataclass(eq=False)
 class _Attempt:
+    """A step under way, with all that is needed to undo it or to finish it."""
+
     work: Work
     #: As they were before the step: the rule's iteration, and how often the update had run.
     iteration: int
@@ -161,11 +163,10 @@ class Step:
         self.settle()
         seconds = time.perf_counter() - start
         if on_gpu and seconds > LONGEST_REPEATED_ON_GPU:
-            self._untimed = self._last_untimed = min(
-                2 * self._last_untimed + 1, _MOST_STEPS_UNTIMED
-            )
+            self._last_untimed = min(2 * self._last_untimed + 1, _MOST_STEPS_UNTIMED)
+            self._untimed = self._last_untimed
             return None
-        # A power of two recurs, and so does a GPU's graph for it.
+        # Rounded down to a power of two, so that a GPU can reuse its graph for that count.
         count = min(most, 2 ** int(_SECONDS_A_CALL / seconds).bit_length() // 2)
         distinct = len({ran.call.run for ran in entries}) == len(entries)
         if count < LEAST_REPEATS or not (distinct and work.can_repeat()):
@@ -235,8 +236,7 @@ class Step:
         if ranks.size == 1 or (gpu and self._in_flight):
             return gpu
         self.settle()
-        # A rank whose pass fails must still have gradients to send, so the first step is waited
-        # for.
+        # The first step never runs ahead: a rank whose pass fails there has no gradients to send.
         are_joined = self.update is not None and ranks.communicator(backend) is not None
         return gpu if are_joined and ranks.all_agree(gpu is not None) else None
 
@@ -320,6 +320,7 @@ class Step:
             self._in_flight.append(attempt)
 
     def _undo_or_finish(self, attempt: _Attempt) -> None:
+        """After an exception, finish the step if its update has run, and otherwise undo it."""
         if not self._gpu and self._guard.failed.read():  # the update ran, and refused
             self._runs.write(np.array(attempt.runs))
             self._guard.reset()
@@ -349,6 +350,7 @@ class Step:
             self._guard.reset()
 
     def _raise_for(self, attempt: _Attempt, failure: Verdict) -> NoReturn:
+        """Go back to the start of a step that failed on the GPU, and raise its error."""
         work, has_its_gradients = attempt.work, len(self._in_flight) == 1
         to_the_end(partial(self._go_back_to, attempt))
         own = attempt.error or failure.bad_index

@@ -11,8 +11,9 @@ import pytest
 import dragonlite as dg
 from dragonlite import ops
 from dragonlite.backends.cuda import skeletons
+from dragonlite.backends.cuda.bundle import BLOCK_THREADS
 from dragonlite.backends.cuda.kernels import trace_kernels
-from dragonlite.backends.cuda.printer import BLOCK_THREADS, KERNEL_NAME, print_kernel
+from dragonlite.backends.cuda.printer import KERNEL_NAME, print_kernel
 from dragonlite.core.sizes import symbol
 from dragonlite.graph.scopes import Device
 from dragonlite.ops.norm import standardize

@@ -5,9 +5,10 @@ import pytest
 import dragonlite as dg
 from dragonlite import ops
 from dragonlite.backends.cuda import settings
+from dragonlite.backends.cuda.bundle import BLOCK_THREADS
 from dragonlite.backends.cuda.kernels import trace_kernels
 from dragonlite.backends.cuda.lowering import GpuTarget
-from dragonlite.backends.cuda.printer import BLOCK_THREADS, print_kernel
+from dragonlite.backends.cuda.printer import print_kernel
 from dragonlite.compiler.plan import make_plans
 from dragonlite.compiler.task import Task
 from dragonlite.ops.norm import standardize

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dragonlite.backends.cuda.bundle import BLOCK_THREADS
-from dragonlite.backends.cuda.tiles import SIDE, Part, Sums, Tiles, Window
+from dragonlite.backends.cuda.tiles import SIDE, Fragment, Submatrix, Sums, Tiles
 from dragonlite.compiler.lowered import arranged
 from dragonlite.compiler.rewrite import Rule
 from dragonlite.core.dtypes import FLOAT32, UINT32, DType
@@ -68,7 +68,7 @@ class _Pair(NamedTuple):
 
 
 class _Walk:
-    """One block's way through the tiles of its rows, and the steps that every pass takes there."""
+    """One block's loop over the tiles of scores in its rows, with what all passes do to a tile."""
 
     def __init__(self, body: Body, op: AttentionPass, x: _Inputs, by_query: bool, width: Dim):
         """The result's rows are queries if `by_query`, and a block takes 64 of its `width`."""
@@ -98,11 +98,11 @@ class _Walk:
             query, key = (own, theirs) if self._by_query else (theirs, own)
             yield _Pair(i, j, query, key, column + other < self._other_count)
 
-    def products(self, of_queries: Operand, of_keys: Operand, other: Index) -> Part:
+    def products(self, of_queries: Operand, of_keys: Operand, other: Index) -> Fragment:
         """The thread's part of the tile of products between rows of these two."""
         own, theirs = (of_queries, of_keys) if self._by_query else (of_keys, of_queries)
         return self.tiles.row_products(
-            Window(own, self.head, self._first, 0), Window(theirs, self.head, other, 0)
+            Submatrix(own, self.head, self._first, 0), Submatrix(theirs, self.head, other, 0)
         )
 
     def score(self, dot: Value, query: Value, key: Value) -> Value:
@@ -119,8 +119,8 @@ class _Walk:
         stays = random_uniform(x.stream[[0]], x.stream[[1]], place.astype(UINT32)) >= ratio
         return weight * select(stays, self._k.value(1 / (1 - ratio), FLOAT32), 0.0)
 
-    def add_weighted(self, sums: Sums, weights: Part, x: Operand, other: Index) -> None:
-        self.tiles.add_product(sums, weights, Window(x, self.head, other, self._left))
+    def add_weighted(self, sums: Sums, weights: Fragment, x: Operand, other: Index) -> None:
+        self.tiles.add_product(sums, weights, Submatrix(x, self.head, other, self._left))
 
     def store(self, body: Body, sums: Sums, gains: Sequence[Value]) -> None:
         """Hand the thread's part of the result to `body`, each row times its gain."""
@@ -132,14 +132,14 @@ class _Walk:
 
 
 class _Softmax:
-    """For each of a thread's queries, the highest score so far, and its part of their total."""
+    """Online softmax: for each of a thread's queries, a running maximum and a partial total."""
 
     def __init__(self, k: Kernel, op: AttentionPass, walk: _Walk, x: _Inputs):
         self._k, self._op, self._walk, self._x = k, op, walk, x
         self.highest = [k.variable(k.value(_LOWEST, FLOAT32)) for _ in walk.rows]
         self._totals = [k.variable(k.value(0, FLOAT32)) for _ in walk.rows]
 
-    def take(self, keys: Index) -> tuple[Part, list[Value]]:
+    def take(self, keys: Index) -> tuple[Fragment, list[Value]]:
         """The weights of a tile of keys, and for each query the decay of its earlier weights."""
         walk = self._walk
         scores = walk.products(self._x.q, self._x.k, keys)
@@ -231,7 +231,7 @@ class TiledAttentionGrad(Tiled):
     def emit(self, body: Body, *operands: Operand) -> None:
         x, (dy, statistics, means), number = _Inputs(*operands[:-3]), operands[-3:], self.op.operand
         walk = _Walk(body, self.op, x, number == 0, body.shape[3])
-        # Two tiles, the sums and the addresses of a mask would spill.
+        # With a mask's addresses beside two tiles and the sums, fewer registers would spill.
         body.k.needs_all_registers = any(step != 0 for step in x.bias.strides + x.keep.strides)
         sums, of_values = walk.tiles.zeros(), number == 2
         for other in walk.others():
@@ -263,19 +263,14 @@ def _forward(halves: Mapping[str, DType], op: Attention, *inputs: Tensor) -> Ten
         return None
     is_plain = not (op.causal or op.dropout) and (number_in(x.bias), number_in(x.keep)) == (0, True)
     half = halves.get(op.precision or "")
-    if (
-        half is None
-        or not is_plain
-        or not all(
-            isinstance(d := each.shape[3], int) and d in _CUDNN_WIDTHS for each in (x.q, x.v)
-        )
-    ):
+    widths = x.q.shape[3], x.v.shape[3]
+    widths_fit = all(isinstance(width, int) and width in _CUDNN_WIDTHS for width in widths)
+    if half is None or not (is_plain and widths_fit):
         return TiledAttention(op)(*x)
     rounded = [arranged(Cast(half)(each)) for each in (x.q * x.scale, x.k, x.v)]
     y = TiledAttention(op, suits_cudnn=True)(*rounded, *Operands.plain(*x[:3])[3:])
-    return Reshape(y.shape)(y).astype(
-        FLOAT32
-    )  # the view keeps the result in memory, as cuDNN would
+    # The view keeps later operators out of the kernel, since cuDNN could not apply them.
+    return Reshape(y.shape)(y).astype(FLOAT32)
 
 
 def _gradient(op: AttentionGrad, *inputs: Tensor) -> Tensor | None:

@@ -14,9 +14,7 @@ from dragonlite.backends.cuda.lowering import GpuTarget
 from dragonlite.backends.cuda.printer import print_kernel
 from dragonlite.backends.cuda.program import CudaProgram
 from dragonlite.backends.cuda.repeating import Repeater
-from dragonlite.backends.cuda.steps import (
-    KernelStep,
-)
+from dragonlite.backends.cuda.steps import KernelStep
 from dragonlite.compiler.plan import make_plans
 from dragonlite.compiler.task import Task
 from dragonlite.core.dtypes import DType
@@ -25,6 +23,8 @@ from dragonlite.core.storage import Storage
 
 
 class CudaBackend(GpuTarget, Accelerator):
+    """Compiles graphs for the GPU with this index, and runs them there."""
+
     name = "cuda"
     repeats = True
 

@@ -2,7 +2,7 @@
 
 #: The workspace of libraries, at the arena's end.
 WORKSPACE = -1
-#: Where the blocks of a launch count themselves. It holds zeros between launches.
+#: Atomic counters of the blocks that have finished their share of a sum. Zeros between launches.
 COUNTERS = -2
 #: One float32, by which gradients are multiplied before they are rounded to float16.
 LOSS_SCALE = -3

@@ -10,13 +10,13 @@ from dragonlite.kernels.ir import Instruction
 from dragonlite.kernels.language import Kernel
 
 BLOCK_THREADS = 256
-#: Of 8 bytes each. CUDA allows a kernel 4 KB, and the first is the number of tasks.
+#: CUDA allows a kernel 4 KB of arguments. Ours take 8 bytes each, and one is the number of tasks.
 MAX_ARGUMENTS = 4096 // 8 - 1
 
 
 @dataclass(frozen=True)
 class Member:
-    """Its tasks start with the first whole block from `after`, and end before `stop`."""
+    """One kernel of a bundle. Its tasks run from `after`, rounded up to a block, to `stop`."""
 
     after: Instruction
     stop: Instruction
@@ -24,7 +24,7 @@ class Member:
 
 
 class Bundle(Kernel):
-    """The kernels of one kind have the same code, which is compiled once."""
+    """Several kernels as one. Each of `kinds` lists those with the same code, which they share."""
 
     def __init__(self, kinds: Sequence[Sequence[Kernel]]):
         super().__init__(kinds[0][0].processor)

@@ -1,9 +1,12 @@
 """Which groups can follow each other within one launch.
 
-Blocks cannot wait for each other, so a launch is parted into *rows*, each with threads of its own.
-A fold's row is the terms of one result, and a map's is one element. A *chain* is a group, and later
-groups that touch its memory only within the same row: a softmax, a normalisation, a recurrent cell.
-If the first fold is cut into shares, the last block to finish a row's shares runs the rest.
+Blocks cannot wait for each other, so a launch is divided into *rows*, each with threads of its own.
+The row of a fold (a reduction) is the terms of one result; that of a map is one element. A *chain*
+is a group, its *head*, and later groups that touch the chain's memory only within the same row: a
+softmax, a normalisation, a recurrent cell.
+
+A long row is cut into *shares*, each reduced by a block of its own. The last block to finish its
+share then runs the rest of the chain for that row.
 """
 
 from __future__ import annotations
@@ -39,7 +42,7 @@ def row_axes(head: Group, group: Group) -> list[int]:
 
 
 def row_length(head: Group, group: Group) -> Dim:
-    """How many elements `group` has in each row of that chain."""
+    """How many elements `group` has in each row of the chain that `head` starts."""
     rows = row_axes(head, group)
     return product(dim for axis, dim in enumerate(group.shape) if axis not in rows)
 
@@ -56,7 +59,7 @@ class _Footprint(NamedTuple):
         return self[:2] == other[:2] and self.within >= other.within
 
 
-class Chains:
+class ChainRules:
     """The rules for joining the groups of one plan."""
 
     def __init__(self, plan: Plan):
@@ -76,11 +79,17 @@ class Chains:
         """A key for where `group` finds each of `tensors`. Different keys never overlap."""
         return [self._memory(x, group) for x in tensors if self._layout[x].in_memory]
 
+    def accesses(self, groups: Sequence[Group]) -> tuple[set[Hashable], set[Hashable]]:
+        """The keys of the memories that `groups` read, and of those that they write."""
+        reads = {key for x in groups for key in self.memories(x.reads, x)}
+        return reads, {key for x in groups for key in self.memories(x.stored, x)}
+
     def _footprint(self, x: Tensor, head: Group, group: Group) -> _Footprint | None:
-        """None for the input of a source, which may be read anywhere."""
+        """What one row of `group` touches of `x`, or None if it may read any element."""
         if any(x in source.inputs for source in group.sources):
             return None
-        view, is_result = self._layout[x], x in group.folds  # which has an axis of shares first
+        view, is_result = self._layout[x], x in group.folds
+        # A fold's result has an axis of shares before the group's own axes.
         rows = [axis + is_result for axis in row_axes(head, group)]
         within = (axis for axis in view.long_axes if axis not in rows and view.strides[axis] != 0)
         return _Footprint(
@@ -103,10 +112,11 @@ class Chains:
         return len(touched) <= _MOST_TENSORS
 
     def can_extend(self, chain: Sequence[Group], group: Group) -> bool:
+        """Whether the threads of each row of `chain` can go on to run that row of `group`."""
         head = chain[0]
         rows, own = ([x.shape[axis] for axis in row_axes(head, x)] for x in (head, group))
         length, shares = row_length(head, group), shares_of(head)
-        if shares != 1:  # one block is left for the rest
+        if shares != 1:  # only the last block runs the rest, so that must be short
             is_short = length in (1, shares)
         else:
             is_short = example(length) <= example(row_length(head, head))
@@ -123,6 +133,7 @@ class Chains:
         )
 
     def _walk_alike(self, first: Group, fold: Group) -> bool:
+        """Whether one nest of loops can serve both groups."""
         return (
             (first.loop, first.shape, first.sources) == (fold.loop, fold.shape, [])
             and first.loop_order(self._layout) == fold.loop_order(self._layout)
@@ -136,11 +147,9 @@ class Chains:
             return False
         loaded = self.memories([x for x in fold.reads if x not in first.nodes], fold)
         # Nothing orders the threads of the joined loop, so neither may store what the other loads.
-        stored = self.memories(first.stored, first)
-        overwritten = set(self.memories(fold.stored, fold))
-        return set(loaded).isdisjoint(stored) and overwritten.isdisjoint(
-            self.memories(first.reads + first.stored, first)
-        )
+        reads, writes = self.accesses([first])
+        results = self.memories(fold.stored, fold)
+        return writes.isdisjoint(loaded) and (reads | writes).isdisjoint(results)
 
     def can_fold_together(self, chain: Sequence[Group], fold: Group) -> bool:
         """Whether `fold`, which does not depend on the chain, can share its first fold's loads."""

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from dragonlite.backends.cuda.bundle import BLOCK_THREADS
 from dragonlite.backends.cuda.driver import on_device
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.plain import structure
-from dragonlite.backends.cuda.printer import BLOCK_THREADS, c_type
+from dragonlite.backends.cuda.printer import c_type
 from dragonlite.core.dtypes import DType, is_float, is_supported
 from dragonlite.core.memory import Array, Memory
 from dragonlite.core.storage import Storage

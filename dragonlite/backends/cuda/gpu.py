@@ -14,10 +14,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dragonlite.backends.cuda.bundle import BLOCK_THREADS
 from dragonlite.backends.cuda.driver import INSTALL, on_device, require_compiler, require_gpu
 from dragonlite.backends.cuda.graphs import Queue
 from dragonlite.backends.cuda.libraries.loading import LibraryError
-from dragonlite.backends.cuda.printer import BLOCK_THREADS, KERNEL_NAME
+from dragonlite.backends.cuda.printer import KERNEL_NAME
 from dragonlite.backends.cuda.staging import Ring, slot_bytes
 from dragonlite.base.progress import waiting
 from dragonlite.core.dtypes import DType
@@ -142,7 +143,7 @@ class Gpu:
         return module
 
     def wait_for(self, work: Any) -> None:
-        """Wait for a stream or an event, while the `watchers` look on."""
+        """Wait for a stream or an event. Any `watchers` are polled meanwhile, and may raise."""
         start = time.monotonic()
         while self.watchers and not work.done:
             for watch in self.watchers:
@@ -196,8 +197,10 @@ class Gpu:
         self.wait_for(self.stream)  # the caller may change `host` at once
 
     def copy_out(self, host: Array, pointer: Pointer) -> None:
-        """Fill a dense array from the GPU, through pinned memory: one piece arrives while the
-        host copies the last."""
+        """Fill a dense array from the GPU, through pinned memory.
+
+        It goes in pieces, so that one is in transit while the host copies the one before.
+        """
         target = host.reshape(-1).view(np.uint8)
         starts = range(0, target.size, _PIECE_BYTES)
         arrivals = (self.fetch(pointer + x, min(_PIECE_BYTES, target.size - x)) for x in starts)
@@ -216,6 +219,8 @@ class Gpu:
 
 
 class GpuBuffer:
+    """The copy of a `Memory` on a GPU."""
+
     def __init__(self, gpu: Gpu, pointer: Pointer, nbytes: int):
         self.gpu = gpu
         self.pointer = pointer

@@ -72,8 +72,10 @@ class Queue:
             with self._gpu.ahead():
                 self.flush()
 
+    # The rest is for callers who hold the GPU.
+
     def submit(self, work: Work) -> None:
-        """Launch `work`, or hold it for `together`. From here down, the caller holds the GPU."""
+        """Launch `work`, or hold it for `together`."""
         self._make_room(work.arena_bytes)
         self._waiting.append(work)
         if not self._holding.active:
@@ -151,6 +153,7 @@ class Queue:
         return graph
 
     def _capture(self, works: Sequence[Work]) -> Any:
+        """Record `works` as a graph, without running them. None if CUDA refuses."""
         stream, failures = self._gpu.stream, (LibraryError, *self._gpu.failures)
         try:
             try:

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from dragonlite.backends.cuda.chains import Chains
+from dragonlite.backends.cuda.chains import ChainRules
 from dragonlite.backends.cuda.library_ops import bias_before_relu, calls_library
 from dragonlite.compiler.fusion import Group, stages
 from dragonlite.compiler.layout import Layout
@@ -47,10 +47,10 @@ def _joined(first: Group, second: Group) -> Group:
     return replace(first, nodes=first.nodes + second.nodes, stored=first.stored + second.stored)
 
 
-class _Stage:
-    """The launches of a loop, or of the work between loops. Each group goes as early as it can."""
+class _Scheduler:
+    """Places the groups of a loop, or between loops, in launches, each as early as it can go."""
 
-    def __init__(self, rules: Chains, groups: Iterable[Group]):
+    def __init__(self, rules: ChainRules, groups: Iterable[Group]):
         self.launches: list[Group] = []
         self._rules = rules
         #: For each memory, the launch and the chain that last wrote it; and all that have read it.
@@ -60,8 +60,9 @@ class _Stage:
             self._add(group)
 
     def _add(self, group: Group) -> None:
-        reads, writes = (self._rules.memories(x, group) for x in (group.reads, group.stored))
-        earlier = [self._written[x] for x in reads + writes if x in self._written]
+        """Put `group` after all that it depends on: in their chain if it can, or else later."""
+        reads, writes = self._rules.accesses([group])
+        earlier = [self._written[x] for x in reads | writes if x in self._written]
         earlier += [reader for x in writes for reader in self._read.get(x, ())]
         last = max((number for number, _ in earlier), default=-1)
         small = sum(example(nbytes(x)) for x in group.stored) <= _MAX_EARLY_BYTES
@@ -89,6 +90,7 @@ class _Stage:
         return True
 
     def _start_chain(self, group: Group, earliest: int) -> tuple[int, _Chain]:
+        """Place `group` in launch number `earliest` or later. Gives that launch, and its chain."""
         chain = [group]
         if group.anchor is not None:
             self.launches.append(group)
@@ -105,19 +107,14 @@ class _Stage:
         return len(self.launches) - 1, chain
 
 
-def _without_idle_waves(launches: Sequence[Group], rules: Chains) -> list[Group]:
+def _without_idle_waves(launches: Sequence[Group], rules: ChainRules) -> list[Group]:
     """`launches`, where a wave that nothing waits for has been put off to join the next one."""
-
-    def touched(launch: Group) -> tuple[set[Hashable], set[Hashable]]:
-        members = launch.members if isinstance(launch, Wave) else [launch]
-        reads = {key for x in members for key in rules.memories(x.reads, x)}
-        return reads, {key for x in members for key in rules.memories(x.stored, x)}
-
     kept: list[Group] = []
     idle: Wave | None = None
     for launch in launches:
         if idle:
-            (read, written), (reads, writes) = touched(idle), touched(launch)
+            read, written = rules.accesses(idle.members)
+            reads, writes = rules.accesses(launch.members if isinstance(launch, Wave) else [launch])
             if written & (reads | writes) or read & writes:
                 idle = None
         if isinstance(launch, Wave):
@@ -129,17 +126,18 @@ def _without_idle_waves(launches: Sequence[Group], rules: Chains) -> list[Group]
     return kept
 
 
-def _rotated(launches: list[Group], rules: Chains) -> list[Group]:
-    """A loop's `launches`, where each step's last wave also does the next step's first, if it can.
+def _rotated(launches: list[Group], rules: ChainRules) -> list[Group]:
+    """Loop rotation: one launch runs the last wave of a step and the first wave of the next.
 
-    The first wave is then launched by itself only in the first step, and the last in the last.
+    The first wave then runs by itself only in the first step, and the last in the last. If the two
+    do not fit in one launch, `launches` stay as they are.
     """
     first, last = launches[0], launches[-1]
     if not (first.loop and isinstance(first, Wave) and isinstance(last, Wave)) or first is last:
         return launches
     next_step = replace(first.loop, lead=1)
     early = (replace(group, loop=next_step) for group in first.members)
-    both, *others = _Stage(rules, [*last.members, *early]).launches
+    both, *others = _Scheduler(rules, [*last.members, *early]).launches
     if others:
         return launches
     assert isinstance(both, Wave)
@@ -165,10 +163,10 @@ def _library_calls_apart(groups: Sequence[Group], layout: Layout) -> Iterator[Gr
 
 def gather_launches(plan: Plan) -> Plan:
     """`plan`, with all its groups in `Wave`s except those that have an anchor."""
-    rules = Chains(plan)
+    rules = ChainRules(plan)
     launches: list[Group] = []
     for _, groups in stages(plan.groups):
-        stage = _Stage(rules, _library_calls_apart(groups, plan.layout))
+        stage = _Scheduler(rules, _library_calls_apart(groups, plan.layout))
         launches += _rotated(_without_idle_waves(stage.launches, rules), rules)
     for launch in launches:
         if isinstance(launch, Wave):

@@ -72,7 +72,7 @@ def bias_before_relu(group: Group, layout: Layout) -> Tensor | None:
 
 
 def wants_channels_last(dtype: DType, settings: Settings) -> bool:
-    """Whether convolutions are faster so. Tensor cores and im2col are.
+    """Whether convolutions are faster with channels last, as on tensor cores and with im2col.
 
     cuDNN's other engines are row-major, and would transpose every tensor into their workspace.
     """
@@ -90,9 +90,9 @@ class LibraryRules:
     def _in_precision(
         self, op: Contraction, factors: Sequence[Tensor], call: Callable[..., Tensor]
     ) -> Tensor:
-        """`call` of the rounded factors.
+        """`call(*factors)`, with the factors rounded to 16 bits if the precision of `op` says so.
 
-        A library adds in float32, and gives the factors' dtype.
+        A library adds in float32, but rounds its result to the factors' dtype.
         """
         half = self.halves.get(op.precision or "") if factors[0].dtype == FLOAT32 else None
         if half is None:

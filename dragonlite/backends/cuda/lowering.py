@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 from dragonlite.backends.cuda.attention import attention_rules
+from dragonlite.backends.cuda.bundle import BLOCK_THREADS
 from dragonlite.backends.cuda.gains import fold_gains
 from dragonlite.backends.cuda.launches import gather_launches
 from dragonlite.backends.cuda.library_ops import LibraryRules
-from dragonlite.backends.cuda.printer import BLOCK_THREADS
 from dragonlite.backends.cuda.recurrence import shorten_steps
 from dragonlite.backends.cuda.settings import current_settings
 from dragonlite.backends.cuda.skeletons import SCALAR
@@ -30,9 +30,10 @@ from dragonlite.kernels.lowering import reduce_in_accumulator, shared_lowerings
 
 # As many as a multiprocessor of an A100 or an H100 holds at once.
 _BLOCKS_PER_MULTIPROCESSOR = 8
-# A sum of no more terms is over before its shares would have been gathered. A whole block can
-# share a row whose terms lie side by side; across memory, only 32 threads do.
+# A sum of up to so many terms is not worth cutting into shares. The limit is higher for a row whose
+# terms lie side by side, since a whole block works on it; other sums get only 32 threads.
 _SHORT_SUM, _SHORT_ROW = 1024, 8192
+# The fewest terms of a sum that are worth a share of their own.
 _LEAST_TERMS = 64
 # Enough elements for each thread of a block to load eight vectors.
 _LEAST_ELEMENTS = 32 * BLOCK_THREADS
@@ -66,7 +67,7 @@ def _sum_of_one_term(op: Sum, x: Tensor) -> Tensor | None:
 
 
 def _length_of(x: Tensor, axis: int) -> Dim:
-    """The length of the axis that `x` was cut from."""
+    """The length of `axis` in the tensor that `x` is a slice of, or else in `x`."""
     return (x.inputs[0] if isinstance(x.op, Slice) else x).shape[axis]
 
 
@@ -76,7 +77,10 @@ def _is_one_unless_empty(dim: Dim, whole: Dim) -> bool:
 
 @rule(Broadcast)
 def _repeat_in_place(op: Broadcast, x: Tensor) -> Tensor | None:
-    """That sample is repeated from where it lies: whenever it is padding, nothing reads it."""
+    """Broadcasts a slice directly, without the `Pad` that `_sum_of_one_term` put around it.
+
+    The padding adds an element only to an empty slice, and then the broadcast is empty too.
+    """
     if not (isinstance(x.op, Pad) and isinstance((corner := x.inputs[0]).op, Slice)):
         return None
     sizes = zip(corner.shape, x.shape, op.shape, strict=True)

@@ -15,6 +15,7 @@ from dragonlite.errors import DeviceError
 # Enough to fill the links, and few enough that the last bucket, which overlaps nothing, is short.
 BUCKET_BYTES = 16 << 20
 
+#: How long the host waits for the GPU before it takes a peer for dead.
 PATIENCE_SECONDS = 1800
 
 
@@ -58,6 +59,8 @@ def bus_id(gpu: Gpu) -> str:
 
 
 class Communicator:
+    """This rank's end of an NCCL job. All ranks must make the same calls in the same order."""
+
     def __init__(self, gpu: Gpu, uid: bytes, rank: int, size: int):
         self._gpu = gpu
         with _calling() as library, self._gpu.current():
@@ -67,7 +70,7 @@ class Communicator:
         gpu.watchers.append(self._watch)
 
     def _watch(self, seconds: float) -> None:
-        """NCCL's kernels wait for a dead peer for ever, unless they are aborted."""
+        """Abort and raise if a peer has died, for which NCCL's kernels would wait for ever."""
         try:
             with _calling():
                 self._communicator.check_async_error()
@@ -87,7 +90,7 @@ class Communicator:
         self._reduce([[flag]], "NCCL_MAX")
 
     def average(self, storages: Sequence[Storage]) -> None:
-        """The last come first, as a backward pass gives them. All ranks cut the same buckets."""
+        """Average gradients in buckets, last first, which is how a backward pass gives them."""
         buckets: list[list[Storage]] = [[]]
         for storage in reversed(storages):
             if sum(x.nbytes for x in buckets[-1]) >= BUCKET_BYTES:

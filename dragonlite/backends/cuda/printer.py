@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dragonlite.backends.cuda.alignment import LANES, Alignment
-from dragonlite.backends.cuda.bundle import BLOCK_THREADS as BLOCK_THREADS
-from dragonlite.backends.cuda.bundle import Bundle, Member
+from dragonlite.backends.cuda.bundle import BLOCK_THREADS, Bundle, Member
 from dragonlite.backends.cuda.device_functions import CONVERSIONS, functions_called_in
 from dragonlite.core.dtypes import (
     BOOL,

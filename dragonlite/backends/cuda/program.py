@@ -24,7 +24,7 @@ _names = itertools.count()
 
 
 class CudaProgram:
-    """For each group of a plan, our own `kernels` or a library's call."""
+    """A compiled plan, in which each group is some of our own `kernels` or a library call."""
 
     def __init__(
         self,
@@ -43,6 +43,8 @@ class CudaProgram:
 
 
 class BoundProgram:
+    """A `CudaProgram` for one size. Calling it hands a run to the GPU's queue."""
+
     def __init__(self, program: CudaProgram, sizes: Sizes):
         self._program = program
         self._sizes = sizes

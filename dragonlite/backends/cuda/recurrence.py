@@ -1,8 +1,10 @@
 """Rewrites the body of a loop so that each step takes few launches.
 
-A cell reads its gates as slices of one sum, and its gradient joins them again. Both would go
-through memory, in launches of their own. And a small product is over before cuBLAS has started, so
-it becomes a sum, which shares a launch with the cell.
+- A cell reads its gates as slices of one tensor. Each slice is computed by itself, so that the
+  whole tensor needs neither memory nor a launch.
+- The cell's gradient concatenates the gates again. The parts are stored straight onto the tape.
+- A small matrix product costs less than a call of cuBLAS. It becomes a sum of elementwise
+  products, which shares a launch with the cell.
 """
 
 from __future__ import annotations
@@ -42,8 +44,8 @@ def _as_sum(a: Tensor, b: Tensor) -> Tensor:
     return (left * arranged(b.T).reshape((1, *shape[1:]))).sum(2)
 
 
-class _Body:
-    """The nodes of a graph's loops, and what becomes of each."""
+class _StepRewriter:
+    """Gives the replacement of each node in a graph's loops, for `rebuild`."""
 
     def __init__(self, nodes: Sequence[Tensor], looped: Container[Tensor]):
         self._looped, self._users = looped, users_among(nodes)
@@ -102,4 +104,4 @@ def shorten_steps(roots: Sequence[Tensor]) -> Sequence[Tensor]:
     """`roots`, whose scans have been opened, with the bodies of those loops rewritten."""
     nodes = ancestors(roots)
     _, loop_of = gather_loops(nodes)
-    return rebuild(roots, _Body(nodes, loop_of).replace) if loop_of else roots
+    return rebuild(roots, _StepRewriter(nodes, loop_of).replace) if loop_of else roots

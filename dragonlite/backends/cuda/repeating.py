@@ -36,7 +36,8 @@ class _Copy(NamedTuple):
 def _copy_kernel(copy: _Copy, buffer: int, times: int, turns: Address) -> Kernel:
     """The copy from buffer number `buffer` to the next.
 
-    A graph's arguments never change. So if the copy moves on, each thread counts its own `turns`.
+    A graph's arguments never change. So if the copy's offset grows with each repeat, each thread
+    counts the repeats in its own element of `turns`.
     """
     k, word = Kernel(SCALAR), UINT8 if any(n % UINT32.itemsize for n in copy) else UINT32
     (i,) = k.split_tasks(copy.nbytes // word.itemsize)
@@ -54,6 +55,8 @@ def _copy_kernel(copy: _Copy, buffer: int, times: int, turns: Address) -> Kernel
 
 
 class Repeater:
+    """`Backend.repeat` for a GPU. The copies between programs become kernels of ours."""
+
     def __init__(self, gpu: Gpu):
         self._gpu = gpu
         self._copier = functools.lru_cache(_KEPT_COPIERS)(self._compile_copies)

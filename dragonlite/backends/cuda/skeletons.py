@@ -12,8 +12,9 @@ from dataclasses import replace
 
 from dragonlite.backends.cuda.alignment import LANES, in_whole_vectors
 from dragonlite.backends.cuda.buffers import COUNTERS
+from dragonlite.backends.cuda.bundle import BLOCK_THREADS
 from dragonlite.backends.cuda.chains import row_axes, row_length, shares_of
-from dragonlite.backends.cuda.printer import BLOCK_THREADS, WARP_THREADS
+from dragonlite.backends.cuda.printer import WARP_THREADS
 from dragonlite.core.dtypes import BOOL, UINT32
 from dragonlite.core.sizes import Dim, ceil_div, example, product, round_up
 from dragonlite.graph.op import Contraction
@@ -74,7 +75,7 @@ def emit_map(body: Body, anchor_at: Callable[[Place], Value] | None = None) -> N
 
 
 def _power_of_two(number: int, limit: int) -> int:
-    """The least that reaches `number`, but no more than `limit`."""
+    """The least power of two that reaches `number`, but no more than `limit`."""
     return min(1 << max(number - 1, 0).bit_length(), limit)
 
 
@@ -85,14 +86,15 @@ class _Team:
     """
 
     def __init__(self, body: Body, alone: bool):
-        """`body` starts the chain.
+        """`body` is the chain's head.
 
-        Unless it is `alone` there, nothing may depend on its strides.
+        Its row axes are merged only if it is `alone`, since later groups may have other strides.
         """
         k, head = body.k, body.group
         self._k, self._head, self._shares = k, head, shares_of(head)
         long_axes = [axis for axis in body.order if body.shape[axis] != 1]
         kept = [axis for axis in long_axes if axis in row_axes(head, head)]
+        # Whether the terms of one row lie side by side in memory.
         along = not kept or kept[-1] != long_axes[-1]
         if along and head.reads:  # the rows of one block then find the largest operand in its cache
             largest = max((body.layout[x] for x in head.reads), key=lambda x: example(x.base.size))
@@ -148,6 +150,7 @@ class _Team:
         yield (row | span.place(k.value(i)) for i in terms), False
 
     def run(self, body: Body) -> None:
+        """Compute and store the team's row of one group of the chain."""
         if body.group.folds:
             self._fold(body)
         elif row_length(self._head, body.group) == 1:
@@ -178,7 +181,7 @@ class _Team:
 
 
 class Counters:
-    """Deals out, to the chains of one launch, the words in which their blocks count themselves."""
+    """Allots each chain of a launch the atomic counters that tell which block finishes last."""
 
     def __init__(self) -> None:
         self._end: Dim = 0

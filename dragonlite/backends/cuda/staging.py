@@ -35,6 +35,8 @@ class Ring:
 
 
 class _Slot:
+    """Pinned memory for one upload, and for a large one a staging buffer on the GPU too."""
+
     def __init__(self, gpu: Gpu, pinned: Array):
         self._gpu, self._pinned = gpu, pinned
         self._landing = gpu.reserve(pinned.size) if pinned.size >= OVERLAPPED_FROM else None
@@ -44,7 +46,11 @@ class _Slot:
         self._delivered.record(gpu.stream)
 
     def send(self, target: Pointer, host: Array) -> None:
-        """A large copy lands beside the running step, which may be reading `target`."""
+        """Queue a copy of `host` to `target`.
+
+        A large one overlaps the running step. That may be reading `target`, so the copy goes to
+        the staging buffer first.
+        """
         main, side = self._gpu.stream, self._gpu.copy_stream
         self._gpu.wait_for(self._arrived)
         self._pinned[: host.size] = host

@@ -11,6 +11,7 @@ import numpy as np
 
 from dragonlite.backends.cuda.attention import TiledAttention
 from dragonlite.backends.cuda.buffers import WORKSPACE
+from dragonlite.backends.cuda.bundle import BLOCK_THREADS
 from dragonlite.backends.cuda.gpu import Gpu, Pointer
 from dragonlite.backends.cuda.libraries.choice import Libraries
 from dragonlite.backends.cuda.libraries.problems import (
@@ -27,7 +28,6 @@ from dragonlite.backends.cuda.library_ops import (
     bias_before_relu,
     calls_library,
 )
-from dragonlite.backends.cuda.printer import BLOCK_THREADS
 from dragonlite.backends.cuda.settings import Settings
 from dragonlite.compiler.fusion import Group
 from dragonlite.compiler.plan import Plan
@@ -52,8 +52,8 @@ class Launch(NamedTuple):
     needs: Mapping[int, int]
 
 
-class _Place(NamedTuple):
-    """An `Address` in numbers."""
+class _BoundAddress(NamedTuple):
+    """An `Address`, with its formulas evaluated for one size."""
 
     address: Address
     offset: int
@@ -61,7 +61,7 @@ class _Place(NamedTuple):
     nbytes: int
 
     @classmethod
-    def of(cls, x: Address, sizes: Sizes) -> _Place:
+    def of(cls, x: Address, sizes: Sizes) -> _BoundAddress:
         return cls(x, sizes(x.offset), sizes(x.per_step), sizes(x.nbytes))
 
     def start(self, step: int) -> int:
@@ -87,18 +87,20 @@ class KernelStep:
         gpu, count = self._gpu, sizes(self._tasks)
         # CuPy checks nothing, so every number is given its exact type.
         bound = [
-            _Place.of(x, sizes) if isinstance(x, Address) else np.int64(sizes(x))
+            _BoundAddress.of(x, sizes) if isinstance(x, Address) else np.int64(sizes(x))
             for x in (count, *self._arguments)
         ]
 
         def issue(buffers: Sequence[Pointer], step: int) -> None:
-            values = [x.array(gpu, buffers, step) if isinstance(x, _Place) else x for x in bound]
+            values = [
+                x.array(gpu, buffers, step) if isinstance(x, _BoundAddress) else x for x in bound
+            ]
             gpu.launch(self._function, min(count, _MOST_THREADS), values)
 
-        return Launch(issue, _needs([x for x in bound if isinstance(x, _Place)]))
+        return Launch(issue, _needs([x for x in bound if isinstance(x, _BoundAddress)]))
 
 
-def _needs(places: Sequence[_Place]) -> dict[int, int]:
+def _needs(places: Sequence[_BoundAddress]) -> dict[int, int]:
     return {x.address.buffer: x.nbytes for x in sorted(places, key=lambda x: x.nbytes)}
 
 
@@ -109,7 +111,7 @@ class LibraryStep:
     libraries: Libraries
     plan: Plan
     group: Group
-    #: Applies those two in place, where cuDNN cannot.
+    #: Applies the bias and the ReLU in place, where cuDNN cannot.
     epilogue: KernelStep | None
 
     def bind(self, sizes: Sizes, settings: Settings) -> Launch:
@@ -172,22 +174,26 @@ def steps_of(
     return own
 
 
-def _places(tensors: Sequence[Tensor], plan: Plan, group: Group, sizes: Sizes) -> list[_Place]:
-    return [_Place.of(address_of(x, plan, group.loop), sizes) for x in tensors]
+def _places(
+    tensors: Sequence[Tensor], plan: Plan, group: Group, sizes: Sizes
+) -> list[_BoundAddress]:
+    return [_BoundAddress.of(address_of(x, plan, group.loop), sizes) for x in tensors]
 
 
-def _alignment(places: Sequence[_Place]) -> int:
+def _alignment(places: Sequence[_BoundAddress]) -> int:
     return math.gcd(_VECTOR_BYTES, *(n for x in places for n in (x.offset, x.per_step)))
 
 
-def _call(routine: Routine, places: Sequence[_Place]) -> Launch:
+def _call(routine: Routine, places: Sequence[_BoundAddress]) -> Launch:
     def issue(buffers: Sequence[Pointer], step: int) -> None:
         routine.run([x.pointer(buffers, step) for x in places], buffers[WORKSPACE])
 
     return Launch(issue, _needs(places) | {WORKSPACE: routine.workspace_bytes})
 
 
-def _problem(anchor: Tensor, sizes: Sizes, places: Sequence[_Place]) -> Product | Convolution:
+def _problem(
+    anchor: Tensor, sizes: Sizes, places: Sequence[_BoundAddress]
+) -> Product | Convolution:
     a, b, result = (sizes.shape(x.shape) for x in (*anchor.inputs, anchor))
     if isinstance(anchor.op, LibraryProduct):
         stack = math.prod(a[:-2])

@@ -26,11 +26,11 @@ _DEPTH = 16
 _PITCH = SIDE + LANES
 
 #: A thread's 4 x 4 elements of a tile, row by row.
-Part: TypeAlias = list[list[Value]]
+Fragment: TypeAlias = list[list[Value]]
 Sums: TypeAlias = list[list[LocalVariable]]
 
 
-class Window(NamedTuple):
+class Submatrix(NamedTuple):
     """One matrix of a stack, from a row and a column on. Beyond its edges it holds zeros."""
 
     stack: Operand
@@ -85,7 +85,7 @@ class Tiles:
                 sums[i][j].set(fma(k.lane(down, i), k.lane(across, j), sums[i][j].get()))
         k.barrier()
 
-    def row_products(self, a: Window, b: Window) -> Part:
+    def row_products(self, a: Submatrix, b: Submatrix) -> Fragment:
         """The tile a @ b.T, over the whole width of both."""
         k, sums = self._k, self.zeros()
         for start in k.loop(0, a.stack.shape[-1], _DEPTH):
@@ -95,7 +95,7 @@ class Tiles:
             self._multiply(sums, self._first)
         return [[total.get() for total in line] for line in sums]
 
-    def add_product(self, sums: Sums, a: Part, b: Window) -> None:
+    def add_product(self, sums: Sums, a: Fragment, b: Submatrix) -> None:
         """Add the tile a @ b to `sums`."""
         k = self._k
         for column, values in zip(self.columns, zip(*a, strict=True), strict=True):

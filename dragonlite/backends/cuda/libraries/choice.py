@@ -104,9 +104,8 @@ class Libraries:
     def _choose_fused(self, problem: CudnnProblem, settings: Settings) -> Routine | None:
         """cuDNN's routine for what would otherwise take a kernel of ours, if it has one."""
         if routine := self._from_cudnn(problem, settings) if all(problem.counts) else None:
-            self.chosen[
-                "cuDNN with bias and ReLU" if has_bias(problem) else "cuDNN's attention"
-            ] += 1
+            name = "cuDNN with bias and ReLU" if has_bias(problem) else "cuDNN's attention"
+            self.chosen[name] += 1
         return routine
 
     def _without_cudnn(self, problem: Product | Convolution, settings: Settings) -> Routine:

@@ -71,6 +71,8 @@ class Matrices(NamedTuple):
 
 
 class Cublas:
+    """A cuBLAS handle on the GPU's stream."""
+
     def __init__(self, gpu: Gpu):
         self._library = load("cublas", PROTOTYPES)
         self._handle, version = c_void_p(), c_int()

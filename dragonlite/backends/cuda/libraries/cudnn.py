@@ -185,6 +185,8 @@ def _is_allowed(engine: Descriptor, problem: CudnnProblem, settings: Settings) -
 
 
 class Cudnn:
+    """A cuDNN handle on the GPU's stream, which turns plans into routines."""
+
     def __init__(self, gpu: Gpu):
         self._api, self._handle = Api(), ctypes.c_void_p()
         self.version = self._api.version

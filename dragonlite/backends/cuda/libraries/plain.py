@@ -65,6 +65,8 @@ def _strides(problem: Product) -> Array:
 
 
 class Plain:
+    """The kernels of plain.cu, for one dtype."""
+
     def __init__(self, gpu: Gpu, dtype: DType):
         self._gpu, self._dtype = gpu, dtype
         self._source = source(dtype)

@@ -22,6 +22,8 @@ _NAN_BYTE = 0xFF
 
 
 class Trial:
+    """Made-up operands for one problem, on which routines are checked and timed."""
+
     def __init__(self, gpu: Gpu, plain: Plain, problem: Problem):
         self._gpu, self._plain, self._problem = gpu, plain, problem
         self._pointers = [gpu.reserve(n * problem.dtype.itemsize) for n in problem.counts]
