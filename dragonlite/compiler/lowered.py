@@ -122,8 +122,8 @@ class Gathers(Op):
 class Anchor(Op):
     """An operator that brings its own loops. Elementwise users become its epilogue."""
 
-    #: Whether it is the kernel of a product or a convolution.
-    contracts: ClassVar[bool] = False
+    #: Whether it is a product or a convolution that can store its float32 result in 16 bits.
+    narrows_result: ClassVar[bool] = False
 
     def order(self, ndim: int) -> Order | None:
         """How its result lies in memory. None means as its first input does."""

@@ -78,8 +78,7 @@ def _activations(nodes: Sequence[Tensor], half: DType) -> set[Tensor]:
         plain = isinstance(node.op, _PLAIN) and all(
             x in found or _is_auxiliary(x) for x in node.inputs
         )
-        # A GPU's library calls do not claim `contracts`: they cannot round a float32 result.
-        if plain or _widens(node, half) or (isinstance(node.op, Anchor) and node.op.contracts):
+        if plain or _widens(node, half) or (isinstance(node.op, Anchor) and node.op.narrows_result):
             found.add(node)
     return found
 

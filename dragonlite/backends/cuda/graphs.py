@@ -23,7 +23,7 @@ _LEAST_LAUNCHES = 2
 _ADDRESS = operator.attrgetter("address")
 
 
-class Work(NamedTuple):
+class Submission(NamedTuple):
     """A run of a program, or a stretch of its launches."""
 
     #: Work with the same name and the same addresses makes the very same launches.
@@ -54,7 +54,7 @@ class Queue:
 
     def __init__(self, gpu: Gpu):
         self._gpu = gpu
-        self._waiting: list[Work] = []
+        self._waiting: list[Submission] = []
         self._holding = _Holding()
         self._arena: tuple[Pointer, int] = None, -1
         #: None for work that has been seen once.
@@ -74,14 +74,14 @@ class Queue:
 
     # The rest is for callers who hold the GPU.
 
-    def submit(self, work: Work) -> None:
+    def submit(self, work: Submission) -> None:
         """Launch `work`, or hold it for `together`."""
         self._make_room(work.arena_bytes)
         self._waiting.append(work)
         if not self._holding.active:
             self.flush()
 
-    def repeat(self, works: Sequence[Work], times: int) -> None:
+    def repeat(self, works: Sequence[Submission], times: int) -> None:
         """Launch `works` so many times over. Nothing may be waiting."""
         self._make_room(max(work.arena_bytes for work in works))
         graph = None
@@ -118,7 +118,7 @@ class Queue:
             self._waiting = []
             self._launch(works)
 
-    def _launch(self, works: Sequence[Work]) -> Any:
+    def _launch(self, works: Sequence[Submission]) -> Any:
         """Put `works` on the stream. If that is as a graph, the graph is returned."""
         worthwhile = sum([len(work.launches) for work in works]) >= _LEAST_LAUNCHES
         if worthwhile and current_settings().graphs and (graph := self._graph(works)) is not None:
@@ -131,16 +131,16 @@ class Queue:
             self._issue(works)
         return None
 
-    def _issue_from_another_thread(self, works: Sequence[Work]) -> None:
+    def _issue_from_another_thread(self, works: Sequence[Submission]) -> None:
         self._gpu.cupy.cuda.Device(self._gpu.index).use()
         with self._gpu.stream:
             self._issue(works)
 
-    def _issue(self, works: Sequence[Work]) -> None:
+    def _issue(self, works: Sequence[Submission]) -> None:
         for work in works:
             work.issue(work.buffers, self._arena[0], work.launches)
 
-    def _graph(self, works: Sequence[Work]) -> Any:
+    def _graph(self, works: Sequence[Submission]) -> Any:
         """The graph of `works`; but None at first, so that libraries load outside a capture."""
         places = [(x.name, x.launches, *map(_ADDRESS, x.buffers)) for x in works]
         key = self._arena[0].ptr, *places
@@ -152,7 +152,7 @@ class Queue:
             self._graphs.popitem(last=False)
         return graph
 
-    def _capture(self, works: Sequence[Work]) -> Any:
+    def _capture(self, works: Sequence[Submission]) -> Any:
         """Record `works` as a graph, without running them. None if CUDA refuses."""
         stream, failures = self._gpu.stream, (LibraryError, *self._gpu.failures)
         try:

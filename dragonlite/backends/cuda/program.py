@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dragonlite.backends.base import LossScale, current_loss_scale
 from dragonlite.backends.cuda.buffers import COUNTERS, LOSS_SCALE, WORKSPACE
 from dragonlite.backends.cuda.gpu import Gpu, GpuBuffer, Pointer
-from dragonlite.backends.cuda.graphs import Work
+from dragonlite.backends.cuda.graphs import Submission
 from dragonlite.backends.cuda.launches import running_order
 from dragonlite.backends.cuda.libraries.choice import Libraries
 from dragonlite.backends.cuda.libraries.problems import LIBRARY_ALIGNMENT
@@ -60,7 +60,9 @@ class BoundProgram:
             for memory in outputs:
                 memory.refresh_views()
 
-    def work(self, inputs: Sequence[Memory], outputs: Sequence[Memory], taken: Unchanging) -> Work:
+    def work(
+        self, inputs: Sequence[Memory], outputs: Sequence[Memory], taken: Unchanging
+    ) -> Submission:
         """One run, whose outputs count as written from now on. Call it while holding the GPU."""
         gpu, settings = self._program.gpu, current_settings()
         if self._schedule.settings is not settings:
@@ -76,7 +78,7 @@ class BoundProgram:
             scale = current_loss_scale.get() or self._program.unscaled
             scale.is_used = True
             buffers.append(gpu.buffer(scale.factor.for_reading()))
-        return Work(
+        return Submission(
             schedule.name,
             buffers,
             schedule.arena_bytes,
@@ -107,7 +109,8 @@ class _Schedule:
 
         self.given_bytes = [sizes(nbytes(x)) for x in plan.given]
         ends = {buffer: end for end, (x, _) in enumerate(self.launches, 1) for buffer in x.needs}
-        #: For each of `Work.buffers`, how many launches there are up to the last that touches it.
+        #: For each of `Submission.buffers`, how many launches there are up to the last that touches
+        #: it.
         self.last_uses = [ends.get(x, 0) for x in (*range(len(self.given_bytes)), LOSS_SCALE)]
         *self._starts, end = plan.arena.offsets(sizes)
         self._workspace = end + -end % LIBRARY_ALIGNMENT

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dragonlite.backends.base import Call, Transfer
 from dragonlite.backends.cuda.gpu import Gpu, GpuBuffer, Pointer
-from dragonlite.backends.cuda.graphs import Work
+from dragonlite.backends.cuda.graphs import Submission
 from dragonlite.backends.cuda.kernels import bundled
 from dragonlite.backends.cuda.printer import print_kernel
 from dragonlite.backends.cuda.program import BoundProgram
@@ -72,7 +72,7 @@ class Repeater:
         steps = (KernelStep(self._gpu, *pair) for pair in zip(functions, launched, strict=True))
         return [step.bind(Sizes({}), current_settings()) for step in steps], end
 
-    def _copying(self, transfers: Sequence[Transfer], times: int) -> Work:
+    def _copying(self, transfers: Sequence[Transfer], times: int) -> Submission:
         gpu, buffers = self._gpu, []
         copies = tuple(_Copy(x.nbytes, x.source_step, x.target_step) for x in transfers)
         launches, turn_bytes = self._copier(copies, times)
@@ -85,7 +85,7 @@ class Repeater:
                 launches[number].issue([buffer.pointer for buffer in given], 0)
 
         last_uses = [len(launches)] * len(buffers)
-        return Work((copies, times), buffers, 0, range(len(launches)), issue, last_uses, True)
+        return Submission((copies, times), buffers, 0, range(len(launches)), issue, last_uses, True)
 
     def repeat(self, items: Sequence[Call | Transfer], times: int) -> None:
         works, written = [], list[Memory]()

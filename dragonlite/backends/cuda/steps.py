@@ -159,12 +159,12 @@ class AttentionStep:
         return _call(routine, places) if routine else self.own.bind(sizes, settings)
 
 
-Step: TypeAlias = KernelStep | LibraryStep | AttentionStep
+GroupStep: TypeAlias = KernelStep | LibraryStep | AttentionStep
 
 
 def steps_of(
     libraries: Libraries, plan: Plan, group: Group, own: Sequence[KernelStep]
-) -> Sequence[Step]:
+) -> Sequence[GroupStep]:
     """What launches `group`, given the kernels that were compiled for it."""
     if calls_library(group):
         return [LibraryStep(libraries, plan, group, own[0] if own else None)]

@@ -65,7 +65,7 @@ class DirectPass(Tiled):
     #: (groups, outputs in each, channels in each). An axis that is summed over counts words.
     filters: tuple[int, int, int]
     tasks: int
-    contracts = True
+    narrows_result = True
 
     def order(self, ndim: int) -> Order:
         return channels_last(ndim)

@@ -38,7 +38,7 @@ class DepthwisePass(Tiled):
     #: How many pixels of a row are computed together.
     run: int
     tasks: int
-    contracts = True
+    narrows_result = True
 
     def _runs(self, k: Kernel, width: Dim) -> Iterator[tuple[Value, int]]:
         """The first pixel and the length of each run of a row. The rest go one by one."""

@@ -38,7 +38,7 @@ class TiledMatMul(Tiled):
     tile: Tile
     tasks: int
     width: Dim
-    contracts = True
+    narrows_result = True
 
     def infer(self, a: Tensor, b: Tensor) -> Spec:
         return Spec((*a.shape[:-1], self.width), self.tile.dot.total)

@@ -44,7 +44,7 @@ class OuterProducts(Tiled):
 
     tile: Tile
     tasks: int
-    contracts = True
+    narrows_result = True
 
     def _block(self, rows: int, columns: int) -> tuple[int, int]:
         tile = self.tile

@@ -138,7 +138,7 @@ class PlanarPass(Tiled):
     #: (groups, outputs in each, channels in each), where a transposed pass's outputs are images.
     filters: tuple[int, int, int]
     tasks: int
-    contracts = True
+    narrows_result = True
 
     def _patches(self, out: Shape, images: Dim, pixels: int) -> tuple[Shape, Shape]:
         """The size of a patch of about so many `pixels`, and how many lie along each axis."""

@@ -59,7 +59,7 @@ class WinogradPass(Tiled):
     step: int
     #: A tile's pixels are this far apart, so the tiles of a dilated convolution interleave.
     gap: int
-    contracts = True
+    narrows_result = True
 
     @property
     def side(self) -> int:
