@@ -143,7 +143,8 @@ def test_a_killed_rank_and_one_that_raises_end_the_job_and_it_resumes(tmp_path):
     train(broken, "kill")
     log = train(broken, "raise")
     assert "Resuming from run_iter_4.solverstate" in log
-    assert re.search(r"(?s)Rank 1 of 2 failed.*the cable came out", log), log
+    # Both ranks raise, and whichever is first ends the job.
+    assert re.search(r"(?si)rank 1 (of 2 )?failed.*the cable came out", log), log
     log = train(broken)
     assert "Resuming from run_iter_8.solverstate" in log
     assert set() < runs.results(log) < runs.results(train(straight))
