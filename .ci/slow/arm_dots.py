@@ -16,6 +16,7 @@ import dragonlite.caffe as caffe
 
 compiler, qemu = map(shlex.split, sys.argv[1:])
 prototxt = str(Path(__file__).parents[2] / "tests/quantization/version_1.prototxt")
+dg.set_random_seed(0)
 images = np.random.default_rng(0).standard_normal((5, 3, 8, 8), np.float32)
 
 with tempfile.TemporaryDirectory() as folder, dg.device_scope("reference"):
@@ -27,7 +28,7 @@ with tempfile.TemporaryDirectory() as folder, dg.device_scope("reference"):
     whole.save(f"{folder}/net.int8")
     for net, flags, tolerance in [
         (whole, ["net.int8"], 1e-6),
-        (halved, ["net.caffemodel", "--precision", "bfloat16"], 5e-3),
+        (halved, ["net.caffemodel", "--precision", "bfloat16"], 1e-2),  # it rounds activations too
     ]:
         target = ["--target", "linux-arm64-dotprod-bf16", "-o", "."]
         for command in (
