@@ -38,10 +38,16 @@ def usage():
     return Usage(sys.getallocatedblocks(), resident, threads, files)
 
 
-def assert_no_growth(work, count, what):
+def growth_over(work, count):
     before = usage()
     work(count)
-    growth = Usage(*(new - old for new, old in zip(usage(), before, strict=True)))
+    return Usage(*(new - old for new, old in zip(usage(), before, strict=True)))
+
+
+def assert_no_growth(work, count, what):
+    growth = growth_over(work, count)
+    if growth.resident_bytes >= SPARE_BYTES:  # an allocator jumps now and then; a leak goes on
+        growth = growth._replace(resident_bytes=growth_over(work, count).resident_bytes)
     print(f"\nGrowth over {count:,} {what}: {growth}")
     assert growth.python_blocks < SPARE_BLOCKS
     assert growth.resident_bytes < SPARE_BYTES

@@ -162,6 +162,8 @@ def scalar_values(field):
     return {
         field.TYPE_BOOL: st.booleans(),
         field.TYPE_STRING: st.text(st.characters(codec="utf-8"), max_size=6),
+        field.TYPE_BYTES: st.binary(max_size=6),
+        field.TYPE_UINT64: st.integers(0, 2**64 - 1),
         field.TYPE_FLOAT: st.floats(width=32, allow_nan=False),
         field.TYPE_DOUBLE: st.floats(allow_nan=False),
         field.TYPE_INT32: st.integers(-(2**31), 2**31 - 1),

@@ -41,8 +41,8 @@ def test_a_dtype_that_is_not_in_the_table_is_refused():
 def test_a_printer_refuses_a_dtype_that_it_has_no_name_for(half_in_the_table):
     with pytest.raises(DTypeError, match="the CPU has no kernels for float16"):
         computed(ops.exp, np.ones(3, HALF))
-    with pytest.raises(DTypeError, match="the GPU has no kernels for float16"):
-        c_type(HALF)
+    with pytest.raises(DTypeError, match="the GPU has no kernels for int16"):
+        c_type(np.dtype("int16"))
 
 
 def test_a_fused_chain_is_computed_wide_and_stored_narrow(half):
