@@ -28,7 +28,7 @@ with tempfile.TemporaryDirectory() as folder, dg.device_scope("reference"):
     whole.save(f"{folder}/net.int8")
     for net, flags, tolerance in [
         (whole, ["net.int8"], 1e-6),
-        (halved, ["net.caffemodel", "--precision", "bfloat16"], 1e-2),  # it rounds activations too
+        (halved, ["net.caffemodel", "--precision", "bfloat16"], 5e-3),
     ]:
         target = ["--target", "linux-arm64-dotprod-bf16", "-o", "."]
         for command in (

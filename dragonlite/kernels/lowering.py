@@ -7,7 +7,7 @@ from dataclasses import replace
 from dragonlite.compiler.lowered import Arrange, Fold, Gathers, arranged, channels_last
 from dragonlite.compiler.rewrite import Rule, rule
 from dragonlite.core.dtypes import TRAITS
-from dragonlite.core.sizes import ceil_div, clamp, example, larger, product
+from dragonlite.core.sizes import Dim, ceil_div, clamp, example, larger, product
 from dragonlite.graph.op import Op
 from dragonlite.graph.primitives.bins import BinMaxIndex, BinSum, BinSumGrad
 from dragonlite.graph.primitives.convolution import Conv, ConvDataGrad, ConvFilterGrad
@@ -62,8 +62,14 @@ def fold(op: Reduce, x: Tensor, processor: Processor) -> Tensor:
     wide = example(terms) <= _LEAST_TERMS and example(product(shape)) >= processor.grain
     if wide or (isinstance(terms, int) and terms <= 32 * _LEAST_TERMS):
         parts = 1
+    return fold_in_shares(op, x, parts)
+
+
+def fold_in_shares(op: Reduce, x: Tensor, parts: Dim) -> Tensor:
+    """The reduction as a `Fold` into `parts` shares, and another that combines those."""
     shares = Fold(op, parts)(x)
-    return (shares if parts == 1 else Fold(replace(op, axes=(0,)), 1)(shares)).reshape(shape)
+    total = shares if parts == 1 else Fold(replace(op, axes=(0,)), 1)(shares)
+    return total.reshape(op.infer(x).shape)
 
 
 @rule(Gather)

@@ -27,6 +27,7 @@ from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.elementwise import Cast
 from dragonlite.graph.primitives.views import Reshape, number_in
 from dragonlite.graph.tensor import Tensor
+from dragonlite.kernels.attention_inputs import AttentionInputs
 from dragonlite.kernels.body import Body, Place
 from dragonlite.kernels.elementwise import random_uniform
 from dragonlite.kernels.language import Kernel
@@ -40,18 +41,6 @@ _LOWEST = float(np.finfo(FLOAT32).min)
 _FEW_QUERIES = 8
 # The widths that cuDNN's attention takes on every GPU that has it.
 _CUDNN_WIDTHS = range(8, 129, 8)
-
-
-class _Inputs(NamedTuple):
-    """`Operands`, as a kernel sees them."""
-
-    q: Operand
-    k: Operand
-    v: Operand
-    scale: Operand
-    bias: Operand
-    keep: Operand
-    stream: Operand
 
 
 class _Pair(NamedTuple):
@@ -70,7 +59,9 @@ class _Pair(NamedTuple):
 class _Walk:
     """One block's loop over the tiles of scores in its rows, with what all passes do to a tile."""
 
-    def __init__(self, body: Body, op: AttentionPass, x: _Inputs, by_query: bool, width: Dim):
+    def __init__(
+        self, body: Body, op: AttentionPass, x: AttentionInputs, by_query: bool, width: Dim
+    ):
         """The result's rows are queries if `by_query`, and a block takes 64 of its `width`."""
         self._k, self._op, self._x, self._by_query = body.k, op, x, by_query
         self._own_count, self._other_count = (x.q.shape[2], x.k.shape[2])[:: 1 if by_query else -1]
@@ -134,7 +125,7 @@ class _Walk:
 class _Softmax:
     """Online softmax: for each of a thread's queries, a running maximum and a partial total."""
 
-    def __init__(self, k: Kernel, op: AttentionPass, walk: _Walk, x: _Inputs):
+    def __init__(self, k: Kernel, op: AttentionPass, walk: _Walk, x: AttentionInputs):
         self._k, self._op, self._walk, self._x = k, op, walk, x
         self.highest = [k.variable(k.value(_LOWEST, FLOAT32)) for _ in walk.rows]
         self._totals = [k.variable(k.value(0, FLOAT32)) for _ in walk.rows]
@@ -180,7 +171,7 @@ class TiledAttention(Tiled):
         return Spec((*q.shape[:3], v.shape[3]), v.dtype)
 
     def emit(self, body: Body, *operands: Operand) -> None:
-        x = _Inputs(*operands)
+        x = AttentionInputs(*operands)
         walk = _Walk(body, self.op, x, True, x.v.shape[3])
         softmax, sums = _Softmax(body.k, self.op, walk, x), walk.tiles.zeros()
         for keys in walk.others():
@@ -202,7 +193,7 @@ class AttentionStatistics(Tiled):
         return Spec((*q.shape[:3], 2), FLOAT32)
 
     def emit(self, body: Body, *operands: Operand) -> None:
-        k, x = body.k, _Inputs(*operands)
+        k, x = body.k, AttentionInputs(*operands)
         walk = _Walk(body, self.op, x, True, 2)
         softmax, found = _Softmax(k, self.op, walk, x), walk.tiles.zeros()
         for keys in walk.others():
@@ -229,7 +220,11 @@ class TiledAttentionGrad(Tiled):
         return Spec(inputs[self.op.operand].shape, FLOAT32)
 
     def emit(self, body: Body, *operands: Operand) -> None:
-        x, (dy, statistics, means), number = _Inputs(*operands[:-3]), operands[-3:], self.op.operand
+        x, (dy, statistics, means), number = (
+            AttentionInputs(*operands[:-3]),
+            operands[-3:],
+            self.op.operand,
+        )
         walk = _Walk(body, self.op, x, number == 0, body.shape[3])
         # With a mask's addresses beside two tiles and the sums, fewer registers would spill.
         body.k.needs_all_registers = any(step != 0 for step in x.bias.strides + x.keep.strides)

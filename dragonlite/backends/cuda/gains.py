@@ -31,13 +31,13 @@ def _channel_gain(node: Tensor) -> Tensor | None:
 def fold_gains(roots: Sequence[Tensor]) -> Sequence[Tensor]:
     """`roots`, with every gain folded that is the only user of its convolution."""
     nodes = ancestors(roots)
-    users = users_among(nodes)
+    users, results = users_among(nodes), set(roots)
     gains = {
         node: gain
         for node in nodes
         if (gain := _channel_gain(node)) is not None
         and len(users[node.inputs[0]]) == 1
-        and node.inputs[0] not in set(roots)
+        and node.inputs[0] not in results
     }
 
     def folded(node: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor | None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import itertools
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -202,20 +202,18 @@ class Gpu:
         It goes in pieces, so that one is in transit while the host copies the one before.
         """
         target = host.reshape(-1).view(np.uint8)
-        starts = range(0, target.size, _PIECE_BYTES)
-        arrivals = (self.fetch(pointer + x, min(_PIECE_BYTES, target.size - x)) for x in starts)
-        pairs = itertools.pairwise(itertools.chain(arrivals, [None]))
-        for start, (arrival, _) in zip(starts, pairs, strict=True):
-            assert arrival
-            self.wait_for(arrival[1])
-            target[start : start + _PIECE_BYTES] = arrival[0]
-
-    def fetch(self, pointer: Pointer, nbytes: int) -> tuple[Array, Any]:
-        """Start a copy to new pinned memory. Gives that, and the event of its arrival."""
-        pinned, arrived = self.pinned(nbytes), self.event()
-        pointer.copy_to_host_async(pinned.ctypes.data, nbytes, self.stream)
-        arrived.record(self.stream)
-        return pinned, arrived
+        in_transit: deque[tuple[Array, Array, Any]] = deque()
+        for start in range(0, target.size, _PIECE_BYTES):
+            piece = target[start : start + _PIECE_BYTES]
+            pinned, arrived = self.pinned(piece.size), self.event()
+            (pointer + start).copy_to_host_async(pinned.ctypes.data, piece.size, self.stream)
+            arrived.record(self.stream)
+            in_transit.append((piece, pinned, arrived))
+            is_last = start + piece.size == target.size
+            while len(in_transit) > (0 if is_last else 1):
+                piece, pinned, arrived = in_transit.popleft()
+                self.wait_for(arrived)
+                piece[:] = pinned
 
 
 class GpuBuffer:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 from dragonlite.backends.cuda.attention import attention_rules
@@ -15,7 +14,6 @@ from dragonlite.backends.cuda.recurrence import shorten_steps
 from dragonlite.backends.cuda.settings import current_settings
 from dragonlite.backends.cuda.skeletons import SCALAR
 from dragonlite.backends.cuda.sorting import merged_top, sorted_scatter
-from dragonlite.compiler.lowered import Fold
 from dragonlite.compiler.plan import Plan
 from dragonlite.compiler.rewrite import Rule, rule
 from dragonlite.core.dtypes import DType
@@ -26,7 +24,7 @@ from dragonlite.graph.primitives.matmul import MatrixProduct
 from dragonlite.graph.primitives.reduce import Reduce, Sum
 from dragonlite.graph.primitives.views import Broadcast, Pad, Slice
 from dragonlite.graph.tensor import Tensor
-from dragonlite.kernels.lowering import reduce_in_accumulator, shared_lowerings
+from dragonlite.kernels.lowering import fold_in_shares, reduce_in_accumulator, shared_lowerings
 
 # As many as a multiprocessor of an A100 or an H100 holds at once.
 _BLOCKS_PER_MULTIPROCESSOR = 8
@@ -49,12 +47,11 @@ def _fold(blocks: int, op: Reduce, x: Tensor) -> Tensor:
     in_rows = len(op.axes) == 1 and example(product(shape[op.axes[0] :])) == 1
     short, per_block = (_SHORT_ROW, 1) if in_rows else (_SHORT_SUM, _RESULTS_PER_BLOCK)
     if example(terms) <= short or results >= blocks // 2 * per_block:
-        return Fold(op, 1)(x).reshape(shape)
+        return fold_in_shares(op, x, 1)
     wanted = blocks * per_block // larger(product(shape), 1)
     worthwhile = smaller(terms // _LEAST_TERMS, x.size // _LEAST_ELEMENTS)
     parts = clamp(smaller(wanted, worthwhile), 1, blocks)
-    shares = Fold(op, parts)(x)
-    return (shares if parts == 1 else Fold(replace(op, axes=(0,)), 1)(shares)).reshape(shape)
+    return fold_in_shares(op, x, parts)
 
 
 @rule(Sum)

@@ -3,6 +3,8 @@
 A task takes a *block* of queries, one for each lane of a tile's width, through a *run* of keys at
 a time. A key's scores are then whole vectors, so a softmax needs no sums across lanes, and the keys
 and values are read where they lie.
+
+The masks come as (batch, heads, keys, queries), padded to whole blocks.
 """
 
 from __future__ import annotations
@@ -11,7 +13,6 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from dragonlite.core.sizes import Dim, Shape, ceil_div, example, product, round_
 from dragonlite.graph.op import Spec
 from dragonlite.graph.primitives.views import Full, Pad, narrow
 from dragonlite.graph.tensor import Tensor
+from dragonlite.kernels.attention_inputs import AttentionInputs
 from dragonlite.kernels.body import Body
 from dragonlite.kernels.elementwise import random_uniform
 from dragonlite.kernels.functions import exp_below_zero
@@ -39,18 +41,6 @@ _RUN = 96
 _LOWEST = float(np.finfo(FLOAT32).min)
 # A score this far below the highest has a weight of exactly 0.
 _NEGLIGIBLE = 100.0
-
-
-class _Inputs(NamedTuple):
-    """`Operands`, with the masks as (batch, heads, keys, queries), padded to whole blocks."""
-
-    q: Operand
-    k: Operand
-    v: Operand
-    scale: Operand
-    bias: Operand
-    keep: Operand
-    stream: Operand
 
 
 @dataclass(frozen=True)
@@ -77,7 +67,9 @@ class _Block:
     A *table* is scratch memory with a line of the tile's width for each key, or for each column.
     """
 
-    def __init__(self, k: Kernel, kernel: _TiledPass, x: _Inputs, head: list[Index], number: Index):
+    def __init__(
+        self, k: Kernel, kernel: _TiledPass, x: AttentionInputs, head: list[Index], number: Index
+    ):
         self._k, self._kernel, self._x, self._head = k, kernel, x, head
         self._op, self._tile = kernel.op, kernel.tile
         self.first = number * self._tile.width
@@ -220,7 +212,7 @@ class TiledAttention(_TiledPass):
         return Spec((sum(map(product, self.shapes(q.shape, v.shape))),), FLOAT32)
 
     def emit(self, body: Body, *operands: Operand) -> None:
-        k, tile, x = body.k, self.tile, _Inputs(*operands)
+        k, tile, x = body.k, self.tile, AttentionInputs(*operands)
         result, statistics = self.shapes(x.q.shape, x.v.shape)
         *head, number = k.split_tasks(*statistics[:3])
         block = _Block(k, self, x, head, number)
@@ -293,7 +285,7 @@ class TiledAttentionGrad(_TiledPass):
         return Spec((sum(map(product, self.shapes(q.shape, k.shape, v.shape))),), FLOAT32)
 
     def emit(self, body: Body, *operands: Operand) -> None:
-        k, tile, x = body.k, self.tile, _Inputs(*operands[:-3])
+        k, tile, x = body.k, self.tile, AttentionInputs(*operands[:-3])
         y, statistics, dy = operands[-3:]
         *head, part = k.split_tasks(*x.q.shape[:2], self.parts)
         result, scale = result_of(body).pointer, x.scale[0, 0, 0, 0]
@@ -335,7 +327,7 @@ class TiledAttentionGrad(_TiledPass):
     def _to_gradients(
         self,
         k: Kernel,
-        x: _Inputs,
+        x: AttentionInputs,
         block: _Block,
         run: tuple[Index, Index],
         tables: tuple[Pointer, Pointer],
