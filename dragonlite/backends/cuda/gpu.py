@@ -205,15 +205,19 @@ class Gpu:
         in_transit: deque[tuple[Array, Array, Any]] = deque()
         for start in range(0, target.size, _PIECE_BYTES):
             piece = target[start : start + _PIECE_BYTES]
-            pinned, arrived = self.pinned(piece.size), self.event()
-            (pointer + start).copy_to_host_async(pinned.ctypes.data, piece.size, self.stream)
-            arrived.record(self.stream)
-            in_transit.append((piece, pinned, arrived))
+            in_transit.append((piece, *self.fetch(pointer + start, piece.size)))
             is_last = start + piece.size == target.size
             while len(in_transit) > (0 if is_last else 1):
                 piece, pinned, arrived = in_transit.popleft()
                 self.wait_for(arrived)
                 piece[:] = pinned
+
+    def fetch(self, pointer: Pointer, nbytes: int) -> tuple[Array, Any]:
+        """Start a copy to new pinned memory. Gives that, and the event of its arrival."""
+        pinned, arrived = self.pinned(nbytes), self.event()
+        pointer.copy_to_host_async(pinned.ctypes.data, nbytes, self.stream)
+        arrived.record(self.stream)
+        return pinned, arrived
 
 
 class GpuBuffer:
